@@ -1,0 +1,417 @@
+"""Appends nodes to a graph, with NumPy-like tensors that hide names, constants and dtypes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphtap.graph import facts
+from graphtap.graph.dims import Dim, Shape
+from graphtap.graph.facts import Array, DataType
+from graphtap.graph.infer import Inference, schema_of
+from graphtap.graph.names import Namer
+from graphtap.graph.prune import remove
+from graphtap.graph.topology import all_nodes, all_values, name_of
+
+Operand: TypeAlias = "Tensor | float | Array | np.generic | Sequence[int | Tensor] | None"
+Ints: TypeAlias = "int | Tensor | Sequence[int | Tensor]"
+
+END = 2**63 - 1
+# The node of the author's graph that a made node stands for, as a key of `Node.meta`.
+ORIGIN = "origin"
+
+
+def origin_of(node: ir.Node) -> str:
+    """The name of the author's node that `node` is, or is a part of."""
+    origin: str = node.meta.get(ORIGIN) or name_of(node)
+    return origin
+
+
+class Builder:
+    """Adds nodes at the end of a graph, and infers the facts of each as it goes.
+
+    Where an operator takes a tensor, a Python int or a list of ints and scalar tensors is int64,
+    and a Python float has the type of the operator's first floating-point input.
+    """
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.root = graph
+        self.graph = graph
+        self.prefix = "graphtap"
+        self.origin: str | None = None
+        self._values = Namer(map(name_of, all_values(graph)))
+        self._nodes = Namer(map(name_of, all_nodes(graph)))
+        self._constants: dict[tuple[DataType, tuple[int, ...], bytes], Tensor] = {}
+        self._inference = Inference(graph.opset_imports)
+
+    @property
+    def opset(self) -> int:
+        return self.root.opset_imports[""]
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        """A value of the graph, as a tensor."""
+        return Tensor(self, value)
+
+    @contextlib.contextmanager
+    def inside(self, graph: ir.Graph) -> Iterator[None]:
+        """Add nodes to a nested graph."""
+        outer, self.graph = self.graph, graph
+        try:
+            yield
+        finally:
+            self.graph = outer
+
+    @contextlib.contextmanager
+    def naming(self, prefix: str, origin: str | None = None) -> Iterator[None]:
+        """Name new nodes `prefix/Op`, and record which node of the author's they stand for."""
+        saved = self.prefix, self.origin
+        self.prefix, self.origin = prefix, origin or self.origin
+        try:
+            yield
+        finally:
+            self.prefix, self.origin = saved
+
+    def name(self, wanted: str) -> str:
+        """A tensor name that is not in use."""
+        return self._values(wanted)
+
+    def value(self, hint: str, type: ir.TypeProtocol | None, shape: Shape | None = None) -> Tensor:
+        """A value with no producer, to be made an input of a graph."""
+        value = ir.Value(name=self.name(hint), type=type)
+        facts.set_facts(value, shape)
+        return self[value]
+
+    def const(self, data: Any, dtype: DataType | None = None) -> Tensor:
+        """A constant. Without `dtype`, Python floats are float32."""
+        if dtype is None and isinstance(data, float):
+            dtype = DataType.FLOAT
+        with np.errstate(over="ignore"):
+            tensor = ir.Tensor(np.array(data, dtype=None if dtype is None else dtype.numpy()))
+        key = (tensor.dtype, tensor.shape.numpy(), tensor.tobytes())
+        if key not in self._constants:
+            tensor.name = self.name("graphtap/const")
+            value = ir.Value(name=tensor.name, shape=tensor.shape, const_value=tensor)
+            facts.describe_constant(value, tensor)
+            self.root.register_initializer(value)
+            self._constants[key] = self[value]
+        return self._constants[key]
+
+    def ints(self, items: Ints) -> Tensor:
+        """An int64 vector, joined from ints and from scalar or vector tensors."""
+        parts = [items] if isinstance(items, int | np.integer | Tensor) else list(items)
+        if not any(isinstance(part, Tensor) for part in parts):
+            return self.const(parts, DataType.INT64)
+        vectors = [
+            self.const([part], DataType.INT64)
+            if not isinstance(part, Tensor)
+            else (part if part.rank == 1 else part.reshape([-1])).cast(DataType.INT64)
+            for part in parts
+        ]
+        return self.concat(vectors, 0)
+
+    def op(self, op_type: str, *inputs: Operand, domain: str = "", **attrs: Any) -> Tensor:
+        """Add a node with one output. Attributes that are None are left out."""
+        node = self.node(op_type, 1, *inputs, domain=domain, **attrs)
+        known = facts.constant_of(node.outputs[0])
+        if known is None or node.outputs[0].dtype not in facts.INDEX_TYPES:
+            return self[node.outputs[0]]
+        self.graph.remove(node, safe=True)
+        return self.const(known)
+
+    def ops(self, op_type: str, count: int, *inputs: Operand, **attrs: Any) -> list[Tensor]:
+        """Add a node with `count` outputs."""
+        return [self[value] for value in self.node(op_type, count, *inputs, **attrs).outputs]
+
+    def node(
+        self, op_type: str, count: int, *inputs: Operand, domain: str = "", **attrs: Any
+    ) -> ir.Node:
+        floats = (x.dtype for x in inputs if isinstance(x, Tensor) and facts.is_float(x.value))
+        dtype = next(floats, DataType.FLOAT)
+        values = [None if x is None else self._operand(x, dtype).value for x in inputs]
+        while values and values[-1] is None:
+            values.pop()
+        version = self.root.opset_imports.setdefault(domain, 1)
+        schema = schema_of(op_type, domain, version)
+        attributes = [_attr(k, v, schema) for k, v in attrs.items() if v is not None]
+        node = ir.Node(domain, op_type, values, attributes, num_outputs=count)
+        self.append(node)
+        self._inference.node(node)
+        return node
+
+    def append(self, node: ir.Node) -> None:
+        """Name a node that was made elsewhere, and add it. Its facts are left as they are."""
+        node.name = self._nodes(f"{self.prefix}/{node.op_type}")
+        for value in node.outputs:
+            if value.name != "":
+                value.name = self.name(node.name)
+        if self.origin is not None:
+            node.meta[ORIGIN] = self.origin
+        self.graph.append(node)
+
+    def replace(self, node: ir.Node, results: Sequence[Tensor]) -> None:
+        """Remove `node`. Its outputs' names, facts and readers go to `results`."""
+        for old, result in zip(node.outputs, results, strict=False):
+            if not old.name:
+                continue
+            new = self.node("Identity", 1, result).outputs[0]
+            new.name = old.name
+            if old.type is not None and facts.shape_of(old) is not None:
+                facts.copy_facts(old, new)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        remove(self.graph, node)
+
+    def _operand(self, x: Operand, dtype: DataType) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if isinstance(x, list | tuple):
+            return self.ints(x)
+        return self.const(x, dtype if type(x) is float else None)
+
+    def shaped_like(self, y: Tensor, x: Tensor) -> Tensor:
+        """`y` in the type of `x`, and known to have its shape, which the caller vouches for."""
+        if not facts.is_tensor(x.value):
+            return y
+        y = y.cast(x.dtype)
+        if x.dims is not None and y.dims != x.dims:
+            y = self[self.node("Identity", 1, y).outputs[0]]
+            facts.set_facts(y.value, x.dims)
+        return y
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=axis)
+
+    def where(self, condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
+        """`a` where `condition`, else `b`. A number takes the type of the other side."""
+        model = a if isinstance(a, Tensor) else b
+        if isinstance(model, Tensor):
+            a, b = model.like(a), model.like(b)
+        return self.op("Where", condition, a, b)
+
+    def arange(self, stop: int | Tensor) -> Tensor:
+        return self.op("Range", 0, stop, 1)
+
+    def full(self, shape: Ints, fill: float, dtype: DataType) -> Tensor:
+        return self.const(fill, dtype).expand(shape)
+
+    def branch(
+        self,
+        condition: Tensor,
+        then: Callable[[], Sequence[Tensor]],
+        otherwise: Callable[[], Sequence[Tensor]],
+    ) -> list[Tensor]:
+        """An If node. Each function builds one branch and returns its results."""
+        a, b = self.subgraph([], then), self.subgraph([], otherwise)
+        return self.ops("If", len(a.outputs), condition, then_branch=a, else_branch=b)
+
+    def loop(
+        self,
+        trips: int | Tensor,
+        initial: Sequence[Tensor],
+        body: Callable[..., Sequence[Tensor]],
+        *,
+        reshapes: bool = False,
+    ) -> list[Tensor]:
+        """A Loop node. `body(i, *carried)` returns the next carried values, then any to stack.
+
+        The result is the last carried values, then the stacked ones. Pass `reshapes` if a carried
+        tensor may change its shape from one iteration to the next.
+        """
+        index = self.value(f"{self.prefix}/i", ir.TensorType(DataType.INT64), ())
+        go = self.value(f"{self.prefix}/go", ir.TensorType(DataType.BOOL), ())
+        index.value.shape, go.value.shape = ir.Shape([]), ir.Shape([])
+        carried = [
+            self.value(
+                f"{self.prefix}/carried",
+                x.value.type,
+                x.dims if facts.is_tensor(x.value) and not reshapes else None,
+            )
+            for x in initial
+        ]
+        graph = self.subgraph([index, go, *carried], lambda: [go, *body(index, *carried)])
+        return self.ops("Loop", len(graph.outputs) - 1, trips, True, *initial, body=graph)
+
+    def subgraph(self, inputs: Sequence[Tensor], build: Callable[[], Sequence[Tensor]]) -> ir.Graph:
+        graph = ir.Graph([x.value for x in inputs], [], nodes=[], name=self._nodes(self.prefix))
+        with self.inside(graph):
+            for result in build():
+                self.output(result)
+        return graph
+
+    def output(self, result: Tensor) -> None:
+        """Make `result` the next output of the nested graph that is being built."""
+        value, producer = result.value, result.value.producer()
+        # The runtime wants each output of a nested graph made there, and listed once.
+        if producer is None or producer.graph is not self.graph or value.is_graph_output():
+            value = self.node("Identity", 1, result).outputs[0]
+        self.graph.outputs.append(value)
+
+
+def _attr(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
+    """An attribute of the type that the schema gives, so that `alpha=1` is a float."""
+    if isinstance(value, ir.Attr):
+        return value
+    kind = None
+    if schema is not None and name in schema.attributes:
+        kind = ir.AttributeType(int(schema.attributes[name].type))  # type: ignore[call-overload]
+    match kind:
+        case ir.AttributeType.FLOAT:
+            value = float(value)
+        case ir.AttributeType.FLOATS:
+            value = [float(item) for item in value]
+        case ir.AttributeType.INT:
+            value = int(value)
+        case ir.AttributeType.INTS:
+            value = [int(item) for item in value]
+        case ir.AttributeType.TENSOR if isinstance(value, np.ndarray):
+            value = ir.tensor(value)
+    return ir.convenience.convert_attribute(name, value, kind)
+
+
+class Tensor:
+    """A value in a graph under construction. Each operation on it adds nodes."""
+
+    # Makes `array * tensor` call `__rmul__`.
+    __array_ufunc__ = None
+
+    def __init__(self, builder: Builder, value: ir.Value) -> None:
+        self.b = builder
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.value.name!r}, {self.value.type}, {self.dims})"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value before the run; compare it with `is None`")
+
+    @property
+    def dtype(self) -> DataType:
+        dtype = self.value.dtype
+        if dtype is None:
+            raise TypeError(f"the type of {self.value.name!r} is unknown")
+        return dtype
+
+    @property
+    def dims(self) -> Shape | None:
+        """The sizes as known before the run: ints and symbols. None if the rank is unknown."""
+        return facts.shape_of(self.value)
+
+    @property
+    def rank(self) -> int | None:
+        return facts.rank_of(self.value)
+
+    @property
+    def constant(self) -> Array | None:
+        """The contents, if the tensor is small and the same on every run."""
+        return facts.constant_of(self.value)
+
+    @property
+    def shape(self) -> Tensor:
+        """The shape at run time, as an int64 vector."""
+        return self.b.op("Shape", self)
+
+    def size(self, axis: int) -> int | Tensor:
+        """The size of one axis: an int if it is fixed, else an int64 scalar."""
+        known: Dim | None = None if self.dims is None else self.dims[axis]
+        return known if isinstance(known, int) else self.b.op("Gather", self.shape, axis)
+
+    def op(self, op_type: str, *others: Operand, **attrs: Any) -> Tensor:
+        """Apply an operator with this tensor as its first input."""
+        return self.b.op(op_type, self, *others, **attrs)
+
+    def like(self, other: Tensor | float | Array) -> Tensor:
+        """A number or array as a constant of this tensor's type. A tensor is left as it is."""
+        return other if isinstance(other, Tensor) else self.b.const(other, self.dtype)
+
+    def cast(self, dtype: DataType) -> Tensor:
+        return self if self.value.dtype == dtype else self.op("Cast", to=dtype)
+
+    def zeros_like(self) -> Tensor:
+        return self.like(0).expand(self.shape)
+
+    def reshape(self, shape: Ints) -> Tensor:
+        """A size of 0 is a size, not a copy, from opset 14. So do not mix it with -1."""
+        target = self.b.ints(shape)
+        known = facts.data_of(target.value)
+        literal = self.b.opset >= 14 and (known is None or -1 not in known.tolist())
+        return self.op("Reshape", target, allowzero=1 if literal else None)
+
+    def reshape_like(self, other: Tensor) -> Tensor:
+        if self.dims is not None and self.dims == other.dims:
+            return self
+        return self.reshape(other.shape)
+
+    def expand(self, shape: Ints) -> Tensor:
+        return self.op("Expand", self.b.ints(shape))
+
+    def transpose(self, perm: Sequence[int]) -> Tensor:
+        return self if list(perm) == sorted(perm) else self.op("Transpose", perm=perm)
+
+    def unsqueeze(self, axes: Ints) -> Tensor:
+        return self._with_axes("Unsqueeze", axes, 13)
+
+    def squeeze(self, axes: Ints) -> Tensor:
+        return self._with_axes("Squeeze", axes, 13)
+
+    def slice(self, starts: Ints, ends: Ints, axes: Ints = 0, steps: Ints | None = None) -> Tensor:
+        """An end of `END` is the end of the axis."""
+        ints = self.b.ints
+        strides = None if steps is None else ints(steps)
+        return self.op("Slice", ints(starts), ints(ends), ints(axes), strides)
+
+    def reduce(self, op_type: str, axes: Ints | None = None, keepdims: bool = False) -> Tensor:
+        """Reduce over `axes`, which may be none at all; None is every axis."""
+        if axes is None:
+            return self.op(op_type, keepdims=keepdims)
+        if isinstance(axes, list | tuple | range) and not axes:
+            return self
+        dynamic = isinstance(axes, Tensor) or None
+        since = 13 if op_type == "ReduceSum" else 18
+        return self._with_axes(
+            op_type, axes, since, keepdims=keepdims, noop_with_empty_axes=dynamic
+        )
+
+    def sum(self, axes: Ints | None = None, keepdims: bool = False) -> Tensor:
+        return self.reduce("ReduceSum", axes, keepdims)
+
+    def mean(self, axes: Ints | None = None, keepdims: bool = False) -> Tensor:
+        return self.reduce("ReduceMean", axes, keepdims)
+
+    def _with_axes(self, op_type: str, axes: Ints, input_since: int, **attrs: Any) -> Tensor:
+        if self.b.opset >= input_since:
+            return self.op(op_type, self.b.ints(axes), **attrs)
+        return self.op(op_type, axes=[axes] if isinstance(axes, int) else axes, **attrs)
+
+    def equal(self, other: Tensor | float) -> Tensor:
+        return self.op("Equal", self.like(other))
+
+    def __neg__(self) -> Tensor:
+        return self.op("Neg")
+
+    def __invert__(self) -> Tensor:
+        return self.op("Not")
+
+    @staticmethod
+    def _binary(op_type: str, swap: bool = False) -> Callable[[Tensor, Any], Tensor]:
+        def method(self: Tensor, other: Tensor | float | Array) -> Tensor:
+            pair = self, self.like(other)
+            return self.b.op(op_type, *(pair[::-1] if swap else pair))
+
+        return method
+
+    __add__, __radd__ = _binary("Add"), _binary("Add", swap=True)
+    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", swap=True)
+    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", swap=True)
+    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", swap=True)
+    # For sizes, which are not negative: Div rounds integers towards zero.
+    __floordiv__, __rfloordiv__ = _binary("Div"), _binary("Div", swap=True)
+    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", swap=True)
+    __pow__ = _binary("Pow")
+    __matmul__ = _binary("MatMul")
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __and__, __or__ = _binary("And"), _binary("Or")

@@ -1,0 +1,73 @@
+"""How much memory a run needs, from the symbolic shapes of its tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.graph import dims, facts, topology
+from graphtap.plan import Plan
+
+
+class Footprint:
+    """A lower bound: a size that depends on the data counts as 1."""
+
+    def __init__(self, graph: ir.Graph, values: Mapping[str, ir.Value], plan: Plan) -> None:
+        self._owners = topology.owners(graph)
+        self._returned = [values[name] for name in plan.outputs]
+        selected = [values[name] for name in plan.values]
+        if plan.reduce is None:
+            self._returned = list(dict.fromkeys(self._returned + selected))
+            self._returned += [values[name] for name in plan.grads]
+        self._returned += [values[name] for name in plan.weight_grads]
+        ends = [v for v in self._returned + selected if v.graph is graph]
+        needed = topology.ancestors(graph.outputs if plan.objective else ends)
+        self._passing = {_size(value) for node in needed for value in node.outputs}
+        self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
+
+    def bytes(self, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> int:
+        kept = sum(
+            _evaluate(size, sizes) * count * self._trips(graph, inputs)
+            for (size, graph), count in self._kept.items()
+        )
+        return max([kept, *(_evaluate(size, sizes) for size in self._passing)])
+
+    def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
+        trips = 1
+        while (owner := self._owners.get(graph)) is not None:
+            graph = topology.graph_of(owner)
+            if (
+                owner.op_type == "Loop"
+                and (limit := owner.inputs[0]) is not None
+                and _runs_out(owner)
+            ):
+                count = inputs.get(topology.name_of(limit), facts.constant_of(limit))
+                trips *= 1 if count is None else max(int(np.max(count)), 0)
+        return trips
+
+
+def _runs_out(loop: ir.Node) -> bool:
+    """Whether a loop's condition never ends it early."""
+    body = facts.attribute(loop, "body")
+    go = body.outputs[0]
+    while (node := go.producer()) is not None and node.op_type == "Identity":
+        go = node.inputs[0]
+    known = facts.constant_of(go)
+    return go is body.inputs[1] or (known is not None and bool(known.all()))
+
+
+def _size(value: ir.Value) -> dims.Shape:
+    """The factors of a tensor's size in bytes."""
+    width = 1 if value.dtype is None else value.dtype.numpy().itemsize
+    return (width, *(facts.shape_of(value) or ()))
+
+
+def _evaluate(factors: dims.Shape, sizes: Mapping[str, int]) -> int:
+    total = 1
+    for dim in factors:
+        total *= max(dims.evaluate(dim, sizes), 0)
+    return total

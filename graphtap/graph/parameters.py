@@ -1,0 +1,126 @@
+"""Finds a model's weights, and the names that its author would know them by."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import Array, DataType
+from graphtap.graph.kinds import Kind
+from graphtap.graph.names import Namer
+from graphtap.graph.quantised import is_quantised_op
+from graphtap.graph.scopes import Scope
+from graphtap.graph.shape_rules import operators
+
+# Names that exporters make up.
+_GENERATED = re.compile(
+    r"onnx::|^/|^_v_|^\d+$|^(val|const|constant|_?tensor_constant|convert_element_type|scalar_tensor"
+    r"|permute|transpose|t|p2o\.\w+|helper\.constant)[_.]?\w*\d|const_fold|ReadVariableOp|^graphtap/",
+    re.IGNORECASE,
+)
+# Operators whose inputs after the first are settings.
+_TAKE_SETTINGS = operators(
+    "Resize Upsample Clip Pad Dropout Range NonMaxSuppression OneHot STFT Reshape Slice Expand Tile"
+)
+_ROLES = {
+    **dict.fromkeys(
+        ["Conv", "ConvTranspose", "Gemm", "FusedConv", "PRelu"], ("", "weight", "bias")
+    ),
+    **dict.fromkeys(
+        ["LayerNormalization", "InstanceNormalization", "GroupNormalization"],
+        ("", "weight", "bias"),
+    ),
+    "BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"),
+    "Add": ("bias", "bias"),
+    **dict.fromkeys(["LSTM", "GRU", "RNN"], ("", "weight_ih", "weight_hh", "bias")),
+}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A weight. `path` is its dotted name, and `name` that of its tensor in the file."""
+
+    path: str
+    name: str
+    layer: str
+    readers: tuple[str, ...]
+    tensor: ir.TensorProtocol = field(repr=False, compare=False)
+
+    def numpy(self) -> Array:
+        array = self.tensor.numpy().view()
+        array.flags.writeable = False
+        return array
+
+
+def parameters(
+    graph: ir.Graph, kinds: Mapping[ir.Value, Kind], scopes: Mapping[ir.Node, Scope]
+) -> list[Parameter]:
+    """Each weight once, in the order of first use."""
+    order = {node: index for index, node in enumerate(scopes)}
+    weights = []
+    for value in topology.all_values(graph):
+        tensor = facts.stored_tensor(value)
+        if tensor is not None and _may_be_weight(value, tensor):
+            uses = sorted(_uses(value, kinds), key=lambda use: (order[use[0]], use[1]))
+            if uses:
+                weights.append((value, tensor, uses))
+    weights.sort(key=lambda weight: (order[weight[2][0][0]], weight[2][0][1]))
+    unique, found = Namer(), []
+    for value, tensor, uses in weights:
+        (node, index), name = uses[0], topology.name_of(value)
+        layer = scopes[node][-1].path if scopes[node] else ""
+        readers = tuple(dict.fromkeys(topology.name_of(reader) for reader, _ in uses))
+        found.append(
+            Parameter(unique(_path(name, layer, node, index)), name, layer, readers, tensor)
+        )
+    return found
+
+
+def _may_be_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype in (*facts.INDEX_TYPES, DataType.STRING):
+        # Quantised biases are int32.
+        return tensor.dtype == DataType.INT32 and any(
+            is_quantised_op(use.node.op_type) for use in value.uses()
+        )
+    named = value.is_initializer() and not _GENERATED.search(topology.name_of(value))
+    in_role = any(use.node.op_type in _ROLES and use.node.op_type != "Add" for use in value.uses())
+    return tensor.size > 1 or (tensor.size == 1 and (named or in_role))
+
+
+def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:
+    """Where a constant meets the data, after any transposing, casting or dequantising."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, index in pending.pop().uses():
+            if _is_setting(node, index):
+                continue
+            if any(kinds[output] is Kind.DATA for output in node.outputs):
+                yield node, index
+            fresh = [v for v in node.outputs if kinds[v] is Kind.CONSTANT and v not in seen]
+            seen.update(fresh)
+            pending += fresh
+
+
+def _is_setting(node: ir.Node, index: int) -> bool:
+    if is_quantised_op(node.op_type):
+        value = node.inputs[index]
+        # Scales and zero points describe a weight, and are none.
+        about = value is not None and re.search("scale|zero_?point|_zp", topology.name_of(value))
+        return index > 0 and (bool(about) or node.op_type.endswith("uantizeLinear"))
+    return index > 0 and (node.op_type in _TAKE_SETTINGS or node.op_type == "Pow")
+
+
+def _path(name: str, layer: str, node: ir.Node, index: int) -> str:
+    if _GENERATED.search(name):
+        roles = _ROLES.get(node.op_type, ())
+        last = roles[index] if index < len(roles) and roles[index] else "weight"
+        return f"{layer}.{last}" if layer else last
+    dotted = name.replace("/", ".").removesuffix(":0")
+    if re.search(r"\.[A-Za-z]", dotted) or not layer:
+        return dotted
+    # MXNet calls the weight of `conv1` `conv1_weight`.
+    return f"{layer}.{dotted.removeprefix(topology.name_of(node) + '_')}"

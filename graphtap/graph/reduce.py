@@ -1,0 +1,172 @@
+"""Pools a tensor to samples × channels inside the graph."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.errors import InputError, listing
+from graphtap.graph import facts, topology
+from graphtap.graph.axes import Axes
+from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.facts import DataType
+
+# Where, IsNaN and Compress came with this opset.
+REDUCE_OPSET = 9
+_MOST_AXES = 12
+
+
+class Reducer:
+    """Applies one of `plan.REDUCTIONS`, or none, to tensors of the builder's graph."""
+
+    def __init__(self, builder: Builder, how: str | None, channel_axis: int | None) -> None:
+        self.b, self.how, self.channel_axis = builder, how, channel_axis
+        self._guessed: dict[str, None] = {}
+        if how is not None:
+            self._axes = Axes(builder.root)
+
+    def notes(self) -> list[str]:
+        if not self._guessed:
+            return []
+        return [
+            f"The number of axes of {listing(self._guessed, 3)} is known only at run time, so they "
+            "are reduced as N×T×D if they have three and as N×C×… otherwise. `channel_axis` "
+            "overrides that."
+        ]
+
+    def __call__(
+        self, value: ir.Value, like: ir.Value | None = None
+    ) -> tuple[ir.Value, str | None]:
+        """The reduced tensor, and a name for it if it is new. `like` has the same layout."""
+        like = like or value
+        numeric = facts.is_tensor(value) and value.dtype != DataType.STRING
+        rank = facts.rank_of(like)
+        pools = rank is None or rank > 2
+        if self.how is None or not numeric or not (pools or self.how in ("norm", "stats")):
+            return value, None
+        name = topology.name_of(like)
+        with self.b.inside(topology.graph_of(value)), self.b.naming(f"{self.how}/{name}"):
+            x = self.b[value]
+            if rank is None:
+                result = self._any_rank(x, like)
+            elif pools:
+                result = self._known_rank(x, like, rank)
+            else:
+                result = self._pool(self._widen(x).unsqueeze([rank]), [rank], None)
+        return result.value, f"{self.how}:{name}"
+
+    def _widen(self, x: Tensor) -> Tensor:
+        """Sums in a narrow type overflow, and most reductions have no kernel for one."""
+        if self.how == "first" or x.dtype == DataType.DOUBLE:
+            return x
+        return x.cast(
+            DataType.DOUBLE if x.dtype in (DataType.INT64, DataType.INT32) else DataType.FLOAT
+        )
+
+    def _known_rank(self, x: Tensor, like: ir.Value, rank: int) -> Tensor:
+        batch = self._axes.batch(like)
+        if self.channel_axis is None:
+            channel = self._axes.channel_or_usual(like, rank)
+        elif -rank <= self.channel_axis < rank:
+            channel = self.channel_axis % rank
+        else:
+            raise InputError(
+                f"channel_axis {self.channel_axis} is out of range for {like.name!r}, which has "
+                f"{rank} axes."
+            )
+        tokens = [axis for axis in self._axes.tokens(like) if axis != channel]
+        if batch is None or batch == channel:
+            # The mask cannot be laid over samples that are merged with heads.
+            tokens, batch = (tokens if batch is not None else []), int(channel == 0)
+        pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
+        x = self._widen(x)
+        weights = [self._mask(x.dtype, rank, batch, axis) for axis in tokens if axis in pooled]
+        if (
+            self.how == "mean"
+            and not weights
+            and (batch, channel) == (0, 1)
+            and x.dtype == DataType.FLOAT
+        ):
+            # ReduceMean would force the tensor out of the CPU's blocked layout.
+            return x.op("GlobalAveragePool").op("Flatten")
+        result = self._pool(
+            x, pooled, functools.reduce(Tensor.__mul__, weights) if weights else None
+        )
+        if batch < channel:
+            return result
+        return result.transpose([1, 0, 2] if self.how == "stats" else [1, 0])
+
+    def _mask(self, dtype: DataType, rank: int, batch: int, token: int) -> Tensor:
+        """1 at real tokens and 0 at padding, shaped to broadcast."""
+        assert self._axes.mask is not None
+        mask = self.b[self._axes.mask].cast(DataType.BOOL).cast(DataType.FLOAT)
+        mask = mask.transpose([0, 1] if batch < token else [1, 0])
+        mask = mask.unsqueeze([axis for axis in range(rank) if axis not in (batch, token)])
+        return mask.cast(dtype) if self.how != "first" else mask
+
+    def _any_rank(self, x: Tensor, like: ir.Value) -> Tensor:
+        """View the tensor as samples × before × channels × after, from its run-time shape."""
+        b = self.b
+        if self.channel_axis is None:
+            self._guessed[topology.name_of(like)] = None
+        # For each rank, a table says which of the four groups each axis falls in.
+        ranks = range(_MOST_AXES)
+        axis = self.channel_axis
+        channels = [
+            1 if r < 3 else (2 if r == 3 else 1) if axis is None else axis % r for r in ranks
+        ]
+        groups = np.zeros((len(ranks), 4, len(ranks)), np.float64)
+        for rank, channel in zip(ranks, channels, strict=True):
+            for a in range(rank):
+                groups[rank, 0 if a == 0 else 1 if a < channel else 2 if a == channel else 3, a] = 1
+        count = x.shape.op("Size")
+        padded = b.concat([x.shape, b.ints([1] * len(ranks))], 0).op("Gather", list(ranks))
+        chosen = b.const(groups.astype(np.float32)).op("Gather", count)
+        sizes = padded.cast(DataType.FLOAT) * chosen + (1.0 - chosen)
+        view = sizes.cast(DataType.INT64).reduce("ReduceProd", [1])
+        result = self._pool(self._widen(x).reshape(view), [1, 3], None)
+        # A scalar or a vector keeps its own shape.
+        kept = b.const(np.array([[r > 0, r > 1, self.how == "stats"] for r in ranks]))
+        shape = b.concat([view.op("Gather", [0, 2]), b.ints([5])], 0)
+        return result.reshape(shape.op("Compress", kept.op("Gather", count), axis=0))
+
+    def _pool(self, x: Tensor, axes: list[int], mask: Tensor | None) -> Tensor:
+        b = self.b
+        if self.how == "first":
+            for axis in reversed(axes):
+                x = x.op("Gather", 0, axis=axis)
+            return x
+
+        def only(y: Tensor, fill: float) -> Tensor:
+            return y if mask is None else b.where(mask.cast(DataType.BOOL), y, fill)
+
+        def mean(y: Tensor, keepdims: bool = False) -> Tensor:
+            if mask is None:
+                return y.mean(axes, keepdims)
+            # The mask's mean is the share of real positions, whatever it was broadcast over.
+            share = mask.mean(axes, keepdims).op("Max", y.like(1e-30))
+            return only(y, 0).mean(axes, keepdims) / share
+
+        def extreme(op: str, fill: float) -> Tensor:
+            # The runtime's minimum and maximum skip NaN, which would hide it.
+            nan = only(x, 0).op("IsNaN").cast(x.dtype).sum(axes).cast(DataType.BOOL)
+            return b.where(nan, np.nan, only(x, fill).reduce(op, axes))
+
+        if self.how == "mean":
+            return mean(x)
+        if self.how == "max":
+            return extreme("ReduceMax", -np.inf)
+        if self.how == "norm":
+            return only(x, 0).reduce("ReduceL2", axes)
+        centred = x - mean(x, keepdims=True)
+        stats = [
+            mean(x),
+            mean(centred * centred).op("Sqrt"),
+            extreme("ReduceMin", np.inf),
+            extreme("ReduceMax", -np.inf),
+            mean((~x.cast(DataType.BOOL)).cast(x.dtype)),
+        ]
+        last = 2 if x.rank is None else x.rank - len(axes)
+        return b.concat([stat.unsqueeze([last]) for stat in stats], last)

@@ -1,0 +1,105 @@
+"""What to expose, reduce, patch and differentiate, as plain data that refers to tensors by name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import TypeAlias
+
+REDUCTIONS = ("mean", "max", "first", "norm", "stats")
+# The last axis of what the `stats` reduction gives.
+STATS = ("mean", "std", "min", "max", "zeros")
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """Cross-entropy against `labels`, summed over samples, and over their pixels or tokens.
+
+    `tensor` holds logits, or the result of a softmax; the default is the first output. Labels are
+    class numbers, of which -100 is skipped, or probabilities in the shape of `tensor`.
+    """
+
+    tensor: str | None = None
+    class_axis: int | None = None
+
+
+@dataclass(frozen=True)
+class MeanSquaredError:
+    """Each sample's mean squared difference from `labels`, summed over samples."""
+
+    tensor: str | None = None
+
+
+@dataclass(frozen=True)
+class TopClass:
+    """Each sample's highest score, summed over samples."""
+
+    tensor: str | None = None
+    class_axis: int | None = None
+
+
+Index: TypeAlias = int | slice | EllipsisType | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The sum of `tensor[index]`. A tuple in the index lists positions on its axis."""
+
+    tensor: str
+    index: tuple[Index, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cotangents:
+    """The sum of each tensor times an array that comes with the call."""
+
+    tensors: tuple[str, ...]
+
+
+Objective: TypeAlias = CrossEntropy | MeanSquaredError | TopClass | Sum | Cotangents
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The part of a tensor's gradient that comes back through some of the nodes that read it."""
+
+    tensor: str
+    readers: frozenset[str]
+
+
+@dataclass(frozen=True)
+class ZeroChannels:
+    """A patch that sets some channels of a tensor to zero, and leaves the rest."""
+
+    channels: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A tensor whose value comes with the call.
+
+    `mode` says what comes: the `whole` tensor, an array to `broadcast` to its shape, or the
+    numbers of the `channels` to zero.
+    """
+
+    tensor: str
+    mode: str = "whole"
+
+
+@dataclass(frozen=True)
+class Plan:
+    values: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    objective: Objective | None = None
+    grads: tuple[str, ...] = ()
+    weight_grads: tuple[str, ...] = ()
+    edges: tuple[Edge, ...] = ()
+    reduce: str | None = None
+    channel_axis: int | None = None
+    patches: tuple[Patch, ...] = ()
+    # Whether the labels of a cross-entropy are probabilities, not class numbers.
+    soft_labels: bool = False
+    # Whether input dimensions of one name have one size. Some models call them all `N`.
+    trust_names: bool = True
