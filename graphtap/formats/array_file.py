@@ -1,0 +1,174 @@
+"""`.npy`, `.npz` and `.safetensors` files of plain arrays. Pickles are never read or written."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from graphtap.errors import GraphtapError, InputError, byte_size
+from graphtap.formats.files import atomic, head
+from graphtap.graph.facts import Array
+from graphtap.memory import check_fits
+
+SUFFIXES = (".npz", ".safetensors")
+_HEADER_KEY = "graphtap"
+# Where an archive's header goes if it is too long for the archive's comment.
+_HEADER_MEMBER = "graphtap.json"
+_LONGEST_COMMENT = 65535
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    OSError,
+    SyntaxError,
+    TokenError,
+    RuntimeError,
+    OverflowError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def check_suffix(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise InputError(f"cannot write {path}: its name must end in .npz or .safetensors.")
+
+
+def write(arrays: Mapping[str, Array], path: Path, header: Any = None) -> None:
+    """Write arrays of NumPy's own number types, atomically, with a header of JSON data."""
+    check_suffix(path)
+    text = "" if header is None else json.dumps(header, separators=(",", ":"))
+    with atomic(path) as partial:
+        if path.suffix.lower() == ".npz":
+            _write_npz(arrays, partial, text)
+        else:
+            _write_safetensors(arrays, partial, text, path)
+
+
+def _write_npz(arrays: Mapping[str, Array], path: Path, header: str) -> None:
+    # numpy.savez takes the names as keyword arguments, and so breaks on `file`.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+        if len(header) <= _LONGEST_COMMENT:
+            archive.comment = header.encode()
+        else:
+            archive.writestr(_HEADER_MEMBER, header)
+
+
+def _write_safetensors(arrays: Mapping[str, Array], partial: Path, header: str, path: Path) -> None:
+    import safetensors.numpy
+
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    # It also makes its file readable by the owner alone.
+    partial.touch()
+    mode = partial.stat().st_mode
+    try:
+        safetensors.numpy.save_file(dense, partial, {_HEADER_KEY: header} if header else None)
+    except safetensors.SafetensorError as cause:
+        raise GraphtapError(f"cannot write {path}: {cause}") from cause
+    partial.chmod(mode)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as cause:
+        raise InputError(f"{path} is truncated or corrupt: {str(cause)[:200]}") from cause
+
+
+def read(path: Path) -> tuple[dict[str, Array], Any]:
+    """The arrays of a file and its header, if any. The one array of a `.npy` has the name ''."""
+    start = head(path, InputError)
+    with _reading(path):
+        if start.startswith(b"\x93NUMPY"):
+            with path.open("rb") as file:
+                return {"": _read_npy(file, path.stat().st_size, str(path))}, None
+        if start.startswith(b"PK"):
+            return _read_npz(path)
+        if start[8:9] == b"{":
+            return _read_safetensors(path)
+    pickled = ", but a pickle, and pickles are never loaded" if start[0] == 0x80 else ""
+    raise InputError(f"{path} is not a .npy, .npz or .safetensors file{pickled}.")
+
+
+def _read_npy(file: IO[bytes], size: int, name: str) -> Array:
+    formats = np.lib.format
+    old = formats.read_magic(file) == (1, 0)
+    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
+        file
+    )
+    if dtype.hasobject:
+        raise InputError(
+            f"{name} holds pickled objects, and pickles are never loaded. "
+            "Save numbers, or text as `array.astype(str)`."
+        )
+    declared = math.prod(shape) * dtype.itemsize
+    if declared > size:
+        raise InputError(
+            f"{name} is truncated: it declares {byte_size(declared)}, and has {byte_size(size)}."
+        )
+    check_fits(declared, f"reading {name}")
+    file.seek(0)
+    array: Array = formats.read_array(file, allow_pickle=False)
+    return array
+
+
+def _read_npz(path: Path) -> tuple[dict[str, Array], Any]:
+    # numpy.load confuses the names `k` and `k.npy`.
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        header = archive.comment if archive.comment.startswith(b'{"format":"graphtap') else b""
+        for info in archive.infolist():
+            if info.filename == _HEADER_MEMBER:
+                check_fits(info.file_size * 10, f"reading {path}")
+                header = archive.read(info)
+            elif info.filename.endswith(".pkl"):
+                raise InputError(
+                    f"{path} is a PyTorch file, and pickles are never loaded. Save arrays as .npz."
+                )
+            elif not info.filename.endswith(".npy"):
+                raise InputError(f"{path} is not an archive of arrays: it holds {info.filename!r}.")
+            else:
+                name = info.filename.removesuffix(".npy")
+                with archive.open(info) as member:
+                    arrays[name] = _read_npy(member, info.file_size, f"{name!r} in {path}")
+    return arrays, json.loads(header) if header else None
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, Array], Any]:
+    import ml_dtypes
+    import safetensors
+
+    check_fits(path.stat().st_size, f"reading {path}")
+    # safetensors cannot hand these types to NumPy.
+    narrow = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = (file.metadata() or {}).get(_HEADER_KEY)
+            names = file.offset_keys()
+            odd = {name for name in names if file.get_slice(name).get_dtype() in narrow}
+            raw = dict(safetensors.deserialize(path.read_bytes())) if odd else {}  # type: ignore[no-untyped-call]
+            arrays = {
+                name: np.frombuffer(raw[name]["data"], narrow[raw[name]["dtype"]]).reshape(
+                    raw[name]["shape"]
+                )
+                if name in odd
+                else file.get_tensor(name)
+                for name in names
+            }
+    except (safetensors.SafetensorError, AttributeError) as cause:
+        raise ValueError(cause) from cause
+    return arrays, json.loads(header) if header else None

@@ -1,0 +1,186 @@
+"""Reads an ONNX model into a sorted graph with unique names and no function calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from graphtap.errors import ModelError, byte_size
+from graphtap.formats.files import head
+from graphtap.formats.onnx_weights import link_weights
+from graphtap.formats.source import Source
+from graphtap.graph import topology
+from graphtap.graph.infer import Oracle, infer
+from graphtap.graph.inline import inline_functions
+from graphtap.graph.names import name_nodes, name_values
+from graphtap.graph.protos import FOREIGN_TYPE, is_foreign
+
+PROTOBUF_LIMIT = 2**31 - 1
+_MALFORMED = (ir.serde.SerdeError, ValueError, TypeError, LookupError, AttributeError)
+_EXPORT_TORCH = "Export the model with `torch.onnx.export`."
+_EXPORT_KERAS = 'Export the model with `model.export(path, format="onnx")`.'
+
+
+def read_file(path: Path, oracle: Oracle | None = None) -> Source:
+    other = _other_format(head(path, ModelError), path)
+    if other is not None:
+        raise ModelError(f"{path} is not an ONNX model: it is {other}")
+    if path.stat().st_size > PROTOBUF_LIMIT:
+        raise ModelError(
+            f"{path} has {byte_size(path.stat().st_size)}, and an ONNX file holds at most 2 GB. "
+            "If this is the weights file, give the `.onnx` file beside it."
+        )
+    return read_proto(parse(path.read_bytes(), str(path)), str(path), path, oracle)
+
+
+def _other_format(start: bytes, path: Path) -> str | None:
+    if start.startswith(b"PK\x03\x04"):
+        if path.suffix == ".keras" or b"metadata.json" in start or b"config.json" in start:
+            return f"a Keras file. {_EXPORT_KERAS}"
+        if b".npy" in start:
+            return "an archive of NumPy arrays."
+        return f"a PyTorch file or another zip archive. {_EXPORT_TORCH}"
+    if start.startswith(b"\x89HDF"):
+        return f"an HDF5 file, as Keras writes. {_EXPORT_KERAS}"
+    if start[0] == 0x80 and start[1:2] in b"\2\3\4\5":
+        return f"a pickle, as PyTorch writes, and pickles are never loaded. {_EXPORT_TORCH}"
+    if start[8:10] == b'{"':
+        return "a safetensors file, which holds weights but no graph."
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "a web page. Download the raw file instead."
+    marks = {b"TFL3": "TensorFlow Lite", b"ORTM": "ONNX Runtime's own", b"GGUF": "GGUF"}
+    kind = marks.get(start[4:8]) or marks.get(start[:4])
+    return kind and f"in {kind} format."
+
+
+def parse(content: bytes, name: str) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
+    except DecodeError as cause:
+        raise ModelError(
+            f"{name} cannot be parsed as ONNX: it is truncated, corrupt, nested too deeply, or "
+            "another kind of file. Download or export it again."
+        ) from cause
+    return proto
+
+
+def read_proto(
+    proto: onnx.ModelProto, name: str, path: Path | None = None, oracle: Oracle | None = None
+) -> Source:
+    """Takes `proto` over: it is changed, and the result shares its weights."""
+    if not proto.HasField("graph") or not proto.opset_import:
+        lacks = "opset" if proto.HasField("graph") else "graph"
+        raise ModelError(f"{name} has no {lacks}: it is truncated, or not an ONNX model.")
+    try:
+        return _read(proto, name, path, oracle)
+    except _MALFORMED as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ModelError(f"{name} is malformed: {str(cause)[:300]}") from error
+
+
+def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle | None) -> Source:
+    foreign = _simplify(proto)
+    model = ir.serde.deserialize_model(proto)
+    graph = model.graph
+    if "ai.onnx" in graph.opset_imports:
+        graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
+    graph.opset_imports.setdefault("", 17)
+    for value in (*graph.inputs, *graph.outputs):
+        if value.name in foreign:
+            value.meta[FOREIGN_TYPE] = foreign[value.name]
+    defaults = frozenset(topology.name_of(v) for v in graph.inputs if v.is_initializer())
+    for inner in topology.all_graphs(graph):
+        inner.inputs[:] = [value for value in inner.inputs if not value.is_initializer()]
+    _sort(graph, name)
+    name_nodes(graph)
+    if model.functions:
+        for function in model.functions.values():
+            _sort(function.graph, name)
+        inline_functions(model, name)
+        name_nodes(graph)
+    name_values(graph)
+    files = link_weights(graph, path, name)
+    for node in topology.all_nodes(graph):
+        for value in node.outputs:
+            # Declared shapes are often stale, and the runtime's optimiser would believe them.
+            value.shape = None
+    infer(graph, oracle)
+    return Source(name, model, model, [path, *files] if path else [], defaults=defaults)
+
+
+def _graph_protos(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:
+    if isinstance(holder, onnx.GraphProto):
+        yield holder
+    for node in holder.node:
+        for attr in node.attribute:
+            if attr.HasField("g"):
+                yield from _graph_protos(attr.g)
+
+
+def _simplify(proto: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """Remove what onnx_ir cannot hold or must not believe, and return the map types by name."""
+    foreign = {}
+    holders: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    for holder in holders:
+        holder.ClearField("value_info")
+        for graph in _graph_protos(holder):
+            graph.ClearField("value_info")
+            for info in (*graph.input, *graph.output):
+                if is_foreign(info.type):
+                    foreign[info.name] = onnx.TypeProto.FromString(info.type.SerializeToString())
+                    info.ClearField("type")
+            graph.initializer.extend(map(_dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
+            for node in graph.node:
+                for attr in node.attribute:
+                    if node.op_type == "Constant" and attr.name == "sparse_value":
+                        attr.CopyFrom(
+                            onnx.helper.make_attribute("value", _dense(attr.sparse_tensor))
+                        )
+    return foreign
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    if onnx.TensorProto.EXTERNAL in (sparse.values.data_location, sparse.indices.data_location):
+        raise ValueError(f"the sparse tensor {sparse.values.name!r} is stored externally")
+    values, indices = (onnx.numpy_helper.to_array(t) for t in (sparse.values, sparse.indices))
+    size = math.prod(sparse.dims) * values.itemsize
+    if size > PROTOBUF_LIMIT:
+        raise ValueError(f"the sparse tensor {sparse.values.name!r} declares {byte_size(size)}")
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    if indices.ndim == 1:
+        dense.reshape(-1)[indices] = values
+    else:
+        dense[tuple(indices.T)] = values
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _sort(graph: ir.Graph, name: str) -> None:
+    defined = set(topology.all_values(graph))
+    seen: set[ir.Node | None] = {None}
+    in_order = True
+    for node in topology.all_nodes(graph):
+        for value in topology.inputs_of(node):
+            if value not in defined:
+                raise ModelError(
+                    f"{name} is malformed: {node.op_type} node {node.name!r} reads "
+                    f"{value.name!r}, which nothing produces."
+                )
+            in_order &= value.producer() in seen
+        seen.add(node)
+    for value in graph.outputs:
+        if value not in defined:
+            raise ModelError(f"{name} is malformed: nothing produces its output {value.name!r}.")
+    if not in_order:
+        try:
+            graph.sort()
+        except ValueError as cause:
+            raise ModelError(f"{name} is malformed: its graph has a cycle.") from cause

@@ -1,0 +1,104 @@
+"""The file that one run is saved in. `docs/files.md` gives the format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphtap.errors import InputError
+from graphtap.formats import array_file
+from graphtap.formats.encoding import Encoder, decode
+from graphtap.formats.files import check_writable
+from graphtap.graph.facts import Array
+from graphtap.graph.outline import Layer
+
+FORMAT, VERSION = "graphtap-result", 1
+GRAD = "grad:"
+
+
+@dataclass
+class Stored:
+    values: Mapping[str, Any]
+    grads: Mapping[str, Any]
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    loss: Array | None = None
+    reduce: str | None = None
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    sent_back: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+
+
+def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
+    check_writable(path, sources)
+    encoder = Encoder(npz=path.suffix.lower() == ".npz")
+    # Tensors get the first pick of keys, so that nothing else can take a tensor's name.
+    keys = {name: encoder.key(name) for name in stored.values}
+    values = {name: encoder.encode(value, keys[name]) for name, value in stored.values.items()}
+    grads = {name: encoder.encode(g, encoder.key(GRAD + name)) for name, g in stored.grads.items()}
+    written = {id(stored.values[name]): record for name, record in values.items()}
+    written |= {id(stored.grads[name]): record for name, record in grads.items()}
+
+    def once(value: Any, key: str) -> Any:
+        if id(value) not in written:
+            written[id(value)] = encoder.encode(value, encoder.key(key))
+        return written[id(value)]
+
+    present = {*stored.values, *stored.grads}
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "values": _listed(values, ""),
+        "grads": _listed(grads, GRAD),
+        "outputs": [[name, once(y, f"output:{name}")] for name, y in stored.outputs.items()],
+        "sent_back": [
+            [*key, once(g, f"partial_grad:{key[1]}")] for key, g in stored.sent_back.items()
+        ],
+        "loss": once(stored.loss, "loss"),
+        "reduce": stored.reduce,
+        "notes": list(stored.notes),
+        "layers": [
+            [layer.path, layer.type, layer.inputs, layer.outputs]
+            for layer in stored.layers.values()
+            if not present.isdisjoint(layer.inputs + layer.outputs)
+        ],
+    }
+    array_file.write(encoder.arrays, path, header)
+
+
+def _listed(records: Mapping[str, Any], prefix: str) -> list[Any]:
+    return [name if record == prefix + name else [name, record] for name, record in records.items()]
+
+
+def read(path: Path) -> Stored:
+    """A file without a header, from any other tool, is read by its keys alone."""
+    arrays, header = array_file.read(path)
+    if header is None:
+        return Stored(
+            {name or path.stem: a for name, a in arrays.items() if not name.startswith(GRAD)},
+            {name.removeprefix(GRAD): a for name, a in arrays.items() if name.startswith(GRAD)},
+        )
+
+    def section(entries: list[Any], prefix: str = "") -> dict[str, Any]:
+        pairs = [[e, prefix + e] if isinstance(e, str) else e for e in entries]
+        return {name: decode(record, arrays) for name, record in pairs}
+
+    try:
+        if header["version"] > VERSION:
+            raise InputError(
+                f"{path} has format version {header['version']}, and this graphtap reads up to "
+                f"{VERSION}. Upgrade graphtap."
+            )
+        return Stored(
+            section(header["values"]),
+            section(header["grads"], GRAD),
+            section(header["outputs"]),
+            header["notes"],
+            decode(header["loss"], arrays),
+            header["reduce"],
+            {p: Layer(p, kind, tuple(ins), tuple(outs)) for p, kind, ins, outs in header["layers"]},
+            {(layer, name): decode(record, arrays) for layer, name, record in header["sent_back"]},
+        )
+    except (LookupError, ValueError, TypeError, AttributeError) as cause:
+        raise InputError(f"{path} has a damaged graphtap header: {cause!r:.200}") from cause
