@@ -1,0 +1,207 @@
+"""Where the backward pass starts: the gradient of the objective at the tensors that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from graphtap.errors import GradientError
+from graphtap.graph import dims, facts, topology
+from graphtap.graph.axes import Axes
+from graphtap.graph.builder import END, Builder, Tensor
+from graphtap.graph.facts import DataType
+from graphtap.graph.scores import class_axis, squashing
+from graphtap.plan import (
+    IGNORED_LABEL,
+    Cotangents,
+    CrossEntropy,
+    Index,
+    MeanSquaredError,
+    Plan,
+    Sum,
+    TopClass,
+)
+
+
+@dataclass
+class Start:
+    seeds: list[tuple[ir.Value, Tensor]] = field(default_factory=list)
+    cotangents: dict[str, str] = field(default_factory=dict)
+    labels: str | None = None
+    loss: ir.Value | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
+    """Add the objective, and the inputs that it needs, to the builder's graph."""
+    objective, start = plan.objective, Start()
+    assert objective is not None
+    with b.naming("objective"):
+        if isinstance(objective, Cotangents):
+            for name in objective.tensors:
+                y = b[tensors[name]]
+                given = _input(b, f"cotangent:{name}", y.dtype)
+                start.cotangents[name] = topology.name_of(given.value)
+                # The reshape fails if the cotangent is larger than the tensor.
+                start.seeds.append((y.value, given.expand(y.shape).reshape(y.shape)))
+        else:
+            y = b[tensors[objective.tensor or ""]]
+            match objective:
+                case Sum():
+                    _sum(start, y, objective.index)
+                case TopClass():
+                    _top_class(start, y, class_axis(b.root, y.value, objective.class_axis))
+                case MeanSquaredError():
+                    _squared_error(start, y)
+                case CrossEntropy():
+                    axis = class_axis(b.root, y.value, objective.class_axis)
+                    _cross_entropy(start, y, axis, plan.soft_labels)
+        start.seeds = [(value, b.shaped_like(grad, b[value])) for value, grad in start.seeds]
+    return start
+
+
+def _input(b: Builder, name: str, dtype: DataType, shape: dims.Shape | None = None) -> Tensor:
+    given = b.value(name, ir.TensorType(dtype))
+    if shape is not None:
+        given.value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in shape])
+    b.root.inputs.append(given.value)
+    return given
+
+
+def _wide(y: Tensor) -> Tensor:
+    return y if y.dtype == DataType.DOUBLE else y.cast(DataType.FLOAT)
+
+
+def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
+    b = y.b
+    split = index.index(...) if ... in index else len(index)
+    items = [*enumerate(index[:split]), *enumerate(index[split + 1 :], split + 1 - len(index))]
+    if y.rank is not None and len(items) > y.rank:
+        raise GradientError(f"{y.value.name!r} has {y.rank} axes, but its index has {len(items)}.")
+    weight = b.const(1.0)
+    picked = {axis: item for axis, item in items if item != slice(None)}
+    for axis, item in picked.items():
+        size, ones = y.size(axis), b.ints(1)
+        if isinstance(item, slice):
+            back = (item.step or 1) < 0
+            first = (-1 if back else 0) if item.start is None else item.start
+            last = (-END if back else END) if item.stop is None else item.stop
+            places = b.arange(size).slice(first, last, 0, item.step or 1)
+        else:
+            assert item is not ...
+            chosen = [item] if isinstance(item, int) else list(item)
+            if isinstance(size, int) and not all(-size <= i < size for i in chosen):
+                raise GradientError(
+                    f"index {item} is out of range for axis {axis} of {y.value.name!r}, which has "
+                    f"size {size}."
+                )
+            places = b.arange(size).op("Gather", chosen)
+        zeros, counts = b.full([size], 0, DataType.FLOAT), b.full(places.shape, 1, DataType.FLOAT)
+        along = zeros.op("ScatterElements", places, counts, reduction="add")
+        after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
+        weight = weight * along.reshape([size, ones.expand([after])])
+    start.seeds.append((y.value, weight.cast(y.dtype).expand(y.shape)))
+    last_op = squashing(y.value)
+    if last_op is not None and last_op.op == "Softmax":
+        narrowed = {axis % (y.rank or END) for axis in picked}
+        if not picked or (
+            last_op.axis is not None and y.rank and last_op.axis % y.rank not in narrowed
+        ):
+            start.notes.append(
+                f"Warning: {y.value.name!r} is a softmax, which always sums to 1, so the gradient "
+                f"of its sum is zero. Pick a class, as in '{y.value.name}[:, 0]', or use a loss."
+            )
+
+
+def _one_hot(classes: Tensor, y: Tensor, axis: int) -> Tensor:
+    """True in the shape of `y` at `classes`, which has size 1 on `axis`."""
+    after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
+    shape = [y.size(axis), y.b.ints(1).expand([after])]
+    return y.b.arange(y.size(axis)).reshape(shape).equal(classes)
+
+
+def _top_class(start: Start, y: Tensor, axis: int) -> None:
+    top = _wide(y).op("ArgMax", axis=axis, keepdims=1)
+    start.seeds.append((y.value, _one_hot(top, y, axis).cast(y.dtype)))
+
+
+def _per_sample(terms: Tensor, y: Tensor) -> tuple[ir.Value, Tensor]:
+    """The sum of `terms`, which has the axes of `y`, for each sample, and their count in one."""
+    batch = Axes(y.b.root).batch(y.value) or 0
+    if batch and y.rank is not None:
+        terms = terms.transpose([batch, *(axis for axis in range(y.rank) if axis != batch)])
+    rows = terms.op("Flatten", axis=0 if y.rank == 0 else 1)
+    return rows.sum([1]).value, rows.shape.op("Gather", 1).cast(terms.dtype)
+
+
+def _squared_error(start: Start, y: Tensor) -> None:
+    wide = _wide(y)
+    labels = _input(y.b, "labels", wide.dtype)
+    error = wide - labels.reshape(y.shape)
+    sums, count = _per_sample(error * error, y)
+    start.labels, start.loss = labels.value.name, (y.b[sums] / count).value
+    start.seeds.append((y.value, 2 * error / count))
+
+
+def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
+    b, last = y.b, squashing(y.value)
+    z = _wide(y)
+    labels = _input(b, "labels", z.dtype if soft else DataType.INT64)
+    start.labels = labels.value.name
+    if y.dims and y.dims[axis] == 1:
+        raise GradientError(
+            f"cross-entropy needs two or more classes, but {y.value.name!r} has one on axis "
+            f"{axis}. "
+            "Name the axis with `class_axis`, or use the mean squared error."
+        )
+    if soft:
+        target = labels.reshape(y.shape)
+    else:
+        classes = labels.reshape(z.sum([axis], keepdims=True).shape)
+        kept = ~classes.equal(IGNORED_LABEL)
+        # Gather refuses a class that is out of range.
+        checked = b.arange(y.size(axis)).op("Gather", b.where(kept, classes, 0))
+        target = (_one_hot(checked, y, axis) & kept).cast(z.dtype)
+    weight = target.sum([axis], keepdims=True)
+    if last is None or last.op != "Softmax":
+        # The log-softmax of log-probabilities is themselves, so LogSoftmax needs no case.
+        log_p = z.op("LogSoftmax", axis=axis)
+        grad = -target if last and last.op == "LogSoftmax" else log_p.op("Exp") * weight - target
+        start.seeds.append((y.value, grad))
+    else:
+        log_p = _from_probabilities(start, y, target, axis)
+    start.loss, _ = _per_sample(b.where(target.equal(0), 0, -target * log_p), y)
+
+
+def _from_probabilities(start: Start, y: Tensor, target: Tensor, axis: int) -> Tensor:
+    """Seed a softmax's output, and return its logarithm.
+
+    A probability can round to zero, where `-1 / p` times the softmax's derivative loses the whole
+    gradient. What the floor on `p` withholds there goes straight to the logits.
+    """
+    b, last, p = y.b, squashing(y.value), _wide(y)
+    assert last is not None
+    floor = {DataType.FLOAT16: 1e-4, DataType.DOUBLE: 1e-300}.get(y.dtype, 1e-30)
+    floored = p.op("Max", p.like(floor))
+    start.seeds.append((y.value, -target / floored))
+    rest = target * (1 - p / floored)
+    direct = p * rest.sum([axis], keepdims=True) - rest
+    logits = b[last.logits]
+    log_p = _wide(logits).op("LogSoftmax", axis=last.own_axis)
+    for node in last.between:
+        inputs = [log_p, *(None if v is None else b[v] for v in node.inputs[1:])]
+        attrs: dict[str, Any] = dict(node.attributes)
+        log_p = log_p if node.op_type == "Cast" else b.op(node.op_type, *inputs, **attrs)
+    for node in reversed(last.between):
+        if node.op_type == "Transpose":
+            perm = facts.attribute(node, "perm")
+            direct = direct.op(
+                "Transpose", perm=perm and sorted(range(len(perm)), key=perm.__getitem__)
+            )
+        else:
+            direct = direct.reshape(b[topology.inputs_of(node)[0]].shape)
+    start.seeds.append((last.logits, direct))
+    return log_p
