@@ -1,0 +1,50 @@
+"""Every tensor inside a model, and its gradient, from one run."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphtap.autodiff import rule as rule
+    from graphtap.errors import DeviceError as DeviceError
+    from graphtap.errors import GradientError as GradientError
+    from graphtap.errors import GraphtapError as GraphtapError
+    from graphtap.errors import InputError as InputError
+    from graphtap.errors import ModelError as ModelError
+    from graphtap.errors import NotFoundError as NotFoundError
+    from graphtap.model import Model as Model
+    from graphtap.model import extract as extract
+    from graphtap.model import load as load
+    from graphtap.opening import open as open
+    from graphtap.plan import CrossEntropy as CrossEntropy
+    from graphtap.plan import MeanSquaredError as MeanSquaredError
+    from graphtap.plan import TopClass as TopClass
+    from graphtap.plan import ZeroChannels as ZeroChannels
+    from graphtap.results import Result as Result
+    from graphtap.tap import Tap as Tap
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, since importing onnx alone takes most of a second.
+_EXPORTS = {
+    "autodiff": "rule",
+    "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",
+    "model": "Model extract load",
+    "opening": "open",
+    "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",
+    "results": "Result",
+    "tap": "Tap",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphtap' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"graphtap.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Questions about models and results, answered as data."""

@@ -1,0 +1,1 @@
+"""Inputs for a model: files, images and made-up values."""

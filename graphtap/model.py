@@ -1,0 +1,163 @@
+"""A model, and the ways to get one."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+import onnx_ir as ir
+
+from graphtap.engines import Runtime
+from graphtap.engines.session import oracle, providers
+from graphtap.errors import InputError, ModelError
+from graphtap.formats import onnx_read
+from graphtap.formats.source import Source
+from graphtap.graph import topology
+from graphtap.graph.network import to_networkx
+from graphtap.graph.outline import Layer, TensorInfo
+from graphtap.graph.selection import Patterns, parameter_index
+from graphtap.results import Collection, Result, Table
+from graphtap.tap import Tap
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+class Model:
+    """A graph that can be explored, and tapped. `gt.load` makes one."""
+
+    def __init__(self, source: Source, runtime: Runtime) -> None:
+        self._source, self._runtime = source, runtime
+
+    def __repr__(self) -> str:
+        return (
+            f"Model({self._source.name!r}, {len(self.layers)} layers, {len(self.tensors)} tensors)"
+        )
+
+    @functools.cached_property
+    def layers(self) -> Mapping[str, Layer]:
+        """The author's modules by dotted path, in forward order. The root is `model`."""
+        return Table(self._source.outline.layers, "layer")
+
+    @functools.cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Every input and node output by name, in forward order."""
+        return Table(self._source.outline.tensors, "tensor")
+
+    @property
+    def inputs(self) -> Mapping[str, TensorInfo]:
+        return self._described(self._source.model.graph.inputs)
+
+    @property
+    def outputs(self) -> Mapping[str, TensorInfo]:
+        return self._described(self._source.model.graph.outputs)
+
+    def _described(self, values: Sequence[ir.Value]) -> Mapping[str, TensorInfo]:
+        return Table({name: self.tensors[name] for name in map(topology.name_of, values)}, "tensor")
+
+    @functools.cached_property
+    def parameters(self) -> Collection:
+        """The weights, by paths such as `layer1.0.conv1.weight`. Each is read when asked for."""
+        outline = self._source.outline
+        aliases = parameter_index(outline, self._source.name).tables
+        return Collection({path: p.numpy for path, p in outline.parameters.items()}, aliases)
+
+    def to_networkx(self) -> nx.DiGraph[str]:
+        """The nodes as a directed graph. `docs/python.md` lists its attributes."""
+        return to_networkx(self._source.outline)
+
+    def tap(
+        self,
+        select: Patterns | None = None,
+        *,
+        grad: Any = None,
+        grad_parameters: Patterns | None = None,
+        reduce: str | None = None,
+        channel_axis: int | None = None,
+        patch: Mapping[str, Any] | None = None,
+        outputs: bool = True,
+    ) -> Tap:
+        """Compile the model to give the tensors that `select` matches; by default, all.
+
+        `grad` is the objective whose gradients to give, at those tensors and at the weights that
+        `grad_parameters` matches. `reduce` pools each tensor to samples × channels. `patch`
+        replaces the values of tensors. Without `outputs`, the run stops at the last tensor needed.
+        """
+        return Tap(
+            self._source,
+            self._runtime,
+            select,
+            grad=grad,
+            grad_parameters=grad_parameters,
+            reduce=reduce,
+            channel_axis=channel_axis,
+            patch=patch,
+            outputs=outputs,
+        )
+
+
+def load(
+    source: Any,
+    example: Any = None,
+    *,
+    weights: Any = None,
+    engine: str = "onnxruntime",
+    device: str = "cpu",
+    provider: str | None = None,
+    custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    tf32: bool = False,
+) -> Model:
+    """Open a model: the path of an ONNX file, its bytes, or an `onnx.ModelProto`.
+
+    `device` is `cpu`, `cuda` or `cuda:N`, and `provider` any of ONNX Runtime's. `custom_ops` are
+    libraries of operators. `tf32` lets a GPU round the factors of float32 products.
+    """
+    libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
+    runtime = Runtime(engine, device, provider, tuple(map(str, libraries)), tf32)
+    if isinstance(source, Model):
+        return source if runtime == Runtime() else Model(source._source, runtime)
+    if engine != "onnxruntime":
+        raise InputError(
+            f"there is no engine {engine!r} for this model. ONNX runs on 'onnxruntime'."
+        )
+    if weights is not None:
+        raise InputError("an ONNX model names its own weights, so `weights` does not apply.")
+    providers(runtime)
+    return Model(_read_onnx(source, runtime), runtime)
+
+
+def _read_onnx(source: Any, runtime: Runtime) -> Source:
+    if isinstance(source, str | os.PathLike):
+        return onnx_read.read_file(Path(source), oracle(runtime))
+    name = "the model"
+    if isinstance(source, bytes):
+        proto = onnx_read.parse(source, name)
+    elif isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+    else:
+        raise ModelError(
+            f"cannot load a {type(source).__name__}. Give a path, bytes or an onnx.ModelProto."
+        )
+    return onnx_read.read_proto(proto, name, None, oracle(runtime))
+
+
+_TAP_OPTIONS = ("grad", "grad_parameters", "reduce", "channel_axis", "patch", "outputs")
+
+
+def extract(
+    source: Any,
+    inputs: Any = None,
+    select: Patterns | None = None,
+    *,
+    labels: Any = None,
+    **options: Any,
+) -> Result:
+    """Load, tap and call in one. It takes the options of `load`, `Model.tap` and the call."""
+    tap_options = {name: options.pop(name) for name in _TAP_OPTIONS if name in options}
+    options.setdefault("example", inputs)
+    return load(source, **options).tap(select, **tap_options)(inputs, labels=labels)

@@ -1,0 +1,1 @@
+"""Results and models, laid out for people."""

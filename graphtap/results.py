@@ -1,0 +1,270 @@
+"""What a run gives: tensors by name, and the same tensors by layer."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphtap.errors import InputError, NotFoundError, listing, nearest
+from graphtap.formats import result_file
+from graphtap.graph.facts import Array
+from graphtap.graph.outline import Layer, TensorInfo, natural
+from graphtap.graph.selection import Aliases, Index, Patterns
+
+V = TypeVar("V")
+_SHOWN = 40
+
+
+def brief(value: Any) -> str:
+    """`float32[2,3]`: what a value is, without its numbers."""
+    if isinstance(value, np.ndarray):
+        dtype = "string" if value.dtype == object else value.dtype
+        return f"{dtype}[{','.join(map(str, value.shape))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(brief, value))})"
+    if isinstance(value, list | dict):
+        return f"{type(value).__name__} of {len(value)}"
+    return repr(value)
+
+
+def _lines(title: str, keys: Sequence[str], get: Callable[[str], Any]) -> str:
+    rows = [f"  {key!r}: {brief(get(key))}" for key in keys[:_SHOWN]]
+    rest = [f"  and {len(keys) - _SHOWN} more"] if len(keys) > _SHOWN else []
+    return "\n".join([f"{title} ({len(keys)})", *rows, *rest])
+
+
+class Table(Mapping[str, V]):
+    """A read-only mapping that answers a missing key with the nearest ones."""
+
+    def __init__(self, items: Mapping[str, V], what: str) -> None:
+        self._items, self._what = items, what
+
+    def __getitem__(self, name: str) -> V:
+        if name not in self._items:
+            raise NotFoundError(f"there is no {self._what} {name!r}. {nearest(str(name), self)}")
+        return self._items[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._items.get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"{len(self)} {self._what}s: {listing(map(repr, self), _SHOWN)}"
+
+
+class Tensors(Table[Any]):
+    """A read-only mapping from tensor names to arrays, in forward order."""
+
+    def __init__(self, items: Mapping[str, Any], index: Index | None = None) -> None:
+        super().__init__(items, "computed tensor")
+        self._index = replace(
+            index or Index(()), keys=list(items), where=" in this result", hint=""
+        )
+
+    def __repr__(self) -> str:
+        return _lines("Tensors", list(self), self.__getitem__)
+
+    def match(self, pattern: Patterns) -> Tensors:
+        """The tensors that a pattern selects, as for `select`."""
+        return Tensors({name: self[name] for name in self._index.find(pattern)}, self._index)
+
+
+class Collection:
+    """Values by dotted path, in natural order. Indexing with a pattern gives a narrower one."""
+
+    def __init__(
+        self, getters: Mapping[str, Callable[[], Any]], aliases: Sequence[Aliases] = ()
+    ) -> None:
+        self._getters = {key: getters[key] for key in sorted(getters, key=natural)}
+        self._aliases = aliases
+
+    def __getitem__(self, pattern: Patterns) -> Collection:
+        index = Index(list(self), self._aliases, what="path", where=" among what was selected")
+        return Collection({key: self._getters[key] for key in index.find(pattern)}, self._aliases)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._getters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._getters)
+
+    def __len__(self) -> int:
+        return len(self._getters)
+
+    def __repr__(self) -> str:
+        return _lines("Collection", list(self), lambda key: self._getters[key]())
+
+    def keys(self) -> list[str]:
+        return list(self._getters)
+
+    def len(self) -> int:
+        return len(self)
+
+    def get_dict(self) -> dict[str, Any]:
+        return {key: get() for key, get in self._getters.items()}
+
+    def get_list(self) -> list[Any]:
+        return [get() for get in self._getters.values()]
+
+    def get_value(self) -> Any:
+        """The one value. It is an error if there are more."""
+        if len(self) != 1:
+            raise InputError(
+                f"get_value needs one entry, and there are {len(self)}: {listing(self)}. "
+                "Narrow the pattern, or use get_list or get_dict."
+            )
+        return self.get_list()[0]
+
+    @property
+    def deep(self) -> Collection:
+        """The same, with a key such as `block.0/1` for each tensor of a tuple."""
+        getters: dict[str, Callable[[], Any]] = {}
+        parts: dict[str, list[str]] = {}
+        for key, get in self._getters.items():
+            if not isinstance(get, _Several):
+                getters[key] = get
+                continue
+            own = {f"{key}/{i}": _Given(x) for i, x in enumerate(get()) if x is not None}
+            getters.update(own)
+            parts[key] = list(own)
+        return Collection(getters, [parts, *self._aliases])
+
+    def __call__(self) -> Collection:
+        """Lets `deep` be written `deep()`, like its neighbours."""
+        return self
+
+
+@dataclass
+class _Given:
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class _Several(_Given):
+    """The tuple of a layer with several tensors."""
+
+
+@dataclass
+class Context:
+    """What a result knows of its model. It is the same for every run of a tap."""
+
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
+    parameters: Collection = field(default_factory=lambda: Collection({}))
+    index: Index | None = None
+    # The reduction that values and gradients went through.
+    reduce: str | None = None
+    # The model's files, which a result must not overwrite.
+    files: Sequence[Path] = ()
+
+
+class Result:
+    """The tensors of one run.
+
+    `values`, `grads` and `outputs` hold them by name. The five probe views hold them by layer, as
+    an array, or as a tuple with None for each tensor that was not selected. `notes` says what
+    should be known in order to read them, and `loss` has each sample's, if there is one.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        grads: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        notes: Sequence[str] = (),
+        loss: Array | None = None,
+        context: Context | None = None,
+        sent_back: Mapping[tuple[str, str], Any] | None = None,
+    ) -> None:
+        self._context = context or Context()
+        self.values = Tensors(values, self._context.index)
+        self.grads = Tensors(grads or {}, self._context.index)
+        self.outputs = Tensors(outputs or {}, self._context.index)
+        self.notes = list(notes)
+        self.loss = loss
+        # What each layer sends back to each of its inputs, by layer path and tensor name.
+        self._sent_back = sent_back or {}
+
+    def __repr__(self) -> str:
+        sections = {"values": self.values, "grads": self.grads, "outputs": self.outputs}
+        shown = [
+            _lines(title, list(items), items.get) for title, items in sections.items() if items
+        ]
+        return "\n".join(["Result", *shown, *self.notes])
+
+    @property
+    def parameters(self) -> Collection:
+        """The weights of the selected layers, by paths such as `layer1.0.conv1.weight`."""
+        return self._context.parameters
+
+    @functools.cached_property
+    def forward_input(self) -> Collection:
+        return self._view(lambda layer: [self.values.get(name) for name in layer.inputs])
+
+    @functools.cached_property
+    def forward_output(self) -> Collection:
+        return self._view(lambda layer: [self.values.get(name) for name in layer.outputs])
+
+    @functools.cached_property
+    def backward_input(self) -> Collection:
+        """What each layer alone sends back. At a fork, that is a part of the tensor's gradient."""
+        return self._view(
+            lambda layer: [self._sent_back.get((layer.path, n)) for n in layer.inputs]
+        )
+
+    @functools.cached_property
+    def backward_output(self) -> Collection:
+        return self._view(lambda layer: [self.grads.get(name) for name in layer.outputs])
+
+    def _view(self, tensors: Callable[[Layer], list[Any]]) -> Collection:
+        getters: dict[str, Callable[[], Any]] = {}
+        for path, layer in self._context.layers.items():
+            items = tensors(layer)
+            if any(item is not None for item in items):
+                getters[path] = _Given(items[0]) if len(items) == 1 else _Several(tuple(items))
+        return Collection(getters)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.npz` or `.safetensors` file that `gt.open` reads back."""
+        stored = result_file.Stored(
+            self.values,
+            self.grads,
+            self.outputs,
+            self.notes,
+            self.loss,
+            self._context.reduce,
+            self._context.layers,
+            self._sent_back,
+        )
+        result_file.write(stored, Path(path), self._context.files)
+
+
+def open_file(path: Path) -> Result:
+    stored = result_file.read(path)
+    ends = {path: layer.outputs for path, layer in stored.layers.items()}
+    return Result(
+        stored.values,
+        stored.grads,
+        stored.outputs,
+        notes=stored.notes,
+        loss=stored.loss,
+        context=Context(stored.layers, index=Index((), [ends]), reduce=stored.reduce),
+        sent_back=stored.sent_back,
+    )
