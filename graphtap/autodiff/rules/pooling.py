@@ -1,0 +1,98 @@
+"""Pools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.normalisation_spatial import by_channel
+from graphtap.autodiff.rules.sizes import add_at, fixed, scalar, widened
+from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
+from graphtap.graph.builder import Tensor
+
+
+def _pool_axes(op: Op) -> list[Axis]:
+    axes = stated_axes(op, op.input, op.output, op.attr("kernel_shape"))
+    mode = op.attr("auto_pad", "")
+    if not mode.startswith("SAME"):
+        return axes
+    # The runtime pads a dilated pool as if it were not dilated.
+    needed = [(a.size - 1) // a.stride * a.stride + a.kernel - a.size for a in axes]
+    return [centred(a, n, mode == "SAME_LOWER") for a, n in zip(axes, needed, strict=True)]
+
+
+def _box(like: Tensor, axes: Sequence[Axis], channels: int = 1) -> Tensor:
+    return like.like(1).expand([channels, 1, *(a.kernel for a in axes)])
+
+
+def _share_out(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """For each element, the sum of `grad` over the windows that hold it."""
+    batch, channels = grad.size(0), grad.size(1)
+    if all(a.dilation == 1 and fixed([a.kernel]) == [a.stride] for a in axes):
+        tiles = grad.reshape([batch, channels, *(n for a in axes for n in (a.count, 1))])
+        tiles = tiles.expand([n for a in axes for n in (1, a.kernel)])
+        return unframed(tiles.reshape([batch, channels, *(a.span for a in axes)]), axes)
+    if isinstance(channels, int):
+        return spread(grad, _box(grad, axes, channels), axes, channels)
+    planes = grad.reshape([batch * channels, 1, *(a.count for a in axes)])
+    return spread(planes, _box(grad, axes), axes).reshape(
+        [batch, channels, *(a.size for a in axes)]
+    )
+
+
+@rule("AveragePool")
+def average_pool(op: Op, grad: Tensor) -> Tensor:
+    axes, grad = _pool_axes(op), widened(grad)
+    # Pooling ones shows what the runtime divides each window by, however it counts the padding.
+    ones = grad.like(1).expand([1, 1, *(a.size for a in axes)])
+    inside = convolve(ones, _box(grad, axes), axes).op("Max", 1.0)
+    return _share_out(grad * (ones.op("AveragePool", **op.node.attributes) / inside), axes)
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(op: Op, grad: Tensor) -> Tensor:
+    grad = widened(grad)
+    area = scalar(op.b, by_channel(op.input).size(2), grad.dtype)
+    return (grad / area).expand(op.input.shape)
+
+
+@rule("MaxPool")
+def max_pool(op: Op, grad: Tensor, *_: Tensor | None) -> Tensor:
+    attrs = {k: v for k, v in op.node.attributes.items() if k != "storage_order"}
+    x = widened(op.input)
+    y, winners = op.b.ops("MaxPool", 2, x, **attrs)
+    # A window of nothing but padding or -inf has no winner, and its index is meaningless.
+    found = y > np.finfo(y.dtype.numpy()).min
+    return add_at(x, winners * found.cast(winners.dtype), widened(grad) * found.cast(y.dtype))
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(op: Op, grad: Tensor) -> Tensor:
+    x = by_channel(op.input)
+    winners = x.op("ArgMax", axis=2)
+    return (
+        x.zeros_like().op("ScatterElements", winners, by_channel(grad), axis=2).reshape_like(op[0])
+    )
+
+
+@rule(["LpPool", "GlobalLpPool"])
+def lp_pool(op: Op, grad: Tensor) -> Tensor:
+    x, y, p = widened(op.input), widened(op.output), op.attr("p", 2)
+    scaled = op.b.where(y > 0, widened(grad) / y ** (p - 1), 0.0)
+    if op.node.op_type == "LpPool":
+        scaled = _share_out(scaled, _pool_axes(op))
+    return scaled * (x if p == 2 else x.op("Sign") * x.op("Abs") ** (p - 1))
+
+
+@rule("MaxUnpool")
+def max_unpool(op: Op, grad: Tensor) -> Tensor:
+    x, targets = op.input, op[1].reshape([-1])
+    # Overlapping windows can name one place twice, and then only the last value is kept.
+    order = op.b.arange(targets.size(0))
+    places = op.b.full([grad.op("Size")], -1, order.dtype)
+    last = places.op("ScatterElements", targets, order, reduction="max").op("Gather", targets)
+    return op.b.where(
+        last.equal(order), grad.reshape([-1]).op("Gather", targets), 0.0
+    ).reshape_like(x)
