@@ -1,0 +1,69 @@
+"""What rules share to stay exact: wider types, masks, and guards for singular points."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphtap.graph.builder import Tensor
+from graphtap.graph.facts import DataType
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` in at least 32 bits. Counts and squares overflow in 16, and some kernels are missing."""
+    return x if x.dtype == DataType.DOUBLE else x.cast(DataType.FLOAT)
+
+
+def masked(grad: Tensor, keep: Tensor) -> Tensor:
+    """Zero outside `keep`, even where `grad` is infinite, which a product would turn to NaN."""
+    return grad.b.where(keep, grad, 0)
+
+
+def guarded(grad: Tensor, result: Tensor) -> Tensor:
+    """`result`, which is `grad` times a slope, with zero where `grad` is, whatever the slope."""
+    return grad.b.where(grad.equal(0), 0, result)
+
+
+def divided(grad: Tensor, by: Tensor) -> Tensor:
+    """`grad / by`, with 0 / 0 as 0."""
+    return grad / by if never_zero(by) else guarded(grad, grad / by)
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """`x` with ones in place of zeros."""
+    return x.b.where(x.equal(0), 1, x)
+
+
+def never_zero(x: Tensor) -> bool:
+    """Whether `x` provably holds no zero, so that a guard, which is slow, can be left out."""
+    if x.constant is not None:
+        return bool(np.all(x.constant != 0))
+    return _is_positive(x, strictly=True, depth=8)
+
+
+def _is_positive(x: Tensor, strictly: bool, depth: int) -> bool:
+    """Recognises the denominators of normalisations, such as `sqrt(mean(x ** 2) + epsilon)`."""
+    if x.constant is not None:
+        return bool(np.all(x.constant > 0 if strictly else x.constant >= 0))
+    node = x.value.producer()
+    if node is None or node.domain or not depth:
+        return False
+    args = [None if value is None else x.b[value] for value in node.inputs]
+
+    def holds(index: int, strictly: bool = strictly) -> bool:
+        arg = args[index] if index < len(args) else None
+        return arg is not None and _is_positive(arg, strictly, depth - 1)
+
+    match node.op_type, args:
+        case "Sqrt" | "ReduceMean" | "Identity" | "Expand" | "Reshape" | "Unsqueeze", _:
+            return holds(0)
+        case "Add", _:
+            return (holds(1) and holds(0, False)) or (strictly and holds(0) and holds(1, False))
+        case "Clip", [_, _]:
+            return holds(1)
+        case "Mul", [Tensor() as a, Tensor() as b]:
+            return not strictly and a.value is b.value
+        case "Pow", [_, Tensor(constant=np.ndarray() as power)]:
+            return not strictly and bool(np.all(power == 2))
+        case "Abs" | "Exp" | "Relu" | "Sigmoid" | "ReduceL2" | "ReduceSumSquare", _:
+            return not strictly
+    return False
