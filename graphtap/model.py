@@ -110,6 +110,9 @@ def load(
     provider: str | None = None,
     custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     tf32: bool = False,
+    epoch: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    random_weights: bool = False,
 ) -> Model:
     """Open a model: the path of an ONNX file, its bytes, or an `onnx.ModelProto`.
 

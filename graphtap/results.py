@@ -241,6 +241,19 @@ class Result:
                 getters[path] = _Given(items[0]) if len(items) == 1 else _Several(tuple(items))
         return Collection(getters)
 
+    def _selection(self) -> Result:
+        """The same with only what was selected: the values and their gradients."""
+        outputs = {name: y for name, y in self.outputs.items() if y is self.values.get(name)}
+        whole = {key: g for key, g in self._sent_back.items() if g is self.grads.get(key[1])}
+        return Result(
+            self.values,
+            self.grads,
+            outputs,
+            notes=self.notes,
+            context=self._context,
+            sent_back=whole,
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.npz` or `.safetensors` file that `gt.open` reads back."""
         stored = result_file.Stored(

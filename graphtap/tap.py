@@ -59,6 +59,11 @@ class Tap:
         grads = len(plan.grads) + len(plan.weight_grads)
         return f"Tap({self._source.name!r}, {len(plan.values)} values, {grads} gradients)"
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The inputs that a call must give. Pruning may have made the model's others needless."""
+        return tuple(self._program.inputs)
+
     def __call__(
         self,
         inputs: Any = None,

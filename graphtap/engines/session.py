@@ -78,6 +78,8 @@ def _options(runtime: Runtime, optimise: bool) -> Any:
     ort = _ort()
     options = ort.SessionOptions()
     options.log_severity_level = _SILENT
+    # Threads that spin on after a run take the cores from whatever handles its results.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     for library in runtime.custom_ops:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -29,6 +30,10 @@ class Source:
     notes: list[str] = field(default_factory=list)
     # Initializers that the model lets a caller replace, as if they were inputs.
     defaults: frozenset[str] = frozenset()
+    # A size that is known to work, for dynamic dimensions by name.
+    sizes: dict[str, int] = field(default_factory=dict)
+    # What an engine of the model's own framework needs.
+    native: Any = None
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None
 

@@ -1,0 +1,3 @@
+from graphtap.cli import main
+
+main(prog_name="graphtap")

@@ -1,0 +1,172 @@
+"""A few numbers for each tensor of a result, and what stands out among them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphtap.errors import listing
+from graphtap.graph.facts import Array
+from graphtap.model import Model
+from graphtap.results import Result
+
+# Bounds on a gradient's largest element. The objective's own is about 1.
+VANISHING, EXPLODING = 1e-7, 1e5
+_CHUNK = 2**18
+
+
+@dataclass(frozen=True)
+class Stats:
+    mean: float
+    std: float
+    min: float
+    max: float
+    zeros: float
+
+    @property
+    def peak(self) -> float:
+        return max(abs(self.min), abs(self.max))
+
+    @property
+    def fault(self) -> str | None:
+        return "NaN" if np.isnan(self.min) else "infinity" if np.isinf(self.peak) else None
+
+
+@dataclass(frozen=True)
+class Row:
+    """`shape` is that of the array, or the length of a list followed by what its items share."""
+
+    layer: str
+    tensor: str
+    operator: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    kind: str
+    value: Stats | None
+    grad: Stats | None
+
+
+def arrays_in(value: Any) -> Iterator[Array]:
+    if isinstance(value, dict):
+        yield np.array(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from arrays_in(item)
+    elif value is not None:
+        yield np.asarray(value)
+
+
+def stats(value: Any) -> Stats | None:
+    """Over every number in an array, list or map. None if there is none."""
+    count, mean, squares, zeros, low, high = 0, 0.0, 0.0, 0, np.inf, -np.inf
+    flat = (array.reshape(-1) for array in arrays_in(value) if array.dtype.kind not in "OUS")
+    with np.errstate(all="ignore"):
+        # In chunks, so that float64 never doubles a large tensor.
+        for chunk in (
+            a[start : start + _CHUNK] for a in flat for start in range(0, a.size, _CHUNK)
+        ):
+            x = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
+            low, high = np.minimum(low, x.min()), np.maximum(high, x.max())
+            zeros += x.size - int(np.count_nonzero(x))
+            own = x.mean()
+            x -= own
+            share = x.size / (count + x.size)
+            squares += np.square(x, out=x).sum() + (
+                (own - mean) ** 2 * count * share if count else 0
+            )
+            mean, count = mean * (1 - share) + own * share, count + x.size
+    if not count:
+        return None
+    return Stats(
+        float(mean), float(np.sqrt(squares / count)), float(low), float(high), zeros / count
+    )
+
+
+def _shape(value: Any) -> tuple[int | None, ...]:
+    if isinstance(value, dict):
+        return (len(value),)
+    if not isinstance(value, list):
+        return tuple(np.shape(value)) if value is not None else ()
+    shapes = [_shape(item) for item in value if item is not None]
+    sizes = zip(*shapes, strict=False)
+    return (len(value), *(axis[0] if len(set(axis)) == 1 else None for axis in sizes))
+
+
+def _dtype(value: Any) -> str:
+    if isinstance(value, list):
+        first = next((item for item in value if item is not None), None)
+        return "list" if first is None else f"list of {_dtype(first)}"
+    if isinstance(value, np.ndarray):
+        return "string" if value.dtype == object else value.dtype.name
+    return "map" if isinstance(value, dict) else "none"
+
+
+def rows(model: Model, result: Result) -> list[Row]:
+    """One for each value and each weight with a gradient, in forward order."""
+    outline = model._source.outline
+    weights = {p.name: p for p in outline.parameters.values() if p.name in result.grads}
+    # Each weight goes before the first tensor with a gradient that follows it.
+    before: dict[str | None, list[str]] = {None: []}
+    for name in result.grads:
+        if name in result.values:
+            before[name], before[None] = before[None], []
+        else:
+            before[None].append(name)
+    names = [n for name in result.values for n in (*before.get(name, ()), name)] + before[None]
+    found = []
+    for name in names:
+        info = outline.describe(outline.values[name][0])
+        value = result.values[name] if name in result.values else weights[name].numpy()
+        is_input = outline.values[name][0].is_graph_input()
+        found.append(
+            Row(
+                (weights[name].layer or info.layer) if name in weights else info.layer,
+                name,
+                "weight" if name in weights else info.op or ("input" if is_input else "weight"),
+                _shape(value),
+                _dtype(value),
+                "weight" if name in weights else info.kind,
+                stats(value),
+                stats(result.grads.get(name)),
+            )
+        )
+    return found
+
+
+def unfolded(every: list[Row], keep: Collection[str]) -> list[Row]:
+    """Without constants and shape arithmetic, but for those in `keep`, or if that is all."""
+    return [row for row in every if row.kind in ("data", "weight") or row.tensor in keep] or every
+
+
+def first_fault(every: list[Row]) -> Row | None:
+    """The first tensor with a NaN or an infinity. Constants, such as masks, come last."""
+    faulty = [row for row in every if row.value is not None and row.value.fault]
+    return min(faulty, key=lambda row: row.kind != "data", default=None)
+
+
+def gradient_trouble(row: Row) -> str | None:
+    if row.grad is None or row.kind not in ("data", "weight"):
+        return None
+    if row.grad.fault:
+        return "non-finite"
+    if row.grad.peak > EXPLODING:
+        return "exploding"
+    return "vanishing" if 0 < row.grad.peak < VANISHING else None
+
+
+def warnings(every: list[Row]) -> list[str]:
+    found = []
+    if (row := first_fault(every)) is not None and row.value is not None:
+        found.append(
+            f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.operator} in "
+            f"{row.layer}): it holds {row.value.fault}."
+        )
+    for trouble in ("non-finite", "exploding", "vanishing"):
+        hit = [row for row in reversed(every) if gradient_trouble(row) == trouble]
+        if hit:
+            where = listing((repr(row.tensor) for row in hit), 3)
+            found.append(f"The gradient is {trouble} at {where}, going back from the objective.")
+    return found

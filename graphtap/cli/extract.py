@@ -1,0 +1,148 @@
+"""`graphtap extract`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphtap.cli import options, output
+from graphtap.errors import InputError, byte_size
+from graphtap.plan import REDUCTIONS, ZeroChannels
+
+if TYPE_CHECKING:
+    from graphtap.model import Model
+    from graphtap.results import Result
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@options.feeding
+@click.option(
+    "--select",
+    "-s",
+    multiple=True,
+    metavar="PATTERN",
+    help="A tensor, layer, node, op:Conv or wildcard. By default, all.",
+)
+@click.option(
+    "--reduce", type=click.Choice(REDUCTIONS), help="Pool each tensor to samples × channels."
+)
+@click.option(
+    "--channel-axis", type=int, metavar="N", help="The axis of channels. By default, inferred."
+)
+@click.option("--no-outputs", is_flag=True, help="Stop at the last selected tensor.")
+@click.option(
+    "--patch",
+    "patches",
+    multiple=True,
+    metavar="NAME=FILE",
+    help="Replace a tensor. NAME=zero:3,7 zeroes channels.",
+)
+@options.differentiating
+@click.option(
+    "--grad-parameters", multiple=True, metavar="PATTERN", help="Give these weights' gradients."
+)
+@click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
+@click.option(
+    "--output", "-o", "out", type=_FILE, metavar="FILE", help="Write a .npz or .safetensors file."
+)
+@click.option("--save-graph", type=_FILE, metavar="FILE", help="Write the rewritten graph as ONNX.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
+@options.loading
+def command(
+    path: str,
+    feeding: options.Feeding,
+    differentiating: options.Differentiating,
+    loading: options.Loading,
+    select: Sequence[str],
+    reduce: str | None,
+    channel_axis: int | None,
+    no_outputs: bool,
+    patches: Sequence[str],
+    grad_parameters: Sequence[str],
+    show_all: bool,
+    out: Path | None,
+    save_graph: Path | None,
+    as_json: bool,
+) -> None:
+    """Run a model once, and show or save the tensors inside it."""
+    from graphtap.formats import array_file
+    from graphtap.formats.files import check_writable
+
+    if out is not None:
+        array_file.check_suffix(out)
+    model = loading.load(path, feeding)
+    read = [
+        Path(text.rpartition("=")[2])
+        for text in (*feeding.inputs, *patches, differentiating.labels or "")
+    ]
+    for target in filter(None, (out, save_graph)):
+        check_writable(target, [*model._source.files, *read, *map(Path, feeding.inputs)])
+    tap = model.tap(
+        select or None,
+        grad=differentiating.objective(),
+        grad_parameters=grad_parameters or None,
+        reduce=reduce,
+        channel_axis=channel_axis,
+        patch=_read_patches(model, patches),
+        outputs=not no_outputs,
+    )
+    labels = differentiating.read_labels()
+    given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
+    notes = [*given.notes, *result.notes]
+    if save_graph is not None:
+        tap.save(save_graph)
+        notes.append(f"Wrote the rewritten graph to {save_graph}.")
+    if out is not None:
+        result._selection().save(out)
+        count = len(result.values) + len(result.grads)
+        notes.append(f"Wrote {count} tensors to {out} ({byte_size(out.stat().st_size)}).")
+    _report(model, result, notes, None if show_all else select, as_json)
+
+
+def _read_patches(model: Model, arguments: Sequence[str]) -> dict[str, Any]:
+    from graphtap.data.input_files import read_one, split_argument
+
+    patches = {}
+    for argument in arguments:
+        name, text = split_argument(argument, list(model.tensors))
+        if name is None:
+            raise InputError(f"say which tensor to patch, as in `--patch NAME={text}`.")
+        zero = text.startswith("zero:")
+        patches[name] = ZeroChannels(read_one(text[5:])) if zero else read_one(text, name)
+    return patches
+
+
+def _report(
+    model: Model, result: Result, notes: list[str], named: Sequence[str] | None, as_json: bool
+) -> None:
+    """Constants and shape arithmetic show only if they are `named`, or if that is None."""
+    from graphtap.analysis import statistics
+    from graphtap.render import tensor_table
+
+    every = statistics.rows(model, result)
+    rows = every if named is None else statistics.unfolded(every, {*named, *model.outputs})
+    warnings, folded = statistics.warnings(every), len(every) - len(rows)
+    if as_json:
+        fault = statistics.first_fault(every)
+        output.show_json(
+            {
+                "model": model._source.name,
+                "tensors": tensor_table.records(rows),
+                "folded": folded,
+                "first_non_finite": fault and fault.tensor,
+                "notes": notes + warnings,
+            }
+        )
+        return
+    output.show_table(tensor_table.lines(rows, output.width()))
+    count = f"{len(rows)} tensor{'s' * (len(rows) != 1)}."
+    more = f" --all shows {folded} more: constants and shape arithmetic." if folded else ""
+    loss = [] if result.loss is None else [f"Loss: {result.loss.sum():.6g}, summed over samples."]
+    output.show_notes(["", count + more, *loss, *notes])
+    output.show_notes(warnings, "yellow")

@@ -1,0 +1,231 @@
+"""Groups of options that several commands share. A command is given each group as one object."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from graphtap.errors import InputError, listing
+from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
+
+if TYPE_CHECKING:
+    from graphtap.data.images import Recipe
+    from graphtap.data.input_files import Given
+    from graphtap.model import Model
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+
+
+def group(
+    name: str, kind: type, *options: Callable[[Command], Command]
+) -> Callable[[Command], Command]:
+    """A decorator that adds `options`, and passes them as the dataclass `kind`, called `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(*args: Any, **given: Any) -> Any:
+            fields = {field.name: given.pop(field.name) for field in dataclasses.fields(kind)}
+            return command(*args, **given, **{name: kind(**fields)})
+
+        decorated: Command = gather
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def _sizes(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, Any]:
+    several = option.name == "shapes"
+    found = {}
+    for text in texts:
+        name, _, sizes = text.rpartition("=")
+        if not name or not re.fullmatch(
+            r"[0-9]{1,18}([x×,][0-9]{1,18})*" if several else "[0-9]{1,18}", sizes
+        ):
+            raise click.BadParameter(
+                f"{text!r} is not like {'data=1x3x224x224' if several else 'batch=4'}."
+            )
+        found[name] = tuple(map(int, re.split("[x×,]", sizes))) if several else int(sizes)
+    return found
+
+
+def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        numbers = None if text is None else [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        numbers = []
+    if numbers is not None and not (numbers and all(map(math.isfinite, numbers))):
+        raise click.BadParameter(f"{text!r} is not like 0.5 or 0.485,0.456,0.406.")
+    return numbers
+
+
+@dataclass
+class Loading:
+    """The options of `gt.load`."""
+
+    device: str
+    provider: str | None
+    custom_ops: Sequence[str]
+    tf32: bool
+    engine: str
+    weights: str | None
+    epoch: int | None
+    shapes: dict[str, tuple[int, ...]]
+    random_weights: bool
+
+    def load(self, path: str, feeding: Feeding | None = None) -> Model:
+        from graphtap.data.input_files import peek
+        from graphtap.model import load
+
+        # An ONNX file declares the shapes of its inputs; other formats learn them from an example.
+        example = peek(feeding.inputs) if feeding and not path.endswith(".onnx") else None
+        return load(path, example, **vars(self))
+
+
+loading = group(
+    "loading",
+    Loading,
+    click.option("--device", default="cpu", metavar="cpu|cuda[:N]", help="Where to run."),
+    click.option("--provider", metavar="NAME", help="An execution provider of ONNX Runtime."),
+    click.option("--custom-ops", multiple=True, metavar="LIB", help="A library of operators."),
+    click.option("--tf32", is_flag=True, help="Let a GPU round the factors of float32 products."),
+    click.option(
+        "--engine",
+        type=click.Choice(["onnxruntime", "mxnet"]),
+        default="onnxruntime",
+        help="What runs an MXNet model.",
+    ),
+    click.option("--weights", metavar="FILE", help="An MXNet model's .params file."),
+    click.option(
+        "--epoch", type=click.IntRange(0), metavar="N", help="The epoch of an MXNet checkpoint."
+    ),
+    click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=_sizes,
+        metavar="NAME=1x3x224x224",
+        help="The shape of an input.",
+    ),
+    click.option("--random-weights", is_flag=True, help="Run an MXNet symbol that has no weights."),
+)
+
+
+@dataclass
+class Feeding:
+    """Where the inputs of one run come from."""
+
+    inputs: Sequence[str]
+    dims: dict[str, int]
+    preprocess: str | None
+    mean: list[float] | None
+    std: list[float] | None
+    bgr: bool
+
+    def recipe(self, model: Model) -> Recipe:
+        from graphtap.data.images import recipe_for
+
+        return recipe_for(model._source, self.preprocess, self.mean, self.std, self.bgr)
+
+    def run(
+        self, model: Model, needed: Sequence[str], call: Callable[[dict[str, Any]], T]
+    ) -> tuple[Given, T]:
+        """Call with the inputs that were given, or with made-up ones for those `needed`."""
+        from graphtap.data import input_files, made_up, sizes
+        from graphtap.results import brief
+
+        source = model._source
+        chosen = sizes.chosen_sizes(source, self.dims)
+        if self.inputs:
+            recipe = functools.partial(self.recipe, model)
+            given = input_files.read_inputs(source, self.inputs, needed, recipe, chosen)
+            if not given.notes and (self.preprocess or self.mean or self.std or self.bgr):
+                given.notes.append(
+                    "Preprocessing is for images, so the arrays were left as they are."
+                )
+            try:
+                return given, call(given.inputs)
+            except InputError as error:
+                raise InputError(
+                    f"{error}\nThe inputs came from {listing(self.inputs)}."
+                ) from error
+        inputs, result = made_up.run_on_made_up(source, call, needed, chosen)
+        made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
+        notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
+        return input_files.Given(inputs, notes=notes if inputs else []), result
+
+
+feeding = group(
+    "feeding",
+    Feeding,
+    click.option(
+        "--input",
+        "-i",
+        "inputs",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        help="A .npy, .npz, .safetensors or image file, or NAME=NUMBER. By default, made up.",
+    ),
+    click.option(
+        "--dim",
+        "dims",
+        multiple=True,
+        callback=_sizes,
+        metavar="NAME=N",
+        help="The size of a dynamic dimension.",
+    ),
+    click.option(
+        "--preprocess",
+        type=click.Choice(["imagenet", "unit", "raw"]),
+        help="How to prepare images. By default, by preprocessor_config.json, or unit: 0 to 1.",
+    ),
+    click.option(
+        "--mean", callback=_numbers, metavar="R,G,B", help="What to subtract from images."
+    ),
+    click.option("--std", callback=_numbers, metavar="R,G,B", help="What to divide images by."),
+    click.option("--bgr", is_flag=True, help="Give images as blue, green, red."),
+)
+
+_LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError, "top-class": TopClass}
+
+
+@dataclass
+class Differentiating:
+    """The objective."""
+
+    grad: str | None
+    loss: str | None
+    labels: str | None
+
+    def objective(self) -> Any:
+        return _LOSSES[self.loss](self.grad) if self.loss else self.grad
+
+    def read_labels(self) -> Any:
+        from graphtap.data.input_files import read_one
+
+        return None if self.labels is None else read_one(self.labels, "labels")
+
+
+differentiating = group(
+    "differentiating",
+    Differentiating,
+    click.option(
+        "--grad",
+        metavar="TENSOR",
+        help="Give the gradients of this sum, as in 'logits[:, 281]'. "
+        "With --loss, the tensor that it reads.",
+    ),
+    click.option(
+        "--loss", type=click.Choice(list(_LOSSES)), help="Give the gradients of this loss."
+    ),
+    click.option("--labels", metavar="FILE|N,N…", help="The labels of the loss."),
+)

@@ -1,0 +1,31 @@
+"""What every command prints through."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+
+def width() -> int | None:
+    """The terminal's width. Into a file or a pipe, nothing is shortened."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def show_table(lines: Sequence[str]) -> None:
+    click.echo("\n".join([click.style(lines[0], bold=True), *lines[1:]]))
+
+
+def show_notes(notes: Iterable[str], colour: str | None = None, *, err: bool = False) -> None:
+    from graphtap.render.terminal import safe
+
+    for note in notes:
+        click.secho(safe(note), fg=colour, err=err)
+
+
+def show_json(data: Any) -> None:
+    click.echo(json.dumps(data, indent=1, allow_nan=False))

@@ -1,0 +1,64 @@
+"""The table of `graphtap extract`, as text and as JSON data."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from graphtap.analysis.statistics import Row, Stats, gradient_trouble
+from graphtap.plan import STATS
+from graphtap.render.terminal import number, table
+
+
+def lines(rows: Sequence[Row], width: int | None = None) -> list[str]:
+    grads = any(row.grad is not None for row in rows)
+    header = ["layer", "tensor", "operator", "shape", "dtype", *STATS]
+    header += ["grad mean", "grad std", "max |grad|", ""] if grads else []
+    cells = [_cells(row) + (_grad_cells(row) if grads else []) for row in rows]
+    return table(header, cells, left=5, flexible=(0, 1), width=width)
+
+
+def _cells(row: Row) -> list[str]:
+    shape = "×".join("?" if size is None else str(size) for size in row.shape) or "scalar"
+    numbers = [""] * 5
+    if (s := row.value) is not None:
+        # Rounding must not hide that a few are zero, or that a few are not.
+        zeros = (
+            "<1%" if 0 < s.zeros < 0.005 else ">99%" if 0.995 <= s.zeros < 1 else f"{s.zeros:.0%}"
+        )
+        numbers = [*map(number, (s.mean, s.std, s.min, s.max)), zeros]
+    return [row.layer, row.tensor, row.operator, shape, row.dtype, *numbers]
+
+
+def _grad_cells(row: Row) -> list[str]:
+    if row.grad is None:
+        return [""] * 4
+    return [*map(number, (row.grad.mean, row.grad.std, row.grad.peak)), gradient_trouble(row) or ""]
+
+
+def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    """JSON has no NaN or infinity, so those are null, and `finite` says so."""
+
+    def numbers(stats: Stats | None) -> dict[str, Any]:
+        found = dataclasses.asdict(stats) if stats else dict.fromkeys(STATS, math.nan)
+        finite = {key: x if math.isfinite(x) else None for key, x in found.items()}
+        return {**finite, "finite": stats is None or stats.fault is None}
+
+    return [
+        {
+            "layer": row.layer,
+            "tensor": row.tensor,
+            "operator": row.operator,
+            "shape": list(row.shape),
+            "dtype": row.dtype,
+            **numbers(row.value),
+            **(
+                {"grad": {**numbers(row.grad), "trouble": gradient_trouble(row)}}
+                if row.grad
+                else {}
+            ),
+        }
+        for row in rows
+    ]
