@@ -1,142 +1,78 @@
-"""Activation functions. At a kink, each has the slope that PyTorch gives it."""
+"""The activations that recurrent and fused operators name in an attribute."""
 
 from __future__ import annotations
 
-import math
+from dataclasses import dataclass
 
-from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import masked, wide
+from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
 
 
-@rule("Relu")
-def relu(op: Op, grad: Tensor) -> Tensor:
-    # Reading the input would stop the runtime from fusing the Relu into the node before it.
-    return masked(grad, op.output > 0)
+@dataclass(frozen=True)
+class Activation:
+    """`name` is in lower case. The runtime has none but these."""
 
+    name: str
+    alpha: float = 0.0
+    beta: float = 0.0
 
-@rule("LeakyRelu")
-def leaky_relu(op: Op, grad: Tensor) -> Tensor:
-    return op.b.where(op.input > 0, grad, grad * op.attr("alpha", 0.01))
+    def __call__(self, x: Tensor) -> Tensor:
+        alpha, beta, where = self.alpha, self.beta, x.b.where
+        match self.name:
+            case "relu" | "tanh" | "sigmoid":
+                return x.op(self.name.capitalize())
+            case "affine":
+                return alpha * x + beta
+            case "leakyrelu":
+                return where(x > 0, x, alpha * x)
+            case "thresholdedrelu":
+                return where(x > alpha, x, 0.0)
+            case "scaledtanh":
+                return alpha * (beta * x).op("Tanh")
+            case "hardsigmoid":
+                return (alpha * x + beta).op("Clip", 0.0, 1.0)
+            case "elu":
+                return where(x > 0, x, alpha * (x.op("Exp") - 1))
+            case "softsign":
+                return x / (1 + x.op("Abs"))
+            case "softplus":
+                return x.op("Relu") + (1 + (-x.op("Abs")).op("Exp")).op("Log")
+        raise self._unknown()
 
+    def slope(self, x: Tensor, y: Tensor) -> Tensor:
+        """The derivative at `x`, where the value is `y`. A fused `x` is costly, so `y` is used."""
+        alpha, beta, where = self.alpha, self.beta, x.b.where
+        match self.name:
+            case "relu":
+                return y.op("Sign")
+            case "tanh":
+                return 1 - y * y
+            case "sigmoid":
+                return y * (1 - y)
+            case "affine":
+                return x.like(alpha)
+            case "leakyrelu":
+                return where((y if alpha >= 0 else x) > 0, y.like(1), alpha)
+            case "thresholdedrelu":
+                return (x > alpha).cast(x.dtype)
+            case "scaledtanh":
+                return alpha * beta * (1 - (beta * x).op("Tanh") ** 2)
+            case "hardsigmoid":
+                return alpha * ((y > 0) & (y < 1)).cast(y.dtype)
+            case "hardswish":
+                return where(x < 3, where(x > -3, x / 3 + 0.5, 0.0), 1.0)
+            case "clip":
+                return ((y > alpha) & (y < beta)).cast(y.dtype)
+            case "elu":
+                return where(x > 0, 1.0, y + alpha)
+            case "softsign":
+                return 1 / (1 + x.op("Abs")) ** 2
+            case "softplus":
+                return x.op("Sigmoid")
+        raise self._unknown()
 
-@rule("PRelu", broadcasts=True)
-def prelu(op: Op, grad: Tensor) -> list[Tensor]:
-    x, slope = op[0], op[1]
-    positive = x > 0
-    return [op.b.where(positive, grad, grad * slope), op.b.where(positive, 0, grad * x)]
-
-
-@rule("ThresholdedRelu")
-def thresholded_relu(op: Op, grad: Tensor) -> Tensor:
-    return masked(grad, op.input > op.attr("alpha", 1.0))
-
-
-@rule("Shrink")
-def shrink(op: Op, grad: Tensor) -> Tensor:
-    x, limit = op.input, op.attr("lambd", 0.5)
-    return masked(grad, (x < -limit) | (x > limit))
-
-
-@rule("Elu")
-def elu(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    return grad * op.b.where(x > 0, 1, x.op("Exp") * op.attr("alpha", 1.0))
-
-
-@rule("Selu")
-def selu(op: Op, grad: Tensor) -> Tensor:
-    x, alpha = op.input, op.attr("alpha", 1.67326319217681884765625)
-    gamma = op.attr("gamma", 1.05070102214813232421875)
-    return grad * op.b.where(x > 0, gamma, x.op("Exp") * (alpha * gamma))
-
-
-@rule("Celu")
-def celu(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    return grad * op.b.where(x > 0, 1, (x / op.attr("alpha", 1.0)).op("Exp"))
-
-
-@rule("Sigmoid")
-def sigmoid(op: Op, grad: Tensor) -> Tensor:
-    return grad * op.output * (1 - op.output)
-
-
-@rule("HardSigmoid")
-def hard_sigmoid(op: Op, grad: Tensor) -> Tensor:
-    y = op.output
-    return masked(grad * op.attr("alpha", 0.2), (y > 0) & (y < 1))
-
-
-@rule("HardSwish")
-def hard_swish(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    return masked(grad * op.b.where(x < 3, x / 3 + 0.5, 1), x > -3)
-
-
-@rule("Softplus")
-def softplus(op: Op, grad: Tensor) -> Tensor:
-    return grad * op.input.op("Sigmoid")
-
-
-@rule("Softsign")
-def softsign(op: Op, grad: Tensor) -> Tensor:
-    divisor = 1 + op.input.op("Abs")
-    return grad / divisor / divisor
-
-
-@rule("Mish")
-def mish(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    gate = x.op("Softplus").op("Tanh")
-    return grad * (gate + x * x.op("Sigmoid") * (1 - gate * gate))
-
-
-def swish_slope(x: Tensor, alpha: float) -> Tensor:
-    """The derivative of `x * sigmoid(alpha * x)`."""
-    scaled = x if alpha == 1 else x * alpha
-    gate = scaled.op("Sigmoid")
-    return gate * (1 + scaled * (1 - gate))
-
-
-@rule("Swish")
-def swish(op: Op, grad: Tensor) -> Tensor:
-    return grad * swish_slope(op.input, op.attr("alpha", 1.0))
-
-
-def gelu_slope(x: Tensor) -> Tensor:
-    below = (x * math.sqrt(0.5)).op("Erf") * 0.5 + 0.5
-    return below + x * (x * x * -0.5 - math.log(2 * math.pi) / 2).op("Exp")
-
-
-def tanh_gelu_slope(x: Tensor) -> Tensor:
-    # The cube overflows in 16 bits.
-    z, scale = wide(x), math.sqrt(2 / math.pi)
-    cubic = z * z * (0.044715 * scale)
-    gate = (z * (scale + cubic)).op("Tanh")
-    return ((0.5 + 0.5 * gate) * (1 + (1 - gate) * z * (scale + 3 * cubic))).cast(x.dtype)
-
-
-@rule("Gelu")
-def gelu(op: Op, grad: Tensor) -> Tensor:
-    slope = tanh_gelu_slope if op.attr("approximate") == "tanh" else gelu_slope
-    return grad * slope(op.input)
-
-
-def through_softmax(grad: Tensor, y: Tensor, axis: int = -1) -> Tensor:
-    """The gradient at the scores whose softmax is `y`."""
-    return y * (grad - (grad * y).sum(axis, keepdims=True))
-
-
-@rule("Softmax")
-def softmax(op: Op, grad: Tensor) -> Tensor:
-    y = op.output
-    if any(reader.op_type == "IsNaN" for reader in y.value.consumers()):
-        # Exported attention replaces the NaNs of a row that is wholly masked.
-        y = op.b.where(y.op("IsNaN"), 0, y)
-    return through_softmax(grad, y, op.attr("axis", -1))
-
-
-@rule("LogSoftmax")
-def log_softmax(op: Op, grad: Tensor) -> Tensor:
-    return grad - op.output.op("Exp") * grad.sum(op.attr("axis", -1), keepdims=True)
+    def _unknown(self) -> GradientError:
+        return GradientError(
+            f"the fused activation {self.name!r} has no gradient rule. Export the model with the "
+            "activation as a node of its own."
+        )
