@@ -1,0 +1,53 @@
+"""Pages and figures from the templates beside this file, each one file that works offline.
+
+Escaping is on, in SVG too, so a name from a model is only ever text. A page extends `base.html`
+and fills its blocks `style`, `body` and `script`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from graphtap import __version__
+from graphtap.errors import byte_size
+from graphtap.formats.files import atomic, check_writable
+from graphtap.render.terminal import number, safe_lines
+
+
+def _printable(value: Any) -> Any:
+    """Control characters are not allowed in XML, and some of them reorder the text around them."""
+    return safe_lines(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("graphtap.render"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(number=number, byte_size=byte_size)
+    templates.globals.update(version=__version__)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return templates
+
+
+def render(template: str, **context: Any) -> Markup:
+    """A template filled in. The result can be given to another, which does not escape it again."""
+    return Markup(_templates().get_template(template).render(context))
+
+
+def write(path: Path, text: str, sources: Iterable[Path] = ()) -> None:
+    """Write a page or figure whole or not at all, and never over one of `sources`."""
+    check_writable(path, sources)
+    with atomic(path) as partial:
+        partial.write_text(text, "utf-8")
