@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from graphtap.autodiff import algebra, calls
 from graphtap.autodiff import rules as rules
+from graphtap.autodiff.hoisting import hoist_weights, hoisted
+from graphtap.autodiff.notes import Notes
 from graphtap.autodiff.objectives import seed
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.walk import Walk, total
-from graphtap.errors import GradientError
+from graphtap.autodiff.walk import Walk
+from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.builder import Builder
+from graphtap.graph.expose import can_expose
 from graphtap.graph.loops import scans_to_loops
 from graphtap.graph.upgrade import upgrade
 from graphtap.plan import Edge, Plan
@@ -25,7 +29,10 @@ GRADIENT_OPSET = 21
 
 @dataclass
 class Backward:
-    """The values that hold the gradients, and the graph inputs that the objective added."""
+    """The values that hold the gradients, and the graph inputs that the objective added.
+
+    A gradient that cannot be had is left out, and a note says why.
+    """
 
     grads: dict[str, ir.Value]
     edges: dict[Edge, ir.Value]
@@ -37,29 +44,55 @@ class Backward:
 
 def prepare(model: ir.Model, plan: Plan) -> None:
     """Bring a model to the form that the rules expect, in place."""
+    calls.mark_calls(model.graph)
     upgrade(model, GRADIENT_OPSET)
     scans_to_loops(model.graph)
+    hoist_weights(model.graph, plan)
 
 
 def differentiate(b: Builder, plan: Plan) -> Backward:
     """Append the backward pass of `plan` to the builder's graph, which is prepared."""
-    assert plan.objective is not None
-    tensors = topology.values_by_name(b.root)
-    wanted = {name: tensors[name] for name in (*plan.grads, *plan.weight_grads)}
+    graph, tensors = b.root, topology.values_by_name(b.root)
+    forward, owners, bypassed = list(graph), topology.owners(graph), calls.bypassed(graph)
     start = seed(b, plan, tensors)
-    walk = Walk(b, wanted.values())
-    terms = walk.run(list(b.root), start.seeds)
-    if walk.missing:
-        raise GradientError(f"no gradient rule for {sorted({n.op_type for n in walk.missing})}")
-    grads = {}
-    for name, value in wanted.items():
-        grad = walk.grads.get(value)
-        grad = total(terms.get(value, ())) if grad is None else grad
-        grads[name] = (b[value].zeros_like() if grad is None else grad).value
-    edges = {}
-    for edge in plan.edges:
-        every = terms.get(tensors[edge.tensor], [])
-        some = [term for term in every if term[0] in edge.readers]
-        part = total(some) if len(some) < len(every) else b[grads[edge.tensor]]
-        edges[edge] = (b[tensors[edge.tensor]].zeros_like() if part is None else part).value
-    return Backward(grads, edges, start.cotangents, start.labels, start.loss, start.notes)
+    names = [n for n in plan.grads if n not in bypassed and can_expose(tensors[n], graph, owners)]
+    selected = {name: tensors[name] for name in names}
+    weights = {name: hoisted(tensors[name]) for name in plan.weight_grads if name not in bypassed}
+    wanted = selected | weights
+    notes = Notes(graph, selected.values(), weights.values(), [s.value for s in start.seeds])
+
+    walk = Walk(b)
+    walk.run(forward, wanted.values(), start.seeds, [*graph.inputs, *graph.initializers.values()])
+    grads = {name: _gradient(walk, value) for name, value in wanted.items()}
+    edges = {
+        edge: _gradient(walk, wanted[edge.tensor], edge.readers)
+        if _is_partial(walk, wanted[edge.tensor], edge.readers)
+        else grads[edge.tensor]
+        for edge in plan.edges
+        if edge.tensor in wanted
+    }
+    said = start.notes + notes(walk.withheld)
+    if lost := [name for name in (*plan.grads, *plan.weight_grads) if name in bypassed]:
+        said.append(
+            f"A rule stands for their function, so these have no gradient: {listing(lost)}."
+        )
+    return Backward(grads, edges, start.cotangents, start.labels, start.loss, said)
+
+
+def _is_partial(walk: Walk, value: ir.Value, readers: frozenset[str]) -> bool:
+    found = walk.gradients.get(value)
+    return found is not None and any(term.sender not in readers for term in found.terms)
+
+
+def _gradient(walk: Walk, value: ir.Value, readers: frozenset[str] | None = None) -> ir.Value:
+    """The gradient of `value`, or what `readers` send of it, once for each time that it is made."""
+    b, found = walk.b, walk.gradients.get(value)
+    if found is not None:
+        with b.inside(found.graph):
+            parts = (term.grad for term in found.terms if term.sender in (readers or ()))
+            grad = found.total if readers is None else algebra.total(parts)
+            if grad is not None:
+                local = grad.value.graph is found.graph
+                return grad.value if local else b.node("Identity", 1, grad).outputs[0]
+    with b.inside(topology.graph_of(value)):
+        return algebra.zeros_like(b[value]).value

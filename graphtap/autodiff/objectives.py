@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import onnx_ir as ir
 
+from graphtap.autodiff.algebra import conform
+from graphtap.autodiff.walk import Term
 from graphtap.errors import GradientError
 from graphtap.graph import dims, facts, topology
 from graphtap.graph.axes import Axes
-from graphtap.graph.builder import END, Builder, Tensor
+from graphtap.graph.builder import END, Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType
-from graphtap.graph.scores import class_axis, squashing
+from graphtap.graph.scores import Squashing, class_axis, holds_probabilities, squashing
 from graphtap.plan import (
     IGNORED_LABEL,
     Cotangents,
@@ -28,11 +29,16 @@ from graphtap.plan import (
 
 @dataclass
 class Start:
-    seeds: list[tuple[ir.Value, Tensor]] = field(default_factory=list)
+    """The first terms of the gradient, with the inputs and the loss that the objective added."""
+
+    seeds: list[Term] = field(default_factory=list)
     cotangents: dict[str, str] = field(default_factory=dict)
     labels: str | None = None
     loss: ir.Value | None = None
     notes: list[str] = field(default_factory=list)
+
+    def send(self, y: Tensor, grad: Tensor, sender: str = "") -> None:
+        self.seeds.append(Term(y.value, conform(grad, y), sender))
 
 
 def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
@@ -46,7 +52,7 @@ def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
                 given = _input(b, f"cotangent:{name}", y.dtype)
                 start.cotangents[name] = topology.name_of(given.value)
                 # The reshape fails if the cotangent is larger than the tensor.
-                start.seeds.append((y.value, given.expand(y.shape).reshape(y.shape)))
+                start.send(y, given.expand(y.shape).reshape(y.shape))
         else:
             y = b[tensors[objective.tensor or ""]]
             match objective:
@@ -59,7 +65,6 @@ def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
                 case CrossEntropy():
                     axis = class_axis(b.root, y.value, objective.class_axis)
                     _cross_entropy(start, y, axis, plan.soft_labels)
-        start.seeds = [(value, b.shaped_like(grad, b[value])) for value, grad in start.seeds]
     return start
 
 
@@ -103,17 +108,21 @@ def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
         along = zeros.op("ScatterElements", places, counts, reduction="add")
         after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
         weight = weight * along.reshape([size, ones.expand([after])])
-    start.seeds.append((y.value, weight.cast(y.dtype).expand(y.shape)))
-    last_op = squashing(y.value)
-    if last_op is not None and last_op.op == "Softmax":
-        narrowed = {axis % (y.rank or END) for axis in picked}
-        if not picked or (
-            last_op.axis is not None and y.rank and last_op.axis % y.rank not in narrowed
-        ):
-            start.notes.append(
-                f"Warning: {y.value.name!r} is a softmax, which always sums to 1, so the gradient "
-                f"of its sum is zero. Pick a class, as in '{y.value.name}[:, 0]', or use a loss."
-            )
+    start.send(y, weight.cast(y.dtype).expand(y.shape))
+    if _sums_a_softmax(y, picked):
+        start.notes.append(
+            f"Warning: {y.value.name!r} is a softmax, which always sums to 1, so the gradient "
+            f"of its sum is zero. Pick a class, as in '{y.value.name}[:, 0]', or use a loss."
+        )
+
+
+def _sums_a_softmax(y: Tensor, narrowed: Collection[int]) -> bool:
+    last = squashing(y.value)
+    if last is None or last.op != "Softmax":
+        return False
+    if not narrowed or last.axis is None or not y.rank:
+        return not narrowed
+    return all((axis - last.axis) % y.rank for axis in narrowed)
 
 
 def _one_hot(classes: Tensor, y: Tensor, axis: int) -> Tensor:
@@ -125,7 +134,7 @@ def _one_hot(classes: Tensor, y: Tensor, axis: int) -> Tensor:
 
 def _top_class(start: Start, y: Tensor, axis: int) -> None:
     top = _wide(y).op("ArgMax", axis=axis, keepdims=1)
-    start.seeds.append((y.value, _one_hot(top, y, axis).cast(y.dtype)))
+    start.send(y, _one_hot(top, y, axis).cast(y.dtype))
 
 
 def _per_sample(terms: Tensor, y: Tensor) -> tuple[ir.Value, Tensor]:
@@ -143,7 +152,7 @@ def _squared_error(start: Start, y: Tensor) -> None:
     error = wide - labels.reshape(y.shape)
     sums, count = _per_sample(error * error, y)
     start.labels, start.loss = labels.value.name, (y.b[sums] / count).value
-    start.seeds.append((y.value, 2 * error / count))
+    start.send(y, 2 * error / count)
 
 
 def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
@@ -154,8 +163,7 @@ def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
     if y.dims and y.dims[axis] == 1:
         raise GradientError(
             f"cross-entropy needs two or more classes, but {y.value.name!r} has one on axis "
-            f"{axis}. "
-            "Name the axis with `class_axis`, or use the mean squared error."
+            f"{axis}. Name the axis with `class_axis`, or use the mean squared error."
         )
     if soft:
         target = labels.reshape(y.shape)
@@ -165,43 +173,73 @@ def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
         # Gather refuses a class that is out of range.
         checked = b.arange(y.size(axis)).op("Gather", b.where(kept, classes, 0))
         target = (_one_hot(checked, y, axis) & kept).cast(z.dtype)
-    weight = target.sum([axis], keepdims=True)
-    if last is None or last.op != "Softmax":
-        # The log-softmax of log-probabilities is themselves, so LogSoftmax needs no case.
-        log_p = z.op("LogSoftmax", axis=axis)
-        grad = -target if last and last.op == "LogSoftmax" else log_p.op("Exp") * weight - target
-        start.seeds.append((y.value, grad))
+    if last is not None and last.op == "Softmax":
+        log_p = _from_softmax(start, y, target, last)
+    elif holds_probabilities(y.value):
+        floored = _floored(y, [y.value])
+        start.send(y, -target / floored)
+        log_p = floored.op("Log")
+    elif last is not None:
+        start.send(y, -target)
+        log_p = z
     else:
-        log_p = _from_probabilities(start, y, target, axis)
+        log_p = z.op("LogSoftmax", axis=axis)
+        start.send(y, log_p.op("Exp") * target.sum([axis], keepdims=True) - target)
+        if (node := y.value.producer()) is not None and node.op_type == "Sigmoid":
+            start.notes.append(
+                f"Warning: {y.value.name!r} is a sigmoid, whose classes do not exclude each other, "
+                "and the cross-entropy takes it as logits. Name the tensor before it, or use the "
+                "mean squared error."
+            )
     start.loss, _ = _per_sample(b.where(target.equal(0), 0, -target * log_p), y)
 
 
-def _from_probabilities(start: Start, y: Tensor, target: Tensor, axis: int) -> Tensor:
+def _floored(p: Tensor, forms: Sequence[ir.Value]) -> Tensor:
+    """Probabilities, raised until their inverses fit the types of all their `forms`."""
+    floors = {DataType.DOUBLE: 1e-300, DataType.FLOAT: 1e-30, DataType.FLOAT16: 1e-4}
+    floor = max(floors.get(value.dtype or DataType.FLOAT, 1e-3) for value in forms)
+    return _wide(p).op("Max", _wide(p).like(floor))
+
+
+def _from_softmax(start: Start, y: Tensor, target: Tensor, last: Squashing) -> Tensor:
     """Seed a softmax's output, and return its logarithm.
 
     A probability can round to zero, where `-1 / p` times the softmax's derivative loses the whole
     gradient. What the floor on `p` withholds there goes straight to the logits.
     """
-    b, last, p = y.b, squashing(y.value), _wide(y)
-    assert last is not None
-    floor = {DataType.FLOAT16: 1e-4, DataType.DOUBLE: 1e-300}.get(y.dtype, 1e-30)
-    floored = p.op("Max", p.like(floor))
-    start.seeds.append((y.value, -target / floored))
+    b, node = y.b, last.node
+    floored = _floored(y, [step.outputs[0] for step in (node, *last.between)])
+    start.send(y, -target / floored)
+    x = b[topology.inputs_of(node)[0]]
+    # Quantised logits lack their zero point here, which a softmax does not see.
+    scale = 1.0 if facts.is_float(x.value) else b[topology.inputs_of(node)[1]]
+    logits = (_wide(x) * scale).cast(target.dtype)
+    rows = logits.op("Flatten", axis=last.own_axis) if last.flattens else logits
+    axis = -1 if last.flattens else last.own_axis
+    log_p = rows.op("LogSoftmax", axis=axis)
+    p = rows.op("Softmax", axis=axis)
+    target, floored = (_undone(t, last.between).reshape_like(rows) for t in (target, floored))
     rest = target * (1 - p / floored)
-    direct = p * rest.sum([axis], keepdims=True) - rest
-    logits = b[last.logits]
-    log_p = _wide(logits).op("LogSoftmax", axis=last.own_axis)
-    for node in last.between:
-        inputs = [log_p, *(None if v is None else b[v] for v in node.inputs[1:])]
-        attrs: dict[str, Any] = dict(node.attributes)
-        log_p = log_p if node.op_type == "Cast" else b.op(node.op_type, *inputs, **attrs)
-    for node in reversed(last.between):
+    direct = (p * rest.sum([axis], keepdims=True) - rest).reshape_like(x)
+    start.send(x, direct * scale, origin_of(node))
+    return _redone(log_p.reshape_like(x), last.between)
+
+
+def _undone(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
+    """`x`, which has the layout that `steps` give, in the layout that they take."""
+    for node in reversed(steps):
         if node.op_type == "Transpose":
             perm = facts.attribute(node, "perm")
-            direct = direct.op(
-                "Transpose", perm=perm and sorted(range(len(perm)), key=perm.__getitem__)
-            )
+            x = x.op("Transpose", perm=perm and sorted(range(len(perm)), key=perm.__getitem__))
         else:
-            direct = direct.reshape(b[topology.inputs_of(node)[0]].shape)
-    start.seeds.append((last.logits, direct))
-    return log_p
+            x = x.reshape_like(x.b[topology.inputs_of(node)[0]])
+    return x
+
+
+def _redone(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
+    for node in steps:
+        if node.op_type == "Transpose":
+            x = x.op("Transpose", perm=facts.attribute(node, "perm"))
+        else:
+            x = x.reshape_like(x.b[node.outputs[0]])
+    return x

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from graphtap.errors import GradientError
 from graphtap.graph import facts
 from graphtap.graph.builder import Builder, Tensor
 
@@ -59,8 +60,13 @@ class Rule:
     function: RuleFunction
     broadcasts: bool
 
+    @property
+    def built_in(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("graphtap.")
+
 
 RULES: dict[tuple[str, str], Rule] = {}
+STAND_INS: dict[tuple[str, str], RuleFunction] = {}
 
 
 def rule(
@@ -70,13 +76,30 @@ def rule(
 
     The function takes the `Op`, then the gradient of each of the node's outputs. Where a node has
     several, those that are zero are None. It returns the gradient of the first input, or one for
-    each input; None, or a list that ends early, means zero. With `broadcasts`, it may return them
-    in the shape that the inputs were broadcast to.
+    each input; None, or a list that ends early, makes an input count as a constant. With
+    `broadcasts`, it may return them in the shape that the inputs were broadcast to.
     """
+    keys = _keys(op, domain)
 
     def register(function: F) -> F:
-        for name in [op] if isinstance(op, str) else op:
-            RULES["" if domain == "ai.onnx" else domain, name] = Rule(function, broadcasts)
+        RULES.update(dict.fromkeys(keys, Rule(function, broadcasts)))
         return function
 
     return register
+
+
+def stand_in(op: str | Sequence[str], domain: str = "") -> Callable[[F], F]:
+    """Register a function that builds an operator's outputs from operators that have rules."""
+
+    def register(function: F) -> F:
+        STAND_INS.update(dict.fromkeys(_keys(op, domain), function))
+        return function
+
+    return register
+
+
+def _keys(op: str | Sequence[str], domain: str) -> list[tuple[str, str]]:
+    names = list(op) if isinstance(op, list | tuple | set | frozenset) else [op]
+    if not all(isinstance(name, str) for name in (*names, domain)):
+        raise GradientError('a rule names its operator, as in `@gt.rule("Op", domain="my.ops")`.')
+    return [("" if domain == "ai.onnx" else domain, str(name)) for name in names]

@@ -2,122 +2,86 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-import onnx
 import onnx_ir as ir
 
-from graphtap.autodiff.broadcasting import unbroadcast
-from graphtap.autodiff.registry import RULES, Op
-from graphtap.graph import facts, topology
-from graphtap.graph.builder import Builder, Tensor, origin_of
-from graphtap.graph.copying import expand_call
-from graphtap.graph.infer import Inference, schema_of
-from graphtap.graph.protos import write_type
-
-# The terms of each value's gradient, with the author's node that sent each one back.
-Terms = dict[ir.Value, list[tuple[str, Tensor]]]
+from graphtap.autodiff import algebra, control, steps
+from graphtap.autodiff.calls import ports, sender
+from graphtap.autodiff.flow import Path
+from graphtap.autodiff.registry import RULES
+from graphtap.graph.builder import Builder, Tensor
 
 
-def total(terms: Iterable[tuple[str, Tensor]]) -> Tensor | None:
-    tensors = [tensor for _, tensor in terms]
-    return functools.reduce(Tensor.__add__, tensors) if tensors else None
+class Term(NamedTuple):
+    """A part of the gradient of `value`, and the author's node that sent it back."""
+
+    value: ir.Value
+    grad: Tensor
+    sender: str = ""
+
+
+class Gradient(NamedTuple):
+    """The gradient of a value, its parts, and the graph in which they are known."""
+
+    total: Tensor
+    terms: list[Term]
+    graph: ir.Graph
 
 
 class Walk:
-    """Appends the gradients of `wanted` to the builder's graph."""
+    """Appends gradients to the builder's graph. Bodies are computed again, and walked in turn."""
 
-    def __init__(self, b: Builder, wanted: Iterable[ir.Value]) -> None:
+    def __init__(self, b: Builder) -> None:
         self.b = b
-        # The values that depend on a wanted one. No other needs a gradient.
-        self.active = set(wanted)
-        self.grads: dict[ir.Value, Tensor] = {}
-        self.missing: list[ir.Node] = []
+        # By the value of the forward graph, even where a copy of it was walked.
+        self.gradients: dict[ir.Value, Gradient] = {}
+        self.originals: dict[ir.Value, ir.Value] = {}
+        # The inputs for which a rule gave no gradient.
+        self.withheld: list[tuple[ir.Node, ir.Value]] = []
 
-    def run(self, nodes: Sequence[ir.Node], seeds: Iterable[tuple[ir.Value, Tensor]]) -> Terms:
-        for node in nodes:
-            if not self.active.isdisjoint(topology.reads(node)):
-                self.active.update(filter(facts.is_float, node.outputs))
-        terms: Terms = defaultdict(list)
-        for value, seed in seeds:
-            terms[value].append(("", seed))
+    def run(
+        self,
+        nodes: Sequence[ir.Node],
+        sources: Iterable[ir.Value],
+        seeds: Sequence[tuple[ir.Value, Tensor] | Term],
+        inputs: Iterable[ir.Value] = (),
+    ) -> dict[ir.Value, Tensor]:
+        """Send `seeds` back towards `sources`, and return what arrives outside `nodes`.
+
+        `inputs` are the values that nothing but `nodes` reads, so their gradients are complete.
+        """
+        path = Path(nodes, sources, (seed[0] for seed in seeds))
+        steps.check_rules(self.b, path.nodes)
+        terms: dict[ir.Value | None, list[Term]] = defaultdict(list)
+        for seed in seeds:
+            if seed[0] in path.values:
+                terms[seed[0]].append(Term(*seed))
         for node in reversed(nodes):
             with self.b.naming(f"grad/{node.name}"):
-                grads = [total(terms.get(value, ())) for value in node.outputs]
-                self.grads.update(
-                    (v, g) for v, g in zip(node.outputs, grads, strict=True) if g is not None
-                )
-                if any(g is not None for g in grads) and not self.active.isdisjoint(
-                    topology.reads(node)
-                ):
-                    for value, grad in self._step(node, grads):
-                        terms[value].append((origin_of(node), grad))
-        return terms
+                grads = [self._settle(terms.pop(value, [])) for value in ports(node)[1]]
+                if node in path.nodes and any(grad is not None for grad in grads):
+                    for value, grad in self._step(node, grads, path.values):
+                        terms[value].append(Term(value, grad, sender(node, value)))
+        own = set(inputs)
+        sums = ((parts[0].value, self._settle(parts, v in own)) for v, parts in terms.items())
+        return {value: grad for value, grad in sums if grad is not None}
 
-    def _step(self, node: ir.Node, grads: list[Tensor | None]) -> list[tuple[ir.Value, Tensor]]:
-        rule = RULES.get((node.domain, node.op_type))
-        if rule is None:
-            return self._through_body(node, grads)
-        b = self.b
-        inputs = [None if value is None else b[value] for value in node.inputs]
-        outputs = [b[value] if value.name else None for value in node.outputs]
-        wanted = [value in self.active for value in node.inputs]
-        found = rule.function(Op(b, node, inputs, outputs, wanted), *grads)
-        results = [found] if found is None or isinstance(found, Tensor) else found
-        sent = []
-        for x, grad, needed in zip(inputs, results, wanted, strict=False):
-            if x is not None and grad is not None and needed:
-                grad = unbroadcast(grad, x) if rule.broadcasts else grad
-                sent.append((x.value, b.shaped_like(grad, x)))
-        return sent
+    def _step(self, node: ir.Node, grads: steps.Grads, live: set[ir.Value]) -> steps.Sent:
+        key = node.domain, node.op_type
+        if key == ("", "If"):
+            return control.through_branches(self, node, grads, live)
+        if key == ("", "Loop"):
+            return control.through_loop(self, node, grads, live)
+        return (steps.by_rule if key in RULES else steps.by_definition)(self, node, grads, live)
 
-    def _through_body(
-        self, node: ir.Node, grads: list[Tensor | None]
-    ) -> list[tuple[ir.Value, Tensor]]:
-        """Compute an operator again as the function that defines it, and differentiate that."""
-        function = _definition(node, self.b.root.opset_imports.get(node.domain, 1))
-        if function is None:
-            self.missing.append(node)
-            return [(v, self.b[v]) for v in topology.inputs_of(node) if v in self.active]
-        nodes, results = expand_call(
-            node, function, lambda name: self.b.name(f"{node.name}/{name}")
-        )
-        inference = Inference(self.b.root.opset_imports)
-        for inner in nodes:
-            self.b.append(inner)
-            inference.node(inner)
-        seeds = [
-            (v, g) for v, g in zip(results, grads, strict=False) if v is not None and g is not None
-        ]
-        terms = self.run(nodes, seeds)
-        sums = {value: total(terms.get(value, ())) for value in topology.inputs_of(node)}
-        return [(value, grad) for value, grad in sums.items() if grad is not None]
+    def _settle(self, terms: list[Term], complete: bool = True) -> Tensor | None:
+        grad = algebra.total(term.grad for term in terms)
+        if grad is not None and complete:
+            self.gradients[self.original(terms[0].value)] = Gradient(grad, terms, self.b.graph)
+        return grad
 
-
-def _definition(node: ir.Node, opset: int) -> ir.Function | None:
-    schema: Any = schema_of(node.op_type, node.domain, opset)
-    if schema is None:
-        return None
-    fixed = [v for v in schema.function_opset_versions if v <= opset]
-    varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
-    if varying:
-        types = [onnx.TypeProto() if v is None else write_type(v, {}) for v in node.inputs]
-        content = schema.get_context_dependent_function_with_opset_version(
-            max(varying),
-            ir.serde.serialize_node(node).SerializeToString(),
-            [proto.SerializeToString() for proto in types],
-        )
-    elif fixed:
-        content = schema.get_function_with_opset_version(max(fixed))
-    else:
-        return None
-    if not content:
-        return None
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(content))
-    for name, attr in schema.attributes.items():
-        if attr.default_value.name:
-            function.attributes[name] = ir.serde.deserialize_attribute(attr.default_value)
-    return function
+    def original(self, value: ir.Value) -> ir.Value:
+        return self.originals.get(value, value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from graphtap.graph import facts, topology
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.builder import END, Builder, Tensor
 from graphtap.graph.facts import attribute
 from graphtap.graph.upgrade import rewrite_node
 
@@ -62,13 +62,19 @@ def _scan(b: Builder, node: ir.Node) -> list[Tensor]:
     )
     for k, (y, axis, reverse) in enumerate(zip(stacked, *places, strict=True)):
         y = y.slice(-1, -(2**63), 0, -1) if reverse else y
-        if axis != 0:
-            rank = y.rank or facts.rank_of(node.outputs[len(states) + k]) or 0
-            order = list(range(1, rank))
-            order.insert(axis % rank, 0)
-            y = y.transpose(order)
-        results[len(states) + k] = y
+        results[len(states) + k] = y if axis == 0 else _first_axis_to(y, axis)
     return results
+
+
+def _first_axis_to(y: Tensor, axis: int) -> Tensor:
+    if y.rank is not None:
+        order = list(range(1, y.rank))
+        order.insert(axis % y.rank, 0)
+        return y.transpose(order)
+    split = axis + 1 if axis != -1 else END
+    first, before, after = (y.shape.slice(*span) for span in ((0, 1), (1, split), (split, END)))
+    three = y.reshape([first, before.reduce("ReduceProd"), after.reduce("ReduceProd")])
+    return three.transpose([1, 0, 2]).reshape([before, first, after])
 
 
 def _sequence_map(b: Builder, node: ir.Node) -> list[Tensor]:

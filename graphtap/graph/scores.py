@@ -11,7 +11,13 @@ from graphtap.graph import dims, facts, topology
 from graphtap.graph.axes import Axes
 from graphtap.graph.shape_rules import operators
 
-_REARRANGING = operators("Identity Cast Reshape Flatten Squeeze Unsqueeze Transpose")
+_RETYPING = operators("Identity Cast QuantizeLinear DequantizeLinear")
+_REARRANGING = _RETYPING | operators("Reshape Flatten Squeeze Unsqueeze Transpose")
+# These pick or average probabilities, as an ensemble does, and give probabilities.
+_MIXING = _REARRANGING | operators(
+    "AveragePool Clip Concat Gather GlobalAveragePool Mean ReduceMean Resize Slice Split Upsample"
+)
+_SQUASHING = {"Softmax": "Softmax", "QLinearSoftmax": "Softmax", "LogSoftmax": "LogSoftmax"}
 
 
 @dataclass(frozen=True)
@@ -19,8 +25,10 @@ class Squashing:
     """A Softmax or LogSoftmax, and the nodes that only rearrange its result on the way out."""
 
     op: str
-    logits: ir.Value
+    node: ir.Node
     own_axis: int
+    # Whether it acts on all axes from its own on, as one, as it did before opset 13.
+    flattens: bool
     between: tuple[ir.Node, ...]
     # The axis of the final tensor that it acted along, if that is still one axis.
     axis: int | None
@@ -33,17 +41,65 @@ def squashing(value: ir.Value) -> Squashing | None:
     while node is not None and node.op_type in _REARRANGING:
         between.insert(0, node)
         node = topology.inputs_of(node)[0].producer()
-    if node is None or node.domain or node.op_type not in ("Softmax", "LogSoftmax"):
+    if node is None or node.op_type not in _SQUASHING:
         return None
-    own = facts.attribute(node, "axis", -1)
-    axis: int | None = own
+    flattens = (
+        facts.attribute(node, "opset", topology.graph_of(node).opset_imports.get("", 13)) < 13
+    )
+    own = facts.attribute(node, "axis", 1 if flattens and not node.domain else -1)
+    axis: int | None = _first_long_axis(node.outputs[0], own) if flattens else own
     for step in between:
         axis = None if axis is None else _moved(step, axis)
-    return Squashing(node.op_type, topology.inputs_of(node)[0], own, tuple(between), axis)
+    return Squashing(_SQUASHING[node.op_type], node, own, flattens, tuple(between), axis)
+
+
+def _first_long_axis(value: ir.Value, first: int) -> int:
+    shape = facts.shape_of(value)
+    if not shape:
+        return first
+    return next((a for a in range(first % len(shape), len(shape)) if shape[a] != 1), first)
+
+
+def holds_probabilities(value: ir.Value) -> bool:
+    """Whether a tensor is made of softmaxes, or is written out as `x / sum(x)` or `exp(log p)`."""
+    pending, seen = [value], {value}
+    while pending:
+        node = pending.pop().producer()
+        if node is None:
+            return False
+        inputs = topology.inputs_of(node)
+        if node.op_type in ("Concat", "Mean", "Add", "Sum"):
+            parts = inputs
+        elif node.op_type in _MIXING:
+            parts = inputs[:1]
+        elif node.op_type in ("Mul", "Div") and (varying := _beside_constant(inputs)):
+            parts = varying
+        elif _normalises(node):
+            parts = []
+        else:
+            return False
+        pending += [part for part in parts if part not in seen]
+        seen.update(parts)
+    return True
+
+
+def _beside_constant(inputs: list[ir.Value]) -> list[ir.Value]:
+    varying = [value for value in inputs if facts.constant_of(value) is None]
+    return varying if len(varying) == 1 else []
+
+
+def _normalises(node: ir.Node) -> bool:
+    inputs = topology.inputs_of(node)
+    if node.op_type == "Exp":
+        last = squashing(inputs[0])
+        return last is not None and last.op == "LogSoftmax"
+    if node.op_type == "Div" and (total := inputs[1].producer()) is not None:
+        return total.op_type == "ReduceSum" and total.inputs[0] is inputs[0]
+    return _SQUASHING.get(node.op_type) == "Softmax"
 
 
 def _moved(node: ir.Node, axis: int) -> int | None:
-    if node.op_type in ("Identity", "Cast"):
+    if node.op_type in _RETYPING:
         return axis
     before, after = facts.shape_of(topology.inputs_of(node)[0]), facts.shape_of(node.outputs[0])
     if not before or not after:

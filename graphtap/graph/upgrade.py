@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph import facts, shape_rules, topology
+from graphtap.errors import ModelError
+from graphtap.graph import facts, legacy, shape_rules, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType, attribute
+from graphtap.graph.infer import schema_of
 
 Step = Callable[[Builder, ir.Node], Sequence[Tensor] | None]
 _STEPS: dict[str, list[tuple[int, Step]]] = defaultdict(list)
@@ -26,14 +28,38 @@ def upgrade(model: ir.Model, opset: int) -> None:
     current = model.opset_imports[""]
     if current >= opset:
         return
+    if current < 9 and any(node.op_type == "Scan" for node in topology.all_nodes(model.graph)):
+        # Its step slices at sizes that are known only at run time.
+        opset = max(opset, 11)
     model.opset_imports[""] = opset
-    b = Builder(model.graph)
-    for graph in list(topology.all_graphs(model.graph)):
-        with b.inside(graph):
-            for node in list(graph):
-                steps = sorted(_STEPS.get(node.op_type, ()), key=lambda step: step[0])
-                due = [step for version, step in steps if current < version <= opset]
-                rewrite_node(b, node, due if node.domain == "" else [])
+    upgrade_nodes(Builder(model.graph), list(model.graph), current)
+
+
+def upgrade_nodes(b: Builder, nodes: Sequence[ir.Node], current: int) -> None:
+    """Bring the last nodes of the builder's graph from opset `current` to the builder's."""
+    if current >= b.opset:
+        return
+    for node in nodes:
+        for inner in topology.subgraphs(node):
+            with b.inside(inner):
+                upgrade_nodes(b, list(inner), current)
+        steps = sorted(_STEPS.get(node.op_type, ()), key=lambda step: step[0])
+        due = [step for version, step in steps if current < version <= b.opset]
+        rewrite_node(b, node, [*due, _check] if node.domain == "" else [])
+
+
+def _check(b: Builder, node: ir.Node) -> None:
+    """An attribute that the new version lacks would be dropped, or make the runtime refuse."""
+    schema = schema_of(node.op_type, "", b.opset)
+    if schema is not None and (lost := node.attributes.keys() - schema.attributes.keys()):
+        _refuse(node, f"its attribute {min(lost)!r} no longer exists")
+
+
+def _refuse(node: ir.Node, why: str) -> NoReturn:
+    raise ModelError(
+        f"this request needs a newer opset than the model's, and {node.op_type} node "
+        f"{origin_of(node)!r} cannot be upgraded: {why}. Export the model with a newer opset."
+    )
 
 
 def rewrite_node(b: Builder, node: ir.Node, steps: Sequence[Step]) -> None:
@@ -53,6 +79,10 @@ def _step(version: int, *ops: str) -> Callable[[Step], Step]:
         return step
 
     return register
+
+
+def _input(b: Builder, node: ir.Node, index: int = 0) -> Tensor:
+    return b[topology.inputs_of(node)[index]]
 
 
 def _set_input(node: ir.Node, index: int, tensor: Tensor | None) -> None:
@@ -84,10 +114,11 @@ _to_inputs(10, ["Slice"], starts=_INT, ends=_INT, axes=_INT)
 _to_inputs(10, ["TopK"], k=_INT)
 _to_inputs(11, ["Clip"], min=None, max=None)
 _to_inputs(11, ["Pad"], pads=_INT, value=None)
-_to_inputs(12, ["Dropout"], ratio=DataType.FLOAT)
 _to_inputs(13, ["Squeeze", "Unsqueeze", "ReduceSum"], axes=_INT)
 _to_inputs(13, ["Split"], split=_INT)
 _to_inputs(18, sorted(shape_rules.REDUCTIONS - {"ReduceSum"}), axes=_INT)
+for _op, (_version, _replacement) in legacy.REPLACEMENTS.items():
+    _step(_version, _op)(_replacement)
 
 
 @_step(9, "BatchNormalization")
@@ -95,30 +126,90 @@ def _batch_normalization(b: Builder, node: ir.Node) -> list[Tensor] | None:
     spatial = node.attributes.pop("spatial", None)
     if spatial is None or spatial.value:
         return None
+    if len(topology.outputs_of(node)) > 1:
+        _refuse(node, "it is in training mode and not spatial")
     x, scale, bias, mean, variance = (b[value] for value in topology.inputs_of(node))
-    return [(x - mean) / (variance + attribute(node, "epsilon", 1e-5)).op("Sqrt") * scale + bias]
+    return [(x - mean) / (variance + _epsilon(node)).op("Sqrt") * scale + bias]
+
+
+@_step(14, "BatchNormalization")
+def _batch_normalization_in_training(b: Builder, node: ir.Node) -> list[Tensor] | None:
+    """Before opset 14, having more outputs than one meant training mode."""
+    if len(node.outputs) == 1:
+        return None
+    x, *rest = (b[value] for value in topology.inputs_of(node))
+    attrs: dict[str, Any] = dict(node.attributes)
+    if len(topology.outputs_of(node)) == 1:
+        return [x.op("BatchNormalization", *rest, **attrs)]
+    results = b.ops("BatchNormalization", 3, x, *rest, training_mode=1, **attrs)
+    rows = x.reshape([x.size(0), x.size(1), -1])
+    mean = rows.mean([0, 2], keepdims=True)
+    variance = ((rows - mean) * (rows - mean)).mean([0, 2])
+    # The runtime saves the inverse of the deviation in the place of the variance.
+    return [*results, mean.reshape([-1]), 1 / (variance + _epsilon(node)).op("Sqrt")]
+
+
+def _epsilon(node: ir.Node) -> float:
+    return float(attribute(node, "epsilon", 1e-5))
+
+
+@_step(9, "MeanVarianceNormalization")
+def _mean_variance_normalization(b: Builder, node: ir.Node) -> list[Tensor]:
+    x, axes = _input(b, node), [0, 1, 2, 3] if attribute(node, "across_channels") else [0, 2, 3]
+    centred = x - x.mean(axes, keepdims=True)
+    if not attribute(node, "normalize_variance", 1):
+        return [centred]
+    return [centred / (centred * centred).mean(axes, keepdims=True).op("Sqrt")]
+
+
+@_step(10, "Dropout")
+def _dropout_with_float_mask(b: Builder, node: ir.Node) -> list[Tensor]:
+    return [_input(b, node), _input(b, node).zeros_like()]
+
+
+@_step(12, "Dropout")
+def _dropout(b: Builder, node: ir.Node) -> list[Tensor]:
+    """Before opset 12 it never drops, and the runtime leaves its mask empty, not full."""
+    x = _input(b, node)
+    return [x, b.full(x.shape, False, DataType.BOOL)]
 
 
 @_step(10, "Upsample")
-def _upsample(b: Builder, node: ir.Node) -> None:
+def _upsample(b: Builder, node: ir.Node) -> list[Tensor] | None:
     node.op_type = "Resize"
-    if b.opset >= 11:
-        _resize(b, node)
+    return _resize(b, node) if b.opset >= 11 else None
 
 
 @_step(11, "Resize")
-def _resize(b: Builder, node: ir.Node) -> None:
-    scales = b[topology.inputs_of(node)[1]]
-    _set_input(node, 1, b.const(np.zeros(0, np.float32)))
-    _set_input(node, 2, scales)
-    # Before opset 11, the runtime rounds down where it enlarges and up where it shrinks.
-    known = scales.constant
-    shrinks = known is not None and bool((known < 1).any())
-    _set(
-        node,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="ceil" if shrinks else "floor",
-    )
+def _resize(b: Builder, node: ir.Node) -> list[Tensor]:
+    x, scales = (b[value] for value in topology.inputs_of(node))
+    mode, known = attribute(node, "mode", "nearest"), scales.constant
+    roi = None if b.opset >= 13 else np.zeros(0, np.float32)
+
+    def resized(x: Tensor, scales: Tensor, rounding: str) -> Tensor:
+        how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        return x.op("Resize", roi, scales, mode=mode, **how)
+
+    # Before opset 11, the runtime rounds down on axes that it enlarges and up on those it shrinks.
+    if mode != "nearest" or (known is not None and known.min() >= 1):
+        return [resized(x, scales, "floor")]
+    if known is not None and known.max() <= 1:
+        return [resized(x, scales, "ceil")]
+    if known is None:
+        down, up = scales.op("Min", 1.0), scales.op("Max", 1.0)
+    else:
+        down, up = scales.like(np.minimum(known, 1)), scales.like(np.maximum(known, 1))
+    return [resized(resized(x, down, "ceil"), up, "floor")]
+
+
+@_step(13, "Resize")
+def _resize_without_placeholders(b: Builder, node: ir.Node) -> None:
+    """Inputs that did not apply had to be given, as empty tensors."""
+    if attribute(node, "coordinate_transformation_mode") != "tf_crop_and_resize":
+        _set_input(node, 1, None)
+    scales = facts.input_at(node, 2)
+    if scales is not None and facts.shape_of(scales) == (0,):
+        _set_input(node, 2, None)
 
 
 @_step(11, "Scatter")
@@ -129,7 +220,7 @@ def _scatter(b: Builder, node: ir.Node) -> None:
 @_step(13, "Softmax", "LogSoftmax", "Hardmax")
 def _softmax(b: Builder, node: ir.Node) -> list[Tensor] | None:
     """Before opset 13, these act on all axes from `axis` on, as one."""
-    x, axis = b[topology.inputs_of(node)[0]], attribute(node, "axis", 1)
+    x, axis = _input(b, node), attribute(node, "axis", 1)
     if axis == -1 or (x.rank is not None and axis == x.rank - 1):
         _set(node, axis=-1)
         return None
@@ -156,3 +247,12 @@ def _grid_sample(b: Builder, node: ir.Node) -> None:
 def _dft(b: Builder, node: ir.Node) -> None:
     _set_input(node, 2, b.const(attribute(node, "axis", 1)))
     node.attributes.pop("axis", None)
+
+
+@_step(21, "GroupNormalization")
+def _group_normalization(b: Builder, node: ir.Node) -> None:
+    """Before opset 21, the scale and the bias have one entry for each group, not each channel."""
+    groups = attribute(node, "num_groups")
+    for index in (1, 2):
+        each = _input(b, node, index).reshape([groups, 1])
+        _set_input(node, index, each.expand([1, _input(b, node).size(1) // groups]).reshape([-1]))

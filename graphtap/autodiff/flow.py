@@ -1,0 +1,135 @@
+"""Which values influence which, and so where a gradient flows and where it stops."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from graphtap.autodiff.calls import ports
+from graphtap.autodiff.registry import RULES
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import DataType, attribute
+from graphtap.graph.quantised import is_quantised_op
+from graphtap.graph.shape_rules import operators
+
+# Their floating-point results are constant between jumps, so the derivative is zero. Comparisons,
+# ArgMax, casts to integers and the like need no entry: a result of such a type has no gradient.
+STEPWISE = operators("Bernoulli Ceil Floor Hardmax Round Sign TfIdfVectorizer") | {"Binarizer"}
+# The inputs of which only the shape, the type or the presence is read.
+FORM_ONLY = {
+    "CastLike": 1,
+    "EyeLike": 0,
+    "OptionalHasElement": 0,
+    "RandomNormalLike": 0,
+    "RandomUniformLike": 0,
+    "SequenceLength": 0,
+    "Shape": 0,
+    "Size": 0,
+}
+
+
+class Link(NamedTuple):
+    """`node` makes `target` depend on the contents of `source`. If `smooth`, a gradient passes."""
+
+    source: ir.Value
+    target: ir.Value
+    node: ir.Node
+    smooth: bool
+
+
+class Path:
+    """The values and nodes, nested ones too, through which `sinks` send a gradient to `sources`."""
+
+    def __init__(
+        self, nodes: Sequence[ir.Node], sources: Iterable[ir.Value], sinks: Iterable[ir.Value]
+    ) -> None:
+        self.links = links(nodes)
+        smooth = [link for link in self.links if link.smooth]
+        active = downstream(smooth, sources)
+        smooth = [link for link in smooth if link.source in active]
+        self.values = upstream(smooth, active.intersection(sinks))
+        self.nodes = dict.fromkeys(link.node for link in smooth if link.target in self.values)
+
+
+def downstream(links: Iterable[Link], values: Iterable[ir.Value]) -> set[ir.Value]:
+    return _reach(((link.source, link.target) for link in links), values)
+
+
+def upstream(links: Iterable[Link], values: Iterable[ir.Value]) -> set[ir.Value]:
+    return _reach(((link.target, link.source) for link in links), values)
+
+
+def _reach(steps: Iterable[tuple[ir.Value, ir.Value]], start: Iterable[ir.Value]) -> set[ir.Value]:
+    onward = defaultdict(list)
+    for here, there in steps:
+        onward[here].append(there)
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(onward.pop(pending.pop(), ())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def links(nodes: Sequence[ir.Node]) -> list[Link]:
+    every = [
+        each
+        for node in nodes
+        for each in (*(n for g in topology.subgraphs(node) for n in topology.all_nodes(g)), node)
+    ]
+    # A call that has a rule comes after its body, and so takes its outputs over.
+    maker = {value: node for node in every for value in ports(node)[1]}
+    found = (link for node in every for link in _links(node))
+    return [link for link in found if maker.get(link.target, link.node) is link.node]
+
+
+def _links(node: ir.Node) -> Iterator[Link]:
+    if node.domain == "" and node.op_type in ("If", "Loop"):
+        controls, passed = _branches(node) if node.op_type == "If" else _loop(node)
+        yield from (Link(x, y, node, False) for x in controls if x for y in node.outputs)
+        yield from (Link(x, y, node, True) for x, y in passed if x is not None)
+        return
+    inputs, outputs = ports(node)
+    captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
+    skipped = FORM_ONLY.get(node.op_type) if node.domain == "" else None
+    stepwise = node.op_type in STEPWISE and (node.domain, node.op_type) not in RULES
+    for index, x in enumerate([*inputs, *captured]):
+        if x is not None and index != skipped:
+            for y in outputs:
+                if y is not None:
+                    yield Link(x, y, node, not stepwise and _has_gradient(x, y, node))
+
+
+_Passed = tuple[Collection[ir.Value | None], list[tuple[ir.Value | None, ir.Value]]]
+
+
+def _branches(node: ir.Node) -> _Passed:
+    branches = [attribute(node, "then_branch"), attribute(node, "else_branch")]
+    condition = facts.constant_of(topology.inputs_of(node)[0])
+    possible = branches if condition is None else [branches[not condition.all()]]
+    pairs = [pair for g in possible for pair in zip(g.outputs, node.outputs, strict=False)]
+    return node.inputs, pairs
+
+
+def _loop(node: ir.Node) -> _Passed:
+    body = attribute(node, "body")
+    pairs = list(zip(body.outputs[1:], node.outputs, strict=False))
+    carried = zip(node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs, strict=False)
+    for first, before, after, last in carried:
+        pairs += [(first, before), (after, before), (first, last)]
+    return [*node.inputs[:2], body.outputs[0]], pairs
+
+
+def _has_gradient(x: ir.Value, y: ir.Value, node: ir.Node) -> bool:
+    """Floats have one, and so do the integers that stand for floats in a quantised graph."""
+    if y.dtype is None or y.dtype.is_floating_point():
+        return True
+    if not y.dtype.is_integer() or y.dtype == DataType.INT64:
+        return False
+    if is_quantised_op(node.op_type):
+        return y is node.outputs[0]
+    return x.dtype is not None and x.dtype.is_integer()

@@ -1,0 +1,196 @@
+"""One step of the walk: through an operator's rule, or through operators that define it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import onnx
+import onnx_ir as ir
+
+from graphtap.autodiff.algebra import conform, is_code
+from graphtap.autodiff.broadcasting import unbroadcast
+from graphtap.autodiff.calls import ports
+from graphtap.autodiff.registry import RULES, STAND_INS, Op, Rule
+from graphtap.errors import GradientError, GraphtapError, listing
+from graphtap.graph import facts, topology
+from graphtap.graph.builder import Builder, Tensor, origin_of
+from graphtap.graph.copying import expand_call
+from graphtap.graph.facts import DataType
+from graphtap.graph.infer import Inference, schema_of
+from graphtap.graph.protos import write_type
+from graphtap.graph.upgrade import upgrade_nodes
+
+if TYPE_CHECKING:
+    from graphtap.autodiff.walk import Walk
+
+Grads = Sequence[Tensor | None]
+Sent = list[tuple[ir.Value, Tensor]]
+
+
+def title(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def check_rules(b: Builder, nodes: Iterable[ir.Node]) -> None:
+    """Raise one error for all the nodes that cannot be differentiated."""
+    missing: dict[str, list[ir.Node]] = defaultdict(list)
+    for node in nodes:
+        key = node.domain, node.op_type
+        known = key in RULES or key in STAND_INS or key in (("", "If"), ("", "Loop"))
+        if not known and _definition(b, node) is None:
+            missing[title(node)].append(node)
+    if not missing:
+        return
+    each = [f"{op} (at {listing(map(origin_of, found), 2)})" for op, found in missing.items()]
+    first = next(iter(missing.values()))[0]
+    domain = f", domain={first.domain!r}" if first.domain else ""
+    raise GradientError(
+        f"there is no gradient rule for {', '.join(each)}. Select only tensors that come after "
+        f"{'them' if len(each) > 1 else 'it'}, or add a rule with "
+        f"`@gt.rule({first.op_type!r}{domain})`."
+    )
+
+
+def _op(b: Builder, node: ir.Node, live: set[ir.Value]) -> Op:
+    inputs, outputs = ([None if v is None else b[v] for v in side] for side in ports(node))
+    return Op(b, node, inputs, outputs, [x is not None and x.value in live for x in inputs])
+
+
+def _in_floats(op: Op) -> Op:
+    """A plain operator on quantised integers, such as a MaxPool, as one on floats."""
+    pairs = zip(op.inputs, op.wanted, strict=True)
+    codes = {x.dtype for x, wanted in pairs if x is not None and wanted and is_code(x)}
+    inputs, outputs = (
+        [x.cast(DataType.FLOAT) if x is not None and x.value.dtype in codes else x for x in side]
+        for side in (op.inputs, op.outputs)
+    )
+    return Op(op.b, op.node, inputs, outputs, op.wanted)
+
+
+def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+    rule, given = RULES[node.domain, node.op_type], _op(walk.b, node, live)
+    op = _in_floats(given)
+    sent = []
+    try:
+        results = _as_list(rule.function(op, *grads), len(op.inputs))
+        for own, x, grad, wanted in zip(given.inputs, op.inputs, results, op.wanted, strict=True):
+            if own is None or x is None or not wanted:
+                continue
+            if grad is None:
+                walk.withheld.append((node, walk.original(own.value)))
+            else:
+                sent.append((own.value, conform(_fitted(grad, x, rule), x)))
+    except GraphtapError:
+        raise
+    except Exception as cause:
+        raise GradientError(
+            f"the gradient rule for {title(node)} failed at node {origin_of(node)!r}: {cause}"
+        ) from cause
+    return sent
+
+
+def _as_list(found: object, count: int) -> list[Tensor | None]:
+    results = list(found) if isinstance(found, list | tuple) else [found]
+    for result in results:
+        if result is not None and not isinstance(result, Tensor):
+            raise TypeError(
+                f"it returned {type(result).__name__}, not a tensor. Build each gradient from the "
+                "tensors that the rule is given, or return None."
+            )
+    if any(result is not None for result in results[count:]):
+        raise ValueError(f"it returned {len(results)} gradients for {count} inputs.")
+    return [*results, *[None] * count][:count]
+
+
+def _fitted(grad: Tensor, x: Tensor, rule: Rule) -> Tensor:
+    if rule.broadcasts:
+        grad = unbroadcast(grad, x)
+    if rule.built_in or not facts.is_tensor(x.value):
+        return grad
+    if grad.value.type is not None and not facts.is_tensor(grad.value):
+        raise TypeError(f"the gradient of the tensor {x.value.name!r} is not a tensor.")
+    if grad.dims is not None and x.dims is not None:
+        pairs = zip(grad.dims, x.dims, strict=False)
+        if grad.rank != x.rank or any(type(a) is type(b) is int and a != b for a, b in pairs):
+            raise ValueError(
+                f"the gradient of {x.value.name!r} has shape {list(grad.dims)}, and the tensor has "
+                f"{list(x.dims)}. If the operator broadcasts, pass `broadcasts=True`."
+            )
+    if grad.dims is not None and grad.dims == x.dims:
+        return grad
+    # The run fails here if the shapes differ, where a later sum would broadcast in silence.
+    return grad.expand(x.shape).reshape(grad.shape).reshape(x.shape)
+
+
+def by_definition(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+    """Compute an operator again from simpler ones, and differentiate those."""
+    b, last = walk.b, walk.b.graph[-1]
+    stand_in = STAND_INS.get((node.domain, node.op_type))
+    results = _expand(b, node) if stand_in is None else stand_in(_op(b, node, live))
+    nodes = []
+    for made in reversed(b.graph):
+        if made is last:
+            break
+        nodes.append(made)
+    seeds = []
+    outputs = [results] if isinstance(results, Tensor) else results or []
+    for index, (y, grad) in enumerate(itertools.zip_longest(outputs, grads)):
+        if grad is not None and y is None:
+            raise GradientError(
+                f"{title(node)} node {origin_of(node)!r} has no gradient through its output "
+                f"{index}. Add a rule with `@gt.rule`."
+            )
+        if grad is not None:
+            seeds.append((y.value, conform(grad, y)))
+    sources = [value for value in topology.inputs_of(node) if value in live]
+    return list(walk.run(nodes[::-1], sources, seeds).items())
+
+
+def _expand(b: Builder, node: ir.Node) -> list[Tensor | None]:
+    function = _definition(b, node)
+    assert function is not None
+    nodes, results = expand_call(node, function, lambda name: b.name(f"{node.name}/{name}"))
+    inference = Inference(b.root.opset_imports)
+    # Readers of the results follow them if an upgrade replaces their nodes.
+    ends = [ir.Node("", "Identity", [value]) if value else None for value in results]
+    for inner in (*nodes, *filter(None, ends)):
+        b.append(inner)
+        upgrade_nodes(b, [inner], function.opset_imports.get("", b.opset))
+        if inner.graph is not None:
+            inference.node(inner)
+    return [None if end is None else b[end.outputs[0]] for end in ends]
+
+
+def _definition(b: Builder, node: ir.Node) -> ir.Function | None:
+    """The function by which the standard defines an operator, if it does."""
+    opset = b.root.opset_imports.get(node.domain, 1)
+    schema: Any = schema_of(node.op_type, node.domain, opset)
+    if schema is None:
+        return None
+    fixed = [v for v in schema.function_opset_versions if v <= opset]
+    varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
+    content = None
+    if varying:
+        types = [onnx.TypeProto() if v is None else write_type(v, {}) for v in node.inputs]
+        content = schema.get_context_dependent_function_with_opset_version(
+            max(varying),
+            ir.serde.serialize_node(node).SerializeToString(),
+            [proto.SerializeToString() for proto in types],
+        )
+    elif fixed:
+        content = schema.get_function_with_opset_version(max(fixed))
+    proto = onnx.FunctionProto.FromString(content or b"")
+    if not proto.node:
+        return None
+    # A body does not compute the optional outputs that this node leaves out.
+    made = {name for inner in proto.node for name in inner.output}
+    for name in (name for name in proto.output if name not in made):
+        proto.node.append(onnx.helper.make_node("Identity", proto.input[:1], [name]))
+    function = ir.serde.deserialize_function(proto)
+    for name, attr in schema.attributes.items():
+        if attr.default_value.name:
+            function.attributes[name] = ir.serde.deserialize_attribute(attr.default_value)
+    return function
