@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,11 +98,21 @@ def recipe_for(
     return recipe
 
 
-def _beside(source: Source) -> Recipe:
-    folders = [file.parent for file in source.files[:1]]
+def beside(source: Source, name: str) -> Path | None:
+    """The file of this name that came with the model."""
+    return near(source.files[0], name) if source.files else None
+
+
+def near(model: Path, name: str) -> Path | None:
+    folders = [model.parent]
     # Hugging Face repositories keep their ONNX files one folder down.
-    folders += [folder.absolute().parent for folder in folders if folder.absolute().name == "onnx"]
-    path = next((folder / CONFIG for folder in folders if (folder / CONFIG).is_file()), None)
+    if model.absolute().parent.name == "onnx":
+        folders.append(model.absolute().parent.parent)
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
+
+
+def _beside(source: Source) -> Recipe:
+    path = beside(source, CONFIG)
     if path is None:
         return Recipe()
     try:
@@ -151,34 +162,55 @@ def _from_config(config: Mapping[str, Any]) -> Recipe:
     return replace(recipe, size=pair)
 
 
-def open_image(path: Path) -> Image.Image:
-    """An upright, 8-bit image in mode L, RGB or RGBA."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[Image.Image, str | None]]:
+    """An upright image in its own mode, and the name of its format."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     head(path, InputError)
     Image.init()
+    # `catch_warnings` is not safe in the threads that decode a data set.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            Image.open(path, formats=[f for f in FORMATS if f in Image.OPEN]) as file,
-        ):
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith(("I", "F")):
-                # Pillow's own conversion clips these at 255.
-                pixels = np.asarray(image, np.float64)
-                peak = pixels.max(initial=0)
-                top = 65535 if image.mode.startswith("I;16") or peak > 255 else 255
-                top = 1 if image.mode == "F" and peak <= 1 else top
-                return Image.fromarray(np.rint(np.clip(pixels / top, 0, 1) * 255).astype(np.uint8))
-            if image.has_transparency_data:
-                return image.convert("RGBA")
-            return image.convert("L" if image.mode in ("1", "L") else "RGB")
+        with Image.open(path, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
+            file.load()
+            ImageOps.exif_transpose(file, in_place=True)
+            yield file, file.format
     except UnidentifiedImageError as cause:
         raise InputError(
             f"{path} is not an image, or a .npy, .npz or .safetensors file."
         ) from cause
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as cause:
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as cause:
         raise InputError(f"{path} cannot be read as an image: {cause}") from cause
+
+
+def open_image(path: Path) -> Image.Image:
+    """An upright, 8-bit image in mode L, RGB or RGBA."""
+    with opened(path) as (image, _):
+        return eight_bit(image)
+
+
+def eight_bit(image: Image.Image) -> Image.Image:
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these at 255.
+        pixels = np.asarray(image, np.float64)
+        peak = pixels.max(initial=0)
+        top = 65535 if image.mode.startswith("I;16") or peak > 255 else 255
+        top = 1 if image.mode == "F" and peak <= 1 else top
+        return Image.fromarray(np.rint(np.clip(pixels / top, 0, 1) * 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return image.convert("RGBA")
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    from PIL import Image
+
+    if image.mode != "RGBA":
+        return image
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
 
 
 class ImageFitter:
@@ -223,10 +255,7 @@ class ImageFitter:
             )
 
     def __call__(self, image: Image.Image) -> Array:
-        from PIL import Image
-
-        if image.mode == "RGBA" and self.channels != 4:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        image = image if self.channels == 4 else on_white(image)
         image = self.resize(image.convert({1: "L", 3: "RGB", 4: "RGBA"}[self.channels]))
         pixels = np.asarray(image).reshape(image.height, image.width, self.channels)
         recipe = self.recipe

@@ -1,0 +1,65 @@
+"""The options of a command that reads a data set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphtap.cli.options import Feeding, group
+from graphtap.errors import InputError
+
+if TYPE_CHECKING:
+    from graphtap.data.dataset import Dataset
+    from graphtap.model import Model
+
+
+@dataclass
+class Reading:
+    """Where a data set comes from. `Feeding` says how its images are prepared."""
+
+    data: str | None
+    batch_size: int | None
+    tokenizer: str | None
+    skip_bad: bool
+
+    def open(self, model: Model, feeding: Feeding, labels: str | None = None) -> Dataset:
+        """`labels` is a file, a folder of masks, or a column or array of the data."""
+        from graphtap.data import dataset, sizes
+
+        if self.data is None:
+            raise InputError("this needs a data set. Give one with `--data`.")
+        if feeding.inputs:
+            raise InputError("give `--data` or `--input`, not both.")
+        preprocess: Any = self.tokenizer
+        if feeding.preprocess or feeding.mean or feeding.std or feeding.bgr:
+            preprocess = feeding.recipe(model)
+        data = dataset.dataset(
+            self.data, labels=labels, batch_size=self.batch_size, preprocess=preprocess
+        )
+        chosen = sizes.chosen_sizes(model._source, feeding.dims)
+        return replace(data, _how=replace(data._how, sizes=chosen))
+
+
+reading = group(
+    "reading",
+    Reading,
+    click.option(
+        "--data",
+        metavar="SOURCE",
+        help="A data set: a folder of images, a CSV, TSV or JSON Lines manifest, or arrays.",
+    ),
+    click.option(
+        "--batch-size",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Samples in a batch. By default, 32, or the model's fixed size.",
+    ),
+    click.option(
+        "--tokenizer",
+        metavar="FILE",
+        help="A tokenizer.json, for text. By default, the one beside the model.",
+    ),
+    click.option("--skip-bad", is_flag=True, help="Record unreadable samples, and go on."),
+)

@@ -1,0 +1,51 @@
+"""Starts work ahead of its use, and hands it back in order."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+_MOST_THREADS = 8
+
+
+class Future(Protocol[R_co]):
+    def result(self) -> R_co: ...
+
+    def cancel(self) -> Any: ...
+
+
+def ahead(
+    items: Iterable[T], submit: Callable[[T], Future[R]], depth: Callable[[], int]
+) -> Generator[R, None, None]:
+    """The result of each item, with `depth()` more under way. A failure waits for its turn."""
+    pending: deque[Future[R]] = deque()
+    remaining, failure = iter(items), None
+    try:
+        while True:
+            while failure is None and len(pending) <= depth():
+                try:
+                    pending.append(submit(next(remaining)))
+                except Exception as error:
+                    failure = error
+            if not pending:
+                break
+            yield pending.popleft().result()
+        if failure is not None and not isinstance(failure, StopIteration):
+            raise failure
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Like `map`, with a few calls running ahead."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(max(cores or 1, 2), _MOST_THREADS)
+    with ThreadPoolExecutor(threads, "graphtap") as pool:
+        yield from ahead(items, lambda item: pool.submit(function, item), lambda: threads)

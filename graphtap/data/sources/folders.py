@@ -1,0 +1,84 @@
+"""The images in a folder, and paths as other systems write them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphtap.errors import InputError
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
+    # These cannot be read, but leaving them out would drop samples in silence.
+    *(".heic", ".heif"),
+)
+_JUNK = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
+
+
+def is_sample_file(name: str) -> bool:
+    return name.lower().endswith((*IMAGE_SUFFIXES, ".npy"))
+
+
+def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        with os.scandir(folder) as listed:
+            entries = sorted((entry.name, entry.is_dir()) for entry in listed)
+    except OSError as cause:
+        raise InputError(f"{folder} cannot be read: {cause.strerror}.") from cause
+    for name, is_folder in entries:
+        if name.startswith(".") or name.lower() in _JUNK:
+            continue
+        if is_folder:
+            inner = _walk(os.path.join(folder, name), above | {real})
+            yield from (os.path.join(name, path) for path in inner)
+        else:
+            yield name
+
+
+def list_folder(folder: Path) -> tuple[list[str], list[str]]:
+    """The samples under a folder and the other visible files, as sorted relative paths."""
+    every = list(_walk(str(folder), frozenset()))
+    for suffixes in (IMAGE_SUFFIXES, (".npy",)):
+        if found := [name for name in every if name.lower().endswith(suffixes)]:
+            return found, [name for name in every if not name.lower().endswith(suffixes)]
+    raise InputError(f"{folder} holds no images. These count: {' '.join(IMAGE_SUFFIXES[:-2])}.")
+
+
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Finder:
+    """Finds the files that a manifest in `base` names."""
+
+    def __init__(self, base: Path) -> None:
+        self._base = base
+        self._names = functools.lru_cache(4096)(_names)
+
+    def __call__(self, written: str) -> str:
+        """The file's path. If there is none, where it was expected."""
+        path = Path(written.replace("\\", "/"))
+        # Manifests also give paths from the folder that the program runs in.
+        for exact in (self._base / written, self._base / path, path):
+            if os.path.exists(exact):
+                return str(exact)
+        found = Path(path.anchor) if path.anchor else self._base
+        for part in path.parts[bool(path.anchor) :]:
+            alike = self._names(found).get(folded(part), [])
+            found /= alike[0] if len(alike) == 1 else part
+        return str(found)
+
+
+def _names(folder: Path) -> dict[str, list[str]]:
+    """Windows and macOS ignore letter case, and macOS stores accents apart from their letters."""
+    found: dict[str, list[str]] = {}
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        found.setdefault(folded(name), []).append(name)
+    return found
