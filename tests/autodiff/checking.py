@@ -7,6 +7,9 @@ Both try static shapes, dynamic shapes and unknown ranks, with the inputs that h
 both as constants and fed, in each of float16, float32 and float64 that the runtime can run.
 """
 
+import copy
+import functools
+import itertools
 import warnings
 from dataclasses import dataclass
 
@@ -30,6 +33,9 @@ VARIANTS = [
 ]
 # As shares of the largest slope, by the type that the gradient is computed in.
 TOLERANCE = {np.float16: 1e-2, np.float32: 1e-4, np.float64: 1e-6}
+# What rounding leaves of terms near 1 that cancel, however small the slope: in a float32 gradient,
+# and in the differences that a float64 one is compared with.
+ROUNDING = (1e-6, 2e-9)
 # Larger inputs are checked on this many random elements.
 SAMPLED = 48
 
@@ -40,6 +46,11 @@ class NotRunnable(Exception):
 
 def is_float(x):
     return isinstance(x, np.ndarray) and x.dtype.type in TOLERANCE
+
+
+def _is_number(y):
+    """Not infinite, and not the lowest float32 either, which masks use for infinity."""
+    return np.abs(y.astype(np.float64)) < 1e38
 
 
 def one_node(op_type, *inputs, outputs=1, opset=21, domain="", **attrs):
@@ -71,7 +82,7 @@ def check_model(model, feeds, wrt=None, variants=VARIANTS):
     evaluator, outputs = _evaluator(model, feeds, wrt)
     rng = np.random.default_rng(0)
     cotangents = {
-        name: (np.asarray(rng.standard_normal(y.shape), np.float16) * np.isfinite(y))
+        name: (np.asarray(rng.standard_normal(y.shape), np.float16) * _is_number(y))
         for name, y in outputs.items()
         if is_float(y)
     }
@@ -115,6 +126,7 @@ def gradients(op_type, *inputs, cotangent=1.0, **options):
 def _compare(grad, places, low, high, tolerance, floor, label):
     found = grad.ravel()[places].astype(np.float64)
     slack = tolerance * max(np.abs((low + high) / 2).max(initial=0), floor)
+    slack = max(slack, ROUNDING[grad.dtype == np.float64])
     wrong = ~((low - slack <= found) & (found <= high + slack))
     assert not wrong.any(), (
         f"{label}: at {places[wrong][:4]} found {found[wrong][:4]}, "
@@ -133,15 +145,20 @@ class _Evaluator:
 
 def _evaluator(model, feeds, wrt):
     """The most exact way to run the model that agrees with the runtime, and the outputs."""
-    single, double = _cast(feeds, wrt, np.float32), _cast(feeds, wrt, np.float64)
-    try:
-        plain = _runtime(_declared(model, single, wrt)[0])
-        outputs = plain(single)
-    except Exception as cause:
-        raise NotRunnable(str(cause)) from cause
-    for name, opened in (("runtime, float64", _runtime), ("reference, float64", _reference)):
+    for single in (_cast(feeds, wrt, np.float32), feeds):
         try:
-            run = opened(_declared(model, double, wrt)[0])
+            plain = _runtime(_declared(model, single, wrt)[0])
+            outputs = plain(single)
+            break
+        except Exception as cause:
+            if single is feeds:
+                raise NotRunnable(str(cause)) from cause
+    floats = [name for name, x in feeds.items() if is_float(x)]
+    widened = [(_in_float64(model), floats), (model, wrt)]
+    for (name, opened), (wide, names) in itertools.product(_EXACT.items(), widened):
+        try:
+            double = _cast(feeds, names, np.float64)
+            run = opened(_declared(wide, double, wrt)[0])
             if _agree(run(double), outputs) and _resolves(run, double, wrt):
                 return _Evaluator(name, run, double, 1e-6, 1e-6), outputs
         except Exception:
@@ -149,9 +166,36 @@ def _evaluator(model, feeds, wrt):
     return _Evaluator("runtime, float32", plain, single, 1e-2, 3e-3), outputs
 
 
+def _in_float64(model):
+    """A copy with float64 in place of the other floats, in constants, casts and declarations."""
+
+    def widen(message):
+        if isinstance(message, onnx.TensorProto) and message.data_type in _NARROW:
+            wide = numpy_helper.to_array(message).astype(np.float64)
+            message.CopyFrom(numpy_helper.from_array(wide, message.name))
+        elif isinstance(message, onnx.TypeProto.Tensor) and message.elem_type in _NARROW:
+            message.elem_type = onnx.TensorProto.DOUBLE
+        elif isinstance(message, onnx.AttributeProto) and message.name == "value_float":
+            wide = numpy_helper.from_array(np.array(message.f))
+            message.CopyFrom(helper.make_attribute("value", wide))
+        elif isinstance(message, onnx.AttributeProto) and message.i in _NARROW:
+            if message.name in ("to", "softmax_precision"):
+                message.i = onnx.TensorProto.DOUBLE
+        else:
+            for field, value in message.ListFields():
+                if field.message_type is not None:
+                    for child in [value] if hasattr(value, "ListFields") else value:
+                        widen(child)
+
+    wide = copy.deepcopy(model)
+    widen(wide)
+    return wide
+
+
 def _agree(found, expected):
     return all(
-        found[name].shape == y.shape and np.allclose(found[name], y, 1e-3, 1e-4, equal_nan=True)
+        found[name].shape == y.shape
+        and np.allclose(found[name][_is_number(y)], y[_is_number(y)], 1e-3, TOLERANCE[y.dtype.type])
         for name, y in expected.items()
         if is_float(y)
     )
@@ -161,15 +205,15 @@ def _resolves(run, feeds, wrt):
     """Whether an evaluator works in float64 throughout: some round to float32 on the way."""
     rng = np.random.default_rng(1)
     nudges = {name: feeds[name] * rng.uniform(0.5, 1, feeds[name].shape) for name in wrt}
-    a, b, c = (
+    runs = [
         run(feeds | {name: np.asarray(feeds[name] + t * nudges[name]) for name in wrt})
-        for t in (1e-7, 2e-7, 3e-7)
-    )
+        for t in np.arange(1, 9) * 3.3e-7
+    ]
+    series = [np.stack([r[name] for r in runs]) for name, y in runs[0].items() if is_float(y)]
     with np.errstate(all="ignore"):
         return not any(
-            (np.abs(a[name] - 2 * y + c[name]) > 1e-10 * (1 + np.abs(y))).any()
-            for name, y in b.items()
-            if is_float(y)
+            y.dtype == np.float16 or (np.abs(np.diff(y, 2, 0)) > 1e-10 * (1 + np.abs(y[2:]))).any()
+            for y in series
         )
 
 
@@ -199,6 +243,9 @@ def _slopes(evaluator, name, cotangents, rng):
     if evaluator.step > 1e-4:
         smooth = np.abs(right - left) <= 0.05 * np.abs(right + left)
     middle, known = (right + left) / 2, np.isfinite(right + left)
+    if evaluator.step < 1e-4:
+        # Where the output jumps, there is no slope to compare with.
+        known &= (np.abs(right) + np.abs(left)) * steps < 0.01
     low = np.where(smooth, middle, np.minimum(left, right))
     high = np.where(smooth, middle, np.maximum(left, right))
     return places[known], low[known], high[known]
@@ -210,8 +257,7 @@ def _cast(feeds, wrt, dtype):
 
 def _declared(model, feeds, wrt, shapes="static", constants=False):
     """A copy of the model whose inputs are declared to suit the feeds, and the feeds it takes."""
-    variant = onnx.ModelProto()
-    variant.CopyFrom(model)
+    variant = copy.deepcopy(model)
     graph, fed = variant.graph, {}
     del graph.input[:], graph.value_info[:]
     for output in graph.output:
@@ -237,11 +283,16 @@ def _runtime(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-    )
-    names = [output.name for output in model.graph.output]
-    return lambda feeds: dict(zip(names, session.run(names, feeds), strict=True))
+    content, names = model.SerializeToString(), [output.name for output in model.graph.output]
+
+    def opened():
+        providers = ["CPUExecutionProvider"]
+        return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+
+    # A seeded Dropout draws the same mask only on the first run of each session.
+    if not any(node.op_type == "Dropout" for node in model.graph.node):
+        opened = functools.cache(opened)
+    return lambda feeds: dict(zip(names, opened().run(names, feeds), strict=True))
 
 
 def _reference(model):
@@ -256,3 +307,7 @@ def _reference(model):
         }
 
     return run
+
+
+_EXACT = {"runtime, float64": _runtime, "reference, float64": _reference}
+_NARROW = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)

@@ -74,7 +74,7 @@ def power(op: Op, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
-def _power_to_base(grad: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
+def _power_to_base(grad: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
     known = exponent.constant
     if known is None or np.unique(known).size != 1:
         grad, x = wide(grad), wide(x)
@@ -82,7 +82,7 @@ def _power_to_base(grad: Tensor, x: Tensor, exponent: Tensor) -> Tensor | None:
         return guarded(grad * n, grad * n * x ** (n - 1))
     match float(known.flat[0]):
         case 0:
-            return None
+            return grad.zeros_like()
         case 1:
             return grad
         case 2:

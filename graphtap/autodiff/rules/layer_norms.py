@@ -49,13 +49,13 @@ def layer_norm(
     axes, epsilon = axes_from(op.input, op.attr("axis", -1)), op.attr("epsilon", 1e-5)
     return through_norm(
         grad, op[0], op[1], axes, epsilon, centred=True, to_mean=to_mean, to_inverse=to_inverse
-    )
+    )[: len(op.inputs)]
 
 
 @rule(["RMSNormalization", "SimplifiedLayerNormalization"], broadcasts=True)
 def rms_norm(op: Op, grad: Tensor | None, to_inverse: Tensor | None = None) -> list[Tensor]:
     axes, epsilon = axes_from(op.input, op.attr("axis", -1)), op.attr("epsilon", 1e-5)
-    return through_norm(grad, op[0], op[1], axes, epsilon, centred=False, to_inverse=to_inverse)
+    return through_norm(grad, op[0], op[1], axes, epsilon, centred=False, to_inverse=to_inverse)[:2]
 
 
 @rule("LpNormalization")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphtap.autodiff.broadcasting import unbroadcast
 from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.numerics import wide
 from graphtap.autodiff.rules.positions import rank, rows, swap_last
 from graphtap.graph.builder import Tensor
 
@@ -55,3 +56,18 @@ def gemm(op: Op, grad: Tensor) -> list[Tensor | None]:
         times(grad, 1, a, flip_a) if flip_b else times(a, not flip_a, grad, 0),
         unbroadcast(grad, c) * op.attr("beta", 1.0) if c is not None and op.needs(2) else None,
     ]
+
+
+@rule("Det")
+def det(op: Op, grad: Tensor) -> Tensor:
+    """The cofactors, as determinants. Unlike an inverse, they exist for a singular matrix too."""
+    b, x, size = op.b, wide(op.input), op.input.size(-1)
+    stack = x.reshape([grad.op("Size"), 1, size, size])
+    places = b.arange(size)
+    units = places.unsqueeze(1).equal(places).cast(x.dtype).unsqueeze(1)
+
+    def row_of_cofactors(row: Tensor) -> list[Tensor]:
+        return [b.where(places.equal(row).unsqueeze(1), units, stack).op("Det")]
+
+    (cofactors,) = b.loop(size, [], row_of_cofactors)
+    return cofactors.transpose([1, 0, 2]).reshape_like(x) * wide(grad).unsqueeze([-2, -1])

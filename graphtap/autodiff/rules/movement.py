@@ -6,7 +6,7 @@ import numpy as np
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import positions, send_back, ungather
+from graphtap.autodiff.rules.positions import padded, positions, send_back, ungather
 from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
 
@@ -76,7 +76,7 @@ def _pad_back(op: Op, grad: Tensor, axes: list[int]) -> Tensor:
     # The runtime's Min and Max misorder some int64 values beyond 32 bits.
     before = op.b.where(before < 0, 0, op.b.where(before > sizes, sizes, before))
     after = sizes - before - grad.shape.op("Gather", axes)
-    return grad.op("Pad", [before, after], None, axes)
+    return padded(grad, axes, before, after)
 
 
 @rule("Tile")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import onnx_ir as ir
+
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import masked, wide
 from graphtap.graph.builder import Tensor
@@ -104,6 +106,12 @@ def swish(op: Op, grad: Tensor) -> Tensor:
     return grad * swish_slope(op.input, op.attr("alpha", 1.0))
 
 
+@rule("SwiGLU")
+def swiglu(op: Op, grad: Tensor) -> list[Tensor]:
+    gate, alpha = op[0], op.attr("alpha", 1.0)
+    return [grad * op[1] * swish_slope(gate, alpha), grad * gate * (gate * alpha).op("Sigmoid")]
+
+
 def gelu_slope(x: Tensor) -> Tensor:
     below = (x * math.sqrt(0.5)).op("Erf") * 0.5 + 0.5
     return below + x * (x * x * -0.5 - math.log(2 * math.pi) / 2).op("Exp")
@@ -123,18 +131,21 @@ def gelu(op: Op, grad: Tensor) -> Tensor:
     return grad * slope(op.input)
 
 
-def through_softmax(grad: Tensor, y: Tensor, axis: int = -1) -> Tensor:
-    """The gradient at the scores whose softmax is `y`."""
-    return y * (grad - (grad * y).sum(axis, keepdims=True))
-
-
 @rule("Softmax")
 def softmax(op: Op, grad: Tensor) -> Tensor:
     y = op.output
-    if any(reader.op_type == "IsNaN" for reader in y.value.consumers()):
-        # Exported attention replaces the NaNs of a row that is wholly masked.
-        y = op.b.where(y.op("IsNaN"), 0, y)
-    return through_softmax(grad, y, op.attr("axis", -1))
+    if _is_screened(y.value):
+        y = op.b.where(y.op("IsNaN") & grad.equal(0), 0, y)
+    return y * (grad - (grad * y).sum(op.attr("axis", -1), keepdims=True))
+
+
+def _is_screened(value: ir.Value) -> bool:
+    """Whether a Where picks from it, as attention does to drop the NaNs of a wholly masked row."""
+    return any(
+        reader.op_type == "Where"
+        or (reader.op_type in ("Cast", "Identity") and _is_screened(reader.outputs[0]))
+        for reader in value.consumers()
+    )
 
 
 @rule("LogSoftmax")

@@ -34,12 +34,27 @@ def rows(x: Tensor) -> Tensor:
 
 
 def swap_last(x: Tensor) -> Tensor:
-    """Transpose each matrix of a stack."""
+    """Transpose each matrix of a stack. A vector stays as it is."""
     if x.rank is not None:
-        return x.transpose([*range(x.rank - 2), x.rank - 1, x.rank - 2])
-    batch, height, width = x.op("Shape", end=-2), x.size(-2), x.size(-1)
-    swapped = x.reshape([product(batch), height, width]).transpose([0, 2, 1])
-    return swapped.reshape([batch, width, height])
+        return x.transpose([*range(x.rank - 2), *reversed(range(x.rank)[-2:])])
+    batch, last = x.op("Shape", end=-2), x.op("Shape", start=-2)
+    stack = x.reshape([product(batch), product(last.slice(0, -1)), x.size(-1)])
+    return stack.transpose([0, 2, 1]).reshape([batch, last.slice(-1, -3, 0, -1)])
+
+
+def spread(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad`, broadcast against `x`."""
+    if x.dims is not None and 0 in x.dims:
+        # The runtime's optimiser drops an Expand from size 1 to size 0.
+        return grad * x.cast(grad.dtype)
+    return grad if x.dims is not None and grad.dims == x.dims else grad.expand(x.shape)
+
+
+def padded(x: Tensor, axes: Ints, before: Ints, after: Ints, fill: float | None = None) -> Tensor:
+    """Pad some axes. The runtime's optimiser misreads a Pad that has `axes` after a Transpose."""
+    zeros = x.b.ints([0] * x.rank) if x.rank is not None else x.shape * 0
+    pads = [zeros.op("ScatterElements", x.b.ints(axes), x.b.ints(side)) for side in (before, after)]
+    return x.op("Pad", pads, fill)
 
 
 def positions(x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import divided, guarded, masked, nonzero, wide
+from graphtap.autodiff.rules.positions import spread
 from graphtap.graph.builder import Tensor
 
 
@@ -22,7 +23,7 @@ def _again(op: Op, op_type: str, x: Tensor) -> Tensor:
 
 @rule("ReduceSum")
 def reduce_sum(op: Op, grad: Tensor) -> Tensor:
-    return _kept(op, grad).expand(op.input.shape)
+    return spread(_kept(op, grad), op.input)
 
 
 @rule("ReduceMean")
@@ -52,7 +53,7 @@ def reduce_l2(op: Op, grad: Tensor) -> Tensor:
 @rule("ReduceLogSum")
 def reduce_log_sum(op: Op, grad: Tensor) -> Tensor:
     total = _again(op, "ReduceSum", wide(op.input))
-    return divided(_kept(op, wide(grad)), total).expand(op.input.shape)
+    return spread(divided(_kept(op, wide(grad)), total), op.input)
 
 
 @rule("ReduceLogSumExp")
