@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphtap.analysis.summary import summary as summary
     from graphtap.autodiff import rule as rule
     from graphtap.errors import DeviceError as DeviceError
     from graphtap.errors import GradientError as GradientError
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, since importing onnx alone takes most of a second.
 _EXPORTS = {
+    "analysis.summary": "summary",
     "autodiff": "rule",
     "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",
     "model": "Model extract load",

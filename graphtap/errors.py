@@ -34,6 +34,13 @@ class NotFoundError(GraphtapError, KeyError):
         return str(self.args[0])
 
 
+def root_cause(error: BaseException) -> str:
+    """The start of the innermost message, for libraries that wrap an error at every level."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error)[:300]
+
+
 def listing(names: Iterable[object], most: int = 6) -> str:
     """`a, b, c and 4 more`."""
     items = [str(name) for name in names]

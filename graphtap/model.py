@@ -21,13 +21,14 @@ from graphtap.graph.network import to_networkx
 from graphtap.graph.outline import Layer, TensorInfo
 from graphtap.graph.selection import Patterns, parameter_index
 from graphtap.results import Collection, Result, Table
+from graphtap.shown import Shown
 from graphtap.tap import Tap
 
 if TYPE_CHECKING:
     import networkx as nx
 
 
-class Model:
+class Model(Shown):
     """A graph that can be explored, and tapped. `gt.load` makes one."""
 
     def __init__(self, source: Source, runtime: Runtime) -> None:

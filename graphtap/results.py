@@ -16,6 +16,7 @@ from graphtap.formats import result_file
 from graphtap.graph.facts import Array
 from graphtap.graph.outline import Layer, TensorInfo, natural
 from graphtap.graph.selection import Aliases, Index, Patterns
+from graphtap.shown import Shown
 
 V = TypeVar("V")
 _SHOWN = 40
@@ -66,7 +67,7 @@ class Table(Mapping[str, V]):
         return f"{len(self)} {self._what}s: {listing(map(repr, self), _SHOWN)}"
 
 
-class Tensors(Table[Any]):
+class Tensors(Table[Any], Shown):
     """A read-only mapping from tensor names to arrays, in forward order."""
 
     def __init__(self, items: Mapping[str, Any], index: Index | None = None) -> None:
@@ -83,7 +84,7 @@ class Tensors(Table[Any]):
         return Tensors({name: self[name] for name in self._index.find(pattern)}, self._index)
 
 
-class Collection:
+class Collection(Shown):
     """Values by dotted path, in natural order. Indexing with a pattern gives a narrower one."""
 
     def __init__(
@@ -174,7 +175,7 @@ class Context:
     files: Sequence[Path] = ()
 
 
-class Result:
+class Result(Shown):
     """The tensors of one run.
 
     `values`, `grads` and `outputs` hold them by name. The five probe views hold them by layer, as

@@ -44,6 +44,18 @@ class Tap:
         outputs: bool,
     ) -> None:
         self._source, self._runtime = source, runtime
+        self._on = functools.partial(
+            Tap,
+            runtime=runtime,
+            select=select,
+            grad=grad,
+            grad_parameters=grad_parameters,
+            reduce=reduce,
+            channel_axis=channel_axis,
+            patch=patch,
+            outputs=outputs,
+        )
+        self._refitted: dict[int, Tap] = {}
         self._request = Request(source)
         plan = self._request.plan(select, grad, grad_parameters, reduce, channel_axis, outputs)
         self._cotangents = self._by_tensor(grad if isinstance(grad, Mapping) else None, "grad")
@@ -63,6 +75,13 @@ class Tap:
     def inputs(self) -> tuple[str, ...]:
         """The inputs that a call must give. Pruning may have made the model's others needless."""
         return tuple(self._program.inputs)
+
+    @property
+    def symbol(self) -> Any:
+        """The rewritten MXNet Symbol, on the `mxnet` engine."""
+        if not hasattr(self._program, "symbol"):
+            raise InputError("only a tap on the engine 'mxnet' has a symbol.")
+        return self._program.symbol
 
     def __call__(
         self,
@@ -92,6 +111,10 @@ class Tap:
         any_batch: bool = False,
     ) -> Result:
         source = self._source
+        if (other := source.refit(given)) is not None:
+            if id(other) not in self._refitted:
+                self._refitted[id(other)] = self._on(other)
+            return self._refitted[id(other)]._call(given, labels, grad, patch, any_batch)
         named = feeds.by_name(source, given, self._program.inputs)
         patches = self._renewed(self._patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}

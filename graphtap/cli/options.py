@@ -164,6 +164,14 @@ class Feeding:
         return input_files.Given(inputs, notes=notes if inputs else []), result
 
 
+dims = click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    callback=_sizes,
+    metavar="NAME=N",
+    help="The size of a dynamic dimension.",
+)
 feeding = group(
     "feeding",
     Feeding,
@@ -175,14 +183,7 @@ feeding = group(
         metavar="[NAME=]FILE",
         help="A .npy, .npz, .safetensors or image file, or NAME=NUMBER. By default, made up.",
     ),
-    click.option(
-        "--dim",
-        "dims",
-        multiple=True,
-        callback=_sizes,
-        metavar="NAME=N",
-        help="The size of a dynamic dimension.",
-    ),
+    dims,
     click.option(
         "--preprocess",
         type=click.Choice(["imagenet", "unit", "raw"]),

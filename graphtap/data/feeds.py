@@ -156,7 +156,10 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
     if isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType):
         if not isinstance(given, list | tuple):
             raise InputError(f"{what} is not a list of arrays.")
-        return [cast(item, kind.dtype, f"an element of {what}") for item in given]
+        items = [cast(item, kind.dtype, f"an element of {what}") for item in given]
+        if not all(fits(item.shape, run_shape(value, inputs)) for item in items):
+            raise InputError(f"the elements of {what} do not all fit {signature(value)}.")
+        return items
     array, shape = cast(given, kind.dtype, what), facts.shape_of(value)
     if getattr(given, "dtype", None) == np.uint8 and facts.is_float(value) and array.ndim > 2:
         inputs.notes.append(

@@ -68,7 +68,7 @@ class _Maker:
         shape = facts.shape_of(value)
         if shape is None:
             return self._fallback
-        return tuple(dims.evaluate(dim, self._sizes) for dim in shape)
+        return tuple(dims.evaluate(dim, self._sizes, default=2) for dim in shape)
 
     def make(self, value: ir.Value) -> Any:
         # Each input has a seed of its own, so that pruning others does not change it.

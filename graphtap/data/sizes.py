@@ -119,6 +119,9 @@ def _usual(name: str, value: ir.Value, axis: int) -> int:
     words = f"{name} {value.name}".lower()
     if "past" in name.lower():
         return 0
+    if len(shape) == 3 and isinstance(shape[0], int) and re.search(r"state|\b[hc]\d?\b", words):
+        # A recurrent state is layers × samples × width.
+        return 1
     if "channel" in name.lower():
         return 3
     if not facts.is_float(value) and value.dtype != ir.DataType.UINT8:

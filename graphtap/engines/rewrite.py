@@ -18,7 +18,7 @@ from graphtap.graph.infer import Oracle, infer
 from graphtap.graph.loops import scans_to_loops
 from graphtap.graph.patch import UNPATCHED, apply_patches
 from graphtap.graph.prune import prune
-from graphtap.graph.reduce import REDUCE_OPSET, Reducer
+from graphtap.graph.reduce import Reducer, reduce_opset
 from graphtap.graph.upgrade import upgrade
 from graphtap.plan import Edge, Plan
 
@@ -88,7 +88,7 @@ def rewrite(source: Source, plan: Plan, oracle: Oracle | None = None) -> Tapped:
         upgrade(tapped.model, NESTED_OPSET)
         scans_to_loops(graph)
     elif plan.reduce is not None:
-        upgrade(tapped.model, REDUCE_OPSET)
+        upgrade(tapped.model, reduce_opset(graph))
 
     tensors = topology.values_by_name(graph)
     b = Builder(graph)
@@ -108,14 +108,22 @@ def rewrite(source: Source, plan: Plan, oracle: Oracle | None = None) -> Tapped:
         def gradient(name: str, grad: ir.Value, label: str) -> tuple[ir.Value, str]:
             return reducer(grad, like=tensors[name])[0], f"{label}:{name}"
 
-        grads = {name: gradient(name, found.grads[name], "grad") for name in plan.grads}
+        grads = {
+            name: gradient(name, found.grads[name], "grad")
+            for name in plan.grads
+            if name in found.grads
+        }
         edges = {
             edge: grads[edge.tensor]
             if grad is found.grads[edge.tensor]
             else gradient(edge.tensor, grad, "partial_grad")
             for edge, grad in found.edges.items()
         }
-        weights = {name: (found.grads[name], f"grad:{name}") for name in plan.weight_grads}
+        weights = {
+            name: (found.grads[name], f"grad:{name}")
+            for name in plan.weight_grads
+            if name in found.grads
+        }
         wanted += [(tapped.grads, grads), (tapped.weight_grads, weights), (tapped.edges, edges)]
     tapped.notes += reducer.notes()
 

@@ -11,8 +11,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from graphtap.errors import ModelError, byte_size
+from graphtap.errors import ModelError, byte_size, root_cause
 from graphtap.formats.files import head
+from graphtap.formats.onnx_check import check_and_sort
 from graphtap.formats.onnx_weights import link_weights
 from graphtap.formats.source import Source
 from graphtap.graph import topology
@@ -22,7 +23,14 @@ from graphtap.graph.names import name_nodes, name_values
 from graphtap.graph.protos import FOREIGN_TYPE, is_foreign
 
 PROTOBUF_LIMIT = 2**31 - 1
-_MALFORMED = (ir.serde.SerdeError, ValueError, TypeError, LookupError, AttributeError)
+_MALFORMED = (
+    ir.serde.SerdeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+)
 _EXPORT_TORCH = "Export the model with `torch.onnx.export`."
 _EXPORT_KERAS = 'Export the model with `model.export(path, format="onnx")`.'
 
@@ -80,10 +88,7 @@ def read_proto(
     try:
         return _read(proto, name, path, oracle)
     except _MALFORMED as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise ModelError(f"{name} is malformed: {str(cause)[:300]}") from error
+        raise ModelError(f"{name} is malformed: {root_cause(error)}") from error
 
 
 def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle | None) -> Source:
@@ -99,11 +104,11 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
     defaults = frozenset(topology.name_of(v) for v in graph.inputs if v.is_initializer())
     for inner in topology.all_graphs(graph):
         inner.inputs[:] = [value for value in inner.inputs if not value.is_initializer()]
-    _sort(graph, name)
+    check_and_sort(graph)
     name_nodes(graph)
     if model.functions:
         for function in model.functions.values():
-            _sort(function.graph, name)
+            check_and_sort(function.graph)
         inline_functions(model, name)
         name_nodes(graph)
     name_values(graph)
@@ -161,26 +166,3 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     else:
         dense[tuple(indices.T)] = values
     return onnx.numpy_helper.from_array(dense, sparse.values.name)
-
-
-def _sort(graph: ir.Graph, name: str) -> None:
-    defined = set(topology.all_values(graph))
-    seen: set[ir.Node | None] = {None}
-    in_order = True
-    for node in topology.all_nodes(graph):
-        for value in topology.inputs_of(node):
-            if value not in defined:
-                raise ModelError(
-                    f"{name} is malformed: {node.op_type} node {node.name!r} reads "
-                    f"{value.name!r}, which nothing produces."
-                )
-            in_order &= value.producer() in seen
-        seen.add(node)
-    for value in graph.outputs:
-        if value not in defined:
-            raise ModelError(f"{name} is malformed: nothing produces its output {value.name!r}.")
-    if not in_order:
-        try:
-            graph.sort()
-        except ValueError as cause:
-            raise ModelError(f"{name} is malformed: its graph has a cycle.") from cause

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from graphtap.errors import ModelError, root_cause
 from graphtap.formats.files import atomic
 from graphtap.formats.onnx_weights import FileTensor, replace_tensor, tensor_holders
 from graphtap.graph import dims, topology
@@ -34,7 +35,10 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     """External weights stay where they are."""
     opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
-    proto = ir.serde.serialize_model(model)
+    try:
+        proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"the model is malformed: {root_cause(error)}") from error
     # The runtime refuses a version newer than it knows, even if nothing new is used. Before
     # version 4, every initializer had to be an input.
     proto.ir_version = max(needed, min(model.ir_version, 10), 4)

@@ -34,6 +34,9 @@ class Source:
     sizes: dict[str, int] = field(default_factory=dict)
     # What an engine of the model's own framework needs.
     native: Any = None
+    # For a format that stores no input shapes: the same model read again for a call's inputs, if
+    # they do not fit this reading of it. Inputs of one shape always get the same object.
+    refit: Callable[[Any], Source | None] = lambda inputs: None
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None
 

@@ -39,8 +39,14 @@ _CHANNELS_LAST = operators(
     "SkipSimplifiedLayerNormalization EmbedLayerNormalization"
 )
 _RECURRENT = operators("LSTM GRU RNN")
-_BATCH_NAME = re.compile(r"batch|^(n|b|bs)$", re.IGNORECASE)
+_BATCH_NAME = re.compile(r"(?i:batch)|^(N|B|bs)$")
 _MASK_NAME = re.compile(r"(^|[_:./])(attention|attn|input)_?mask(:\d+)?$|^mask$", re.IGNORECASE)
+
+
+def attention_mask(graph: ir.Graph) -> ir.Value | None:
+    """The input of samples × tokens that is 0 at padding."""
+    named = (value for value in graph.inputs if _MASK_NAME.search(topology.name_of(value)))
+    return next((value for value in named if rank_of(value) == 2), None)
 
 
 class Axes:
@@ -74,14 +80,12 @@ class Axes:
         return free[-1] if rank <= 3 else free[0]
 
     def tokens(self, value: ir.Value) -> list[int]:
-        """The axes that run along the attention mask."""
+        """The axes that run along the tokens, in a model with an attention mask."""
         return [axis for axis in self._tokens.get(value, ()) if axis != self.batch(value)]
 
     @functools.cached_property
     def mask(self) -> ir.Value | None:
-        """The input of samples × tokens that is 0 at padding."""
-        named = (v for v in self._graph.inputs if _MASK_NAME.search(topology.name_of(v)))
-        return next((value for value in named if rank_of(value) == 2), None)
+        return attention_mask(self._graph)
 
     @functools.cached_property
     def _batch(self) -> dict[ir.Value, list[int]]:
@@ -94,8 +98,8 @@ class Axes:
         ]
         seeds = list({value: (value, axis) for value, axis in reversed(named)}.values())
         recurrent = self._spread(self._recurrent_batches())
-        # The input with the most axes is the data; the others may be state or settings.
-        main = max(inputs, key=lambda item: len(item[1]), default=None)
+        # The first input with several axes is the data; the others may be state or settings.
+        main = max(inputs, key=lambda item: len(item[1]) > 1, default=None)
         first = [dim for value, axis in seeds for dim in (shape_of(value) or ())[axis : axis + 1]]
         first = first or ([main[1][recurrent.get(main[0], [0])[0]]] if main else [])
         seeded = {value for value, _ in seeds}
@@ -119,17 +123,21 @@ class Axes:
     def _tokens(self) -> dict[ir.Value, list[int]]:
         if self.mask is None:
             return {}
-        # With a fixed length, the mask may meet the tokens only in the attention scores.
-        shape = shape_of(self.mask)
-        twins = [v for v in self._graph.inputs if shape_of(v) == shape]
-        found = self._spread_with_size([(value, 1) for value in twins])
-        length = (shape or ())[1]
+        # The mask may meet the tokens only in the attention scores, so start from both.
+        shapes = {v: shape for v in self._graph.inputs if len(shape := shape_of(v) or ()) > 1}
+        length = shapes.pop(self.mask)[1]
+        twins = [value for value, shape in shapes.items() if shape[1] == length]
+        if not twins and isinstance(length, dims.Sym):
+            twins = [v for v, shape in shapes.items() if isinstance(shape[1], dims.Sym)][:1]
+        return self._spread_with_size([(value, 1) for value in (self.mask, *twins)])
 
-        def fits(dim: Dim) -> bool:
-            # A slice of the tokens, or the tokens with a prefix, cannot be weighed by the mask.
-            return dim == length or (isinstance(length, dims.Sym) and _is_length(dim, length))
-
-        return {v: [a for a in axes if fits((shape_of(v) or ())[a])] for v, axes in found.items()}
+    def is_masked(self, value: ir.Value, axis: int) -> bool:
+        """Whether a token axis still has the tokens as they came, not a part or a summary."""
+        dim = (shape_of(value) or ())[axis]
+        if isinstance(dim, int):
+            return self.mask is not None and dim == (shape_of(self.mask) or ())[1]
+        lengths = [dims.evaluate(dim, {}, n) for n in (7, 10)]
+        return dims.shown(dim) is not None and lengths == [7, 10]
 
     @functools.cached_property
     def _channel(self) -> dict[ir.Value, list[int]]:
@@ -188,18 +196,6 @@ class Axes:
             for value, axes in found.items()
             if (kept := [a for a in axes if _may_be((shape_of(value) or ())[a], sizes)])
         }
-
-
-def _is_length(dim: Dim, length: Dim) -> bool:
-    """Whether `dim` is what several inputs' lengths broadcast to, or another input's length."""
-    sizes = [dict.fromkeys(dims.symbols(dim), n) for n in (7, 10)]
-    same = [dims.evaluate(dim, size) for size in sizes] == [7, 10]
-    unnamed = all("[" in name for name in dims.symbols(dim))
-    return (
-        same
-        and dims.shown(dim) is not None
-        and (unnamed or dims.symbols(length) <= dims.symbols(dim))
-    )
 
 
 def _may_be(dim: Dim, sizes: set[Dim]) -> bool:

@@ -24,6 +24,8 @@ Ints: TypeAlias = "int | Tensor | Sequence[int | Tensor]"
 END = 2**63 - 1
 # The node of the author's graph that a made node stands for, as a key of `Node.meta`.
 ORIGIN = "origin"
+# Set in `Node.meta` on a node that sends no gradient back, whatever its operator.
+STOPS_GRADIENT = "stops_gradient"
 
 
 def origin_of(node: ir.Node) -> str:

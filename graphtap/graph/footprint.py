@@ -43,14 +43,14 @@ class Footprint:
             if (
                 owner.op_type == "Loop"
                 and (limit := owner.inputs[0]) is not None
-                and _runs_out(owner)
+                and runs_out(owner)
             ):
                 count = inputs.get(topology.name_of(limit), facts.constant_of(limit))
                 trips *= 1 if count is None else max(int(np.max(count)), 0)
         return trips
 
 
-def _runs_out(loop: ir.Node) -> bool:
+def runs_out(loop: ir.Node) -> bool:
     """Whether a loop's condition never ends it early."""
     body = facts.attribute(loop, "body")
     go = body.outputs[0]

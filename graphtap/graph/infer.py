@@ -52,6 +52,10 @@ def _declared(value: ir.Value) -> Shape | None:
         if isinstance(dim, int) and dim >= 0:
             shape.append(dim)
             continue
+        if not is_tensor(value):
+            # Each element of a sequence may have a size of its own.
+            shape.append(dims.unknown())
+            continue
         name = dim.value if isinstance(dim, ir.SymbolicDim) else None
         named = name and name not in ("-1", "None") and not name.startswith("?")
         shape.append(dims.symbol(name if named and name else f"{value.name}[{axis}]"))
@@ -148,6 +152,11 @@ class Inference:
         for value in node.outputs:
             if value.name in found:
                 read_type(found[name_of(value)], value, sizes)
+        exact = not sizes and all(shape_of(value) is not None for value in inputs_of(node))
+        if not exact and node.op_type.endswith(("Attention", "WithState")):
+            # Their rules add the length of a cache as 0 where it is not a number.
+            for value in node.outputs[1:]:
+                set_facts(value, tuple(dims.unknown() for _ in shape_of(value) or ()) or None)
 
     def _control_flow(self, node: ir.Node) -> None:
         match node.domain, node.op_type:
@@ -162,11 +171,16 @@ class Inference:
                 self._iterate(node, node.inputs[2:], body.inputs[2:], body.outputs[1:])
             case "", "Scan" if self.opsets[""] > 8:
                 self._scan(node)
+            case "", "Scan":
+                self.graph(body := attribute(node, "body"))
+                for made, value in zip(body.outputs, node.outputs, strict=False):
+                    value.type = made.type
             case "", "SequenceMap":
                 body = attribute(node, "body")
                 for given, value in zip(inputs_of(node), body.inputs, strict=False):
                     value.type = None if given.dtype is None else ir.TensorType(given.dtype)
-                    set_facts(value, shape_of(given))
+                    shape = shape_of(given)
+                    set_facts(value, shape and shape_rules.one_element(shape))
                 self.graph(body)
                 for made, value in zip(body.outputs, node.outputs, strict=False):
                     value.type = None if made.type is None else ir.SequenceType(made.type)
@@ -267,7 +281,7 @@ def _plain_type(node: ir.Node) -> ir.TypeProtocol | None:
         return ir.TensorType(DataType.INT64)
     if op in shape_rules.COMPARISONS:
         return ir.TensorType(DataType.BOOL)
-    if op == "ConstantOfShape" or (op == "MaxPool" and len(node.outputs) > 1):
+    if op in ("ConstantOfShape", "SequenceAt") or (op == "MaxPool" and len(node.outputs) > 1):
         return None
     source = input_at(node, 1 if op == "Where" else 0)
     return None if source is None else source.type

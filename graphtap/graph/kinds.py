@@ -40,4 +40,5 @@ def kinds(graph: ir.Graph) -> dict[ir.Value, Kind]:
 
 def _is_table(value: ir.Value) -> bool:
     size = dims.product(shape_of(value) or ())
-    return is_float(value) and isinstance(size, int) and size > 8
+    quantised = value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+    return (is_float(value) or quantised) and isinstance(size, int) and size > 8

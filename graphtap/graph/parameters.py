@@ -16,6 +16,8 @@ from graphtap.graph.quantised import is_quantised_op
 from graphtap.graph.scopes import Scope
 from graphtap.graph.shape_rules import operators
 
+# A format that knows a weight's dotted path puts it under this key of `Value.meta`.
+PATH = "path"
 # Names that exporters make up.
 _GENERATED = re.compile(
     r"onnx::|^/|^_v_|^\d+$|^(val|const|constant|_?tensor_constant|convert_element_type|scalar_tensor"
@@ -26,6 +28,7 @@ _GENERATED = re.compile(
 _TAKE_SETTINGS = operators(
     "Resize Upsample Clip Pad Dropout Range NonMaxSuppression OneHot STFT Reshape Slice Expand Tile"
 )
+_ABOUT_QUANTISING = re.compile("scale|zero_?point|_zp")
 _ROLES = {
     **dict.fromkeys(
         ["Conv", "ConvTranspose", "Gemm", "FusedConv", "PRelu"], ("", "weight", "bias")
@@ -75,7 +78,13 @@ def parameters(
         layer = scopes[node][-1].path if scopes[node] else ""
         readers = tuple(dict.fromkeys(topology.name_of(reader) for reader, _ in uses))
         found.append(
-            Parameter(unique(_path(name, layer, node, index)), name, layer, readers, tensor)
+            Parameter(
+                unique(value.meta.get(PATH) or _path(name, layer, node, index)),
+                name,
+                layer,
+                readers,
+                tensor,
+            )
         )
     return found
 
@@ -96,22 +105,26 @@ def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.
     pending, seen = [value], {value}
     while pending:
         for node, index in pending.pop().uses():
-            if _is_setting(node, index):
+            if _is_setting(node, index) or node.op_type in ("Shape", "Size"):
                 continue
             if any(kinds[output] is Kind.DATA for output in node.outputs):
                 yield node, index
-            fresh = [v for v in node.outputs if kinds[v] is Kind.CONSTANT and v not in seen]
+            fresh = [v for v in node.outputs if kinds[v] is not Kind.DATA and v not in seen]
             seen.update(fresh)
             pending += fresh
 
 
 def _is_setting(node: ir.Node, index: int) -> bool:
-    if is_quantised_op(node.op_type):
-        value = node.inputs[index]
-        # Scales and zero points describe a weight, and are none.
-        about = value is not None and re.search("scale|zero_?point|_zp", topology.name_of(value))
-        return index > 0 and (bool(about) or node.op_type.endswith("uantizeLinear"))
-    return index > 0 and (node.op_type in _TAKE_SETTINGS or node.op_type == "Pow")
+    op, value = node.op_type, node.inputs[index]
+    # Scales and zero points describe a weight, and are none.
+    if op.endswith("uantizeLinear") or op in _TAKE_SETTINGS or op == "Pow":
+        return index > 0
+    named = value is not None and _ABOUT_QUANTISING.search(topology.name_of(value)) is not None
+    peers = [other.producer() for other in topology.inputs_of(node)]
+    scales = op == "Mul" and any(
+        p is not None and p.op_type == "DynamicQuantizeLinear" for p in peers
+    )
+    return scales or (named and is_quantised_op(op))
 
 
 def _path(name: str, layer: str, node: ir.Node, index: int) -> str:
@@ -119,7 +132,9 @@ def _path(name: str, layer: str, node: ir.Node, index: int) -> str:
         roles = _ROLES.get(node.op_type, ())
         last = roles[index] if index < len(roles) and roles[index] else "weight"
         return f"{layer}.{last}" if layer else last
-    dotted = name.replace("/", ".").removesuffix(":0")
+    dotted = re.sub(r"/+", ".", name).removesuffix(":0")
+    # Folding a batch normalisation into a convolution gives it a bias that is named so.
+    dotted = re.sub(r"\.weight_bias$", ".bias", dotted)
     if re.search(r"\.[A-Za-z]", dotted) or not layer:
         return dotted
     # MXNet calls the weight of `conv1` `conv1_weight`.

@@ -55,9 +55,11 @@ def read_type(proto: onnx.TypeProto, value: ir.Value, sizes: Mapping[str, Dim]) 
         return
     value.type = ir.serde.deserialize_type_proto_for_type(proto)
     if tensor.HasField("shape"):
+        # Some of ONNX's rules read a symbolic size as 0, and multiply on.
+        smallest = 1 if sizes else 0
         shape = [
             dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
+            if dim.HasField("dim_value") and dim.dim_value >= smallest
             else sizes.get(dim.dim_param) or dims.unknown()
             for dim in tensor.shape.dim
         ]

@@ -9,13 +9,16 @@ import onnx_ir as ir
 
 from graphtap.errors import InputError, listing
 from graphtap.graph import facts, topology
-from graphtap.graph.axes import Axes
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.axes import Axes, attention_mask
+from graphtap.graph.builder import END, Builder, Tensor
 from graphtap.graph.facts import DataType
 
-# Where, IsNaN and Compress came with this opset.
-REDUCE_OPSET = 9
 _MOST_AXES = 12
+
+
+def reduce_opset(graph: ir.Graph) -> int:
+    """Reductions need Where, IsNaN and Compress. Masks need Range and Slice's inputs too."""
+    return 9 if attention_mask(graph) is None else 11
 
 
 class Reducer:
@@ -24,17 +27,24 @@ class Reducer:
     def __init__(self, builder: Builder, how: str | None, channel_axis: int | None) -> None:
         self.b, self.how, self.channel_axis = builder, how, channel_axis
         self._guessed: dict[str, None] = {}
+        self._unmasked: dict[str, None] = {}
         if how is not None:
             self._axes = Axes(builder.root)
 
     def notes(self) -> list[str]:
-        if not self._guessed:
-            return []
-        return [
-            f"The number of axes of {listing(self._guessed, 3)} is known only at run time, so they "
-            "are reduced as N×T×D if they have three and as N×C×… otherwise. `channel_axis` "
-            "overrides that."
-        ]
+        notes = []
+        if self._guessed:
+            notes.append(
+                f"The number of axes of {listing(self._guessed, 3)} is known only at run time, so "
+                "they are reduced as N×T×D if they have three and as N×C×… otherwise. "
+                "`channel_axis` overrides that."
+            )
+        if self._unmasked:
+            notes.append(
+                f"The attention mask does not fit {listing(self._unmasked, 3)}, so any padding "
+                "there is reduced too."
+            )
+        return notes
 
     def __call__(
         self, value: ir.Value, like: ir.Value | None = None
@@ -77,12 +87,22 @@ class Reducer:
                 f"{rank} axes."
             )
         tokens = [axis for axis in self._axes.tokens(like) if axis != channel]
+        # The mask cannot be laid over samples that are merged with heads.
+        masked = [
+            a for a in tokens if batch not in (None, channel) and self._axes.is_masked(like, a)
+        ]
+        missed = [a for a in tokens if a not in masked and (facts.shape_of(like) or ())[a] != 1]
+        if missed and (facts.shape_of(like) or ())[0] != 1:
+            self._unmasked[topology.name_of(like)] = None
         if batch is None or batch == channel:
-            # The mask cannot be laid over samples that are merged with heads.
-            tokens, batch = (tokens if batch is not None else []), int(channel == 0)
+            batch = int(channel == 0)
         pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
         x = self._widen(x)
-        weights = [self._mask(x.dtype, rank, batch, axis) for axis in tokens if axis in pooled]
+        if self.how == "first":
+            for axis in masked:
+                x = self._first_token(x, rank, batch, axis)
+            masked = []
+        weights = [self._mask(x, rank, batch, axis).cast(x.dtype) for axis in masked]
         if (
             self.how == "mean"
             and not weights
@@ -98,13 +118,21 @@ class Reducer:
             return result
         return result.transpose([1, 0, 2] if self.how == "stats" else [1, 0])
 
-    def _mask(self, dtype: DataType, rank: int, batch: int, token: int) -> Tensor:
-        """1 at real tokens and 0 at padding, shaped to broadcast."""
+    def _mask(self, x: Tensor, rank: int, batch: int, token: int) -> Tensor:
+        """1 at real tokens and 0 at padding, shaped to broadcast against `x`."""
         assert self._axes.mask is not None
         mask = self.b[self._axes.mask].cast(DataType.BOOL).cast(DataType.FLOAT)
+        if x.dims is None or mask.dims is None or x.dims[token] != mask.dims[1]:
+            # A decoder's mask starts with the tokens of its cache.
+            mask = mask.slice([-x.size(token)], END, 1)
         mask = mask.transpose([0, 1] if batch < token else [1, 0])
-        mask = mask.unsqueeze([axis for axis in range(rank) if axis not in (batch, token)])
-        return mask.cast(dtype) if self.how != "first" else mask
+        return mask.unsqueeze([axis for axis in range(rank) if axis not in (batch, token)])
+
+    def _first_token(self, x: Tensor, rank: int, batch: int, token: int) -> Tensor:
+        """`x` with only the first real token of each sample, which may follow padding."""
+        first = self._mask(x, rank, batch, token).op("ArgMax", axis=token)
+        shape = [1 if axis == token else x.size(axis) for axis in range(rank)]
+        return x.op("GatherElements", first.expand(shape), axis=token)
 
     def _any_rank(self, x: Tensor, like: ir.Value) -> Tensor:
         """View the tensor as samples × before × channels × after, from its run-time shape."""

@@ -32,6 +32,8 @@ Scope: TypeAlias = tuple[Frame, ...]
 
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _TENSORFLOW_WRAPPER = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
+# Tools that merge traced models put a prefix before the leading slash.
+_TRACED = re.compile(r"/|[^/]+//")
 _REPEAT = re.compile(r"(.+)_\d+")
 
 
@@ -41,7 +43,7 @@ def scopes(graph: ir.Graph, kinds: Mapping[ir.Value, Kind]) -> dict[ir.Node, Sco
     found = {node: scope for node in nodes if (scope := _declared(node)) is not None}
     if any(found.values()):
         return _fill_gaps(nodes, found)
-    found = {node: _traced(node) for node in nodes if name_of(node).startswith("/")}
+    found = {node: _traced(node) for node in nodes if _TRACED.match(name_of(node))}
     if any(found.values()):
         found = {node: scope for node, scope in found.items() if not _is_inserted(node)}
         found = _merge_repeated_calls(found, kinds)
@@ -77,7 +79,7 @@ def _traced(node: ir.Node) -> Scope:
     """`/layer1/layer1.0/conv1/Conv`: a member of a list repeats the name of the list."""
     frames: list[Frame] = []
     previous = ""
-    for part in name_of(node).split("/")[1:-1][:DEEPEST]:
+    for part in name_of(node).split("/")[:-1][:DEEPEST]:
         if not part:
             continue
         parent = frames[-1].path if frames else ""

@@ -86,6 +86,16 @@ def _broadcast(node: ir.Node) -> Shape:
     return dims.broadcast_shapes(*(_shape(node, i) for i in range(len(node.inputs))))
 
 
+def one_element(shape: Shape) -> Shape:
+    """The shape of one element of a sequence, whose unknown sizes may differ from another's."""
+    return _sizes(None if dims.shown(dim) is None else dim for dim in shape)
+
+
+@_rule("SequenceAt")
+def _sequence_at(node: ir.Node) -> Shape:
+    return one_element(_shape(node))
+
+
 @_rule("Shape")
 def _shape_of_shape(node: ir.Node) -> Shape:
     return (len(_shape(node)[attribute(node, "start", 0) : attribute(node, "end")]),)
@@ -256,6 +266,23 @@ def _pad(node: ir.Node) -> Shape:
 def _matmul(node: ir.Node) -> Shape:
     a, b = _shape(node), _shape(node, 1)
     return dims.broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+@_rule("Einsum")
+def _einsum(node: ir.Node) -> Shape:
+    """ONNX takes each size from the first operand that has it, even where that one is 1."""
+    equation = "".join(attribute(node, "equation").split()).replace("...", ".")
+    left, arrow, result = equation.partition("->")
+    if not arrow:
+        result = "." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    sizes: dict[str, Shape] = {".": ()}
+    for index, term in enumerate(left.split(",")):
+        shape, at = _shape(node, index), 0
+        for letter in term:
+            count = len(shape) - len(term) + 1 if letter == "." else 1
+            sizes[letter] = dims.broadcast_shapes(sizes.get(letter, ()), shape[at : at + count])
+            at += count
+    return tuple(size for letter in result for size in sizes[letter])
 
 
 def _windows(node: ir.Node, kernel: Shape) -> tuple[Shape, list[tuple[Any, ...]]]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The branches or body of a node."""
-    return [attr.value for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+    return [attr.value for attr in node.attributes.values() if type(attr.value) is ir.Graph]
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

@@ -1,0 +1,72 @@
+"""Checks that a graph is wired soundly, and sorts it. The runtime checks the operators."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphtap.graph import topology
+from graphtap.graph.facts import attribute
+
+
+def check_and_sort(graph: ir.Graph) -> None:
+    """In place. Faults are ValueErrors. `onnx.checker` would refuse models that run."""
+    if not all(isinstance(domain, str) for domain in graph.opset_imports):
+        raise ValueError("the name of an opset is not text.")
+    for inner in topology.all_graphs(graph):
+        _decode_names(inner)
+    defined = set(topology.all_values(graph))
+    seen: set[ir.Node | None] = {None}
+    in_order = True
+    for node in topology.all_nodes(graph):
+        what = f"{node.op_type} node {node.name!r}"
+        for value in topology.inputs_of(node):
+            if value not in defined:
+                raise ValueError(f"{what} reads {value.name!r}, which nothing produces.")
+            in_order &= value.producer() in seen
+        if not _bodies_fit(node):
+            raise ValueError(f"the inputs, outputs and nested graphs of {what} do not fit.")
+        seen.add(node)
+    for inner in topology.all_graphs(graph):
+        for value in inner.outputs:
+            if value not in defined:
+                raise ValueError(f"nothing produces its output {value.name!r}.")
+    if not in_order:
+        try:
+            graph.sort()
+        except ValueError:
+            raise ValueError("its graph has a cycle.") from None
+
+
+def _decode_names(graph: ir.Graph) -> None:
+    """Protobuf hands over text that is not UTF-8 as bytes."""
+    values = [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
+    items: list[ir.Graph | ir.Node | ir.Value] = [graph, *graph, *values]
+    for item in items:
+        name: object = item.name
+        if isinstance(name, bytes):
+            item.name = name.decode(errors="backslashreplace")
+        item.doc_string = None
+    if not all(
+        isinstance(text, str) for n in graph for text in (n.op_type, n.domain, *n.attributes)
+    ):
+        raise ValueError("the name of an operator or an attribute is not text.")
+
+
+def _bodies_fit(node: ir.Node) -> bool:
+    inputs, outputs = len(node.inputs), len(node.outputs)
+    if node.domain != "" or node.op_type not in ("If", "Loop", "Scan", "SequenceMap"):
+        return node.domain != "" or not topology.subgraphs(node)
+    keys = ("then_branch", "else_branch") if node.op_type == "If" else ("body",)
+    if any(key in node.attributes and node.attributes[key].is_ref() for key in keys):
+        return True
+    bodies = [attribute(node, key) for key in keys]
+    if not all(isinstance(body, ir.Graph) for body in bodies):
+        return False
+    sizes = {(len(body.inputs), len(body.outputs)) for body in bodies}
+    if node.op_type == "If":
+        return len(topology.inputs_of(node)) == 1 and sizes == {(0, outputs)}
+    if node.op_type == "Loop":
+        carried = node.inputs[2:]
+        return None not in carried and sizes == {(len(carried) + 2, outputs + 1)}
+    # At opset 8, Scan has one more input than its body.
+    return sizes <= {(inputs, outputs), (inputs - 1, outputs)}
