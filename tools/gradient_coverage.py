@@ -14,8 +14,12 @@ import onnxruntime
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+import graphtap as gt
 from tests.autodiff.checking import NotRunnable, check_model, is_float
 
+COLUMNS = ["Right", "Needs ranks", "Left", "Not runnable"]
+# What the model declares of its inputs' shapes, and whether those without a gradient are constants.
+VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
 # Float inputs that are settings or indices, by position. The standard gives them no gradient.
 SETTINGS = {
     "Dropout": {1},
@@ -72,35 +76,48 @@ def _array(x):
     return np.asarray(x) if isinstance(x, np.generic) else x
 
 
-def check(case, variants=None):
+def check(case, variants=VARIANTS):
     """Check a case in its own type. Returns the name of the evaluator that it was checked by."""
     dtype = case.feeds[case.wrt[0]].dtype.type
-    variants = variants or [("static", True), ("dynamic", False), ("unknown", False)]
     return check_model(case.model, case.feeds, case.wrt, [(dtype, *v) for v in variants])
 
 
+def verdict(case):
+    """The case's column in the table, and its evaluator or else its error."""
+    try:
+        return "Right", check(case)
+    except NotRunnable:
+        return "Not runnable", ""
+    except gt.GraphtapError as error:
+        reason = str(error)
+    except AssertionError as error:
+        return "Left", f"a wrong number: {error}"
+    try:
+        check(case, VARIANTS[:-1])
+    except (gt.GraphtapError, AssertionError) as error:
+        return "Left", str(error)
+    return "Needs ranks", reason
+
+
 def main(operators):
-    counts, evaluators, left = defaultdict(Counter), Counter(), []
+    counts, evaluators, remarks = defaultdict(Counter), Counter(), []
     for case in cases():
         if operators and case.operator not in operators:
             continue
-        try:
-            evaluators[check(case)] += 1
-            counts[case.operator]["right"] += 1
-        except NotRunnable:
-            counts[case.operator]["not runnable"] += 1
-        except Exception as error:
-            counts[case.operator]["left"] += 1
-            left.append(f"- `{case.name}`: {' '.join(repr(error).split())[:300]}")
+        column, detail = verdict(case)
+        counts[case.operator][column] += 1
+        if column == "Right":
+            evaluators[detail] += 1
+        elif detail:
+            remarks.append(f"- {column}, `{case.name}`: {' '.join(detail.split())[:240]}")
     total = sum(counts.values(), Counter())
-    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}: ", end="")
-    print(f"{total['right']} of {total['right'] + total['left']} runnable cases are right.")
-    print("By evaluator:", "; ".join(f"{name}: {n}" for name, n in evaluators.most_common()))
-    print("\n| Operator | Right | Left | Not runnable |\n| --- | ---: | ---: | ---: |")
+    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}.", end=" ")
+    print("Evaluators:", "; ".join(f"{name}: {n}" for name, n in evaluators.most_common()))
+    print(f"\n| Operator | {' | '.join(COLUMNS)} |\n| --- |{' ---: |' * len(COLUMNS)}")
     for name, row in [*sorted(counts.items()), ("**All**", total)]:
-        print(f"| {name} | {row['right']} | {row['left']} | {row['not runnable']} |")
-    print("", *left, sep="\n")
-    return bool(left)
+        print(f"| {name} | {' | '.join(str(row[column] or '') for column in COLUMNS)} |")
+    print("", *remarks, sep="\n")
+    return bool(total["Left"])
 
 
 if __name__ == "__main__":

@@ -17,28 +17,10 @@ def floats(*items):
     return np.array(items, np.float32)
 
 
+ANYWHERE = """Neg Exp Abs Erf Sin Cos Sinh Cosh Tanh Atan Asinh Relu Sigmoid HardSwish Softplus
+Softsign Mish Gelu Selu Elu"""
 UNARY = [
-    *[
-        (op, X, {})
-        for op in [
-            "Neg",
-            "Exp",
-            "Abs",
-            "Erf",
-            "Sin",
-            "Cos",
-            "Sinh",
-            "Cosh",
-            "Tanh",
-            "Atan",
-            "Asinh",
-            "Relu",
-        ]
-    ],
-    *[
-        (op, X, {})
-        for op in ["Sigmoid", "HardSwish", "Softplus", "Softsign", "Mish", "Gelu", "Selu", "Elu"]
-    ],
+    *[(op, X, {}) for op in ANYWHERE.split()],
     *[(op, INSIDE, {}) for op in ("Asin", "Acos", "Atanh", "Tan")],
     *[(op, ABOVE_ONE, {}) for op in ("Sqrt", "Log", "Reciprocal", "Acosh")],
     *[(op, X, {"alpha": 0.7}) for op in ("LeakyRelu", "ThresholdedRelu", "Elu", "Celu")],
@@ -138,6 +120,20 @@ def test_a_flat_side_stops_an_infinite_gradient(first):
     model = parse(f"g (float[2] x) => (y) {{ r = {first}(x) \n y = Sqrt(r) }}")
     grads = gt.extract(model, {"x": floats(0, 4)}, grad="y").grads
     np.testing.assert_array_equal(grads["x"], [0, 0.25])
+
+
+def test_a_flat_side_stops_an_infinite_gradient_from_further_on():
+    model = parse("g (float[2] x) => (y) { r = Relu(x) \n s = ReduceSum(r) \n y = Log(s) }")
+    np.testing.assert_array_equal(gt.extract(model, {"x": floats(0, -1)}, grad="y").grads["x"], 0)
+
+
+def test_swiglu():
+    # The runtime has no kernel for it, but the gradient does not need the output.
+    model, feeds = one_node("SwiGLU", X, X[::-1].copy(), alpha=0.5, opset=28)
+    grads = gt.extract(model, feeds, select=["x0", "x1"], grad="y0", outputs=False).grads
+    gate = 1 / (1 + np.exp(-X / 2))
+    np.testing.assert_allclose(grads["x0"], X[::-1] * gate * (1 + X / 2 * (1 - gate)), atol=1e-5)
+    np.testing.assert_allclose(grads["x1"], X * gate, atol=1e-5)
 
 
 def test_a_wholly_masked_row_of_a_softmax_gets_zeros():

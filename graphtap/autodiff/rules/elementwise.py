@@ -9,7 +9,7 @@ import numpy as np
 
 from graphtap.autodiff.broadcasting import unbroadcast
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import divided, guarded, masked, never_zero, wide
+from graphtap.autodiff.rules.numerics import divided, gated, guarded, masked, never_zero, wide
 from graphtap.graph.builder import Tensor
 
 
@@ -118,7 +118,7 @@ def log(op: Op, grad: Tensor) -> Tensor:
 
 @rule("Abs")
 def absolute(op: Op, grad: Tensor) -> Tensor:
-    return masked(grad * op.input.op("Sign"), ~op.input.equal(0))
+    return gated(grad, ~op.input.equal(0)) * op.input.op("Sign")
 
 
 @rule("Erf")
@@ -201,7 +201,7 @@ def extreme(op: Op, grad: Tensor) -> list[Tensor]:
     best = op.output if op.output.dtype == grad.dtype else op.b.op(op.node.op_type, *inputs)
     wins = [x.equal(best) | x.op("IsNaN") for x in inputs]
     share = grad / functools.reduce(Tensor.__add__, (won.cast(grad.dtype) for won in wins))
-    return [masked(share, won) for won in wins]
+    return [gated(share, won) for won in wins]
 
 
 @rule("Clip", broadcasts=True)
@@ -210,11 +210,11 @@ def clip(op: Op, grad: Tensor) -> list[Tensor | None]:
     x, low, high = op.input, op.optional(1), op.optional(2)
     to_low = to_high = None
     if high is not None:
-        above = (x if low is None else x.op("Max", low)) > high
-        grad, to_high = op.b.where(above, 0, grad), masked(grad, above)
+        above = x > high if low is None else (x > high) | (low > high)
+        grad, to_high = gated(grad, ~above), gated(grad, above)
     if low is not None:
         below = x < low
-        grad, to_low = op.b.where(below, 0, grad), masked(grad, below)
+        grad, to_low = gated(grad, ~below), gated(grad, below)
     return [grad, to_low, to_high]
 
 
@@ -231,4 +231,4 @@ def dropout(op: Op, grad: Tensor, *_: Tensor | None) -> Tensor:
         fresh = op.b.value(f"{op.node.name}/mask", training.value.type, op.input.dims).value
         mask.name, mask.type = fresh.name, fresh.type
     kept = 1 - (grad.like(0.5) if ratio is None else ratio.cast(grad.dtype))
-    return masked(grad, op.b[mask]) / op.b.where(training, kept, 1).reshape([])
+    return gated(grad, op.b[mask]) / op.b.where(training, kept, 1).reshape([])

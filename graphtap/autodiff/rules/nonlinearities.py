@@ -7,56 +7,61 @@ import math
 import onnx_ir as ir
 
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import masked, wide
+from graphtap.autodiff.rules.numerics import gated, wide
 from graphtap.graph.builder import Tensor
 
 
 @rule("Relu")
 def relu(op: Op, grad: Tensor) -> Tensor:
     # Reading the input would stop the runtime from fusing the Relu into the node before it.
-    return masked(grad, op.output > 0)
+    return gated(grad, op.output > 0)
+
+
+def _slope(x: Tensor, left: Tensor | float) -> Tensor:
+    """1 where `x` is positive, else `left`, which must be finite. A Where would be slower."""
+    right = (x > 0).cast(x.dtype)
+    return right + (1 - right) * left
+
+
+def _left_exp(x: Tensor, scale: float = 1.0) -> Tensor:
+    return (x.op("Min", 0.0) / scale).op("Exp")
 
 
 @rule("LeakyRelu")
 def leaky_relu(op: Op, grad: Tensor) -> Tensor:
-    return op.b.where(op.input > 0, grad, grad * op.attr("alpha", 0.01))
+    return grad * _slope(op.input, op.attr("alpha", 0.01))
 
 
 @rule("PRelu", broadcasts=True)
 def prelu(op: Op, grad: Tensor) -> list[Tensor]:
-    x, slope = op[0], op[1]
-    positive = x > 0
-    return [op.b.where(positive, grad, grad * slope), op.b.where(positive, 0, grad * x)]
+    return [grad * _slope(op[0], op[1]), grad * op[0].op("Min", 0.0)]
 
 
 @rule("ThresholdedRelu")
 def thresholded_relu(op: Op, grad: Tensor) -> Tensor:
-    return masked(grad, op.input > op.attr("alpha", 1.0))
+    return gated(grad, op.input > op.attr("alpha", 1.0))
 
 
 @rule("Shrink")
 def shrink(op: Op, grad: Tensor) -> Tensor:
     x, limit = op.input, op.attr("lambd", 0.5)
-    return masked(grad, (x < -limit) | (x > limit))
+    return gated(grad, (x < -limit) | (x > limit))
 
 
 @rule("Elu")
 def elu(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    return grad * op.b.where(x > 0, 1, x.op("Exp") * op.attr("alpha", 1.0))
+    return grad * _slope(op.input, _left_exp(op.input) * op.attr("alpha", 1.0))
 
 
 @rule("Selu")
 def selu(op: Op, grad: Tensor) -> Tensor:
-    x, alpha = op.input, op.attr("alpha", 1.67326319217681884765625)
-    gamma = op.attr("gamma", 1.05070102214813232421875)
-    return grad * op.b.where(x > 0, gamma, x.op("Exp") * (alpha * gamma))
+    slope = _slope(op.input, _left_exp(op.input) * op.attr("alpha", 1.67326319217681884765625))
+    return grad * slope * op.attr("gamma", 1.05070102214813232421875)
 
 
 @rule("Celu")
 def celu(op: Op, grad: Tensor) -> Tensor:
-    x = op.input
-    return grad * op.b.where(x > 0, 1, (x / op.attr("alpha", 1.0)).op("Exp"))
+    return grad * _left_exp(op.input, op.attr("alpha", 1.0))
 
 
 @rule("Sigmoid")
@@ -67,13 +72,13 @@ def sigmoid(op: Op, grad: Tensor) -> Tensor:
 @rule("HardSigmoid")
 def hard_sigmoid(op: Op, grad: Tensor) -> Tensor:
     y = op.output
-    return masked(grad * op.attr("alpha", 0.2), (y > 0) & (y < 1))
+    return gated(grad * op.attr("alpha", 0.2), (y > 0) & (y < 1))
 
 
 @rule("HardSwish")
 def hard_swish(op: Op, grad: Tensor) -> Tensor:
     x = op.input
-    return masked(grad * op.b.where(x < 3, x / 3 + 0.5, 1), x > -3)
+    return gated(grad * op.b.where(x < 3, x / 3 + 0.5, 1), x > -3)
 
 
 @rule("Softplus")

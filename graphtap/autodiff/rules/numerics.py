@@ -7,6 +7,9 @@ import numpy as np
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
+# Whether a slope that may be infinite went into a value, as a key of `Value.meta`.
+_SINGULAR = "singular"
+
 
 def wide(x: Tensor) -> Tensor:
     """`x` in at least 32 bits. Counts and squares overflow in 16, and some kernels are missing."""
@@ -18,9 +21,35 @@ def masked(grad: Tensor, keep: Tensor) -> Tensor:
     return grad.b.where(keep, grad, 0)
 
 
+def gated(grad: Tensor, keep: Tensor) -> Tensor:
+    """Like `masked`, for the irregular masks of activations, on which Where is 7 times slower."""
+    return masked(grad, keep) if _may_be_singular(grad) else grad * keep.cast(grad.dtype)
+
+
 def guarded(grad: Tensor, result: Tensor) -> Tensor:
     """`result`, which is `grad` times a slope, with zero where `grad` is, whatever the slope."""
-    return grad.b.where(grad.equal(0), 0, result)
+    result = grad.b.where(grad.equal(0), 0, result)
+    result.value.meta[_SINGULAR] = True
+    return result
+
+
+def _may_be_singular(grad: Tensor) -> bool:
+    """Whether a gradient is made from a guarded one, or in a nested graph, which may hide one."""
+    seen, pending = {grad.value}, [grad.value]
+    while pending:
+        value = pending.pop()
+        known, node = value.meta.get(_SINGULAR), value.producer()
+        hidden = node.op_type in ("If", "Loop") if node else value.graph is not grad.b.root
+        if known or hidden:
+            grad.value.meta[_SINGULAR] = True
+            return True
+        if known is None and node is not None:
+            fresh = set(filter(None, node.inputs)) - seen
+            seen |= fresh
+            pending += fresh
+    for value in seen:
+        value.meta[_SINGULAR] = False
+    return False
 
 
 def divided(grad: Tensor, by: Tensor) -> Tensor:
@@ -58,7 +87,7 @@ def _is_positive(x: Tensor, strictly: bool, depth: int) -> bool:
             return holds(0)
         case "Add", _:
             return (holds(1) and holds(0, False)) or (strictly and holds(0) and holds(1, False))
-        case "Clip", [_, _]:
+        case "Clip", [_, _] | [_, _, None]:
             return holds(1)
         case "Mul", [Tensor() as a, Tensor() as b]:
             return not strictly and a.value is b.value
