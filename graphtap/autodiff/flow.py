@@ -11,6 +11,7 @@ import onnx_ir as ir
 from graphtap.autodiff.calls import ports
 from graphtap.autodiff.registry import RULES
 from graphtap.graph import facts, topology
+from graphtap.graph.builder import STOPS_GRADIENT
 from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.quantised import is_quantised_op
 from graphtap.graph.shape_rules import operators
@@ -97,11 +98,12 @@ def _links(node: ir.Node) -> Iterator[Link]:
     captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
     skipped = FORM_ONLY.get(node.op_type) if node.domain == "" else None
     stepwise = node.op_type in STEPWISE and (node.domain, node.op_type) not in RULES
+    stops = stepwise or node.meta.get(STOPS_GRADIENT)
     for index, x in enumerate([*inputs, *captured]):
         if x is not None and index != skipped:
             for y in outputs:
                 if y is not None:
-                    yield Link(x, y, node, not stepwise and _has_gradient(x, y, node))
+                    yield Link(x, y, node, not stops and _has_gradient(x, y, node))
 
 
 _Passed = tuple[Collection[ir.Value | None], list[tuple[ir.Value | None, ir.Value]]]

@@ -34,8 +34,8 @@ def hoist_weights(root: ir.Graph, plan: Plan) -> None:
             if tensor is None or (node and tensor.size <= facts.SMALL and name not in asked):
                 continue
             stays = name in selected or value.is_graph_output()
-            held = ir.Value(name=b.name(f"hoisted/{name}") if stays else name, shape=tensor.shape)
-            held.const_value = tensor
+            held = ir.Value(name=b.name(f"hoisted/{name}") if stays else name)
+            held.shape, held.const_value = ir.Shape(tensor.shape.numpy()), tensor
             facts.describe_constant(held, tensor)
             new = held
             if stays:

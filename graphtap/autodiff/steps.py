@@ -93,7 +93,7 @@ def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sen
 
 
 def _as_list(found: object, count: int) -> list[Tensor | None]:
-    results = list(found) if isinstance(found, list | tuple) else [found]
+    results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     for result in results:
         if result is not None and not isinstance(result, Tensor):
             raise TypeError(
@@ -138,13 +138,14 @@ def by_definition(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) 
     seeds = []
     outputs = [results] if isinstance(results, Tensor) else results or []
     for index, (y, grad) in enumerate(itertools.zip_longest(outputs, grads)):
-        if grad is not None and y is None:
+        if grad is None:
+            continue
+        if y is None:
             raise GradientError(
                 f"{title(node)} node {origin_of(node)!r} has no gradient through its output "
                 f"{index}. Add a rule with `@gt.rule`."
             )
-        if grad is not None:
-            seeds.append((y.value, conform(grad, y)))
+        seeds.append((y.value, conform(grad, y)))
     sources = [value for value in topology.inputs_of(node) if value in live]
     return list(walk.run(nodes[::-1], sources, seeds).items())
 

@@ -15,7 +15,7 @@ _RETYPING = operators("Identity Cast QuantizeLinear DequantizeLinear")
 _REARRANGING = _RETYPING | operators("Reshape Flatten Squeeze Unsqueeze Transpose")
 # These pick or average probabilities, as an ensemble does, and give probabilities.
 _MIXING = _REARRANGING | operators(
-    "AveragePool Clip Concat Gather GlobalAveragePool Mean ReduceMean Resize Slice Split Upsample"
+    "AveragePool Clip Gather GlobalAveragePool ReduceMean Resize Slice Split Upsample"
 )
 _SQUASHING = {"Softmax": "Softmax", "QLinearSoftmax": "Softmax", "LogSoftmax": "LogSoftmax"}
 
@@ -61,41 +61,50 @@ def _first_long_axis(value: ir.Value, first: int) -> int:
 
 
 def holds_probabilities(value: ir.Value) -> bool:
-    """Whether a tensor is made of softmaxes, or is written out as `x / sum(x)` or `exp(log p)`."""
+    """Whether a tensor is made of softmaxes, or of other results that sum to 1."""
     pending, seen = [value], {value}
     while pending:
         node = pending.pop().producer()
         if node is None:
             return False
-        inputs = topology.inputs_of(node)
-        if node.op_type in ("Concat", "Mean", "Add", "Sum"):
-            parts = inputs
-        elif node.op_type in _MIXING:
-            parts = inputs[:1]
-        elif node.op_type in ("Mul", "Div") and (varying := _beside_constant(inputs)):
-            parts = varying
-        elif _normalises(node):
-            parts = []
-        else:
-            return False
-        pending += [part for part in parts if part not in seen]
-        seen.update(parts)
+        if not _normalises(node):
+            parts = _mixed(node)
+            if not parts:
+                return False
+            pending += [part for part in parts if part not in seen]
+            seen.update(parts)
     return True
 
 
-def _beside_constant(inputs: list[ir.Value]) -> list[ir.Value]:
-    varying = [value for value in inputs if facts.constant_of(value) is None]
-    return varying if len(varying) == 1 else []
+def _mixed(node: ir.Node) -> list[ir.Value]:
+    """The tensors that `node` picks from, averages or scales, if that is all that it does."""
+    varying = [value for value in topology.inputs_of(node) if facts.constant_of(value) is None]
+    if node.op_type == "If":
+        return [value for branch in topology.subgraphs(node) for value in branch.outputs]
+    if node.op_type in ("Add", "Concat", "Mean", "Sum"):
+        return varying
+    if node.op_type == "Mul":
+        return varying if len(varying) == 1 else []
+    scaled = node.op_type == "Div" and varying == [node.inputs[0]]
+    return topology.inputs_of(node)[:1] if scaled or node.op_type in _MIXING else []
 
 
 def _normalises(node: ir.Node) -> bool:
     inputs = topology.inputs_of(node)
-    if node.op_type == "Exp":
-        last = squashing(inputs[0])
-        return last is not None and last.op == "LogSoftmax"
-    if node.op_type == "Div" and (total := inputs[1].producer()) is not None:
-        return total.op_type == "ReduceSum" and total.inputs[0] is inputs[0]
-    return _SQUASHING.get(node.op_type) == "Softmax"
+    makers = [value.producer() for value in inputs]
+    match node.op_type, makers:
+        case "Exp", _:
+            last = squashing(inputs[0])
+            return last is not None and last.op == "LogSoftmax"
+        case "Div", [_, ir.Node(op_type="ReduceSum") as total]:
+            return total.inputs[0] is inputs[0]
+        case "Concat", [ir.Node(op_type="Sub") as rest, ir.Node(op_type="Sigmoid")]:
+            # The two classes of a logistic regression.
+            return rest.inputs[1] is inputs[1]
+        case "Normalizer", _:
+            return bool(facts.attribute(node, "norm") == "L1")
+    transform = facts.attribute(node, "post_transform")
+    return _SQUASHING.get(node.op_type) == "Softmax" or transform in ("SOFTMAX", "LOGISTIC")
 
 
 def _moved(node: ir.Node, axis: int) -> int | None:

@@ -177,29 +177,30 @@ def _dropout(b: Builder, node: ir.Node) -> list[Tensor]:
 @_step(10, "Upsample")
 def _upsample(b: Builder, node: ir.Node) -> list[Tensor] | None:
     node.op_type = "Resize"
-    return _resize(b, node) if b.opset >= 11 else None
+    return [_resized(node, _input(b, node), _input(b, node, 1), "floor")] if b.opset >= 11 else None
 
 
 @_step(11, "Resize")
 def _resize(b: Builder, node: ir.Node) -> list[Tensor]:
-    x, scales = (b[value] for value in topology.inputs_of(node))
-    mode, known = attribute(node, "mode", "nearest"), scales.constant
-    roi = None if b.opset >= 13 else np.zeros(0, np.float32)
-
-    def resized(x: Tensor, scales: Tensor, rounding: str) -> Tensor:
-        how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
-        return x.op("Resize", roi, scales, mode=mode, **how)
-
-    # Before opset 11, the runtime rounds down on axes that it enlarges and up on those it shrinks.
-    if mode != "nearest" or (known is not None and known.min() >= 1):
-        return [resized(x, scales, "floor")]
+    """Before opset 11, the runtime rounds down on axes that it enlarges and up on the others."""
+    x, scales = _input(b, node), _input(b, node, 1)
+    known = scales.constant
+    if attribute(node, "mode", "nearest") != "nearest" or (known is not None and known.min() >= 1):
+        return [_resized(node, x, scales, "floor")]
     if known is not None and known.max() <= 1:
-        return [resized(x, scales, "ceil")]
-    if known is None:
-        down, up = scales.op("Min", 1.0), scales.op("Max", 1.0)
-    else:
-        down, up = scales.like(np.minimum(known, 1)), scales.like(np.maximum(known, 1))
-    return [resized(resized(x, down, "ceil"), up, "floor")]
+        return [_resized(node, x, scales, "ceil")]
+    smaller = _resized(node, x, scales.op("Min", 1.0), "ceil")
+    # A Resize that keeps the shape is a plain copy, whatever its scales. If any axis shrank, the
+    # whole was no copy, and doubling a spare axis keeps the second half from being one.
+    spare = b.where(scales.reduce("ReduceMin", keepdims=True) < 1, 2.0, 1.0)
+    larger = b.concat([spare, scales.op("Max", 1.0)], 0)
+    return [_resized(node, smaller.unsqueeze([0]), larger, "floor").op("Gather", 0)]
+
+
+def _resized(node: ir.Node, x: Tensor, scales: Tensor, rounding: str) -> Tensor:
+    roi = None if x.b.opset >= 13 else np.zeros(0, np.float32)
+    how = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+    return x.op("Resize", roi, scales, mode=attribute(node, "mode"), **how)
 
 
 @_step(13, "Resize")
