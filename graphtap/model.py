@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from graphtap.engines import Runtime
 from graphtap.engines.session import oracle, providers
-from graphtap.errors import InputError, ModelError
-from graphtap.formats import onnx_read
+from graphtap.errors import InputError, ModelError, listing
+from graphtap.formats import mxnet, onnx_read
 from graphtap.formats.source import Source
 from graphtap.graph import topology
 from graphtap.graph.network import to_networkx
@@ -115,8 +115,10 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     random_weights: bool = False,
 ) -> Model:
-    """Open a model: the path of an ONNX file, its bytes, or an `onnx.ModelProto`.
+    """Open a model: an ONNX file, its bytes or its `ModelProto`; an MXNet checkpoint or object.
 
+    `example` is inputs to take shapes from, where the model declares none. `weights`, `epoch`,
+    `shapes`, `random_weights` and `engine="mxnet"` are for MXNet models.
     `device` is `cpu`, `cuda` or `cuda:N`, and `provider` any of ONNX Runtime's. `custom_ops` are
     libraries of operators. `tf32` lets a GPU round the factors of float32 products.
     """
@@ -124,13 +126,19 @@ def load(
     runtime = Runtime(engine, device, provider, tuple(map(str, libraries)), tf32)
     if isinstance(source, Model):
         return source if runtime == Runtime() else Model(source._source, runtime)
-    if engine != "onnxruntime":
+    if engine == "onnxruntime":
+        providers(runtime)
+    options: dict[str, Any] = {"weights": weights, "epoch": epoch, "random_weights": random_weights}
+    if mxnet.recognises(source):
+        return Model(mxnet.read(source, example, shapes=shapes, engine=engine, **options), runtime)
+    options |= {"shapes": shapes or None, "engine": engine != "onnxruntime"}
+    if given := [
+        name for name, value in options.items() if value is not None and value is not False
+    ]:
         raise InputError(
-            f"there is no engine {engine!r} for this model. ONNX runs on 'onnxruntime'."
+            f"{listing(given)} cannot be given for an ONNX model, which names its own weights and "
+            "shapes, and runs on ONNX Runtime. `--dim NAME=N` sets a dynamic size."
         )
-    if weights is not None:
-        raise InputError("an ONNX model names its own weights, so `weights` does not apply.")
-    providers(runtime)
     return Model(_read_onnx(source, runtime), runtime)
 
 

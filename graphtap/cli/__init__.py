@@ -15,7 +15,7 @@ import click
 from graphtap import __version__
 from graphtap.errors import GraphtapError
 
-COMMANDS = ("extract", "summary")
+COMMANDS = ("extract", "summary", "export")
 ERROR_STATUS = 2
 
 

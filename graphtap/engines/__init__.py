@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from graphtap.errors import DeviceError
+from graphtap.errors import DeviceError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.plan import Edge, Plan
+
+ENGINES = ("onnxruntime", "mxnet")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Runtime:
     tf32: bool = False
 
     def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise InputError(f"there is no engine {self.engine!r}. There are: {listing(ENGINES)}.")
         if not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device), re.ASCII):
             raise DeviceError(f"{self.device!r} is not a device. Give cpu, cuda or cuda:N.")
 
@@ -75,6 +79,10 @@ class Program(Protocol):
 
 
 def compile_plan(source: Source, plan: Plan, runtime: Runtime) -> Program:
+    if runtime.engine == "mxnet":
+        from graphtap.engines.mxnet import MXNetProgram
+
+        return MXNetProgram(source, plan, runtime)
     from graphtap.engines.onnxruntime import OnnxProgram
 
     return OnnxProgram(source, plan, runtime)
