@@ -17,8 +17,10 @@ from graphtap.formats.source import Source
 from graphtap.graph import dims, facts, topology
 from graphtap.graph.builder import origin_of
 from graphtap.graph.facts import attribute
-from graphtap.graph.footprint import _runs_out
+from graphtap.graph.footprint import runs_out
 from graphtap.graph.kinds import Kind, kinds
+
+Sizes: TypeAlias = tuple[int | None, ...]
 
 
 class Count(NamedTuple):
@@ -38,23 +40,31 @@ def size_at(dim: dims.Dim, sizes: Mapping[str, int]) -> int | None:
     return max(dims.evaluate(dim, sizes), 0) if dims.symbols(dim) <= sizes.keys() else None
 
 
-class Compute:
-    """The multiply-accumulates of one run, with the dynamic dimensions at `sizes`.
+def shape_at(value: ir.Value, sizes: Mapping[str, int]) -> Sizes | None:
+    shape = facts.shape_of(value)
+    return None if shape is None else tuple(size_at(dim, sizes) for dim in shape)
 
-    `by_node` has them for each of the author's nodes that does any, with None where they depend on
-    the data. A node in a loop counts once for each trip.
+
+class Tally:
+    """Some measure of each node, added up over one run with the dynamic dimensions at `sizes`.
+
+    `by_node` has it for each of the author's nodes where it is not zero, with None where it depends
+    on the data. A node in a loop counts once for each trip.
     """
 
-    def __init__(self, source: Source, sizes: Mapping[str, int] | None = None) -> None:
-        self.sizes = usual_sizes(source) if sizes is None else dict(sizes)
-        graph = source.standard.graph
+    def __init__(
+        self, graph: ir.Graph, sizes: Mapping[str, int], measure: Callable[[ir.Node], dims.Dim]
+    ) -> None:
+        self.sizes = dict(sizes)
         self._owners = topology.owners(graph)
         self._parts: dict[str, dict[ir.Node, int | None]] = defaultdict(dict)
-        kind = kinds(graph)
         for node in topology.all_nodes(graph):
-            # A product of constants is computed once, when the model is loaded.
-            varies = any(kind[value] is not Kind.CONSTANT for value in node.outputs)
-            if varies and (count := self._count(node)) != 0:
+            try:
+                count = size_at(measure(node) * self._trips(topology.graph_of(node)), sizes)
+            except (LookupError, TypeError):
+                # A rank or an attribute is missing.
+                count = None
+            if count != 0:
                 self._parts[origin_of(node)][node] = count
         self.by_node: dict[str, int | None] = {
             name: total.value if (total := self.total([name])).exact else None
@@ -75,22 +85,43 @@ class Compute:
             within[topology.graph_of(owner)] += inner
         return Count(sum(within.values()), exact)
 
-    def _count(self, node: ir.Node) -> int | None:
-        rule = _RULES.get(node.op_type)
-        if rule is None:
-            return None if _is_unknown_layer(node) else 0
-        try:
-            count = rule(node) * self._trips(topology.graph_of(node))
-        except (LookupError, TypeError):
-            # A rank or an attribute is missing.
-            return None
-        return size_at(count, self.sizes)
-
     def _trips(self, graph: ir.Graph) -> dims.Dim:
         owner = self._owners.get(graph)
         if owner is None:
             return 1
         return _iterations(owner) * self._trips(topology.graph_of(owner))
+
+
+class Compute(Tally):
+    """The multiply-accumulates of one run; by default, at the `usual_sizes`."""
+
+    def __init__(self, source: Source, sizes: Mapping[str, int] | None = None) -> None:
+        self._kinds = kinds(source.standard.graph)
+        sizes = usual_sizes(source) if sizes is None else sizes
+        super().__init__(source.standard.graph, sizes, self._products)
+
+    def _products(self, node: ir.Node) -> dims.Dim:
+        # A product of constants is computed once, when the model is loaded.
+        if all(self._kinds[value] is Kind.CONSTANT for value in node.outputs):
+            return 0
+        if node.op_type in _RULES:
+            return _RULES[node.op_type](node)
+        return dims.unknown() if _is_unknown_layer(node) else 0
+
+
+def activation_memory(source: Source, sizes: Mapping[str, int]) -> Tally:
+    """The bytes of the data that each node makes, without constants and shape arithmetic."""
+
+    def made(node: ir.Node) -> dims.Dim:
+        total: dims.Dim = 0
+        for value in topology.outputs_of(node):
+            if source.outline.kinds[value] is Kind.DATA:
+                if value.dtype is None or not facts.is_tensor(value):
+                    return dims.unknown()
+                total += dims.product([value.dtype.numpy().itemsize, *_shape(value)])
+        return total
+
+    return Tally(source.model.graph, sizes, made)
 
 
 def _iterations(node: ir.Node) -> dims.Dim:
@@ -99,7 +130,7 @@ def _iterations(node: ir.Node) -> dims.Dim:
     if node.op_type == "Scan":
         first = len(node.inputs) - attribute(node, "num_scan_inputs")
         return _input(node, first)[attribute(node, "scan_input_axes", [0])[0]]
-    limit = facts.argument(node, 0) if node.op_type == "Loop" and _runs_out(node) else None
+    limit = facts.argument(node, 0) if node.op_type == "Loop" and runs_out(node) else None
     return limit[0] if limit and limit[0] is not None else dims.unknown()
 
 
