@@ -1,0 +1,40 @@
+"""`graphtap export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from graphtap.cli import options, output
+from graphtap.errors import byte_size
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@click.option(
+    "--output",
+    "-o",
+    "out",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="FILE",
+    help="The .onnx file to write.",
+)
+@options.loading
+def command(path: str, out: Path, loading: options.Loading) -> None:
+    """Write a model, such as an MXNet checkpoint, as one plain ONNX file."""
+    from graphtap.data.feeds import signature
+    from graphtap.formats import onnx_write
+    from graphtap.formats.files import check_writable
+    from graphtap.graph.prune import prune
+
+    source = loading.load(path)._source
+    check_writable(out, source.files)
+    model = source.standard.clone()
+    prune(model.graph)
+    source.verify(model.graph)
+    onnx_write.write(model, out)
+    ends = [("input", model.graph.inputs), ("output", model.graph.outputs)]
+    lines = [f"  {kind:7}{v.name} {signature(v)}" for kind, values in ends for v in values]
+    output.show_notes([f"Wrote {out} ({byte_size(out.stat().st_size)}).", *lines, *source.notes])

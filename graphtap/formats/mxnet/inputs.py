@@ -1,0 +1,207 @@
+"""Works out the shapes of a symbol's inputs, and which of their sizes may change.
+
+The symbol is lowered once with every size a symbol. That gives what it demands of them, as
+formulas, in which thousands of sizes can be tried in a moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphtap.formats.mxnet import sizes as solver
+from graphtap.formats.mxnet.attributes import Attributes, Misfit
+from graphtap.formats.mxnet.lowering import Lowering, Oracle, Variables
+from graphtap.formats.mxnet.symbol import Symbol
+from graphtap.graph import dims
+from graphtap.graph.axes import Axes
+from graphtap.graph.dims import Dim, Shape
+from graphtap.graph.facts import DataType
+from graphtap.graph.names import Namer
+
+Sizes = tuple[int, ...]
+_RANKS = {
+    **dict.fromkeys(["FullyConnected", "Flatten", "Embedding", "Reshape", "take", "dot"], 2),
+    **dict.fromkeys(["RNN", "batch_dot", "_contrib_box_nms"], 3),
+    **dict.fromkeys(["UpSampling", "LRN", "Pad", "Crop", "_contrib_BilinearResize2D"], 4),
+}
+_IMAGE_AXES = ("depth", "height", "width")
+
+
+@dataclass
+class Fit:
+    """Shapes that work, and how each input is declared so that others work too."""
+
+    shapes: dict[str, Sizes]
+    declared: dict[str, Shape] = field(default_factory=dict)
+    # The sizes that the symbols of `declared` have in `shapes`.
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Fitter:
+    """`absent` are the variables that are weights without values. They get fixed shapes."""
+
+    symbol: Symbol
+    weights: Mapping[str, ir.TensorProtocol]
+    absent: Collection[str]
+    dtypes: Mapping[str, DataType]
+    oracle: Oracle | None = None
+
+    def __post_init__(self) -> None:
+        self._readers = self.symbol.readers()
+
+    def fit(self, given: Mapping[str, Sizes]) -> Fit:
+        """Raises the `Misfit` of the likeliest shapes if there are none that fit."""
+        try:
+            return _Attempt(self, given, None, True).fit()
+        except Misfit:
+            open_inputs = [n for n in self.dtypes if n not in given and n not in self.absent]
+            for rank in (None, 2, 4, 3, 1, 5) if open_inputs else ():
+                with contextlib.suppress(Misfit):
+                    return _Attempt(self, given, rank, False).fit()
+            raise
+
+    def likely_rank(self, name: str) -> int:
+        """From the first operator after an input that tells."""
+        readers = self._readers.get(name)
+        while readers:
+            node, _ = readers[0]
+            axes = node.attrs.integers("axes") if node.op == "transpose" else []
+            if kernel := node.attrs.integers("kernel"):
+                return len(kernel) + 2
+            if node.op in _RANKS or axes:
+                return len(axes) or _RANKS[node.op]
+            readers = self._readers.get(node.outputs[0])
+        return 2
+
+
+class _Attempt:
+    """`rank` is that of each input that nothing decides. `hinted` believes `__shape__`."""
+
+    def __init__(
+        self, fitter: Fitter, given: Mapping[str, Sizes], rank: int | None, hinted: bool
+    ) -> None:
+        self.fitter, self.given, self.rank, self.hinted = fitter, given, rank, hinted
+        self.shapes: dict[str, Shape] = {}
+        self.known: dict[str, int] = {}
+        self.usual: dict[str, int] = {}
+        self.fixed = False
+
+    def _hint(self, name: str, attrs: Attributes) -> list[int]:
+        believed = self.hinted or name in self.fitter.absent
+        return attrs.integers("__shape__", least=-1) if believed else []
+
+    def _declare(self, name: str, expected: Shape | None) -> tuple[DataType, Shape]:
+        is_weight = name in self.fitter.absent
+        given, hint = self.given.get(name), self._hint(name, self.fitter.symbol.variables[name])
+        if given is not None:
+            rank = len(given)
+        else:
+            rank = len(hint or expected or ()) or self.rank or self.fitter.likely_rank(name)
+        usual = {1: [1], 2: [1, 32], 3: [1, 32, 32]}.get(rank) or [1, 3, *[224] * (rank - 2)]
+        shape: list[Dim] = []
+        for axis in range(rank):
+            label = f"{name}[{axis}]"
+            stated = hint[axis] if len(hint) == rank and hint[axis] > 0 else None
+            wanted = expected[axis] if expected and len(expected) == rank else None
+            if given is not None and self.fixed:
+                shape.append(given[axis])
+            elif is_weight and (stated or isinstance(wanted, int)):
+                shape.append(stated or wanted or 0)
+            else:
+                shape.append(dims.symbol(label))
+                self.usual[label] = given[axis] if given else (axis and stated) or usual[axis]
+                self.known |= {label: given[axis]} if given else {}
+        self.shapes[name] = tuple(shape)
+        return self.fitter.dtypes[name], self.shapes[name]
+
+    def _lower(self) -> Lowering:
+        variables = Variables(self.fitter.weights, self._declare, self.usual)
+        return Lowering(self.fitter.symbol, variables, self.fitter.oracle)
+
+    def fit(self) -> Fit:
+        lowered = self._lower()
+        demands = list(dict.fromkeys(lowered.demands))
+        axes = Axes(lowered.graph)
+        inputs = [name for name in self.shapes if name not in self.fitter.absent]
+        batch_axes = {name: axes.batch(lowered.tensors[name].value) for name in inputs}
+        batches = frozenset(f"{n}[{axis}]" for n, axis in batch_axes.items() if axis is not None)
+        self._prefer(lowered, batches)
+        sizes = solver.Search(demands, self.usual, batches).run(self.known)
+        if (failed := solver.unmet(demands, sizes)) is not None:
+            raise Misfit(failed.explain(sizes))
+        shapes = {
+            name: tuple(dims.evaluate(dim, sizes) for dim in shape)
+            for name, shape in self.shapes.items()
+        }
+        if min((size for shape in shapes.values() for size in shape), default=1) < 0:
+            raise Misfit("no size fits its inputs")
+        undecided = any(not demand.symbols <= sizes.keys() for demand in demands)
+        if undecided and self.fitter.absent and not self.fixed:
+            # The shape of a weight may hang on a size that no formula gives.
+            again = _Attempt(self.fitter, {n: shapes[n] for n in inputs}, None, False)
+            again.fixed = True
+            return again.fit()
+        found = Fit(shapes)
+        names = self._dynamic(inputs, demands, sizes, batches)
+        for name in inputs:
+            labels = [f"{name}[{axis}]" for axis in range(len(shapes[name]))]
+            pairs = list(zip(labels, shapes[name], strict=True))
+            found.declared[name] = tuple(
+                dims.symbol(names[a]) if a in names else n for a, n in pairs
+            )
+            found.sizes |= {names[label]: size for label, size in pairs if label in names}
+        return found
+
+    def _prefer(self, lowered: Lowering, batches: frozenset[str]) -> None:
+        """Try one sample first, and three channels wherever a convolution has them."""
+        self.usual |= {label: 1 for label in batches if label in self.usual}
+        for node in lowered.graph:
+            x = lowered.b[node.inputs[0]] if node.op_type == "Conv" and node.inputs[0] else None
+            if x is not None and x.dims and (label := solver.bare(x.dims[1])) in self.usual:
+                name = label.rpartition("[")[0] if label else ""
+                if label and not self._hint(name, self.fitter.symbol.variables[name]):
+                    others = {str(dim): 224 for dim in x.dims[2:] if str(dim) in self.usual}
+                    self.usual |= {label: 3} | (others if len(x.dims) > 3 else {})
+
+    def _dynamic(
+        self,
+        inputs: list[str],
+        demands: list[solver.Demand],
+        sizes: Mapping[str, int],
+        batches: frozenset[str],
+    ) -> dict[str, str]:
+        """A name for each symbol that is free to change. Those that must be equal share one."""
+        places = {
+            str(dim): (name, axis)
+            for name in inputs
+            for axis, dim in enumerate(self.shapes[name])
+            if isinstance(dim, dims.Sym)
+        }
+        groups = defaultdict(list)
+        for label, first in solver.twins(demands, places).items():
+            groups[first].append(label)
+        # The batches of inputs that broadcast, or never meet, are one size too.
+        together = [g for g in groups.values() if batches.intersection(g)]
+        if len({sizes[group[0]] for group in together}) == 1:
+            groups = defaultdict(list, {k: g for k, g in groups.items() if g not in together})
+            merged = [label for group in together for label in group]
+            free = solver.is_free(merged, demands, sizes)
+            groups |= {merged[0]: merged} if free else {g[0]: g for g in together}
+        unique, names = Namer(), {}
+        for group in groups.values():
+            if solver.is_free(group, demands, sizes):
+                word = "batch" if batches.intersection(group) else self._word(*places[group[0]])
+                names |= dict.fromkeys(group, unique(word))
+        return names
+
+    def _word(self, name: str, axis: int) -> str:
+        rank = len(self.shapes[name])
+        if rank > 3 and axis > 1 and self.usual[f"{name}[1]"] <= self.usual[f"{name}[{rank - 1}]"]:
+            return _IMAGE_AXES[max(axis - rank, -3)]
+        return f"size{axis}"

@@ -1,0 +1,86 @@
+"""Imports MXNet on a NumPy that is newer than it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graphtap.errors import DeviceError
+
+# What MXNet 1.9 reads from NumPy as it is imported, and later versions of NumPy lack.
+_REMOVED = {"bool": bool, "PZERO": 0.0, "NZERO": -0.0, "PINF": np.inf, "NINF": -np.inf}
+
+
+def import_mxnet() -> Any:
+    """The `mxnet` package. NumPy is left as it was found."""
+    if "mxnet" in sys.modules:
+        return sys.modules["mxnet"]
+    try:
+        with _old_numpy(), _distutils(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import mxnet
+    except (ImportError, OSError, AttributeError) as cause:
+        for name in [name for name in sys.modules if name.startswith("mxnet.")]:
+            del sys.modules[name]
+        raise DeviceError(
+            f"MXNet cannot be imported: {str(cause).splitlines()[0]}. Run "
+            '`pip install "graphtap[mxnet]"` (on Python 3.13, `pip install --no-deps mxnet`), or '
+            "leave the engine at onnxruntime, which needs no MXNet."
+        ) from cause
+    return mxnet
+
+
+@contextlib.contextmanager
+def _old_numpy() -> Iterator[None]:
+    lacking = {name: value for name, value in _REMOVED.items() if name not in vars(np)}
+    vars(np).update(lacking)
+    try:
+        yield
+    finally:
+        for name in lacking:
+            del vars(np)[name]
+
+
+@contextlib.contextmanager
+def _distutils() -> Iterator[None]:
+    """Python 3.12 dropped distutils, with which MXNet compares NumPy's version."""
+    if sys.version_info < (3, 12) or "distutils" in sys.modules:
+        yield
+        return
+    package, version = types.ModuleType("distutils"), types.ModuleType("distutils.version")
+    vars(version)["LooseVersion"] = lambda text: tuple(map(int, re.findall(r"\d+", text)))
+    stand_ins = {module.__name__: module for module in (package, version)}
+    sys.modules.update(stand_ins)
+    try:
+        yield
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def unfused() -> Iterator[None]:
+    """Bind executors without operator fusion, which computes some networks wrongly."""
+    key = "MXNET_SUBGRAPH_BACKEND"
+    before, os.environ[key] = os.environ.get(key), "NONE"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[key]
+        else:
+            os.environ[key] = before
+
+
+def plain(error: Exception) -> str:
+    """MXNet's message without its stack trace and source paths."""
+    text = str(error).split("Stack trace")[0].strip().rpartition("MXNetError: ")[2]
+    return " ".join(re.sub(r"\[[\d:]+\] \S+:\d+: ", "", text).split())[:400]
