@@ -6,8 +6,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from graphtap import callbacks as callbacks
+    from graphtap import testing as testing
+    from graphtap.analysis.diff import diff as diff
+    from graphtap.analysis.saliency import explain as explain
     from graphtap.analysis.summary import summary as summary
+    from graphtap.analysis.tuning import finetune as finetune
+    from graphtap.analysis.tuning import rank as rank
     from graphtap.autodiff import rule as rule
+    from graphtap.data.batch import Batch as Batch
+    from graphtap.data.batch import Stop as Stop
+    from graphtap.data.dataset import Dataset as Dataset
+    from graphtap.data.dataset import dataset as dataset
+    from graphtap.data.store.reading import Run as Run
     from graphtap.errors import DeviceError as DeviceError
     from graphtap.errors import GradientError as GradientError
     from graphtap.errors import GraphtapError as GraphtapError
@@ -22,6 +33,7 @@ if TYPE_CHECKING:
     from graphtap.plan import MeanSquaredError as MeanSquaredError
     from graphtap.plan import TopClass as TopClass
     from graphtap.plan import ZeroChannels as ZeroChannels
+    from graphtap.recording import record as record
     from graphtap.results import Result as Result
     from graphtap.tap import Tap as Tap
 
@@ -29,20 +41,30 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, since importing onnx alone takes most of a second.
 _EXPORTS = {
+    "analysis.diff": "diff",
+    "analysis.saliency": "explain",
     "analysis.summary": "summary",
+    "analysis.tuning": "finetune rank",
     "autodiff": "rule",
+    "data.batch": "Batch Stop",
+    "data.dataset": "Dataset dataset",
+    "data.store.reading": "Run",
     "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",
     "model": "Model extract load",
     "opening": "open",
     "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",
+    "recording": "record",
     "results": "Result",
     "tap": "Tap",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
-__all__ = sorted(_HOMES)
+_MODULES = ("callbacks", "testing")
+__all__ = sorted([*_HOMES, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"graphtap.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'graphtap' has no attribute {name!r}")
     return getattr(importlib.import_module(f"graphtap.{_HOMES[name]}"), name)

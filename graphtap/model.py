@@ -100,6 +100,21 @@ class Model(Shown):
             outputs=outputs,
         )
 
+    def cut(self, to: str, *, start: str | None = None, head: int | None = None) -> Model:
+        """The part of the model up to the end of a layer, from its inputs or from layer `start`.
+
+        `head` adds a fresh pooled linear layer with that many outputs.
+        """
+        from graphtap import cutting
+
+        return Model(cutting.cut(self._source, to, start, head), self._runtime)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as ONNX, or an MXNet model to `NAME-symbol.json` and its `.params`."""
+        from graphtap import cutting
+
+        cutting.save(self._source, Path(path))
+
 
 def load(
     source: Any,
@@ -128,18 +143,34 @@ def load(
         return source if runtime == Runtime() else Model(source._source, runtime)
     if engine == "onnxruntime":
         providers(runtime)
-    options: dict[str, Any] = {"weights": weights, "epoch": epoch, "random_weights": random_weights}
+    options = {
+        "weights": weights,
+        "epoch": epoch,
+        "shapes": shapes,
+        "random_weights": random_weights,
+    }
+    read = _read(source, example, runtime, options)
+    if isinstance(source, str | os.PathLike):
+        options["weights"] = _absolute(weights)
+        there = Runtime(engine, custom_ops=tuple(map(_absolute, runtime.custom_ops)))
+        read.origin = functools.partial(_read, _absolute(source), example, there, options)
+    return Model(read, runtime)
+
+
+def _absolute(path: Any) -> Any:
+    return os.path.abspath(path) if isinstance(path, str | os.PathLike) else path
+
+
+def _read(source: Any, example: Any, runtime: Runtime, options: Mapping[str, Any]) -> Source:
     if mxnet.recognises(source):
-        return Model(mxnet.read(source, example, shapes=shapes, engine=engine, **options), runtime)
-    options |= {"shapes": shapes or None, "engine": engine != "onnxruntime"}
-    if given := [
-        name for name, value in options.items() if value is not None and value is not False
-    ]:
+        return mxnet.read(source, example, engine=runtime.engine, **options)
+    given = {**options, "shapes": options["shapes"] or None, "engine": runtime.engine == "mxnet"}
+    if odd := [name for name, value in given.items() if value is not None and value is not False]:
         raise InputError(
-            f"{listing(given)} cannot be given for an ONNX model, which names its own weights and "
+            f"{listing(odd)} cannot be given for an ONNX model, which names its own weights and "
             "shapes, and runs on ONNX Runtime. `--dim NAME=N` sets a dynamic size."
         )
-    return Model(_read_onnx(source, runtime), runtime)
+    return _read_onnx(source, runtime)
 
 
 def _read_onnx(source: Any, runtime: Runtime) -> Source:

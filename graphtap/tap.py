@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from graphtap.memory import check_fits
 from graphtap.plan import Patch, Plan, ZeroChannels
 from graphtap.request import Request
 from graphtap.results import Collection, Context, Result
+
+if TYPE_CHECKING:
+    from graphtap.data.store.reading import Run
 
 
 class Tap:
@@ -96,6 +99,32 @@ class Tap:
         `grad` and `patch` bring new values for the tap's cotangents and patches, for this call.
         """
         return self._call(inputs, labels, grad, patch)
+
+    def run(
+        self,
+        data: Any,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        callbacks: Any = (),
+        scheduler: Any = None,
+        workers: int | None = None,
+        shard: str | tuple[int, int] | None = None,
+        dtype: Any = None,
+        skip_bad: bool = False,
+        overwrite: bool = False,
+    ) -> Run | None:
+        """Run a whole data set: a `gt.dataset`, or anything that it takes.
+
+        `out` is the folder of a store, which is returned, and which the same call resumes. `dtype`
+        narrows what it keeps. Each of the `callbacks` sees every batch. `scheduler` is a Dask
+        client or address, `workers` the size of a local cluster, and `shard` one job, as in "3/16".
+        """
+        from graphtap import running
+
+        options = running.Options(
+            out, callbacks, scheduler, workers, shard, dtype, skip_bad, overwrite
+        )
+        return running.run(self, data, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rewritten graph, as plain ONNX."""

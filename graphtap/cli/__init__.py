@@ -15,7 +15,18 @@ import click
 from graphtap import __version__
 from graphtap.errors import GraphtapError
 
-COMMANDS = ("extract", "summary", "export")
+COMMANDS = (
+    "extract",
+    "summary",
+    "draw",
+    "explain",
+    "report",
+    "diff",
+    "rank",
+    "cut",
+    "finetune",
+    "export",
+)
 ERROR_STATUS = 2
 
 

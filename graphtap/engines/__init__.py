@@ -25,6 +25,8 @@ class Runtime:
     provider: str | None = None
     custom_ops: tuple[str, ...] = ()
     tf32: bool = False
+    # For one run. By default, one for each core.
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:

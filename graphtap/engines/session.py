@@ -78,6 +78,7 @@ def _options(runtime: Runtime, optimise: bool) -> Any:
     ort = _ort()
     options = ort.SessionOptions()
     options.log_severity_level = _SILENT
+    options.intra_op_num_threads = runtime.threads or 0
     # Threads that spin on after a run take the cores from whatever handles its results.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimise:

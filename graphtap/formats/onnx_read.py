@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -113,12 +114,29 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
         name_nodes(graph)
     name_values(graph)
     files = link_weights(graph, path, name)
+    if model.producer_name == "pytorch":
+        _separate_equal_weights(graph)
     for node in topology.all_nodes(graph):
         for value in node.outputs:
             # Declared shapes are often stale, and the runtime's optimiser would believe them.
             value.shape = None
     infer(graph, oracle)
     return Source(name, model, model, [path, *files] if path else [], defaults=defaults)
+
+
+def _separate_equal_weights(graph: ir.Graph) -> None:
+    """PyTorch's tracer writes a weight that happens to equal another as an Identity of that one.
+
+    Left so, the two would be counted, differentiated and trained as one.
+    """
+    for node in graph:
+        if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", topology.name_of(node)):
+            weight = node.inputs[0]
+            tensor = None if weight is None else weight.const_value
+            if tensor is not None and not node.outputs[0].is_graph_output():
+                node.op_type = "Constant"
+                node.resize_inputs(0)
+                node.attributes["value"] = ir.AttrTensor("value", tensor)
 
 
 def _graph_protos(holder: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto]:

@@ -37,6 +37,8 @@ class Source:
     # For a format that stores no input shapes: the same model read again for a call's inputs, if
     # they do not fit this reading of it. Inputs of one shape always get the same object.
     refit: Callable[[Any], Source | None] = lambda inputs: None
+    # Reads the same files again, in another process. It can be pickled, and `replace` drops it.
+    origin: Callable[[], Source] | None = field(default=None, init=False)
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None
 

@@ -66,16 +66,30 @@ class Axes:
         """The axis with one entry for each sample, if there is one."""
         return min(self._batch.get(value, ()), default=None)
 
+    def merged_batch(self, value: ir.Value) -> int | None:
+        """The axis whose size grows with the batch, as where samples and heads are merged."""
+        sizes = (shape_of(v) or () for v in self._graph.inputs)
+        batches = {
+            s[a]
+            for v, s in zip(self._graph.inputs, sizes, strict=True)
+            if (a := self.batch(v)) is not None
+        }
+        names = set().union(*map(dims.symbols, batches))
+        return next(
+            (a for a, d in enumerate(shape_of(value) or ()) if names & dims.symbols(d)), None
+        )
+
     def channel(self, value: ir.Value) -> int | None:
         """The axis of features, if an operator near the tensor tells."""
         return next((a for a in self._channel.get(value, ()) if a != self.batch(value)), None)
 
     def channel_or_usual(self, value: ir.Value, rank: int) -> int:
         """Where nothing tells, the layout is taken as N×T×D, or as N×C×H×W from four axes on."""
-        found = self.channel(value)
+        found, batch = self.channel(value), self.batch(value)
         if found is not None:
             return found
-        free = [axis for axis in range(rank) if axis != (self.batch(value) or 0)] or [0]
+        batch = self.merged_batch(value) if batch is None else batch
+        free = [axis for axis in range(rank) if axis != (batch or 0)] or [0]
         free = [axis for axis in free if axis not in self.tokens(value)] or free
         return free[-1] if rank <= 3 else free[0]
 

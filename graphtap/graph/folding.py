@@ -33,6 +33,11 @@ def _divide(a: Dim, b: Dim) -> Dim | None:
     return dims.divide_exactly(a, b)
 
 
+def _remainder(a: Dim, b: Dim) -> Dim | None:
+    """Only where both of Mod's conventions agree."""
+    return a % b if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0 else None
+
+
 def _equal(a: Dim, b: Dim) -> int | None:
     if a == b:
         return 1
@@ -58,6 +63,7 @@ _ON_SIZES: dict[str, Callable[..., Dim | None]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": _divide,
+    "Mod": _remainder,
     "Neg": operator.neg,
     "Not": lambda a: 1 - a,
     "And": operator.mul,

@@ -95,13 +95,12 @@ class Inference:
     def node(self, node: ir.Node) -> None:
         for value in node.outputs:
             set_facts(value, None)
-        standard = node.domain == ""
-        if standard and node.op_type == "Constant":
+        if node.domain == "" and node.op_type == "Constant":
             if (tensor := stored_tensor(node.outputs[0])) is not None:
                 describe_constant(node.outputs[0], tensor)
         elif subgraphs(node):
             self._control_flow(node)
-        elif not standard:
+        elif node.domain not in ("", "ai.onnx.ml"):
             self._ask(node)
         else:
             self._standard(node)
@@ -114,7 +113,7 @@ class Inference:
                 shapes = found if isinstance(found, list) else [found]
             except (shape_rules.Unknown, ArithmeticError, LookupError, TypeError, ValueError):
                 pass
-        dtype = _plain_type(node) if shapes else None
+        dtype = _plain_type(node) if shapes and not node.domain else None
         if dtype is None:
             self._ask(node)
         else:

@@ -138,7 +138,7 @@ class Outline:
         children: dict[str, dict[str, None]] = defaultdict(dict)
         types = {ROOT: _root_type(self.scopes)}
         # Constants often stand at the top of a file, and say nothing of the order of layers.
-        for node in sorted(self.scopes, key=lambda node: node.op_type == "Constant"):
+        for node in sorted(self.scopes, key=self._is_constant):
             parent = ROOT
             for frame in self.scopes[node]:
                 if frame.path not in members:
@@ -165,6 +165,9 @@ class Outline:
                 tuple(children[path]),
             )
         return layers
+
+    def _is_constant(self, node: ir.Node) -> bool:
+        return all(self.kinds[value] is Kind.CONSTANT for value in node.outputs)
 
     def _operators(self, nodes: Iterable[ir.Node]) -> str:
         work = [n.op_type for n in nodes if any(self.kinds[v] is Kind.DATA for v in n.outputs)]

@@ -94,6 +94,7 @@ class Reducer:
         missed = [a for a in tokens if a not in masked and (facts.shape_of(like) or ())[a] != 1]
         if missed and (facts.shape_of(like) or ())[0] != 1:
             self._unmasked[topology.name_of(like)] = None
+        batch = self._axes.merged_batch(like) if batch is None else batch
         if batch is None or batch == channel:
             batch = int(channel == 0)
         pooled = [axis for axis in range(rank) if axis not in (batch, channel)]

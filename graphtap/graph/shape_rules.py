@@ -96,6 +96,23 @@ def _sequence_at(node: ir.Node) -> Shape:
     return one_element(_shape(node))
 
 
+@_rule("Scaler", "Normalizer", "Binarizer", "Imputer")
+def _same_table(node: ir.Node) -> Shape:
+    return _shape(node)
+
+
+@_rule("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
+def _classifier(node: ir.Node) -> list[Shape]:
+    rows, _ = _shape(node)
+    return [(rows,), (rows, dims.unknown())]
+
+
+@_rule("LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor")
+def _regressor(node: ir.Node) -> Shape:
+    rows, _ = _shape(node)
+    return rows, dims.unknown()
+
+
 @_rule("Shape")
 def _shape_of_shape(node: ir.Node) -> Shape:
     return (len(_shape(node)[attribute(node, "start", 0) : attribute(node, "end")]),)

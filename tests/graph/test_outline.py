@@ -105,6 +105,23 @@ def test_resnets_inner_values_equal_pytorchs_hooks(dynamo, tmp_path):
     assert all(relative_error(found[p], expected[p]) < 1e-5 for p in found.keys() & expected.keys())
 
 
+def test_weights_that_the_tracer_merged_for_being_equal_stay_apart(tmp_path):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4), nn.LayerNorm(4)).eval(), randn(2, 4)
+    model = export(net, x, tmp_path / "net.onnx", dynamo=False)
+    assert list(model.layers) == ["model", "0", "1", "2"]
+    grads = model.tap([], grad="model[:, 0]", grad_parameters="*")(x).grads
+    net(torch.from_numpy(x))[:, 0].sum().backward()
+    assert all(relative_error(grads[path], p.grad) < 1e-4 for path, p in net.named_parameters())
+
+
+def test_attention_inside_pytorchs_encoder_is_pooled_by_sample(tmp_path):
+    net, x = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)), randn(3, 5, 8)
+    result = export(net, x, tmp_path / "net.onnx", dynamo=False).tap(reduce="mean")(x)
+    assert not result.notes
+    assert {len(result.values[name]) for name in result.values.match("op:Transpose")} == {3, 6}
+
+
 def chain(*names):
     nodes = [helper.make_node("Relu", [f"t{i}"], [f"t{i + 1}"], n) for i, n in enumerate(names)]
     return gt.load(build(nodes, {"t0": ["N", 3]}, [f"t{len(names)}"]))
