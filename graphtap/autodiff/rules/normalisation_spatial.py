@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.sizes import Size, product, scalar, widened
+from graphtap.autodiff.rules.numerics import wide
+from graphtap.autodiff.rules.sizes import Size, product, scalar
 from graphtap.graph.builder import END, Tensor
 
 
 def channel_sum(x: Tensor) -> Tensor:
     """The sum over every axis but the channels'."""
-    return by_channel(widened(x)).sum(2).sum(0)
+    return by_channel(wide(x)).sum(2).sum(0)
 
 
 def by_channel(x: Tensor) -> Tensor:
@@ -39,14 +40,14 @@ def batch_normalization(
     if op.attr("training_mode", 0) or len(op.outputs) > 1:
         return _batch_training(op, grad, *running)
     assert grad is not None
-    x, epsilon = widened(op.input), op.attr("epsilon", 1e-5)
+    x, epsilon = wide(op.input), op.attr("epsilon", 1e-5)
     scale, mean, variance = (op[i].cast(x.dtype) for i in (1, 3, 4))
     zeros, deviation = scale.zeros_like(), (variance + epsilon).op("Sqrt")
     # The operator itself scales by channel at any rank, and fuses with a Conv before it.
-    dx = widened(grad).op("BatchNormalization", scale, zeros, zeros, variance, epsilon=epsilon)
+    dx = wide(grad).op("BatchNormalization", scale, zeros, zeros, variance, epsilon=epsilon)
     if not any(op.wanted[1:]):
         return [dx]
-    dscale = channel_sum(by_channel(widened(grad)) * (by_channel(x) - mean.unsqueeze(1)))
+    dscale = channel_sum(by_channel(wide(grad)) * (by_channel(x) - mean.unsqueeze(1)))
     dscale, dbias, gain = dscale / deviation, channel_sum(grad), scale / deviation
     return [dx, dscale, dbias, -dbias * gain, -0.5 * dscale * gain / deviation]
 
@@ -58,8 +59,8 @@ def _batch_training(
     grad_variance: Tensor | None = None,
     *_: Tensor | None,
 ) -> list[Tensor | None]:
-    x, momentum = by_channel(widened(op.input)), op.attr("momentum", 0.9)
-    dy = x.zeros_like() if grad is None else by_channel(widened(grad))
+    x, momentum = by_channel(wide(op.input)), op.attr("momentum", 0.9)
+    dy = x.zeros_like() if grad is None else by_channel(wide(grad))
     z, deviation = _standardised(x, [0, 2], op.attr("epsilon", 1e-5))
     dx = _through_standardised(dy * op[1].cast(x.dtype).unsqueeze(1), z, deviation, [0, 2])
     share = (1 - momentum) / scalar(op.b, x.size(0) * x.size(2), x.dtype)
@@ -73,7 +74,7 @@ def _batch_training(
 
 @rule(["InstanceNormalization", "GroupNormalization"])
 def group_normalization(op: Op, grad: Tensor) -> list[Tensor]:
-    x, dy = by_channel(widened(op.input)), by_channel(widened(grad))
+    x, dy = by_channel(wide(op.input)), by_channel(wide(grad))
     groups: Size = op.attr("num_groups") or x.size(1)
     grouped = [x.size(0), groups, x.size(1) // groups * x.size(2)]
     z, deviation = _standardised(x.reshape(grouped), [2], op.attr("epsilon", 1e-5))
@@ -86,7 +87,7 @@ def group_normalization(op: Op, grad: Tensor) -> list[Tensor]:
 def local_response_normalization(op: Op, grad: Tensor) -> Tensor:
     """y = x / base^beta, where base = bias + alpha × the mean of x² over nearby channels."""
     size, alpha, beta = op.attr("size"), op.attr("alpha", 1e-4), op.attr("beta", 0.75)
-    x, dy = by_channel(widened(op.input)), by_channel(widened(grad))
+    x, dy = by_channel(wide(op.input)), by_channel(wide(grad))
 
     def nearby_mean(t: Tensor, before: int) -> Tensor:
         pads = [before, 0, size - 1 - before, 0]

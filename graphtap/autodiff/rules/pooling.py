@@ -8,8 +8,11 @@ import numpy as np
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.normalisation_spatial import by_channel
-from graphtap.autodiff.rules.sizes import add_at, fixed, scalar, widened
+from graphtap.autodiff.rules.numerics import masked, wide
+from graphtap.autodiff.rules.positions import send_back
+from graphtap.autodiff.rules.sizes import fixed, scalar
 from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
+from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
 
 
@@ -18,9 +21,23 @@ def _pool_axes(op: Op) -> list[Axis]:
     mode = op.attr("auto_pad", "")
     if not mode.startswith("SAME"):
         return axes
-    # The runtime pads a dilated pool as if it were not dilated.
+    # The runtime pads a dilated pool as if it were not dilated, but infers its shape as if it were.
+    if any(a.dilation > 1 and fixed([a.kernel]) != [1] and fixed([a.size]) for a in axes):
+        raise GradientError(
+            f"the {op.node.op_type} node {op.node.name!r} has both `dilations` and `auto_pad`, and "
+            "ONNX Runtime infers another shape for it than it computes. Give it `pads` instead."
+        )
     needed = [(a.size - 1) // a.stride * a.stride + a.kernel - a.size for a in axes]
     return [centred(a, n, mode == "SAME_LOWER") for a, n in zip(axes, needed, strict=True)]
+
+
+def _pooled(op: Op, x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """`x`, a result of the pool, stated to have the shape that it has.
+
+    Before opset 22, the runtime's shape inference counts a last window that its kernels drop.
+    """
+    counts = fixed(a.count for a in axes)
+    return x.op("Reshape", [0, 0, *counts]) if counts and op.attr("ceil_mode") else x
 
 
 def _box(like: Tensor, axes: Sequence[Axis], channels: int = 1) -> Tensor:
@@ -44,16 +61,18 @@ def _share_out(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
 
 @rule("AveragePool")
 def average_pool(op: Op, grad: Tensor) -> Tensor:
-    axes, grad = _pool_axes(op), widened(grad)
+    axes, grad = _pool_axes(op), wide(grad)
     # Pooling ones shows what the runtime divides each window by, however it counts the padding.
     ones = grad.like(1).expand([1, 1, *(a.size for a in axes)])
     inside = convolve(ones, _box(grad, axes), axes).op("Max", 1.0)
-    return _share_out(grad * (ones.op("AveragePool", **op.node.attributes) / inside), axes)
+    return _share_out(
+        grad * (_pooled(op, ones.op("AveragePool", **op.node.attributes), axes) / inside), axes
+    )
 
 
 @rule("GlobalAveragePool")
 def global_average_pool(op: Op, grad: Tensor) -> Tensor:
-    grad = widened(grad)
+    grad = wide(grad)
     area = scalar(op.b, by_channel(op.input).size(2), grad.dtype)
     return (grad / area).expand(op.input.shape)
 
@@ -61,11 +80,11 @@ def global_average_pool(op: Op, grad: Tensor) -> Tensor:
 @rule("MaxPool")
 def max_pool(op: Op, grad: Tensor, *_: Tensor | None) -> Tensor:
     attrs = {k: v for k, v in op.node.attributes.items() if k != "storage_order"}
-    x = widened(op.input)
-    y, winners = op.b.ops("MaxPool", 2, x, **attrs)
+    x = wide(op.input)
+    y, winners = (_pooled(op, t, _pool_axes(op)) for t in op.b.ops("MaxPool", 2, x, **attrs))
     # A window of nothing but padding or -inf has no winner, and its index is meaningless.
     found = y > np.finfo(y.dtype.numpy()).min
-    return add_at(x, winners * found.cast(winners.dtype), widened(grad) * found.cast(y.dtype))
+    return send_back(wide(grad) * found.cast(y.dtype), winners * found.cast(winners.dtype), x)
 
 
 @rule("GlobalMaxPool")
@@ -79,10 +98,12 @@ def global_max_pool(op: Op, grad: Tensor) -> Tensor:
 
 @rule(["LpPool", "GlobalLpPool"])
 def lp_pool(op: Op, grad: Tensor) -> Tensor:
-    x, y, p = widened(op.input), widened(op.output), op.attr("p", 2)
-    scaled = op.b.where(y > 0, widened(grad) / y ** (p - 1), 0.0)
-    if op.node.op_type == "LpPool":
-        scaled = _share_out(scaled, _pool_axes(op))
+    x, y, p = wide(op.input), wide(op.output), op.attr("p", 2)
+    axes = _pool_axes(op) if op.node.op_type == "LpPool" else []
+    y = _pooled(op, y, axes)
+    scaled = masked(wide(grad) / y ** (p - 1), y > 0)
+    if axes:
+        scaled = _share_out(scaled, axes)
     return scaled * (x if p == 2 else x.op("Sign") * x.op("Abs") ** (p - 1))
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on sizes that may be known only at run time, and sums over computed positions."""
+"""Arithmetic on sizes that may be known only at run time."""
 
 from __future__ import annotations
 
@@ -44,19 +44,6 @@ def half(size: Size) -> Size:
 
 def scalar(b: Builder, size: Size, dtype: DataType = DataType.INT64) -> Tensor:
     return b.const(size, dtype) if isinstance(size, int) else size.cast(dtype)
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x` in a type of at least 32 bits, which positions and long sums need."""
-    return x if x.dtype == DataType.DOUBLE else x.cast(DataType.FLOAT)
-
-
-def add_at(like: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
-    """The sum of the `updates` at each position of `like`, which count through it row by row."""
-    updates = widened(updates).reshape([-1])
-    zeros = like.b.full([like.op("Size")], 0, updates.dtype)
-    sums = zeros.op("ScatterElements", positions.reshape([-1]), updates, reduction="add")
-    return sums.reshape_like(like)
 
 
 def in_chunks(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphtap.autodiff.registry import Op
+from graphtap.autodiff.rules.numerics import wide
 from graphtap.autodiff.rules.sizes import (
     CHUNK,
     Size,
@@ -14,7 +15,6 @@ from graphtap.autodiff.rules.sizes import (
     half,
     in_chunks,
     product,
-    widened,
 )
 from graphtap.graph.builder import END, Builder, Tensor
 
@@ -116,7 +116,7 @@ def _flipped(w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
     return taps.transpose([0, 2, 1, 3]).reshape([groups * inputs, outputs, *kernel])
 
 
-def positions(b: Builder, counts: Sequence[Size], steps: Sequence[Size]) -> Tensor:
+def lattice(b: Builder, counts: Sequence[Size], steps: Sequence[Size]) -> Tensor:
     """The flat position of every point of a lattice, as a vector."""
     found = b.const([0])
     for count, step in zip(counts, steps, strict=True):
@@ -129,8 +129,8 @@ def window_positions(b: Builder, axes: Sequence[Axis], batch: Size) -> tuple[Ten
     pitches = [product(a.span for a in axes[i:]) for i in range(len(axes) + 1)]
     strides = [a.stride * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
     dilations = [a.dilation * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
-    starts = positions(b, [batch, *(a.count for a in axes)], [pitches[0], *strides])
-    return starts, positions(b, [a.kernel for a in axes], dilations)
+    starts = lattice(b, [batch, *(a.count for a in axes)], [pitches[0], *strides])
+    return starts, lattice(b, [a.kernel for a in axes], dilations)
 
 
 def correlate(
@@ -145,8 +145,8 @@ def correlate(
     # With one channel a group, matrices would be vectors, and patches copied number by number.
     depthwise = groups > 1 and fixed([inputs, outputs]) == [1, 1]
     blocks = 1 if depthwise else groups
-    pixels = _channels_last(widened(framed(image, axes)), blocks, product(a.span for a in axes))
-    rows = _channels_last(widened(windows), blocks, product(a.count for a in axes))
+    pixels = _channels_last(wide(framed(image, axes)), blocks, product(a.span for a in axes))
+    rows = _channels_last(wide(windows), blocks, product(a.count for a in axes))
     starts, offsets = window_positions(b, axes, batch)
 
     def add_chunk(start: Size, end: Size, total: Tensor) -> list[Tensor]:

@@ -1,0 +1,57 @@
+"""Fourier transforms. The last axis holds a real part, and an imaginary one if it has length 2."""
+
+from __future__ import annotations
+
+from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.numerics import wide
+from graphtap.autodiff.rules.positions import ungather
+from graphtap.autodiff.rules.sizes import scalar
+from graphtap.graph.builder import Tensor
+
+
+def _cut_to(x: Tensor, shape: Tensor) -> Tensor:
+    """`x` cut, or filled up with zeros, at the end of each axis."""
+    return x.op("Pad", [shape * 0, shape - x.shape])
+
+
+def _with_length(x: Tensor, axis: Tensor, length: Tensor) -> Tensor:
+    return _cut_to(x, x.shape.op("ScatterElements", x.b.ints(axis), x.b.ints(length)))
+
+
+def _transposed_dft(grad: Tensor, axis: Tensor, length: Tensor) -> Tensor:
+    """The transpose of the forward transform. The bins that a one-sided one drops count as 0."""
+    return _with_length(grad, axis, length).op("DFT", None, axis, inverse=1) * length.cast(
+        grad.dtype
+    )
+
+
+@rule("DFT")
+def dft(op: Op, grad: Tensor) -> Tensor:
+    b, x, grad = op.b, op.input, wide(grad)
+    stated, axis = op.optional(1), op.optional(2)
+    axis = b.const(-2) if axis is None else axis.reshape([])
+    if not op.attr("inverse", 0):
+        length = x.shape.op("Gather", axis) if stated is None else stated.reshape([])
+        return _cut_to(_transposed_dft(grad, axis, length.cast(axis.dtype)), x.shape)
+    length, onesided = grad.shape.op("Gather", axis), op.attr("onesided", 0)
+    dx = grad.op("DFT", None, axis, onesided=onesided) / length.cast(grad.dtype)
+    if onesided:
+        # Each bin but the first and the middle one also stands for its mirror image.
+        bins = b.arange(length // 2 + 1)
+        copies = 1 + ((bins > 0) & (2 * bins < length)).cast(dx.dtype)
+        along = (x.shape * 0 + 1).op("ScatterElements", b.ints(axis), bins.shape)
+        dx = dx * copies.reshape(along)
+    return _cut_to(dx, x.shape)
+
+
+@rule("STFT")
+def stft(op: Op, grad: Tensor) -> list[Tensor | None]:
+    b, window, grad = op.b, op.optional(2), wide(grad)
+    signal = wide(op.input).op("Reshape", [0, 0, -1])
+    hop = op[1].reshape([]).cast(grad.shape.dtype)
+    length = op[3].reshape([]).cast(hop.dtype) if window is None else scalar(b, window.size(0))
+    dframes = _transposed_dft(grad, b.const(2), length).slice(0, signal.size(2), 3)
+    times = (b.arange(grad.size(1)) * hop).unsqueeze(1) + b.arange(length)
+    dwindow = (dframes * signal.op("Gather", times, axis=1)).sum([0, 1, 3])
+    weighted = dframes if window is None else dframes * wide(window).unsqueeze(1)
+    return [ungather(weighted, times, signal, 1).reshape_like(op.input), None, dwindow]

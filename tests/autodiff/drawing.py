@@ -1,0 +1,55 @@
+"""Checks an operator on shapes and attributes that are drawn at random."""
+
+import numpy as np
+
+from tests.autodiff.checking import VARIANTS, NotRunnable, check_op
+
+
+class Draw:
+    def __init__(self, seed):
+        self.rng = np.random.default_rng(seed)
+
+    def int(self, low, high):
+        """From `low` to `high`, both included."""
+        return int(self.rng.integers(low, high + 1))
+
+    def ints(self, low, high, count):
+        return [self.int(low, high) for _ in range(count)]
+
+    def pick(self, *options):
+        return options[self.int(0, len(options) - 1)]
+
+    def maybe(self, value):
+        return self.pick(value, None)
+
+    def normal(self, *shape):
+        return self.rng.standard_normal(shape).astype(np.float32)
+
+    def uniform(self, low, high, *shape):
+        return self.rng.uniform(low, high, shape).astype(np.float32)
+
+    def distinct(self, *shape):
+        """Numbers so far apart that a small step never changes which is the largest."""
+        count = int(np.prod(shape))
+        return ((self.rng.permutation(count) - count // 2 + 0.5) / 8).reshape(shape).astype("f")
+
+
+def case(op_type, *inputs, **options):
+    return op_type, inputs, {name: value for name, value in options.items() if value is not None}
+
+
+def check_drawn(make, seed):
+    """Check the first case from `make(draw)` that runs. Seeds take turns at variants."""
+    draw = Draw(seed)
+    for _ in range(50):
+        op_type, inputs, options = make(draw)
+        try:
+            check_op(op_type, *inputs, **{"variants": VARIANTS[seed % 2 :: 2], **options})
+        except NotRunnable:
+            continue
+        except Exception as error:
+            shown = [x if x is None or x.size < 5 else x.shape for x in inputs]
+            error.add_note(f"{op_type} {shown} {options}")
+            raise
+        return
+    raise AssertionError("the runtime ran none of the cases")
