@@ -164,6 +164,10 @@ def warnings(every: list[Row]) -> list[str]:
             f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.operator} in "
             f"{row.layer}): it holds {row.value.fault}."
         )
+        # An infinity is often just an attention mask.
+        nan = next((r for r in every if r.value is not None and r.value.fault == "NaN"), row)
+        if nan is not row:
+            found.append(f"The first NaN is in {nan.tensor!r} ({nan.operator} in {nan.layer}).")
     for trouble in ("non-finite", "exploding", "vanishing"):
         hit = [row for row in reversed(every) if gradient_trouble(row) == trouble]
         if hit:

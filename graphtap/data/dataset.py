@@ -90,7 +90,11 @@ class Reader:
     ) -> None:
         self.data, self._source, self._needed = data, source, needed
         self.prepare = Preparer(data._how, source, needed, skip_bad)
-        self.batch_size = data.batch_size or _usual_batch_size(source)
+        # With a model's own batch size, no run is wasted on filling.
+        fixed = fixed_batch_size(source) or 1
+        self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
+        # The samples that an iterable has given so far.
+        self.streamed = 0
         self._shared: dict[str, Any] = {}
         if isinstance(data._items, Arrays) and data._how.function:
             self._arrays = {
@@ -137,7 +141,7 @@ class Reader:
         return self._chunk(index, np.arange(start, min(start + self.batch_size, len(self.data))))
 
     def fingerprint(self) -> str | None:
-        """Of all the samples, labels and ids. Files count by name here, and by content in chunks."""
+        """Of all samples, labels and ids. Files count by name here, and by content in chunks."""
         data, labels = self.data, self.data._labels.values
         if data.count is None:
             return None
@@ -183,7 +187,7 @@ class Reader:
             if labels is not None:
                 chunk.labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
                 _check_count(len(chunk.labels), count, f"labels in batch {index}")
-            start += count
+            self.streamed = start = start + count
             yield chunk
 
     def _inputs(self, index: int, given: Any) -> tuple[Chunk, int]:
@@ -204,13 +208,12 @@ class Reader:
         return chunk, next(iter(counts), 1)
 
 
-def _usual_batch_size(source: Source) -> int:
-    """A multiple of a fixed batch, so that no run is wasted on filling."""
+def fixed_batch_size(source: Source) -> int | None:
     for value in source.standard.graph.inputs:
         axis = source.axes.batch(value)
         if axis is not None and isinstance(size := (facts.shape_of(value) or ())[axis], int):
-            return size if size > 1 else BATCH_SIZE
-    return BATCH_SIZE
+            return size
+    return None
 
 
 def dataset(
@@ -242,6 +245,10 @@ def dataset(
     how, notes = data._how, [*data.notes, *data._labels.notes]
     if preprocess is not None:
         how = replace(how, preprocess=_checked(preprocess))
+        if data.count is None and not (how.function or is_tokenizer(preprocess)):
+            raise InputError(
+                "an iterable's batches take a function as `preprocess`, or a tokenizer."
+            )
     if isinstance(data._labels.values, list) and masks.are_binary(data._labels.values):
         how = replace(how, binary_masks=True)
         notes.append("The masks are black and white, so white is class 1.")

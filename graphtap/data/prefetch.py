@@ -43,9 +43,12 @@ def ahead(
             future.cancel()
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Like `map`, with a few calls running ahead."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(max(cores or 1, 2), _MOST_THREADS)
+    threads = min(max(cores(), 2), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "graphtap") as pool:
         yield from ahead(items, lambda item: pool.submit(function, item), lambda: threads)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class Preparer:
     def __init__(
         self, how: Preparation, source: Source, needed: Sequence[str], skip_bad: bool = False
     ) -> None:
-        self.how, self._source, self._skip_bad = how, source, skip_bad
+        self.how, self._source, self.skip_bad = how, source, skip_bad
         # A plan that reads only weights needs no input, and its samples are still counted.
         self._needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
         self._notes: dict[str, None] = {}
@@ -76,7 +76,7 @@ class Preparer:
         samples = Samples(chunk.index, chunk.rows, chunk.ids, dict(chunk.shared), chunk.labels)
         if self.how.kind == "arrays" and self.how.preprocess is None:
             columns = chunk.items
-        elif self.how.kind in ("texts", "batches") and not self.how.function:
+        elif self.how.kind == "batches" or (self.how.kind == "texts" and not self.how.function):
             columns = self._texts(chunk.items)
         else:
             columns = self._each(chunk, samples)
@@ -86,15 +86,35 @@ class Preparer:
 
     def fingerprint(self, first: Chunk) -> str:
         """Of the preprocessing. A function is known by what it makes of the first sample."""
-        if self.how.function and self.how.kind != "batches":
+        how, items = self.how, first.items
+        found: Any = None
+        if how.function and how.kind != "batches":
             for place in range(len(first.ids)):
                 with contextlib.suppress(_Unreadable):
                     return digest(self._one(first, place)[0])
-        self(first)
-        made = vars(self)
-        tokenizer = self._tokenizer.tokenizer.to_str() if "_tokenizer" in made else None
-        recipe = self._fitter[1].recipe if "_fitter" in made else None
-        return digest(tokenizer, repr(recipe), self.how.sizes, self.how.binary_masks)
+        elif how.kind in ("texts", "batches"):
+            if isinstance(items, list) and not self._takes_strings:
+                found = self._tokenizer.tokenizer.to_str()
+        elif how.preprocess or how.kind == "images" or (first.files and not _is_array(items[0])):
+            found = repr(self._fitter[1].recipe)
+        return digest(found, how.sizes, how.binary_masks)
+
+    def portable(self) -> Preparation:
+        """`how`, for a process that has the model without the files beside it."""
+        how = self.how
+        if how.preprocess is None and how.kind in ("files", "images"):
+            if images.beside(self._source, images.CONFIG) and "_fitter" in vars(self):
+                return replace(how, preprocess=images.recipe_for(self._source))
+        elif how.preprocess is None and "_tokenizer" in vars(self):
+            return replace(how, preprocess=text.find_tokenizer(self._source))
+        return how
+
+    def picture(self, path: str) -> Any:
+        """An image file, resized and cropped as it is for the model. None for other samples."""
+        if self.how.kind != "files" or _is_array(path):
+            return None
+        image = images.on_white(images.open_image(Path(path))).convert("RGB")
+        return image if self.how.function else self._fitter[1].resize(image)
 
     def axis(self, name: str) -> int:
         return self._source.axes.batch(self._source.values[name]) or 0
@@ -120,8 +140,12 @@ class Preparer:
             return joined(column, axis), axis
         return np.ascontiguousarray(np.moveaxis(column, 0, axis)), axis
 
+    @property
+    def _takes_strings(self) -> bool:
+        return all(self._source.values[name].dtype == DataType.STRING for name in self._needed)
+
     def _texts(self, texts: Sequence[str]) -> Mapping[str, Any]:
-        if all(self._source.values[name].dtype == DataType.STRING for name in self._needed):
+        if self._takes_strings:
             return feeds.by_name(self._source, np.array(texts, object), self._needed)
         return self._tokenizer(texts)
 
@@ -159,7 +183,7 @@ class Preparer:
             try:
                 kept[place] = self._one(chunk, place)
             except _Unreadable as error:
-                if not self._skip_bad:
+                if not self.skip_bad:
                     hint = "Mend it, or pass `--skip-bad` (`skip_bad=True`) to go on without it."
                     raise InputError(f"{error}\n{hint}") from error.__cause__
                 samples.skipped.append((own, str(error)))
@@ -180,7 +204,7 @@ class Preparer:
             sample = chunk.items[place]
         is_image = self.how.kind == "images"
         if self.how.kind == "files":
-            is_image = not sample.lower().endswith(".npy")
+            is_image = not _is_array(sample)
             with _reading():
                 sample = images.open_image(Path(sample)) if is_image else read_one(sample)
         fit = None
@@ -223,8 +247,12 @@ class Preparer:
             raise
 
 
+def _is_array(path: str) -> bool:
+    return path.lower().endswith(".npy")
+
+
 @contextlib.contextmanager
-def _reading() -> Any:
+def _reading() -> Iterator[None]:
     try:
         yield
     except InputError as error:
