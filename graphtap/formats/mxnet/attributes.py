@@ -34,13 +34,13 @@ class Attributes:
     """Each reader gives its default for an attribute that is absent or `None`."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
-        self._texts = {key: text for key, text in texts.items() if text.strip() != "None"}
+        self.texts = {key: text for key, text in texts.items() if text.strip() != "None"}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._texts
+        return name in self.texts
 
     def _wrong(self, name: str, wanted: str) -> Misfit:
-        return Misfit(f"has {name}={self._texts[name][:60]!r}, which is not {wanted}")
+        return Misfit(f"has {name}={self.texts[name][:60]!r}, which is not {wanted}")
 
     def _absent(self, name: str, default: T | None) -> T:
         if default is None:
@@ -62,7 +62,7 @@ class Attributes:
             raise self._wrong(name, "made of numbers") from None
 
     def _items(self, name: str) -> list[str]:
-        text = self._texts[name].strip()
+        text = self.texts[name].strip()
         if text[:1] + text[-1:] in ("()", "[]"):
             text = text[1:-1].strip()
         if text.count(",") > _LONGEST_TUPLE:
@@ -72,13 +72,13 @@ class Attributes:
     def integer(self, name: str, default: int | None = None, least: int | None = None) -> int:
         if name not in self:
             return self._absent(name, default)
-        return self._whole(name, self._texts[name], least)
+        return self._whole(name, self.texts[name], least)
 
     def number(self, name: str, default: float | None = None) -> float:
-        return self._real(name, self._texts[name]) if name in self else self._absent(name, default)
+        return self._real(name, self.texts[name]) if name in self else self._absent(name, default)
 
     def flag(self, name: str, default: bool = False) -> bool:
-        text = self._texts.get(name, str(default)).strip().lower()
+        text = self.texts.get(name, str(default)).strip().lower()
         if text not in ("true", "false", "1", "0"):
             raise self._wrong(name, "True or False")
         return text in ("true", "1")
@@ -88,9 +88,9 @@ class Attributes:
         words = options.split()
         if name not in self:
             return self._absent(name, None if required else words[0])
-        if self._texts[name] not in words:
+        if self.texts[name] not in words:
             raise self._wrong(name, f"one of {', '.join(words)}")
-        return self._texts[name]
+        return self.texts[name]
 
     def integers(self, name: str, least: int | None = None) -> list[int]:
         """A tuple, which is empty by default."""
@@ -106,7 +106,7 @@ class Attributes:
         return [self._real(name, item) for item in self._items(name)] if name in self else default
 
     def dtype(self, name: str = "dtype", default: ir.DataType = DataType.FLOAT) -> ir.DataType:
-        text = self._texts.get(name, "-1").strip()
+        text = self.texts.get(name, "-1").strip()
         if text != "-1" and text not in _DTYPE_NAMES:
             raise self._wrong(name, "a type")
         return _DTYPE_NAMES.get(text, default)

@@ -16,7 +16,7 @@ from graphtap.graph.facts import Array
 from graphtap.memory import check_fits
 
 MAGIC = struct.pack("<Q", 0x112)
-_V1, _V2, _V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DENSE, _ROW_SPARSE, _CSR = 0, 1, 2
 _MOST_AXES = 32
 
@@ -105,15 +105,15 @@ class _Reader:
     def array(self) -> Array | None:
         """The next array, or None for one that was saved before it had a shape."""
         (magic,) = self._unpack("I")
-        storage = self._unpack("i")[0] if magic in (_V2, _V3) else _DENSE
+        storage = self._unpack("i")[0] if magic in (V2, V3) else _DENSE
         if storage not in (_DENSE, _ROW_SPARSE, _CSR, -1):
             raise self._corrupt(f"an array has the unknown storage {storage}")
         stored = self._shape() if storage > _DENSE else ()
         # The oldest arrays have no magic number, and start with their rank.
-        rank = self._unpack("i")[0] if magic in (_V1, _V2, _V3) else magic
-        if rank == (-1 if magic == _V3 else 0):
+        rank = self._unpack("i")[0] if magic in (V1, V2, V3) else magic
+        if rank == (-1 if magic == V3 else 0):
             return None
-        shape = self._sizes(rank, "q" if magic in (_V1, _V2, _V3) else "I")
+        shape = self._sizes(rank, "q" if magic in (V1, V2, V3) else "I")
         self.take(8, "a header")
         dtype = self._dtype()
         if storage <= _DENSE:
