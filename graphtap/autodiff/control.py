@@ -6,16 +6,17 @@ A backward Loop visits the iterations last to first, each from the values that i
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from graphtap.autodiff.algebra import add, conform, element, is_optional, zeros_like
-from graphtap.errors import GradientError
+from graphtap.autodiff.algebra import add, conform, zeros_like
+from graphtap.autodiff.registry import RULES
+from graphtap.autodiff.rules.positions import ungather
+from graphtap.autodiff.tape import Tape, again, wrapped
 from graphtap.graph import dims, facts, topology
-from graphtap.graph.builder import ORIGIN, Builder, Tensor, origin_of
-from graphtap.graph.copying import Copier
+from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.expose import REVERSED
 from graphtap.graph.facts import DataType, attribute
 
@@ -30,7 +31,8 @@ def through_branches(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value
     for side in ("then_branch", "else_branch"):
         graph = b.subgraph([], list)
         with b.inside(graph):
-            backward[side] = graph, _through_body(walk, attribute(node, side), [], grads, live)
+            found, _ = _through_body(walk, attribute(node, side), [], grads, live)
+        backward[side] = graph, found
     reached = list({value: None for _, found in backward.values() for value in found})
     # With nothing to send on, the node still holds the gradients of the tensors inside it.
     for graph, found in backward.values():
@@ -46,27 +48,26 @@ def through_branches(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value
 
 
 def through_loop(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+    """The backward Loop carries the gradients of the states, and sums those of what is captured."""
     b, body = walk.b, attribute(node, "body")
-    initial, count = node.inputs[2:], len(body.inputs) - 2
+    count, lookups = len(body.inputs) - 2, [n for n in body if _is_lookup(n, live)]
     chains = zip(body.inputs[2:], body.outputs[1:], node.outputs, strict=False)
     carried = [k for k, chain in enumerate(chains) if not live.isdisjoint(chain)]
-    tape = _Tape(b, node)
+    tape = Tape(b, node)
     last = tape.trips - 1
-    # Each backward state: its value before the loop, and the body's input that holds it.
-    starts = [
-        zeros_like(b[node.outputs[k]]) if (grad := grads[k]) is None else grad for k in carried
-    ]
-    starts = [_wrapped(x, body.inputs[2 + k]) for k, x in zip(carried, starts, strict=True)]
-    states = [b.value("graphtap/carried", x.value.type) for x in starts]
+    ends = [zeros_like(b[node.outputs[k]]) if (g := grads[k]) is None else g for k in carried]
+    starts = [wrapped(x, body.inputs[2 + k]) for k, x in zip(carried, ends, strict=True)]
+    states = {
+        k: b.value("graphtap/state", x.value.type) for k, x in zip(carried, starts, strict=True)
+    }
     step, go = _scalar(b, DataType.INT64), _scalar(b, DataType.BOOL)
-    graph = b.subgraph([step, go, *states], lambda: [go])
+    graph = b.subgraph([step, go, *states.values()], lambda: [go])
     with b.inside(graph):
         i = last - step
         arguments = tape.arguments(i)
-        coming = dict(zip(carried, states, strict=True))
-        seeds = [None, *map(coming.get, range(count))]
-        seeds += [None if grad is None else grad.op("Gather", i) for grad in grads[count:]]
-        found = _through_body(walk, body, arguments, seeds, live)
+        stacked = [None if grad is None else grad.op("Gather", i) for grad in grads[count:]]
+        seeds = [None, *map(states.get, range(count)), *stacked]
+        found, rows = _through_body(walk, body, arguments, seeds, live, lookups)
         for x in (arguments[2 + k] for k in carried):
             b.output(found[x.value] if x.value in found else zeros_like(x))
         captured = [value for value in found if value.graph is not graph]
@@ -74,13 +75,20 @@ def through_loop(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -
             so_far = b.value("graphtap/sum", found[value].value.type)
             graph.inputs.append(so_far.value)
             b.output(add(so_far, found[value]))
-        if len(graph.outputs) == 1:
-            b.output(step)
+        for row in rows:
+            b.output(b[topology.inputs_of(row)[1]])
+            b.output(found[row.outputs[0]])
+        # A Loop needs an output, even if it only holds the gradients of the tensors inside it.
+        b.output(step)
     starts += [zeros_like(b[value]) for value in captured]
     loop = b.node("Loop", len(graph.outputs) - 1, tape.trips, True, *starts, body=graph)
     loop.meta[REVERSED] = True
-    pairs = zip([*(initial[k] for k in carried), *captured], loop.outputs, strict=False)
-    return [(v, conform(b[grad], b[v])) for v, grad in pairs if v is not None and v in live]
+    results = (b[value] for value in loop.outputs)
+    sent = [(value, next(results)) for value in (*(node.inputs[2 + k] for k in carried), *captured)]
+    sent += [
+        (row.inputs[0], _scattered(row, tape.trips, next(results), next(results))) for row in rows
+    ]
+    return [(v, conform(grad, b[v])) for v, grad in sent if v is not None and v in live]
 
 
 def _scalar(b: Builder, dtype: DataType) -> Tensor:
@@ -89,127 +97,53 @@ def _scalar(b: Builder, dtype: DataType) -> Tensor:
     return x
 
 
-def _wrapped(x: Tensor, like: ir.Value) -> Tensor:
-    """A loop may give a plain value to a body that takes an optional."""
-    return x.op("Optional") if is_optional(x.b[like]) and not is_optional(x) else x
+def _is_lookup(node: ir.Node, live: set[ir.Value]) -> bool:
+    """Whether a node of a body takes a fixed number of rows from a tensor outside it, as in a Scan.
+
+    Their gradients are stacked and scattered once. A sum of whole tensors would take time in the
+    square of the number of iterations.
+    """
+    if (node.domain, node.op_type) != ("", "Gather") or not RULES["", "Gather"].built_in:
+        return False
+    table, indices = topology.inputs_of(node)
+    shape = facts.shape_of(indices)
+    steady = shape is not None and None not in map(dims.shown, shape)
+    return steady and table in live and facts.is_float(table) and table.graph is not node.graph
+
+
+def _scattered(lookup: ir.Node, trips: Tensor, indices: Tensor, grads: Tensor) -> Tensor:
+    """The gradient of a table, from the indices and gradients of every iteration's lookup."""
+    b, axis = trips.b, attribute(lookup, "axis", 0)
+    table = b[topology.inputs_of(lookup)[0]]
+    before = table.shape.slice(0, axis).reduce("ReduceProd") if axis else b.const(1)
+    each = grads.op("Size") // (trips * before).op("Max", 1)
+    rows = grads.reshape([trips, before, each]).transpose([1, 0, 2])
+    return ungather(rows, indices, table, axis)
 
 
 def _through_body(
-    walk: Walk, body: ir.Graph, arguments: Sequence[Tensor], grads: Grads, live: set[ir.Value]
-) -> dict[ir.Value, Tensor]:
-    """What one run of `body` sends back to its arguments and to the values that it captures."""
+    walk: Walk,
+    body: ir.Graph,
+    arguments: Sequence[Tensor],
+    grads: Grads,
+    live: set[ir.Value],
+    ends: Sequence[ir.Node] = (),
+) -> tuple[dict[ir.Value, Tensor], list[ir.Node]]:
+    """What one run of `body` sends back to its arguments and to the values that it captures.
+
+    The walk stops at the outputs of `ends`. The copies of those that it reaches come second.
+    """
     b = walk.b
-    pairs = [(y, g) for y, g in zip(body.outputs, grads, strict=False) if g is not None]
-    pairs = [(y, grad) for y, grad in pairs if y in live]
-    if not pairs:
-        return {}
-    nodes, copier = _again(b, body, arguments)
+    pairs = zip(body.outputs, grads, strict=False)
+    seeded = [(y, grad) for y, grad in pairs if grad is not None and y in live]
+    if not seeded:
+        return {}, []
+    nodes, copier = again(b, body, arguments)
     copies = {value: copy for value, copy in copier.values.items() if copy is not None}
     walk.originals.update((copy, walk.original(value)) for value, copy in copies.items())
     sources = [copies.get(v, v) for v in (*copies, *topology.captures(body)) if v in live]
-    seeds = [(copies.get(y, y), conform(grad, b[copies.get(y, y)])) for y, grad in pairs]
-    return walk.run(nodes, sources, seeds, [x.value for x in arguments])
-
-
-def _again(b: Builder, body: ir.Graph, arguments: Sequence[Tensor]) -> tuple[list[ir.Node], Copier]:
-    """Add a copy of the nodes of `body`, applied to `arguments`."""
-    for node in topology.all_nodes(body):
-        node.meta[ORIGIN] = origin_of(node)
-        if _is_random(node):
-            raise GradientError(
-                f"{node.op_type} node {origin_of(node)!r} draws random numbers inside a branch or "
-                "loop, which the backward pass computes again, and it would draw others. Fix its "
-                f"result with `patch={{{node.outputs[0].name!r}: ...}}`, or export the model with "
-                "the noise as an input."
-            )
-    given: Iterable[ir.Value | None] = (x.value for x in arguments)
-    copier = Copier(
-        lambda name: b.name(f"again/{name}"), dict(zip(body.inputs, given, strict=True))
-    )
-    nodes = [copier.node(node) for node in body]
-    b.graph.extend(nodes)
-    return nodes, copier
-
-
-def _is_random(node: ir.Node) -> bool:
-    """Whether a node draws numbers that are used."""
-    op = node.op_type
-    if not any(_contents_used(value) for value in node.outputs):
-        return False
-    if op.endswith("Dropout"):
-        training = facts.input_at(node, 4 if "Bias" in op else 2)
-        known = None if training is None else facts.constant_of(training)
-        return training is not None and (known is None or bool(known.any()))
-    return op.startswith("Random") or op in ("Bernoulli", "Multinomial")
-
-
-def _contents_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or any(node.op_type != "Shape" for node in value.consumers())
-
-
-class _Tape:
-    """Gives back the arguments that each iteration of a forward Loop had.
-
-    Tensors of one shape are stacked by the loop itself. Those that change shape are kept in
-    sequences by a second run of it. ONNX cannot nest sequences, so a sequence or an optional is
-    found by running the loop up to the iteration. Whatever no gradient reads is pruned.
-    """
-
-    def __init__(self, b: Builder, loop: ir.Node) -> None:
-        self.b, self._body = b, attribute(loop, "body")
-        inputs = list(self._body.inputs)
-        given = [b[value] for value in loop.inputs[2:] if value is not None]
-        self._initial = [_wrapped(x, like) for x, like in zip(given, inputs[2:], strict=True)]
-        steady = inputs[:2] + [
-            value
-            for value, first in zip(inputs[2:], given, strict=True)
-            if facts.is_tensor(value) and first.dims is not None and b[value].dims == first.dims
-        ]
-        self._stacks = {value: self._stack(loop, value) for value in steady}
-        self.trips = self._stacks[inputs[0]].shape.op("Gather", 0)
-        ragged = [value for value in inputs if facts.is_tensor(value) and value not in steady]
-        self._lists = dict(zip(ragged, self._record(ragged), strict=True))
-
-    def arguments(self, i: Tensor) -> list[Tensor]:
-        arguments, replayed = [], None
-        for k, value in enumerate(self._body.inputs):
-            if value in self._stacks:
-                x = self._stacks[value].op("Gather", i)
-            elif value in self._lists:
-                x = element(self._lists[value], i)
-            else:
-                replayed = replayed or self.b.loop(i, self._initial, self._iterate, reshapes=True)
-                x = replayed[k - 2]
-            facts.copy_facts(value, x.value)
-            arguments.append(x)
-        return arguments
-
-    def _stack(self, loop: ir.Node, value: ir.Value) -> Tensor:
-        with self.b.inside(self._body):
-            self.b.output(self.b[value])
-        loop.resize_outputs(len(loop.outputs) + 1)
-        stack, shape = loop.outputs[-1], facts.shape_of(value)
-        stack.name, stack.type = self.b.name("graphtap/tape"), value.type
-        facts.set_facts(stack, None if shape is None else (dims.unknown(), *shape))
-        return self.b[stack]
-
-    def _iterate(self, i: Tensor, *carried: Tensor) -> list[Tensor]:
-        inputs, results = self._body.inputs, self._body.outputs[1 : 1 + len(carried)]
-        counters = [self._stacks[value].op("Gather", i) for value in inputs[:2]]
-        _, copier = _again(self.b, self._body, [*counters, *carried])
-        pairs = zip(results, inputs[2:], strict=True)
-        return [_wrapped(self.b[copier[y] or y], like) for y, like in pairs]
-
-    def _record(self, values: Sequence[ir.Value]) -> list[Tensor]:
-        count = len(self._initial)
-        places = [list(self._body.inputs).index(value) - 2 for value in values]
-
-        def step(i: Tensor, *state: Tensor) -> list[Tensor]:
-            pairs = zip(state[count:], places, strict=True)
-            longer = [so_far.op("SequenceInsert", state[k]) for so_far, k in pairs]
-            return [*self._iterate(i, *state[:count]), *longer]
-
-        if not values:
-            return []
-        empty = [self.b.op("SequenceEmpty", dtype=value.dtype) for value in values]
-        return self.b.loop(self.trips, [*self._initial, *empty], step, reshapes=True)[count:]
+    seeds = [(copies.get(y, y), conform(grad, b[copies.get(y, y)])) for y, grad in seeded]
+    cut = {copies[node.outputs[0]] for node in ends}
+    walked = [node for node in nodes if node.outputs[0] not in cut]
+    found = walk.run(walked, sources, seeds, [*(x.value for x in arguments), *cut])
+    return found, [node for node in nodes if node.outputs[0] in cut and node.outputs[0] in found]

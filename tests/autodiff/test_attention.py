@@ -45,6 +45,15 @@ def test_attention(inputs, attrs):
     check_op("Attention", *inputs, **{"opset": 23, **attrs})
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_row_that_is_masked_with_the_lowest_number_gives_zeros_and_sends_nothing_back(dtype):
+    mask = np.where(ONE_ROW_BARRED, 0, np.finfo(dtype).min).astype(dtype)
+    model, feeds = one_node("Attention", *(x.astype(dtype) for x in QKV), mask, opset=23)
+    result = gt.extract(model, feeds, select=["x0", "x2"], grad="y0[:, :, 0]")
+    for array in (result.outputs["y0"][:, :, 0], *result.grads.values()):
+        np.testing.assert_array_equal(array, 0)
+
+
 def test_attention_of_a_tensor_to_itself():
     node = helper.make_node("Attention", ["x", "x", "x"], ["y"])
     check_model(build([node], {"x": list(QKV[0].shape)}, ["y"], opset=23), {"x": QKV[0]})
@@ -128,6 +137,11 @@ def test_multi_head_attention(inputs, attrs):
 )
 def test_fused_rotary_embedding(shape, ids, attrs):
     check_fused("RotaryEmbedding", randn(*shape), ids, *some((5, 2), (5, 2)), **attrs)
+
+
+def test_fused_rotary_embedding_with_a_wider_table_than_it_needs():
+    inputs = [randn(2, 3, 16), [1], *some((5, 4), (5, 4))]
+    check_fused("RotaryEmbedding", *inputs, num_heads=2, rotary_embedding_dim=4)
 
 
 def grouped(tokens, past, lengths, *rest, packed=False):

@@ -85,7 +85,14 @@ OPTIONAL = """g (float[3,2] x, float[3,2] w, bool c) => (float[] y) {
       u = OptionalGetElement(o)  v = OptionalGetElement(o)  r = Mul(u, v) },
     else_branch = e () => (float[] s) { s = Mul(x, w) }>
 }"""
+LOOKING_UP = """g (float[3,2] x, float[3,2] w, int64 n) => (float[] y) <int64[2] k = {0, -1}> {
+  y = Loop (n, , x) <body = b (int64 i, bool go, float[] h) => (bool on, float[] new) {
+    on = Identity(go)  row = Gather(x, i)  columns = Gather<axis=-1>(w, k)
+    m = Mul(h, row)  a = Add(m, columns)  s = Sin(a)  new = Mul(s, w) }>
+}"""
 CASES = {
+    "looking up": (LOOKING_UP, {"n": 3}),
+    "looking up, no trips": (LOOKING_UP, {"n": 0}),
     "then": (BRANCH, {"c": True}),
     "else": (BRANCH, {"c": False}),
     "recurrence": (RECURRENCE, {"n": 3}),
@@ -214,3 +221,18 @@ def test_the_batched_scan_of_opset_8(lengths):
     result = gt.extract(model, given, grad="y")
     np.testing.assert_allclose(result.outputs["ys"], run_plain(model, given)["ys"], rtol=1e-6)
     assert layout(result.grads["m"]) == layout(result.values["m"])
+
+
+@pytest.mark.parametrize("case", ["nested", "growing", "scan"])
+def test_a_saved_tap_of_a_loop_runs_in_plain_onnx_runtime(case, tmp_path):
+    text, settings = CASES[case]
+    tap = gt.load(parse(text)).tap("x", grad="y")
+    tap.save(tmp_path / "tapped.onnx")
+    found = run_plain(tmp_path / "tapped.onnx", feeds(**settings))["grad:x"]
+    np.testing.assert_allclose(found, tap(feeds(**settings)).grads["x"], rtol=1e-6)
+
+
+def test_gradients_in_a_body_are_reduced_like_its_values():
+    whole = gt.extract(parse(RECURRENCE), feeds(n=3), grad="y").grads["m"]
+    reduced = gt.extract(parse(RECURRENCE), feeds(n=3), grad="y", reduce="norm").grads["m"]
+    np.testing.assert_allclose(reduced, np.abs(whole), rtol=1e-6)

@@ -16,6 +16,9 @@ from graphtap.autodiff.rules.positions import padded
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
+# The runtime's kernels take the lowest number of their type for minus infinity.
+_BARRED = {dtype: float(dtype.min) for dtype in (DataType.FLOAT, DataType.FLOAT16)}
+
 
 @stand_in("Attention")
 def attention(op: Op) -> list[Tensor]:
@@ -29,7 +32,7 @@ def attention(op: Op) -> list[Tensor]:
     if terms := _bias_terms(op, query, key, raw):
         bias = functools.reduce(Tensor.__add__, terms)
         biased = limited + bias
-        bias, live = heads.live_rows(bias)
+        bias, live = heads.live_rows(bias, _BARRED.get(query.dtype, -math.inf))
         weights = (limited + bias).op("Softmax") * live
     else:
         weights = limited.op("Softmax")

@@ -25,7 +25,7 @@ def attention(op: Op) -> list[Tensor]:
     if past is not None:
         key, value = (heads.after(past.op("Gather", i), new) for i, new in enumerate([key, value]))
     offset = 0 if past is None else past.size(3)
-    mixed, _ = _attend(op, query, key, value, op.optional(3), op.optional(5), offset)
+    mixed = _attend(op, query, key, value, op.optional(3), op.optional(5), offset)
     outputs = [heads.join_heads(mixed, x)]
     if len(op.outputs) > 1:
         outputs.append(op.b.concat([key.unsqueeze(0), value.unsqueeze(0)], 0))
@@ -39,10 +39,10 @@ def multi_head_attention(op: Op) -> list[Tensor]:
     past = op.optional(6)
     key, value = heads.after(past, key), heads.after(op.optional(7), value)
     offset = 0 if past is None else past.size(2)
-    mixed, logits = _attend(op, query, key, value, op.optional(4), op.optional(5), offset)
+    mixed = _attend(op, query, key, value, op.optional(4), op.optional(5), offset)
     joined = mixed.transpose([0, 2, 1, 3])
     width = mixed.size(1) * mixed.size(3)
-    return [joined.reshape([mixed.size(0), mixed.size(2), width]), key, value, logits]
+    return [joined.reshape([mixed.size(0), mixed.size(2), width]), key, value]
 
 
 def _projections(op: Op) -> list[Tensor]:
@@ -71,8 +71,7 @@ def _attend(
     mask: Tensor | None,
     bias: Tensor | None,
     offset: int | Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The mixed values, and the scores before the softmax."""
+) -> Tensor:
     logits = raw = heads.scores(wide(query), wide(key), op.attr("scale") or None)
     if bias is not None:
         logits = logits + wide(bias)
@@ -85,8 +84,7 @@ def _attend(
         # The runtime lets the last query see every key, even where there are more keys.
         last = op.b.arange(query.size(2)).unsqueeze(1).equal(query.size(2) - 1)
         logits = logits + heads.barring((heads.distances(query, key, offset) >= 0) | last, raw)
-    logits = op.b.shaped_like(logits, raw)
-    return logits.op("Softmax") @ wide(value), logits
+    return op.b.shaped_like(logits, raw).op("Softmax") @ wide(value)
 
 
 def _unmasked(mask: Tensor, key: Tensor) -> Tensor:
@@ -119,7 +117,9 @@ def rotary_embedding(op: Op) -> list[Tensor]:
     steps = op.b.arange(split.size(2)) * ids.op("Size").equal(1).cast(DataType.INT64)
     ids = ids.reshape([-1, ids.size(-1)]) + steps
     half = (op.attr("rotary_embedding_dim") or split.size(3)) // 2
-    cos, sin = op[2].op("Gather", ids), op[3].op("Gather", ids)
+    # The runtime reads rows of `half` angles, even from a table that is wider.
+    places = ids.unsqueeze(2) * half + op.b.arange(half)
+    cos, sin = (op[i].reshape([-1]).op("Gather", places) for i in (2, 3))
     return [heads.join_heads(heads.rotated(split, cos, sin, half, op.attr("interleaved")), x)]
 
 

@@ -83,9 +83,9 @@ def barring(allowed: Tensor, like: Tensor, penalty: float = -math.inf) -> Tensor
     return like.b.where(allowed, like.like(0), penalty)
 
 
-def live_rows(bias: Tensor) -> tuple[Tensor, Tensor]:
+def live_rows(bias: Tensor, floor: float = -math.inf) -> tuple[Tensor, Tensor]:
     """A query with no key to attend to gives zeros: a bias that is safe, and a factor for that."""
-    live = bias.reduce("ReduceMax", -1, keepdims=True) > -math.inf
+    live = bias.reduce("ReduceMax", -1, keepdims=True) > floor
     return bias.b.where(live, bias, 0), live.cast(bias.dtype)
 
 
