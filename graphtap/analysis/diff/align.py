@@ -1,0 +1,268 @@
+"""Pairs the tensors of two sides, surest first, so that each pair vouches for its neighbours.
+
+The evidence for a pair is a sum. Values count one point for each digit that agrees, so they
+overrule all else wherever the sides still agree. Behind a wrong step they say nothing, and
+weights, names, operators and the neighbours that are already paired carry the alignment on.
+"""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+import networkx as nx
+import numpy as np
+
+from graphtap.analysis.diff.layouts import layouts, transposition
+from graphtap.analysis.diff.likeness import RELATED, SAME, Likeness, Link
+from graphtap.analysis.diff.sides import Mark, Side
+from graphtap.graph.facts import Array
+from graphtap.graph.shape_rules import operators
+
+_WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
+_ENOUGH = 0.55
+# Values this close are paired whatever the graphs say.
+_CLOSE = 1e-3
+# A wrong attribute of these changes the size of their result.
+_RESIZING = operators("Conv ConvTranspose MaxPool AveragePool Resize Upsample Pad")
+
+
+class _Reach:
+    """The families near each family of a side, and how many steps away they are."""
+
+    def __init__(self, side: Side, steps: int) -> None:
+        self._side = side
+        # A copy is no step of its own.
+        flow: nx.DiGraph[str] = nx.DiGraph()
+        flow.add_nodes_from(f for f in side.flow if f not in side.copies)
+        flow.add_edges_from((side.original(u), v) for u, v in side.flow.edges if v in flow)
+        self.flow, self._steps = flow, steps
+        self.index = {family: i for i, family in enumerate(flow)}
+        self.below = functools.cache(functools.partial(self._around, flow))
+        self.above = functools.cache(functools.partial(self._around, flow.reverse()))
+
+    def _around(self, flow: nx.DiGraph[str], family: str) -> dict[str, int]:
+        found = nx.single_source_shortest_path_length(flow, family, self._steps)
+        return {other: steps for other, steps in found.items() if steps}
+
+    @functools.cached_property
+    def follows(self) -> Array:
+        """Whether the family of each row is computed from that of each column."""
+        found = np.zeros((len(self.index),) * 2, bool)
+        for family, row in self.index.items():
+            for parent in map(self.index.__getitem__, self.flow.pred[family]):
+                found[row] |= found[parent]
+                found[row, parent] = self._side.ordered
+        return found
+
+
+class Aligner:
+    """What stays the same while two sides are aligned again and again."""
+
+    def __init__(self, teacher: Side, pupil: Side) -> None:
+        self.teacher, self.pupil = teacher, pupil
+        # One step of a recording can be many of a graph.
+        self.theirs = _Reach(teacher, 12 if teacher.wired and not pupil.wired else 4)
+        self.own = _Reach(pupil, 12 if pupil.wired and not teacher.wired else 4)
+        self.by_mark: dict[Mark, list[str]] = defaultdict(list)
+        for family in self.theirs.flow:
+            for mark in teacher.marks.get(family, ()):
+                self.by_mark[mark].append(family)
+
+    def align(
+        self, likeness: Likeness, pinned: Iterable[Link], banned: Collection[str] = ()
+    ) -> dict[str, Link]:
+        """One link for each family that has a partner, and the `pinned` ones, by tensor."""
+        matching = _Matching(self, likeness, banned)
+        links = {link.tensor: link for link in pinned}
+        for link in links.values():
+            if link.tensor in self.own.index or self.pupil.family[link.tensor] in self.own.index:
+                matching.accept(self.pupil.family[link.tensor], self.teacher.original(link.partner))
+        matching.grow()
+        for family, partner in matching.partners.items():
+            if family not in links:
+                link = matching.link(family, partner, links)
+                links.setdefault(link.tensor, link)
+        for copy in self.pupil.copies:
+            if copy not in links and copy not in banned and (link_ := matching.for_copy(copy)):
+                links.setdefault(link_.tensor, link_)
+        return {name: links[name] for name in self.pupil.values if name in links}
+
+
+class _Matching:
+    def __init__(self, aligner: Aligner, likeness: Likeness, banned: Collection[str]) -> None:
+        self.teacher, self.pupil = aligner.teacher, aligner.pupil
+        self.own, self.theirs, self.by_mark = aligner.own, aligner.theirs, aligner.by_mark
+        self.likeness, self.banned = likeness, banned
+        self.distance = functools.cache(likeness.distance)
+        self.partners: dict[str, str] = {}
+        self.claimed: set[str] = set()
+        self._cells: tuple[list[int], list[int]] = ([], [])
+
+    def accept(self, family: str, partner: str) -> None:
+        self.partners[family] = partner
+        self.claimed.add(partner)
+        self._cells[0].append(self.own.index[family])
+        self._cells[1].append(self.theirs.index[partner])
+
+    def grow(self) -> None:
+        queue: list[tuple[float, int, str]] = []
+        queued: dict[str, float] = {}
+
+        def offer(family: str) -> None:
+            if family not in self.partners and family not in self.banned:
+                score = self._best(family)[0]
+                if score >= _ENOUGH and score != queued.get(family):
+                    queued[family] = score
+                    heapq.heappush(queue, (-score, self.own.index[family], family))
+
+        for family in self.own.flow:
+            offer(family)
+        while queue:
+            promised, _, family = heapq.heappop(queue)
+            if family in self.partners or queued.pop(family, None) is None:
+                continue
+            score, partner = self._best(family)
+            if score < -promised:
+                offer(family)
+                continue
+            self.accept(family, partner)
+            for near in (*self.own.above(family), *self.own.below(family)):
+                # What its values alone make sure of needs no news of its neighbours.
+                if queued.get(near, 0) < 3:
+                    offer(near)
+
+    def _best(self, family: str) -> tuple[float, str]:
+        above, below = self._nearest_paired(family, up=True), self._nearest_paired(family, up=False)
+        options = [self.teacher.original(name) for name in self.likeness.nearest(family)]
+        options += self._namesakes(family)
+        options += [f for mark in self.pupil.marks.get(family, ()) for f in self.by_mark[mark]]
+        options += [f for near in above for f in self.theirs.below(self.partners[near])]
+        options += [f for near in below for f in self.theirs.above(self.partners[near])]
+        scored = [
+            (self._score(family, partner, above, below), partner)
+            for partner in dict.fromkeys(options)
+            if partner not in self.teacher.ignored
+            and (partner not in self.claimed or self.distance(family, partner) <= 1.5 * SAME)
+        ]
+        for score, partner in sorted(scored, key=lambda item: -item[0]):
+            if score < _ENOUGH:
+                break
+            if self.distance(family, partner) < _CLOSE or self._in_order(family, partner):
+                return score, partner
+        return 0.0, ""
+
+    def _namesakes(self, family: str) -> list[str]:
+        names = (name for name in self.pupil.members[family] if name in self.teacher.values)
+        return [self.teacher.original(name) for name in names]
+
+    def _nearest_paired(self, family: str, up: bool) -> dict[str, int]:
+        """The first paired families on each path from `family`, with their distances in steps."""
+        flow = self.own.flow.pred if up else self.own.flow.succ
+        reach = self.own.above(family) if up else self.own.below(family)
+        found, pending, seen = {}, [family], {family}
+        while pending:
+            for near in flow[pending.pop()]:
+                if near in reach and near not in seen:
+                    seen.add(near)
+                    if near in self.partners:
+                        found[near] = reach[near]
+                    else:
+                        pending.append(near)
+        return found
+
+    def _score(
+        self, family: str, partner: str, above: Mapping[str, int], below: Mapping[str, int]
+    ) -> float:
+        distance = self.distance(family, partner)
+        kinds = self.pupil.places[family].kind, self.teacher.places[partner].kind
+        comparable = all(kinds) and self.pupil.wired == self.teacher.wired
+        same_kind = float(kinds[0] == kinds[1]) if comparable else 0.6
+        shared = self.pupil.marks.get(family, set()) & self.teacher.marks.get(partner, set())
+        weights = max((1 / math.sqrt(len(self.by_mark[mark])) for mark in shared), default=0.0)
+        named = partner in self._namesakes(family)
+        parents = self._agreement(above, self.theirs.above(partner))
+        children = self._agreement(below, self.theirs.below(partner), best=True)
+        structure = _WEIGHTS * weights + _NAME * named + _KIND * same_kind
+        structure += _PARENTS * parents + _CHILDREN * children
+        if distance == math.inf:
+            resized = kinds[0] == kinds[1] and (kinds[0] in _RESIZING or weights or named)
+            resized = resized or (named and not comparable)
+            return structure - 0.2 if resized and parents == 1 else 0.0
+        if self._heals(distance, below) and not (named or (same_kind == 1 and parents == 1)):
+            return 0.0
+        return self._digits(family, distance) + structure - 0.5 * (partner in self.claimed)
+
+    def _digits(self, family: str, distance: float) -> float:
+        digits = max(-math.log10(distance), 0.0)
+        if family in self.likeness.flat:
+            return min(digits, 0.2)
+        # Among many tensors of a few elements, some are close by chance.
+        size = np.size(self.likeness.values[family])
+        return max(digits - 2 / size, 0.0)
+
+    def _agreement(
+        self, own: Mapping[str, int], theirs: Mapping[str, int], best: bool = False
+    ) -> float:
+        """1 if the paired neighbours are next to the partner too, and less the further off."""
+        slack = 0.4 if self.pupil.wired == self.teacher.wired else 0.03
+        votes = [
+            1 / (1 + slack * (steps + theirs[self.partners[near]] - 2))
+            if self.partners[near] in theirs
+            else 0.0
+            for near, steps in own.items()
+        ]
+        return max(votes, default=0.0) if best else sum(votes) / max(len(votes), 1)
+
+    def _heals(self, distance: float, below: Iterable[str]) -> bool:
+        """Whether what follows agrees so much better that the sides just take different ways."""
+        after = [self.distance(near, self.partners[near]) for near in below]
+        return bool(after) and distance > _CLOSE and max(after) < 0.05 * distance
+
+    def _in_order(self, family: str, partner: str) -> bool:
+        """Whether no pair comes before this one on one side, and after it on the other."""
+        i, j = self.own.index[family], self.theirs.index[partner]
+        own, theirs = self.own.follows, self.theirs.follows
+        rows, columns = self._cells
+        crossed = (own[i, rows] & theirs[columns, j]) | (own[rows, i] & theirs[j, columns])
+        return not crossed.any()
+
+    def link(self, family: str, partner: str, earlier: Mapping[str, Link]) -> Link:
+        link = self.likeness.link(family, partner)
+        if self.distance(family, partner) < RELATED:
+            return link
+        return self._in_usual_layout(link, earlier)
+
+    def _in_usual_layout(self, link: Link, earlier: Mapping[str, Link]) -> Link:
+        """Where the values cannot tell, a tensor is laid out like the ones before it."""
+        own, theirs = self.likeness.values[link.tensor], self.teacher.values[link.partner]
+        if not isinstance(own, np.ndarray) or not isinstance(theirs, np.ndarray):
+            return link
+        for near in self.own.above(self.pupil.family[link.tensor]):
+            layout = earlier[near].layout if near in earlier else None
+            if layout is not None and len(layout.axes) == theirs.ndim == own.ndim:
+                usual = transposition(theirs.shape, layout.axes)
+                if usual.shape == own.shape or not layouts(theirs.shape, own.shape):
+                    return replace(link, layout=usual)
+        return link
+
+    def for_copy(self, copy: str) -> Link | None:
+        """A cast or a quantise pair stands for the tensor that it copies, unless it clips it as
+        the activation after that tensor does."""
+        options = [self.teacher.original(name) for name in self.likeness.nearest(copy)]
+        source = self.partners.get(self.pupil.original(copy))
+        if source is None:
+            return None
+        options = [source, *(f for f in options if f in self.theirs.flow.succ[source])]
+        options = [f for f in options if f == source or f not in self.claimed]
+        partner = min(options, key=lambda f: self.distance(copy, f) * (1 if f == source else 1.05))
+        # The teacher may make the same copy, as when one quantised model runs on two devices.
+        same = [f for f in self.teacher.copies if self.teacher.original(f) == partner]
+        partner = min([*same, partner], key=lambda f: self.distance(copy, f))
+        return (
+            self.likeness.link(copy, partner) if self.distance(copy, partner) < math.inf else None
+        )

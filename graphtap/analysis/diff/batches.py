@@ -1,0 +1,123 @@
+"""Compares the outputs over many batches, and picks the one that is worth a closer look."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.staging import Batch, Stage
+from graphtap.data import feeds
+from graphtap.data.dataset import Dataset, fixed_batch_size
+from graphtap.errors import InputError, listing
+from graphtap.model import Model
+from graphtap.tap import Tap
+
+# Every tensor of a batch is held three times over.
+BATCH_SIZE = 8
+
+
+@dataclass
+class Survey:
+    worst: Batch
+    # The error over all batches, by the names of B's output and A's.
+    errors: dict[tuple[str, str], float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def of_dataset(stage: Stage, data: Dataset, skip_bad: bool = False) -> Survey:
+    a, b = stage.a, stage.b
+    if not isinstance(a, Model) or not isinstance(b, Model):
+        raise InputError(
+            "a recording holds one batch, so it cannot be compared over a data set. Give the "
+            "inputs that it was made from."
+        )
+    fixed = fixed_batch_size(a._source) or fixed_batch_size(b._source)
+    data = replace(data, batch_size=fixed or data.batch_size or BATCH_SIZE)
+    reader = data._reader(a._source, list(a.inputs), skip_bad)
+    skipped: list[Any] = []
+
+    def batches() -> Iterator[tuple[list[Any], Batch]]:
+        for samples in reader.batches():
+            skipped.extend(name for name, _ in samples.skipped)
+            alone = (samples.take([place]) for place in range(len(samples)))
+            for part in alone if samples.apart else [samples]:
+                yield from _fitted(stage, part.ids, part.inputs)
+
+    found = _survey(stage, a, b, batches())
+    found.notes = [*reader.notes, *found.notes]
+    if skipped:
+        found.notes.append(f"Skipped as unreadable: {listing(skipped)}.")
+    return found
+
+
+def of_batch(stage: Stage, inputs: Batch) -> Survey:
+    a, b = stage.a, stage.b
+    if not isinstance(a, Model) or not isinstance(b, Model):
+        return Survey(inputs)
+    parts = list(_fitted(stage, None, inputs))
+    return Survey(parts[0][1]) if len(parts) == 1 else _survey(stage, a, b, parts)
+
+
+def _fitted(stage: Stage, ids: list[Any] | None, given: Batch) -> Iterator[tuple[list[Any], Batch]]:
+    """The batch in parts that a model with a fixed batch size can run, step by step."""
+    for index, model in enumerate((stage.a, stage.b)):
+        assert isinstance(model, Model)
+        inputs, origins = stage.ways(index, given)[0]
+        source = model._source.refit(inputs) or model._source
+        own = [name for name in inputs if name in model.inputs]
+        misfits = feeds.fit_inputs(source, inputs, own, any_batch=ids is not None).misfits
+        if misfits:
+            size = fixed_batch_size(source) or 1
+            axes = {origins[name]: axis for name, axis in misfits.items()}
+            count = min(np.shape(given[name])[axis] for name, axis in axes.items())
+            for start in range(0, count, size):
+                # The last part is filled up with samples from the start.
+                rows = np.arange(start, start + size) % count
+                part = {name: np.take(given[name], rows, axis) for name, axis in axes.items()}
+                yield list(ids or range(count))[start : start + size], given | part
+            return
+    yield ids or [], given
+
+
+def _survey(stage: Stage, a: Model, b: Model, batches: Iterable[tuple[list[Any], Batch]]) -> Survey:
+    taps = functools.cache(lambda model: model.tap([]))
+    squares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+    worst: tuple[float, list[Any], Batch] | None = None
+    count = parts = 0
+    plan = None
+    for ids, given in batches:
+        plan = plan or stage.rehearse(given)
+        theirs, own = (
+            _outputs(taps(model), stage.ways(index, given)[way][0])
+            for index, (model, way) in enumerate(((a, 0), (b, plan.way)))
+        )
+        errors = [0.0]
+        for link in plan.ends:
+            expected = link.refitted(theirs[link.partner], own[link.tensor])
+            errors.append(measure.error(expected, own[link.tensor]))
+            weight = measure.finite_norm(expected) ** 2 if measure.is_float(expected) else len(ids)
+            squares[link.tensor, link.partner][0] += errors[-1] ** 2 * (weight or 1e-300)
+            squares[link.tensor, link.partner][1] += weight or 1e-300
+        if worst is None or max(errors) > worst[0]:
+            worst = max(errors), ids, given
+        count, parts = count + len(ids), parts + 1
+    if worst is None:
+        raise InputError("the data set has no samples that can be read.")
+    found = Survey(worst[2], {key: math.sqrt(gap / size) for key, (gap, size) in squares.items()})
+    if parts > 1:
+        found.notes.append(
+            f"The outputs were compared on {count:,} samples, and the steps on the batch where "
+            f"they differ most: {listing(worst[1], 3)}."
+        )
+    return found
+
+
+def _outputs(tap: Tap, inputs: Batch) -> Any:
+    return tap(inputs).outputs

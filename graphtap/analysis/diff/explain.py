@@ -1,0 +1,294 @@
+"""Says what differs in a step that is wrong, and so which of its nodes is to blame."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.analysis.diff import measure, weights
+from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
+from graphtap.analysis.diff.steps import Stretch
+from graphtap.analysis.diff.traits import COMMUTATIVE, epsilons, shown, traits, with_bodies
+from graphtap.errors import listing
+from graphtap.graph import topology
+from graphtap.graph.facts import Array
+from graphtap.graph.quantised import is_quantised_op
+from graphtap.graph.shape_rules import operators
+
+# Constants of more elements than this are weights, too long to print.
+_FEW = 8
+_SETTINGS = {"scales", "roi", "min", "max", "constant_value", "exponent"}
+_QUANTISER_PARTS = CONVERSIONS | operators("DynamicQuantizeLinear")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`node` is B's, if one can be named. `lacking` is a node of A's that B leaves out."""
+
+    text: str
+    node: ir.Node | None = None
+    lacking: ir.Node | None = None
+
+
+@dataclass
+class Case:
+    """A step with A's part and B's, and their results in one layout.
+
+    `partners` gives, for each of B's sources, A's family that it is paired with.
+    """
+
+    a: Stretch
+    b: Stretch
+    expected: Any
+    found: Any
+    partners: Mapping[str, str]
+    same_layout: bool = True
+
+
+def explain(case: Case) -> list[Finding]:
+    """The surest finding first, then others that are about the same node."""
+    if isinstance(case.a.side, Run) and isinstance(case.b.side, Run):
+        found = list(_Graphs(case, case.a.side, case.b.side).findings())
+    else:
+        found = list(_recorded_weights(case))
+    kept = [finding for finding in found if finding.node is found[0].node][:3]
+    symptom = _symptom(case.expected, case.found)
+    if symptom and (not kept or measure.error(case.expected, case.found) == math.inf):
+        kept.append(Finding(symptom))
+    return kept
+
+
+def other_epsilon(a: Stretch, b: Stretch) -> Finding | None:
+    """A wrong epsilon can be seen in the graphs, even where it moves less than rounding does."""
+    if not isinstance(a.side, Run) or not isinstance(b.side, Run):
+        return None
+    theirs, own = epsilons(a.side, a.nodes), epsilons(b.side, b.nodes)
+    # Converters to float16 lift a tiny epsilon to about the least that the type can hold.
+    halves = any(x.side.values[x.tensor].dtype == np.float16 for x in (a, b) if x.made)
+    for (_, expected), (node, found) in zip(theirs, own, strict=False):
+        if len(theirs) == len(own) and abs(found - expected) > 0.01 * expected + 2e-7 * halves:
+            return Finding(f"epsilon is {found:.3g}, not {expected:.3g}", node)
+    return None
+
+
+def _is_weight(name: str, value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or name in _SETTINGS:
+        return False
+    return value.size > _FEW or (value.size > 1 and measure.is_float(value))
+
+
+class _Graphs:
+    def __init__(self, case: Case, a: Run, b: Run) -> None:
+        self.case = case
+        self.a, self.b = list(with_bodies(a, case.a.nodes)), list(with_bodies(b, case.b.nodes))
+        self.runs = a, b
+        self._traits: dict[tuple[Run | None, ir.Node], dict[str, Any]] = {}
+
+    def findings(self) -> Iterator[Finding]:
+        case = self.case
+        if case.b.quantised != case.a.quantised:
+            yield self._quantisation()
+            return
+        yield from (Finding("draws random numbers", n) for n in self.b if "Random" in n.op_type)
+        if finding := other_epsilon(case.a, case.b):
+            yield finding
+        twins, odd = _match(
+            *([n for n in x if n.op_type not in MOVES | CONVERSIONS] for x in (self.a, self.b))
+        )
+        folded = self._folded()
+        for theirs, own in twins:
+            yield from self._differences(
+                folded.get(theirs) or traits(self.runs[0], theirs), own, bool(odd)
+            )
+        odd = [([n for n in theirs if n not in folded], own) for theirs, own in odd]
+        yield from self._loose_weights(odd)
+        yield from self._overflow()
+        yield from (self._operators(theirs, own) for theirs, own in odd if theirs or own)
+        yield from self._wiring()
+        yield from self._movement()
+
+    def _quantisation(self) -> Finding:
+        case = self.case
+        if case.a.quantised:
+            return Finding("is in float where A is quantised")
+        work = [node for node in self.b if node.op_type not in _QUANTISER_PARTS | MOVES]
+        integer = [node for node in work if is_quantised_op(node.op_type)]
+        node = (integer or work or [n for n in self.b if is_quantised_op(n.op_type)] or self.b)[0]
+        text = f"quantised {kind_of(node) if work else 'activation'}"
+        if not work and measure.is_float(case.found) and case.found.shape == case.expected.shape:
+            low, high = case.found.min(), case.found.max()
+            slack = (high - low) / 100
+            if cut := np.mean((case.expected < low - slack) | (case.expected > high + slack)):
+                text += f", whose range of {low:.3g} to {high:.3g} clips {weights.percent(cut)}"
+        return Finding(text, node)
+
+    def _folded(self) -> dict[ir.Node, dict[str, Any]]:
+        """A's convolution with its batch normalisation folded in, if B has only the first."""
+        if any(node.op_type == "BatchNormalization" for node in self.b):
+            return {}
+        for conv, norm in zip(self.a, self.a[1:], strict=False):
+            if (conv.op_type, norm.op_type) == ("Conv", "BatchNormalization"):
+                own, other = traits(self.runs[0], conv), traits(self.runs[0], norm)
+                numbers = [other.get(name) for name in ("scale", "bias", "epsilon")]
+                numbers += [other.get(f"input_{x}", other.get(x)) for x in ("mean", "var")]
+                if "weight" in own and all(x is not None for x in numbers):
+                    scale, shift, epsilon, mean, variance = map(np.asarray, numbers)
+                    factor = (scale / np.sqrt(variance + epsilon)).astype(scale.dtype)
+                    own["weight"] = (own["weight"].T * factor).T
+                    own["bias"] = (own.get("bias", 0) - mean) * factor + shift
+                    return {conv: own, norm: {}}
+        return {}
+
+    def _differences(
+        self, theirs: dict[str, Any], node: ir.Node, partly: bool
+    ) -> Iterator[Finding]:
+        """`partly` is whether other nodes of the step may do some of this one's work."""
+        own = traits(self.runs[1], node)
+        skipped = {"epsilon"} | (set() if self.case.same_layout else {"axis", "axes"})
+        for name in (name for name in own if name in theirs and name not in skipped):
+            expected, found = theirs[name], own[name]
+            if _is_weight(name, expected) and _is_weight(name, found):
+                if change := weights.change(expected, found):
+                    yield Finding(f"the {name.replace('constant', 'weight')} {change}", node)
+            elif not _is_weight(name, found) and shown(expected) != shown(found):
+                numbers = measure.is_float(expected) and measure.is_float(found)
+                if not (numbers and weights.equal(expected, found)):
+                    yield Finding(f"{name} is {shown(found)}, not {shown(expected)[:60]}", node)
+        for name in sorted(own.keys() ^ theirs.keys()) if not partly else ():
+            if _is_weight(name, value := (own | theirs)[name]) and value.any():
+                yield Finding(f"has {'a' if name in own else 'no'} {name}, unlike A", node)
+
+    def _loose_weights(self, odd: list[tuple[list[ir.Node], list[ir.Node]]]) -> Iterator[Finding]:
+        """Where the operators differ, a weight is compared with the nearest one of its size."""
+
+        def held(run: Run, node: ir.Node) -> list[Array]:
+            return [value for name, value in traits(run, node).items() if _is_weight(name, value)]
+
+        nodes = [node for _, own in odd for node in own]
+        theirs = [w for node in self.a for w in held(self.runs[0], node)] if nodes else []
+        for node in nodes:
+            for weight in held(self.runs[1], node):
+                if change := _nearest_change(theirs, weight):
+                    yield Finding(f"the weight {change}", node)
+
+    def _overflow(self) -> Iterator[Finding]:
+        if measure.is_float(self.case.expected) and np.isfinite(self.case.expected).all():
+            values = self.runs[1].values
+            for node in self.b:
+                made = (values.get(value.name or "") for value in node.outputs)
+                if any(measure.is_float(x) and not np.isfinite(x).all() for x in made):
+                    if node.op_type in CONVERSIONS:
+                        yield Finding("overflows its type", node)
+                    return
+
+    def _operators(self, theirs: list[ir.Node], own: list[ir.Node]) -> Finding:
+        expected, found = (listing([node.op_type for node in x], 5) for x in (theirs, own))
+        if own and theirs:
+            return Finding(f"is {found} where A has {expected}", own[-1])
+        if own:
+            return Finding(f"has {found}, which A does not", own[0])
+        idle = [node for node in self.b if node.op_type in ("Identity", "Dropout")]
+        if idle:
+            return Finding(f"is {idle[0].op_type} where A has {expected}", idle[0])
+        where = "after it" if theirs[-1] is self.a[-1] else "before it"
+        return Finding(f"lacks the {expected} that A has {where}", lacking=theirs[0])
+
+    def _wiring(self) -> Iterator[Finding]:
+        case = self.case
+        theirs = list(dict.fromkeys(map(case.a.side.original, case.a.sources)))
+        own = {name: case.partners[name] for name in case.b.sources if name in case.partners}
+        missing = [name for name in theirs if name not in own.values()]
+        for name, partner in own.items():
+            if partner not in theirs:
+                node = next(n for n in self.b if any(v.name == name for v in topology.reads(n)))
+                yield Finding(f"reads {name}, where A reads its {listing(missing or theirs)}", node)
+        ordered = [n for n in self.b if n.op_type not in COMMUTATIVE and len(n.inputs) > 1]
+        if missing and len(own) < len(theirs):
+            yield Finding(f"does not read what A calls {listing(missing)}")
+        elif ordered and sorted(own.values()) == sorted(theirs) and list(own.values()) != theirs:
+            if [node.op_type for node in self.a] == [node.op_type for node in self.b]:
+                return
+            yield Finding("may take its inputs in another order")
+
+    def _movement(self) -> Iterator[Finding]:
+        """Reshaping and transposing never change a value, so they come under suspicion last."""
+        twins, odd = _match(self.a, self.b)
+        for theirs, own in twins:
+            arrays = [
+                run.values.get(n.outputs[0].name or "")
+                for run, n in zip(self.runs, (theirs, own), strict=True)
+            ]
+            if own.op_type == "Transpose":
+                yield from self._differences(traits(self.runs[0], theirs), own, partly=True)
+            elif own.op_type in MOVES and np.shape(arrays[0]) != np.shape(arrays[1]):
+                sizes = [list(np.shape(array)) for array in arrays]
+                yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", own)
+        for nodes, others in odd:
+            if any(node.op_type == "Transpose" for node in (*nodes, *others)):
+                yield self._operators(nodes, others)
+
+
+def _match(
+    a: list[ir.Node], b: list[ir.Node]
+) -> tuple[list[tuple[ir.Node, ir.Node]], list[tuple[list[ir.Node], list[ir.Node]]]]:
+    """The nodes that do the same on both sides, and the runs of nodes that do not."""
+    twins, odd = [], []
+    matcher = difflib.SequenceMatcher(None, list(map(kind_of, a)), list(map(kind_of, b)), False)
+    for tag, a_from, a_to, b_from, b_to in matcher.get_opcodes():
+        if tag == "equal":
+            twins += zip(a[a_from:a_to], b[b_from:b_to], strict=True)
+        else:
+            odd.append((a[a_from:a_to], b[b_from:b_to]))
+    return twins, odd
+
+
+def _nearest_change(candidates: list[Array], weight: Array) -> str | None:
+    changes = [weights.change(w, weight) for w in candidates if w.size == weight.size]
+    if None in changes:
+        return None
+    return min(filter(None, changes), key=lambda text: text.startswith("differs"), default=None)
+
+
+def _recorded_weights(case: Case) -> Iterator[Finding]:
+    def held(stretch: Stretch) -> dict[str, Array]:
+        run = stretch.side
+        if not isinstance(run, Run):
+            return run.weights(stretch.tensor)
+        every = (item for node in stretch.nodes for item in traits(run, node).items())
+        return {f"{name} {i}": x for i, (name, x) in enumerate(every) if _is_weight(name, x)}
+
+    theirs = list(held(case.a).values())
+    for name, weight in held(case.b).items():
+        change = _nearest_change(theirs, weight)
+        # Frameworks disagree on which way round a weight is stored.
+        if change and not change.startswith(("is transposed", "has the same numbers")):
+            yield Finding(f"the {name.split('.')[-1].split()[0]} {change}")
+
+
+def _symptom(expected: Any, found: Any) -> str | None:
+    """What the error looks like, where its cause cannot be seen."""
+    if not measure.is_float(expected) or not measure.is_float(found):
+        return None
+    if expected.shape != found.shape:
+        return f"gives the shape {list(found.shape)}, not {list(expected.shape)}"
+    gap = measure.difference(expected, found)
+    if not np.isfinite(gap).all():
+        return "A has NaN or infinity here" if np.isfinite(found).all() else "gives NaN or infinity"
+    factor, left = measure.gain(expected, found)
+    if left < 0.05:
+        return f"the result is scaled by {factor:.6g}"
+    if left < 0.85 and abs(factor - 1) < 0.02:
+        size = "large" if factor > 1 else "small"
+        return f"the result is {weights.percent(abs(factor - 1))} too {size}, as by another epsilon"
+    if measure.norm(gap - gap.mean()) < 0.05 * measure.norm(gap) and gap.size > 1:
+        return f"the result is shifted by {gap.mean():.6g}"
+    wrong = np.abs(gap) > 0.01 * np.abs(gap).max()
+    if 0 < wrong.mean() < 0.3:
+        return f"only {weights.percent(float(wrong.mean()))} of the elements are off"
+    return None

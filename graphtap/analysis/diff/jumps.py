@@ -1,0 +1,109 @@
+"""Finds the culprit between two recordings: the first layer at which the error jumps."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.explain import Case, explain
+from graphtap.analysis.diff.found import Culprit, Diff, Pair
+from graphtap.analysis.diff.likeness import Link
+from graphtap.analysis.diff.noise import MOST
+from graphtap.analysis.diff.sides import Side
+from graphtap.analysis.diff.steps import Stretch
+from graphtap.graph.outline import natural
+
+# Rounding errors grow from layer to layer, but not by this factor in one.
+_JUMP, _BIG_JUMP = 8, 100
+# In units of the last place: what one layer of another framework may add.
+_ULPS, _HALF_ULPS = 16, 4
+# Until an error is this many times the noise, an ill-conditioned layer can be its cause.
+_CERTAIN = 10
+
+
+def fill(found: Diff, a: Side, b: Side, links: Mapping[str, Link], ends: Sequence[Link]) -> None:
+    pairs = {}
+    for name, link in links.items():
+        place, error = b.places[name], measure.error(link.bring(a), b.values[name])
+        pairs[name] = Pair(name, link.partner, place.node, place.layer, error)
+    noise = {name: _noise(a.values[link.partner], b.values[name]) for name, link in links.items()}
+    order = _order(a, b, pairs, noise, found.notes)
+    found.outputs = [pairs[end.tensor] for end in ends]
+    found.pairs = [pairs[name] for name in order]
+    # A float32 tensor that is computed from float16 ones is no finer than they are.
+    floors = np.maximum.accumulate([noise[name] for name in order]).tolist()
+    jumps = list(_jumps(found.pairs, floors, a, b, links))
+    if not jumps:
+        return
+    pair = jumps[0]
+    expected = links[pair.tensor].bring(a)
+    case = Case(
+        Stretch(a, pair.reference), Stretch(b, pair.tensor), expected, b.values[pair.tensor], {}
+    )
+    cause = "; ".join(finding.text for finding in explain(case))
+    if pair.tensor in b.inputs:
+        cause = "the recordings were made from different inputs"
+    kind = b.places[pair.tensor].kind
+    found.culprits = [Culprit(pair.node, pair.layer, pair.tensor, kind, cause, 1.0, pair)]
+    if jumps[1:]:
+        found.notes.append(f"The error jumps again at {jumps[1].layer}.")
+
+
+def _noise(*arrays: object) -> float:
+    spacings = [measure.spacing(x.dtype) for x in arrays if measure.is_float(x)]
+    spacing = max([measure.SINGLE, *spacings])
+    return min(spacing * (_ULPS if spacing == measure.SINGLE else _HALF_ULPS), MOST)
+
+
+def _jumps(
+    pairs: Sequence[Pair], floors: Sequence[float], a: Side, b: Side, links: Mapping[str, Link]
+) -> Iterator[Pair]:
+    level, ratio = 0.0, _JUMP
+    for index, (pair, floor) in enumerate(zip(pairs, floors, strict=True)):
+        error = pair.total_error
+        later = max((other.total_error for other in pairs[index + 1 :]), default=math.inf)
+        # If all that follows agrees again, the sides only took different ways to one result.
+        healed = later < max(floor, 3 * level) and later < 0.01 * error
+        if healed and pair.tensor not in b.outputs:
+            continue
+        if error > floor and (error > ratio * level or (ratio == _JUMP and error > 500 * floor)):
+            _, left = 0.0, 1.0
+            if error < _CERTAIN * floor and measure.is_float(b.values[pair.tensor]):
+                _, left = measure.gain(links[pair.tensor].bring(a), b.values[pair.tensor])
+            if error >= min(_CERTAIN * floor, MOST) or left < 0.7:
+                yield pair
+                ratio = _BIG_JUMP
+        level = max(level, error)
+
+
+def _order(
+    a: Side, b: Side, pairs: Mapping[str, Pair], noise: Mapping[str, float], notes: list[str]
+) -> list[str]:
+    if b.ordered:
+        return list(pairs)
+    if a.ordered:
+        position = {name: i for i, name in enumerate(a.values)}
+        return sorted(pairs, key=lambda name: (position[pairs[name].reference], -len(name)))
+    notes.append(
+        "Neither file keeps the order of its tensors, so that was guessed from their names and "
+        "errors. An .npz file keeps it."
+    )
+    wrong: dict[tuple[str, ...], list[bool]] = defaultdict(list)
+    paths = {name: tuple(name.replace("/", ".").split(".")) for name in pairs}
+    sizes: dict[tuple[str, ...], int] = defaultdict(int)
+    for name, path in paths.items():
+        for depth in range(1, len(path) + 1):
+            wrong[path[:depth]].append(pairs[name].total_error > _CERTAIN * noise[name])
+            sizes[path[:depth]] = max(sizes[path[:depth]], np.ndim(b.values[name]))
+
+    def key(name: str) -> list[tuple[object, ...]]:
+        """Modules that are right, then the one that is partly right. Each comes after its parts."""
+        prefixes = (paths[name][: depth + 1] for depth in range(len(paths[name])))
+        ranks = [(any(wrong[p]) + all(wrong[p]), -sizes[p], natural(p[-1])) for p in prefixes]
+        return [*ranks, (3,)]
+
+    return sorted(pairs, key=key)

@@ -1,0 +1,98 @@
+"""What a node is set to do: its attributes and constant inputs, in one form for every opset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.running import Run, kind_of
+from graphtap.graph import facts, topology
+from graphtap.graph.infer import schema_of
+from graphtap.graph.kinds import Kind
+from graphtap.graph.shape_rules import operators
+
+COMMUTATIVE = operators("Add Mul Sum Max Min Mean And Or Equal")
+_ARITHMETIC = COMMUTATIVE | operators("Sub Div Where")
+_WINDOWED = operators("Conv ConvTranspose MaxPool AveragePool LpPool")
+_NAMES = {"W": "weight", "B": "bias", "C": "bias", "Scale": "scale", "Y": "exponent"}
+# They say how the rest is stored, or repeat a weight's shape.
+_IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate"}
+_LARGEST_EPSILON = 0.011
+
+
+def traits(run: Run, node: ir.Node) -> dict[str, Any]:
+    """Arrays and strings by name. An input has the name that older opsets give the attribute."""
+    opset = run.subject.graph.opset_imports.get(node.domain, 1)
+    schema = schema_of(node.op_type, node.domain, opset)
+    defaults = [a.default_value for a in schema.attributes.values()] if schema else []
+    attributes = [ir.serde.deserialize_attribute(a) for a in defaults if a.name]
+    found: dict[str, Any] = {}
+    for attr in (*attributes, *node.attributes.values()):
+        if attr.type != ir.AttributeType.GRAPH and attr.name not in _IGNORED:
+            value = attr.value.numpy() if attr.type == ir.AttributeType.TENSOR else attr.value
+            found[attr.name] = value if isinstance(value, str) else np.asarray(value)
+    formal = [item.name for item in schema.inputs] if schema else []
+    for index, value in enumerate(node.inputs):
+        if value is not None and run.subject.kinds[value] is Kind.CONSTANT:
+            array = run.constant(value)
+            if array is not None and array.size:
+                flipped = index < 2 and facts.attribute(node, f"trans{'AB'[index % 2]}")
+                found[_input_name(node, index, formal)] = array.T if flipped else array
+    return _normalised(node, found)
+
+
+def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:
+    if node.op_type in _ARITHMETIC:
+        return "constant"
+    if kind_of(node) in ("MatMul", "Conv") and index < 3:
+        return "bias" if index == 2 else "weight"
+    name = formal[index] if index < len(formal) else f"input {index}"
+    return "table" if name == "data" else _NAMES.get(name, name)
+
+
+def _normalised(node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
+    x = facts.input_at(node, 0)
+    rank = None if x is None else facts.rank_of(x)
+    for name in ("axis", "axes"):
+        if rank and name in found and node.op_type != "Unsqueeze":
+            found[name] = np.sort(found[name].ravel() % rank).reshape(found[name].shape)
+    if rank and kind_of(node) in _WINDOWED:
+        ones = np.ones(max(rank - 2, 0), np.int64)
+        found = {"strides": ones, "dilations": ones} | found
+        if found.get("auto_pad") in ("NOTSET", "VALID", None):
+            found["auto_pad"] = "NOTSET"
+            found.setdefault("pads", np.tile(ones * 0, 2))
+    return found
+
+
+def with_bodies(run: Run, nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """The nodes, and before each the nodes of its branches or body that work on data."""
+    for node in nodes:
+        for graph in topology.subgraphs(node):
+            yield from filter(run.subject.is_work, topology.all_nodes(graph))
+        yield node
+
+
+def epsilons(run: Run, nodes: Iterable[ir.Node]) -> list[tuple[ir.Node, float]]:
+    """The small numbers that keep a divisor from zero, whether attributes or added constants."""
+    found = []
+    for node in with_bodies(run, nodes):
+        if "Norm" in node.op_type and node.op_type != "LpNormalization":
+            found.append((node, float(facts.attribute(node, "epsilon", 1e-5))))
+        elif node.op_type == "Add":
+            for array in map(facts.constant_of, run.subject.constants(node)):
+                small = array is not None and measure.is_float(array) and array.size == 1
+                if array is not None and small and 0 <= array.item() < _LARGEST_EPSILON:
+                    found.append((node, float(array.item())))
+    return found
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    items = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in value.ravel().tolist()]
+    return items[0] if len(items) == 1 else f"[{', '.join(items)}]"

@@ -1,0 +1,152 @@
+"""`graphtap diff`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphtap.cli import data_options, options, output
+from graphtap.errors import InputError
+
+if TYPE_CHECKING:
+    from graphtap.analysis.diff.staging import Opened
+
+DRIFT_STATUS = 1
+
+
+@dataclass
+class _Second:
+    """How B is loaded, where that is not as A is."""
+
+    device_b: str | None
+    provider_b: str | None
+    engine_b: str | None
+    weights_b: str | None
+    epoch_b: int | None
+
+    def loading(self, first: options.Loading) -> options.Loading:
+        given = {key.removesuffix("_b"): x for key, x in vars(self).items() if x is not None}
+        return replace(first, **given)
+
+
+_second = options.group(
+    "second",
+    _Second,
+    click.option("--device-b", metavar="cpu|cuda[:N]", help="Where B runs, if not where A does."),
+    click.option("--provider-b", metavar="NAME", help="B's execution provider."),
+    click.option("--engine-b", type=click.Choice(["onnxruntime", "mxnet"]), help="B's engine."),
+    click.option("--weights-b", metavar="FILE", help="B's .params file."),
+    click.option("--epoch-b", type=click.IntRange(0), metavar="N", help="B's epoch."),
+)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@options.feeding
+@data_options.reading
+@click.option("--map", "names", metavar="FILE", help="B's name for names of A, as JSON or by line.")
+@click.option("--fused", is_flag=True, help="Take B as ONNX Runtime fuses it.")
+@click.option(
+    "--tolerance",
+    type=float,
+    metavar="ERROR",
+    help="Let the outputs alone decide: a relative error up to this is a match.",
+)
+@click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Culprits to show.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
+@click.option(
+    "--output",
+    "-o",
+    "out",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write an HTML page.",
+)
+@options.loading
+@_second
+def command(
+    a: str,
+    b: str,
+    feeding: options.Feeding,
+    reading: data_options.Reading,
+    loading: options.Loading,
+    second: _Second,
+    names: str | None,
+    fused: bool,
+    tolerance: float | None,
+    top: int,
+    as_json: bool,
+    out: Path | None,
+) -> None:
+    """Name the node where B, a port or a quantised form of A, goes wrong.
+
+    Each is a model, or an .npz or .safetensors file of activations. The exit status is 0 for a
+    match, 1 for drift and 2 for an error.
+    """
+    from graphtap.analysis.diff import compare
+    from graphtap.formats.files import check_writable
+    from graphtap.render import diff, html
+
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"cannot write {out}: its name must end in .html. --json prints JSON.")
+    sides = _open(a, "A", loading, feeding, b), _open(b, "B", second.loading(loading), feeding, a)
+    read = [Path(text) for text in (a, b, names, reading.data, *feeding.inputs) if text]
+    if out is not None:
+        check_writable(out, read)
+    inputs, notes = _inputs(sides, feeding, reading)
+    found = compare(*sides, inputs, names, fused, tolerance, feeding.dims, reading.skip_bad)
+    found.notes += notes
+    if out is not None:
+        html.write(out, diff.page(found), read)
+    if as_json:
+        output.show_json(diff.record(found))
+    else:
+        verdict, *rest = diff.lines(found, output.width(), top)
+        click.secho(verdict, fg="green" if found.match else "red", bold=True)
+        click.echo("\n".join(rest))
+        output.show_notes([f"Wrote {out}."] if out else [])
+    if not found.match:
+        raise click.exceptions.Exit(DRIFT_STATUS)
+
+
+def _open(
+    path: str, letter: str, loading: options.Loading, feeding: options.Feeding, other: str
+) -> Opened:
+    from graphtap.analysis.diff import staging
+
+    if staging.is_recording(path):
+        return staging.open_side(path, letter)
+    if path.lower().endswith(".onnx") and not other.lower().endswith(".onnx"):
+        # These are meant for the other side.
+        loading = replace(loading, engine="onnxruntime", weights=None, epoch=None, shapes={})
+    try:
+        return loading.load(path, feeding)
+    except InputError:
+        # The inputs may be under the other side's names.
+        return loading.load(path)
+
+
+def _inputs(
+    sides: tuple[Opened, Opened], feeding: options.Feeding, reading: data_options.Reading
+) -> tuple[Any, list[str]]:
+    from graphtap.model import Model
+
+    models = [side for side in sides if isinstance(side, Model)]
+    if not feeding.inputs and reading.data is None:
+        return None, []
+    if not models:
+        raise InputError("two recordings are compared as they are, so they take no inputs.")
+    if reading.data is not None:
+        return reading.open(models[0], feeding), []
+    failures = []
+    for model in models:
+        try:
+            given, _ = feeding.run(model, list(model.inputs), lambda inputs: None)
+            return given.inputs, given.notes
+        except InputError as error:
+            failures.append(error)
+    raise failures[0]
