@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphtap.graph import facts, topology
+from graphtap.graph.declared import declared
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.kinds import Kind
 from graphtap.graph.names import Namer
@@ -64,28 +65,26 @@ def parameters(
 ) -> list[Parameter]:
     """Each weight once, in the order of first use."""
     order = {node: index for index, node in enumerate(scopes)}
+    said = declared(graph)
+    known = dict.fromkeys(said.constants, False) | dict.fromkeys(said.weights, True)
     weights = []
     for value in topology.all_values(graph):
         tensor = facts.stored_tensor(value)
-        if tensor is not None and _may_be_weight(value, tensor):
-            uses = sorted(_uses(value, kinds), key=lambda use: (order[use[0]], use[1]))
+        name = topology.name_of(value)
+        if tensor is not None and known.get(name, _may_be_weight(value, tensor)):
+            uses = list(_uses(value, kinds))
+            if name in known and not uses:
+                uses = [(use.node, use.idx) for use in value.uses()]
             if uses:
-                weights.append((value, tensor, uses))
+                weights.append((value, tensor, sorted(uses, key=lambda u: (order[u[0]], u[1]))))
     weights.sort(key=lambda weight: (order[weight[2][0][0]], weight[2][0][1]))
     unique, found = Namer(), []
     for value, tensor, uses in weights:
         (node, index), name = uses[0], topology.name_of(value)
         layer = scopes[node][-1].path if scopes[node] else ""
         readers = tuple(dict.fromkeys(topology.name_of(reader) for reader, _ in uses))
-        found.append(
-            Parameter(
-                unique(value.meta.get(PATH) or _path(name, layer, node, index)),
-                name,
-                layer,
-                readers,
-                tensor,
-            )
-        )
+        path = name if name in known else value.meta.get(PATH) or _path(name, layer, node, index)
+        found.append(Parameter(unique(path), name, layer, readers, tensor))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from graphtap.graph import topology
+from graphtap.graph import declared, topology
 from graphtap.graph.facts import is_float
 from graphtap.graph.inline import calls_of
 from graphtap.graph.kinds import Kind
@@ -41,7 +41,7 @@ def scopes(graph: ir.Graph, kinds: Mapping[ir.Value, Kind]) -> dict[ir.Node, Sco
     """The scope of each node. In a model without scopes, each node that computes is a module."""
     nodes = list(topology.all_nodes(graph))
     found = {node: scope for node in nodes if (scope := _declared(node)) is not None}
-    if any(found.values()):
+    if any(found.values()) or (found and declared.LAYERS in graph.metadata_props):
         return _fill_gaps(nodes, found)
     found = {node: _traced(node) for node in nodes if _TRACED.match(name_of(node))}
     if any(found.values()):
@@ -59,6 +59,8 @@ def _declared(node: ir.Node) -> Scope | None:
     """The scope that a format recorded, or that PyTorch's `torch.export` exporter did."""
     if SCOPE in node.meta:
         return tuple(node.meta[SCOPE])
+    if (stored := declared.scope_of(node)) is not None:
+        return tuple(Frame(*frame) for frame in dict(stored).items())[:DEEPEST]
     paths, classes = (
         [a or b for a, b in _QUOTED.findall(node.metadata_props.get(f"pkg.torch.onnx.{key}", ""))]
         for key in ("name_scopes", "class_hierarchy")
