@@ -37,7 +37,12 @@ class MXNetProgram:
         shown = [*plan.outputs, *plan.values, *plan.grads, *plan.weight_grads]
         shown += [name for part in helpers for name in part.needs]
         seeds = self._objective.seeds if self._objective else []
-        self._rewrite = Rewrite(source.native.symbol, plan, shown, seeds)
+        floats = {
+            name: value.dtype.numpy().name
+            for name, value in source.values.items()
+            if value.dtype is not None and facts.is_float(value)
+        }
+        self._rewrite = Rewrite(source.native.symbol, plan, shown, seeds, floats)
         self._executor = Executor(self._rewrite, source, runtime)
         self.symbol = self._executor.symbol
         self.inputs = self._executor.inputs

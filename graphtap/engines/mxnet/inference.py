@@ -1,6 +1,7 @@
 """Makes nodes behave as in inference, although the executor must be told that it trains.
 
-Without `is_train`, MXNet's backward pass gives wrong gradients.
+Without `is_train`, MXNet's backward pass gives wrong gradients. The few operators that it gets
+wrong even so are replaced by equal ones.
 """
 
 from __future__ import annotations
@@ -16,6 +17,9 @@ from graphtap.formats.mxnet.symbol import Node
 from graphtap.formats.mxnet.writing import Entry, SymbolWriter
 
 _COPIES = ("Dropout", "IdentityAttachKLSparseReg", *LOSSES, *OUTPUT_LAYERS)
+_DEAD_ENDS = ("BlockGrad", "zeros_like", "ones_like")
+_LOOKUPS = ("Embedding", "_contrib_SparseEmbedding")
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _CALM = {"BatchNorm": {"use_global_stats": "True"}, "Dropout": {"p": "0"}, "RNN": {"p": "0"}}
 
 
@@ -24,10 +28,21 @@ def needed_inputs(node: Node) -> tuple[str, ...]:
     return node.inputs[:1] if node.op in _COPIES else node.inputs
 
 
-def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry]) -> list[Entry]:
+def sends_back(node: Node, index: int) -> bool:
+    """Whether a gradient reaches that input. MXNet fails if it is asked for some that do not."""
+    return node.op not in _DEAD_ENDS and not (index == 0 and node.op in _LOOKUPS)
+
+
+def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry], dtype: str) -> list[Entry]:
     """Add what computes the node's outputs. Output layers would inject gradients of their own."""
-    if node.op == "SoftmaxOutput":
+    if node.op in ("SoftmaxOutput", "SoftmaxActivation"):
         return [_softmax(w, node, inputs[0])]
+    if node.op == "argmax_channel":
+        # It has no backward pass, not even one of zeros.
+        return [w.add("argmax", node.name, *inputs, axis=1)]
+    if _trips_mkldnn(node):
+        wide = [w.add("Cast", f"{node.name}/wide", x, dtype="float64") for x in inputs]
+        return [w.add("Cast", f"{node.name}/narrow", *w.copy(node, wide), dtype=dtype)]
     if node.op in _COPIES:
         op = "sigmoid" if node.op == "LogisticRegressionOutput" else "_copy"
         return [w.add(op, node.name, inputs[0])]
@@ -37,7 +52,24 @@ def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry]) -> list[Ent
     texts = node.texts | _CALM.get(node.op, {})
     if node.op == "LeakyReLU" and texts.get("act_type") == "rrelu":
         texts = {"act_type": "leaky", "slope": str(slope(node.attrs))}
+    if node.op == "LeakyReLU" and texts.get("act_type") == "selu":
+        # MXNet's own derivative is wrong below zero.
+        y = w.add("LeakyReLU", f"{node.name}/elu", *inputs, act_type="elu", slope=_SELU_ALPHA)
+        return [w.add("_mul_scalar", node.name, y, scalar=_SELU_SCALE)]
+    if node.op == "sort":
+        # Its backward pass has no default for this.
+        texts = {"axis": "-1"} | texts
     return w.copy(replace(node, texts=texts, subgraphs=_calm_bodies(node.subgraphs)), inputs)
+
+
+def _trips_mkldnn(node: Node) -> bool:
+    """MKLDNN refuses these, or gives the last window a wrong gradient. It leaves float64 alone."""
+    if node.op == "Deconvolution":
+        return any(node.attrs.integers("target_shape"))
+    if node.op != "Pooling" or node.attrs.flag("global_pool"):
+        return False
+    convention = node.texts.get("pooling_convention")
+    return convention == "same" or (convention == "full" and node.texts.get("pool_type") == "avg")
 
 
 def _calm_bodies(bodies: Any) -> Any:

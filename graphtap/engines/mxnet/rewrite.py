@@ -6,11 +6,11 @@ gradient. The others show a tensor each, through BlockGrad, so that they send no
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from graphtap.engines.mxnet.inference import needed_inputs, write_node
-from graphtap.formats.mxnet.symbol import Symbol
+from graphtap.engines.mxnet.inference import needed_inputs, sends_back, write_node
+from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.formats.mxnet.writing import Entry, SymbolWriter
 from graphtap.graph.names import Namer
 from graphtap.plan import Edge, Plan
@@ -20,11 +20,21 @@ Place = tuple[str, str]
 
 
 class Rewrite:
-    """`shown` are the tensors to give, and `seeds` the places where the backward pass starts."""
+    """`shown` are the tensors to give, and `seeds` the places where the backward pass starts.
+
+    `floats` has the type of each tensor that has a gradient. MXNet would send rounded ones through
+    integers.
+    """
 
     def __init__(
-        self, symbol: Symbol, plan: Plan, shown: Iterable[str], seeds: Sequence[Place]
+        self,
+        symbol: Symbol,
+        plan: Plan,
+        shown: Iterable[str],
+        seeds: Sequence[Place],
+        floats: Mapping[str, str],
     ) -> None:
+        self._floats = floats
         self.shown, self._plan, self._seeds = list(dict.fromkeys(shown)), plan, seeds
         self._modes = {patch.tensor: patch.mode for patch in plan.patches}
         self._free = Namer(symbol.variables)
@@ -44,8 +54,12 @@ class Rewrite:
         self._wanted = {*plan.grads, *plan.weight_grads}
         self._w, self._entries = SymbolWriter(), dict[Place, Entry]()
         self._write(symbol)
-        heads = [self._w.add("_copy", f"seed:{p[0]}", self._read(*p)) for p in seeds]
-        heads += [self._w.add("BlockGrad", f"value:{n}", self._read(n)) for n in self.shown]
+        heads = [self._w.add("_copy", f"seed:{p[0].removesuffix('_output')}", self._read(*p)) for p in seeds]
+        heads += [
+            # MXNet puts the suffix back.
+            self._w.add("BlockGrad", f"value:{name.removesuffix('_output')}", self._read(name))
+            for name in self.shown
+        ]
         self.json = self._w.json(heads)
 
     def is_whole(self, edge: Edge) -> bool:
@@ -70,9 +84,27 @@ class Rewrite:
         """The tensors that the objective's gradient can come back to."""
         live = {tensor for tensor, _ in self._seeds}
         for node in reversed(symbol.nodes):
-            if node.op != "BlockGrad" and not live.isdisjoint(node.outputs):
-                live.update(node.inputs)
+            if not live.isdisjoint(node.outputs):
+                live.update(x for index, x in enumerate(node.inputs) if self._passes(node, index))
         return live
+
+    def _passes(self, node: Node, index: int) -> bool:
+        return sends_back(node, index) and node.inputs[index] in self._floats
+
+    def _input(self, node: Node, index: int) -> Entry:
+        """Cut off from the backward pass where the objective's gradient does not come back.
+
+        A head sends zeros back, which an infinite derivative would turn into NaN.
+        """
+        name = node.inputs[index]
+        entry = self._read(name, node.name)
+        if self._live.isdisjoint(node.outputs):
+            blocked = name in self._live
+        else:
+            blocked = not self._passes(node, index)
+        if blocked and not self._w.is_variable(entry):
+            return self._w.add("BlockGrad", f"{node.name}/aside{index}", entry)
+        return entry
 
     def _write(self, symbol: Symbol) -> None:
         for name, mode in self._modes.items():
@@ -81,16 +113,9 @@ class Rewrite:
         for name in symbol.variables:
             self._define(name, self._w.variable(name))
         for node in symbol.nodes:
-            inputs = [self._read(name, node.name) for name in node.inputs]
-            if self._live.isdisjoint(node.outputs):
-                # A head sends zeros back, which an infinite derivative would turn into NaN.
-                inputs = [
-                    entry
-                    if name not in self._live or self._w.is_variable(entry)
-                    else self._w.add("BlockGrad", f"{node.name}/aside", entry)
-                    for name, entry in zip(node.inputs, inputs, strict=True)
-                ]
-            for name, entry in zip(node.outputs, write_node(self._w, node, inputs), strict=True):
+            inputs = [self._input(node, index) for index in range(len(node.inputs))]
+            made = write_node(self._w, node, inputs, self._floats.get(node.outputs[0], "float32"))
+            for name, entry in zip(node.outputs, made, strict=True):
                 self._define(name, entry)
 
     def _define(self, name: str, entry: Entry) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from graphtap.errors import listing
 from graphtap.formats.mxnet.catalogue import LOSSES, OUTPUT_LAYERS
-from graphtap.formats.mxnet.symbol import Symbol
+from graphtap.formats.mxnet.symbol import Node, Symbol
 
 _LABEL = re.compile(r"(^|_)labels?(\d*$|_)", re.IGNORECASE)
 _SCORING = (*LOSSES, "CTCLoss", "softmax_cross_entropy")
@@ -17,7 +17,7 @@ _SCORING = (*LOSSES, "CTCLoss", "softmax_cross_entropy")
 def without_labels(symbol: Symbol, inputs: Collection[str], given: Collection[str]) -> Symbol:
     """`inputs` are the variables that are no weights. Labels that are `given` stay."""
     nodes = [
-        replace(node, inputs=node.inputs[:1])
+        _unlabelled(symbol, node)
         if node.op in OUTPUT_LAYERS and not set(node.inputs[1:]) <= set(given)
         else node
         for node in symbol.nodes
@@ -46,6 +46,11 @@ def without_labels(symbol: Symbol, inputs: Collection[str], given: Collection[st
     )
     symbol = symbol.only((n for n in symbol.nodes if lost.isdisjoint(n.outputs)), kept + scored)
     return replace(symbol, notes=(*symbol.notes, note))
+
+
+def _unlabelled(symbol: Symbol, node: Node) -> Node:
+    label = node.inputs[1] if node.inputs[1] in symbol.variables else None
+    return replace(node, inputs=node.inputs[:1], label=label)
 
 
 def _labels(symbol: Symbol, inputs: list[str]) -> list[str]:

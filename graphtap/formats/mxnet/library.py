@@ -6,6 +6,8 @@ import contextlib
 import os
 import re
 import sys
+import tempfile
+import threading
 import types
 import warnings
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ from graphtap.errors import DeviceError
 
 # What MXNet 1.9 reads from NumPy as it is imported, and later versions of NumPy lack.
 _REMOVED = {"bool": bool, "PZERO": 0.0, "NZERO": -0.0, "PINF": np.inf, "NINF": -np.inf}
+# Binding changes the environment and the standard error, which all threads share.
+_BINDING = threading.Lock()
 
 
 def import_mxnet() -> Any:
@@ -70,14 +74,35 @@ def _distutils() -> Iterator[None]:
 def unfused() -> Iterator[None]:
     """Bind executors without operator fusion, which computes some networks wrongly."""
     key = "MXNET_SUBGRAPH_BACKEND"
-    before, os.environ[key] = os.environ.get(key), "NONE"
-    try:
+    with _BINDING, _unlogged(key.encode()):
+        before, os.environ[key] = os.environ.get(key), "NONE"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[key]
+            else:
+                os.environ[key] = before
+
+
+@contextlib.contextmanager
+def _unlogged(word: bytes) -> Iterator[None]:
+    """Drop the lines with `word` from the standard error. No setting silences MXNet's log."""
+    with contextlib.ExitStack() as undo:
+        # A process may have no standard error, or nowhere to hold it.
+        with contextlib.suppress(OSError):
+            held, real = undo.enter_context(tempfile.TemporaryFile()), os.dup(2)
+
+            @undo.callback
+            def restore() -> None:
+                os.dup2(real, 2)
+                os.close(real)
+                held.seek(0)
+                if rest := b"".join(line for line in held if word not in line):
+                    os.write(2, rest)
+
+            os.dup2(held.fileno(), 2)
         yield
-    finally:
-        if before is None:
-            del os.environ[key]
-        else:
-            os.environ[key] = before
 
 
 def plain(error: Exception) -> str:

@@ -47,7 +47,8 @@ class Lowering:
         self.tensors: dict[str, Tensor] = {}
         self.demands: list[Demand] = []
         self.latest: Tensor | None = None
-        self._variables, self._oracle = variables, oracle
+        self.readers = symbol.readers()
+        self._symbol, self._variables, self._oracle = symbol, variables, oracle
         self._own = {*symbol.variables, *(name for node in symbol.nodes for name in node.outputs)}
         for name in self._own:
             self.b.name(name)
@@ -61,6 +62,10 @@ class Lowering:
         self.graph.outputs.extend(self.tensor(name).value for name in symbol.heads)
         inputs = [self.tensor(name).value for name in symbol.variables]
         self.graph.inputs[:] = [value for value in inputs if not value.is_initializer()]
+
+    def has(self, name: str) -> bool:
+        """Whether `tensor` can give it yet."""
+        return name in self.tensors or name in self._symbol.variables
 
     def tensor(self, name: str, expected: Shape | None = None) -> Tensor:
         if name not in self.tensors:

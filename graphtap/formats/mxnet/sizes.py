@@ -112,11 +112,14 @@ class Search:
         batch = [name for name in free if name in self.batches and name in demanded]
         spatial = [name for name in free if name not in self.batches and name in demanded]
         # The channels are the least likely to be wrong.
-        spatial = [name for name in spatial if self.usual[name] != 3] or spatial
+        channels = [name for name in spatial if self.usual[name] == 3]
+        spatial = [name for name in spatial if name not in channels] or spatial
         for size in (*_IMAGE_SIZES, *range(1, _LARGEST + 1)) if spatial else ():
             yield dict.fromkeys(spatial, size)
         for count in range(2, _MOST_SAMPLES + 1) if batch else ():
             yield dict.fromkeys(batch, count)
+        for count in range(1, _LARGEST + 1) if channels else ():
+            yield dict.fromkeys(channels, count)
         for height in range(1, _LARGEST_OBLONG + 1) if len(spatial) > 1 else ():
             for width in range(height + 1, min(4 * height, _LARGEST_OBLONG) + 1):
                 yield dict.fromkeys(spatial[:-1], height) | {spatial[-1]: width}

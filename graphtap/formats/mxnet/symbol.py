@@ -32,6 +32,8 @@ class Node:
     outputs: tuple[str, ...]
     # The bodies of control flow, as JSON.
     subgraphs: Any = None
+    # The variable that an output layer read, before its label was taken out.
+    label: str | None = None
 
     @property
     def attrs(self) -> Attributes:

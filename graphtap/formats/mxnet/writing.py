@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from graphtap.formats.mxnet.attributes import DTYPES
-from graphtap.formats.mxnet.catalogue import BATCH_NORMS
+from graphtap.formats.mxnet.catalogue import BATCH_NORMS, OUTPUT_LAYERS
 from graphtap.formats.mxnet.params import MAGIC, V2, V3
 from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.graph.facts import Array
@@ -56,7 +56,12 @@ def symbol_json(symbol: Symbol) -> str:
     writer = SymbolWriter()
     entries = {name: writer.variable(name, a.texts) for name, a in symbol.variables.items()}
     for node in symbol.nodes:
-        made = writer.copy(node, [entries[name] for name in node.inputs])
+        inputs = list(node.inputs)
+        if node.op in OUTPUT_LAYERS and len(inputs) == 1:
+            inputs.append(node.label or f"{node.name}_label")
+            if inputs[1] not in entries:
+                entries[inputs[1]] = writer.variable(inputs[1])
+        made = writer.copy(node, [entries[name] for name in inputs])
         entries.update(zip(node.outputs, made, strict=True))
     return writer.json([entries[name] for name in symbol.heads], symbol.numpy_shapes)
 

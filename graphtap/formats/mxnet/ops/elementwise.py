@@ -260,7 +260,7 @@ def _leaky_relu(op: Op) -> Tensor:
         return x.op("Elu" if kind == "elu" else "LeakyRelu", alpha=slope(op.attrs))
     channels = shape(x)[1:2] or shape(x)
     gamma = op.scope.tensor(op.node.inputs[1], channels).cast(x.dtype)
-    if rank(gamma) == 1 and rank(x) > 2:
+    if rank(gamma) <= 2 < rank(x):
         gamma = reshape(gamma, sizes(gamma) + [1] * (rank(x) - 2))
     elif rank(gamma) not in (1, rank(x)):
         raise Misfit(f"has slopes with {rank(gamma)} axes, for an input with {rank(x)}")
@@ -296,7 +296,8 @@ def _softmax(op: Op) -> Tensor:
 def softmax_span(node: Node) -> str:
     """What SoftmaxOutput or SoftmaxActivation normalises: `channel`, `last` or `instance`."""
     if node.op == "SoftmaxActivation":
-        return node.attrs.choice("mode", "instance channel")
+        # Whatever its manual says, an instance is a row of the last axis.
+        return "channel" if node.attrs.choice("mode", "instance channel") == "channel" else "last"
     if node.attrs.flag("multi_output"):
         return "channel"
     return "last" if node.attrs.flag("preserve_shape") else "instance"

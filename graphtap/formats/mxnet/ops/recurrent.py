@@ -47,10 +47,14 @@ class _Packed:
         block = reshape(block, [len(self.gates), self.units, columns]).op("Gather", self.gates)
         return reshape(block, [1, rows, columns])
 
+    def projection(self, rows: int) -> Tensor:
+        start, self.offset = self.offset, self.offset + rows * self.units
+        return reshape(self.vector.slice([start], [self.offset]), [1, rows, self.units])
+
 
 @lowers("RNN")
 def _rnn(op: Op) -> list[Tensor]:
-    for name in ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max"):
+    for name in ("lstm_state_clip_min", "lstm_state_clip_max"):
         if name in op.attrs:
             raise Unsupported(name)
     if op.attrs.flag("use_sequence_length"):
@@ -63,6 +67,10 @@ def _rnn(op: Op) -> list[Tensor]:
         raise Misfit(f"declares {layers:,} layers")
     ways = 2 if op.attrs.flag("bidirectional") else 1
     steps, count, _ = shape(x)
+    if "projection_size" in op.attrs:
+        if mode != "lstm":
+            raise Misfit("has a projection, which only an LSTM can have")
+        return _projected_lstm(op, units, layers, ways)
     widths = [x.size(2), *[ways * units] * (layers - 1)]
     total = sum(dim_of(width) + units + 2 for width in widths) * ways * len(gates) * units
     packed = _Packed(op.weight(1, total), gates, units)
@@ -89,6 +97,46 @@ def _rnn(op: Op) -> list[Tensor]:
         finals.append([vouch(state, (ways, count, units)) for state in last])
     results = itertools.chain([x], (b.concat(part, 0) for part in zip(*finals, strict=True)))
     return list(itertools.islice(results, len(op.node.outputs)))
+
+
+def _projected_lstm(op: Op, units: int, layers: int, ways: int) -> list[Tensor]:
+    """ONNX's LSTM has no projection, so that is multiplied into the recurrent matrix.
+
+    The first state is a projected one. It enters as further features of the first step.
+    """
+    b, x, narrow = op.b, op[0], op.attrs.integer("projection_size", least=1)
+    steps, count, _ = shape(x)
+    widths = [x.size(2), *[ways * narrow] * (layers - 1)]
+    total = sum(4 * (dim_of(width) + narrow + 2) + narrow for width in widths) * ways * units
+    packed = _Packed(op.weight(1, total), _CELLS["lstm"][1], units)
+    matrices = [
+        [(packed.take(n), packed.take(narrow), packed.projection(narrow)) for _ in range(ways)]
+        for n in widths
+    ]
+    hidden, cell = (op.weight(i, layers * ways, count, n) for i, n in ((2, narrow), (3, units)))
+    finals: list[tuple[Tensor, Tensor]] = []
+    for layer in matrices:
+        parts = []
+        for way, (inward, recurrent, projection) in enumerate(layer):
+            place, back = len(finals), projection.squeeze([0]).transpose([1, 0])
+            is_first = _steps(x, 0).equal(x.size(0) - 1 if way else 0).cast(x.dtype)
+            y, last, kept = b.ops(
+                "LSTM",
+                3,
+                b.concat([x, is_first * hidden.slice(place, place + 1)], 2),
+                b.concat([inward, recurrent], 2),
+                recurrent @ projection,
+                b.concat([packed.take(1), packed.take(1)], 0).reshape([1, -1]),
+                None,
+                None,
+                cell.slice(place, place + 1),
+                hidden_size=units,
+                direction="reverse" if way else "forward",
+            )
+            parts.append(vouch(y, (steps, 1, count, units)).squeeze([1]) @ back)
+            finals.append((vouch(last, (1, count, units)) @ back, vouch(kept, (1, count, units))))
+        x = b.concat(parts, 2)
+    return [x, *(b.concat(part, 0) for part in zip(*finals, strict=True))][: len(op.node.outputs)]
 
 
 def _sequences(op: Op) -> tuple[Tensor, int, Tensor | None]:

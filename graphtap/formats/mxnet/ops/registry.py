@@ -29,6 +29,9 @@ class Scope(Protocol):
     demands: list[Demand]
     # The last tensor that was computed from an input.
     latest: Tensor | None
+    readers: dict[str, list[tuple[Node, int]]]
+
+    def has(self, name: str) -> bool: ...
 
     def tensor(self, name: str, expected: Shape | None = None) -> Tensor: ...
 

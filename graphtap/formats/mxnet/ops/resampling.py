@@ -70,6 +70,10 @@ def _bilinear_resize(op: Op) -> Tensor:
     x = op.ranked(4)
     target = [*sizes(x)[:2], _resized(op, 2, "height"), _resized(op, 3, "width")]
     how = "align_corners" if op.attrs.flag("align_corners", True) else "half_pixel"
+    for axis in (2, 3):
+        if dim_of(target[axis]) == 1:
+            # MXNet then takes the first entry, and ONNX the middle.
+            x = x.slice(0, 1, axis)
     y = x.op("Resize", None, None, target, mode="linear", coordinate_transformation_mode=how)
     return vouch(y, [dim_of(size) for size in target])
 

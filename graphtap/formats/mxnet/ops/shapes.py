@@ -265,21 +265,25 @@ def _size_array(op: Op) -> Tensor:
 
 @lowers("_zeros", "_ones", "_full", "_zeros_without_dtype")
 def _fill(op: Op) -> Tensor:
-    target = [n if n > 0 else _batch(op) for n in op.attrs.integers("shape", least=-1)]
+    stated = op.attrs.integers("shape", least=-1)
+    target = [n if n > 0 else _batch(op, axis, len(stated)) for axis, n in enumerate(stated)]
     fill = op.attrs.number("value") if op.node.op == "_full" else float(op.node.op == "_ones")
     return op.b.full(target, fill, op.attrs.dtype())
 
 
-def _batch(op: Op) -> Size:
+def _batch(op: Op, axis: int, count: int) -> Size:
     """The size that a recurrent layer's first state leaves open.
 
-    MXNet infers it backwards from the layer, whose data has just been lowered: as steps × samples ×
-    features for a fused layer, and as samples × features for a cell. The layer demands the match.
+    MXNet infers it backwards from the layer. A cell's data has just been lowered, and the cell
+    demands the match.
     """
+    for reader, index in op.scope.readers.get(op.node.outputs[0], ()):
+        if reader.op == "RNN" and index and op.scope.has(reader.inputs[0]):
+            return op.scope.tensor(reader.inputs[0]).size(1)
     latest = op.scope.latest
     if latest is None or rank(latest) < 2:
         raise Unsupported("a size that is left open")
-    return latest.size(-2 if rank(latest) <= 3 else 0)
+    return latest.size(axis if rank(latest) == count else -2 if rank(latest) <= 3 else 0)
 
 
 @lowers("_arange")

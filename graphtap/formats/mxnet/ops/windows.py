@@ -214,7 +214,8 @@ def _pool(op: Op, x: Tensor, kind: str) -> Tensor:
     ones = x.like(1).expand([1, 1, *counted])
     share = spread(ones, none, over) if counts_pad else spread(ones, slide.pad, after)
     total = spread(x, slide.pad, after)
-    return vouch(total / share, shape(total))
+    # A window that lies wholly in the padding gives zero.
+    return vouch(total / (share + share.equal(0).cast(x.dtype)), shape(total))
 
 
 @lowers("_contrib_AdaptiveAvgPooling2D")

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import graphtap as gt
+from graphtap.formats.mxnet.catalogue import ALIASES
+from graphtap.formats.mxnet.ops import RULES
+from graphtap.graph import dims, facts
+from tests.helpers import randn
+from tests.with_mxnet.cases import CASES
+from tests.with_mxnet.reference import ENGINES, infer, mx, variables
+
+
+def operator(name):
+    homes = (mx.sym, mx.sym._internal)
+    for family in ("contrib", "linalg"):
+        if name.startswith(f"_{family}_"):
+            return getattr(getattr(mx.sym, family), name.removeprefix(f"_{family}_"))
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def title(case):
+    shapes = [x if isinstance(x, tuple) else x.shape for x in case.inputs]
+    return f"{case.op}{shapes}{case.attrs}".replace(" ", "").replace("'", "")
+
+
+def build(case, dtype=None):
+    types = (dtype or getattr(x, "dtype", None) for x in case.inputs)
+    arguments = [mx.sym.var(f"x{index}", dtype=kind) for index, kind in enumerate(types)]
+    symbol = operator(case.op)(*arguments, name="node", **case.attrs)
+    # The second output is a mask, which inference leaves unwritten.
+    return symbol[0] if case.attrs.get("act_type") == "rrelu" else symbol
+
+
+def assert_close(found, expected, tolerance, name):
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), name
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    assert_allclose(found, expected, tolerance, tolerance * scale / 10, err_msg=name)
+
+
+@pytest.mark.parametrize("case", CASES, ids=title)
+def test_an_operator_gives_what_mxnet_gives(case):
+    symbol, given = build(case), {f"x{index}": x for index, x in enumerate(case.inputs)}
+    arrays = variables(symbol, given)
+    inputs = {name: arrays[name] for name in given}
+    weights = {n: x for n, x in arrays.items() if n not in given and not n.endswith("label")}
+    if case.double:
+        wide = infer(build(case, "float64"), {n: np.float64(x) for n, x in arrays.items()})
+        expected = {name: np.float32(y) for name, y in wide.items()}
+    else:
+        expected = infer(symbol, arrays)
+    cotangents = {name: randn(*y.shape, seed=1) for name, y in expected.items()}
+    options = {"grad": cotangents, "grad_parameters": "*" if weights else None}
+    model = gt.load(symbol, inputs, weights=weights)
+    lowered, real = results = [
+        gt.extract(model, inputs, engine=engine, **options if case.differentiable else {})
+        for engine in ENGINES
+    ]
+    for engine, result in zip(ENGINES, results, strict=True):
+        assert list(result.outputs) == list(expected)
+        for name, y in expected.items():
+            assert_close(result.outputs[name], y, 1e-4, f"{name} on {engine}")
+    for name, y in expected.items():
+        for dim, size in zip(facts.shape_of(model._source.values[name]), y.shape, strict=True):
+            assert not dims.shown(dim) or dims.evaluate(dim, model._source.sizes) == size
+    assert list(lowered.grads) == list(real.grads)
+    for name, grad in real.grads.items():
+        assert_close(lowered.grads[name], grad, 1e-3, f"the gradient of {name}")
+
+
+def test_every_rule_has_cases():
+    # MXNet runs this one only on a sparse weight.
+    assert set(RULES) - {op for op, *_ in CASES} == {"_contrib_SparseEmbedding"}
+
+
+def test_aliases_are_mxnets_own():
+    def documented(name):
+        return operator(name).__doc__.split("Parameters")[0]
+
+    known = [a for a in ALIASES if any(hasattr(home, a) for home in (mx.sym, mx.sym._internal))]
+    assert len(known) > 60
+    # `_grad_add` is a second operator that adds.
+    assert [a for a in known if documented(a) != documented(ALIASES[a])] == ["_grad_add"]
