@@ -20,6 +20,7 @@ _BETWEEN = operators(
     "Add Sub Mul Div Max Tanh Where Cast CastLike Identity Dropout Reshape Flatten Transpose "
     "Squeeze Unsqueeze QuantizeLinear DequantizeLinear DynamicQuantizeLinear"
 )
+_MASKING = _BETWEEN | operators("Expand Slice Concat Tile Trilu Gather ScatterND Min Clip")
 _FARTHEST = 12
 
 
@@ -48,6 +49,33 @@ def attentions(source: Source, kinds: Mapping[ir.Value, Kind]) -> dict[ir.Node, 
                 values = next((v for v in operands if v.producer() is not way[0]), inputs[0])
                 found[node] = Attention(node, _heads(source, node.outputs[0]), values)
     return found
+
+
+def masked(found: Iterable[ir.Node], kinds: Mapping[ir.Value, Kind]) -> dict[str, bool]:
+    """The tensors that may hold an attention's mask, and whether they hold its scores too."""
+    pending = [
+        value
+        for node in found
+        for value in (node.inputs[:1] if node.op_type == "Softmax" else node.inputs[3:])
+        if value is not None
+    ]
+    seen: set[ir.Value] = set()
+    scores: list[ir.Value] = []
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node and node.op_type in _PRODUCTS:
+            scores.append(value)
+        elif value not in seen:
+            seen.add(value)
+            if node and (node.op_type in _MASKING or kinds[value] is not Kind.DATA):
+                pending += topology.inputs_of(node)
+    mixed: set[ir.Value] = set()
+    while scores:
+        after = seen.intersection(v for n in scores.pop().consumers() for v in n.outputs) - mixed
+        mixed |= after
+        scores += after
+    return {topology.name_of(value): value in mixed for value in seen}
 
 
 def _product(

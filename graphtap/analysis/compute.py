@@ -6,6 +6,7 @@ activations and normalisations do not, as in PyTorch's FLOP counter, whose figur
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -32,7 +33,14 @@ class Count(NamedTuple):
 
 def usual_sizes(source: Source, given: Mapping[str, int] | None = None) -> dict[str, int]:
     """A size for each dynamic dimension: those `given`, a batch of 1, and likely ones."""
-    return next(candidate_sizes(source, chosen_sizes(source, given or {})))
+    graph, first = source.standard.graph, None
+    windows = [n.outputs[0] for n in topology.all_nodes(graph) if re.search("Conv|Pool", n.op_type)]
+    for sizes in candidate_sizes(source, chosen_sizes(source, given or {})):
+        first = sizes if first is None else first
+        # An input can be too short for a kernel.
+        if not any(0 in (shape_at(value, sizes) or ()) for value in windows):
+            return sizes
+    return first or {}
 
 
 def size_at(dim: dims.Dim, sizes: Mapping[str, int]) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import re
@@ -70,9 +71,7 @@ class ParameterSummary:
     @functools.cached_property
     def _stats(self) -> statistics.Stats | None:
         found = statistics.stats(self._weight.numpy())
-        if isinstance(self._weight.tensor, ir.ExternalTensor):
-            # Each mapped weight holds a file open, and models have thousands.
-            self._weight.tensor.release()
+        release(self._weight)
         return found
 
     @property
@@ -199,6 +198,14 @@ def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[
         if inner.depth - module.depth <= (int(module.path in opened) if depth is None else depth)
     }
     yield from (module for module in modules if module in wanted)
+
+
+def release(weight: Parameter) -> None:
+    """Each mapped weight holds a file open, and models have thousands."""
+    if isinstance(weight.tensor, ir.ExternalTensor):
+        # An array that is still in use keeps its map.
+        with contextlib.suppress(BufferError):
+            weight.tensor.release()
 
 
 def _uses(source: Source, name: str) -> list[tuple[ir.Node, int]]:

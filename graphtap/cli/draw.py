@@ -49,8 +49,9 @@ def command(
     from graphtap.analysis.compute import usual_sizes
     from graphtap.analysis.tree import Tree
     from graphtap.render import html
-    from graphtap.render.picture import picture
+    from graphtap.render.picture import figure
 
     source = loading.load(path)._source
-    html.write(out, picture(Tree(source), usual_sizes(source, dims), style, depth), source.files)
+    canvas = figure(Tree(source), usual_sizes(source, dims), style, depth)
+    html.write(out, canvas.svg(source.name), source.files)
     output.show_notes([*source.notes, f"Wrote {out}."])

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from markupsafe import Markup
+
+from graphtap.analysis.saliency import Explanation
 from graphtap.analysis.summary import Summary
 from graphtap.analysis.tree import Tree
+from graphtap.data.store.reading import Run
 from graphtap.graph.parameters import Parameter
 from graphtap.model import Model
-from graphtap.render import html, summary_table, trees
+from graphtap.render import html, saliency, summary_table, trees
+from graphtap.render.terminal import safe_lines
 from graphtap.render.trees import Line
 from graphtap.results import Collection, Result, Tensors, brief
 
+# The module whose `lines` print each of these. It is imported only then.
+_OWN_LINES = {"Summary": "summary_table", "Explanation": "saliency", "Diff": "diff"}
+_MOST_TENSORS = 40
+
 
 def as_text(item: object) -> str:
-    if isinstance(item, Summary):
-        return "\n".join(summary_table.lines(item))
+    if (module := _OWN_LINES.get(type(item).__name__)) is not None:
+        return "\n".join(importlib.import_module(f"graphtap.render.{module}").lines(item))
     if isinstance(item, Model | Collection):
         return trees.text(_tree(item))
+    if isinstance(item, Run):
+        return trees.text(_tree(item, _MOST_TENSORS))
     return repr(item)
 
 
@@ -32,10 +44,14 @@ def as_html(item: object) -> str:
             rows=summary_table.cells(layers),
             footer=summary_table.footer(item, more)[1:],
         )
-    return html.render("notebook_tree.html", tree=_tree(item))
+    if isinstance(item, Explanation):
+        return saliency.fragment(item)
+    if isinstance(item, Model | Collection | Tensors | Result | Run):
+        return html.render("notebook_tree.html", tree=_tree(item))
+    return Markup("<pre>{}</pre>").format(safe_lines(as_text(item)))
 
 
-def _tree(item: object) -> Line:
+def _tree(item: Model | Collection | Tensors | Result | Run, most: int | None = None) -> Line:
     if isinstance(item, Model):
         root = trees.layers(Tree(item._source).root)
         return replace(root, name=item._source.name, about=item.layers["model"].type)
@@ -44,17 +60,15 @@ def _tree(item: object) -> Line:
         return Line(f"Collection ({len(item)})", below=trees.by_path(entries))
     if isinstance(item, Tensors):
         return _tensors("Tensors", item)
-    if isinstance(item, Result):
-        sections = {"values": item.values, "grads": item.grads, "outputs": item.outputs}
-        shown = [_tensors(title, tensors) for title, tensors in sections.items() if tensors]
-        return Line("Result", below=(*shown, *map(Line, item.notes)))
-    first, *rest = repr(item).split("\n")
-    return Line(first, below=tuple(map(Line, rest)))
+    sections = {name: getattr(item, name, None) for name in ("values", "grads", "outputs")}
+    shown = [_tensors(title, tensors, most) for title, tensors in sections.items() if tensors]
+    return Line(repr(item).partition("\n")[0], below=(*shown, *map(Line, item.notes)))
 
 
-def _tensors(title: str, tensors: Mapping[str, Any]) -> Line:
-    lines = tuple(Line(name, brief(value)) for name, value in tensors.items())
-    return Line(f"{title} ({len(tensors)})", below=lines)
+def _tensors(title: str, tensors: Mapping[str, Any], most: int | None = None) -> Line:
+    lines = [Line(name, brief(tensors[name])) for name in list(tensors)[:most]]
+    lines += [Line(f"and {len(tensors) - len(lines)} more")] * (len(tensors) > len(lines))
+    return Line(f"{title} ({len(tensors)})", below=tuple(lines))
 
 
 def _entry(get: Callable[[], Any]) -> str:

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from markupsafe import Markup
-
 from graphtap.analysis import backbone
 from graphtap.analysis.diagram import diagram
 from graphtap.analysis.tree import Tree
 from graphtap.data.sizes import batch_dims
 from graphtap.errors import InputError, listing
 from graphtap.render import blocks, perspective
-from graphtap.render.canvas import FAINT
+from graphtap.render.canvas import FAINT, Canvas
 
 
-def picture(
+def figure(
     tree: Tree, sizes: Mapping[str, int], style: str = "auto", depth: int | None = None
-) -> Markup:
-    """SVG, in the `style` `perspective` or `blocks`. `depth` is that of the blocks."""
+) -> Canvas:
+    """In the `style` `perspective` or `blocks`. `depth` is that of the blocks."""
     if style == "perspective" and depth is not None:
         raise InputError("the perspective style has no depth. Use `--style blocks` with `--depth`.")
     suits = style == "auto" and depth is None and backbone.is_convolutional(tree)
@@ -31,4 +29,4 @@ def picture(
         left, _, _, bottom = canvas.bounds
         caption = f"Shapes are one sample's, at {listing(free, 3)}."
         canvas.text((left, bottom + 22), caption, 10, fill=FAINT, anchor="start")
-    return canvas.svg(tree.source.name)
+    return canvas

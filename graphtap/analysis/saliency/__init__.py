@@ -1,0 +1,149 @@
+"""Which parts of an input a score comes from."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphtap import shown
+from graphtap.analysis import examples
+from graphtap.analysis.saliency import methods
+from graphtap.analysis.saliency.case import Case
+from graphtap.errors import GradientError, InputError, listing
+from graphtap.graph.facts import Array
+from graphtap.model import load
+
+METHODS = ("gradcam", "gradient", "integrated")
+# Unless the steps are given, the second number is tried where the first leaves too large an error.
+_STEPS = (50, 200)
+_LARGEST_ERROR = 0.05
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation(shown.Shown):
+    """What `gt.explain` gives. Each array has the samples on its first axis.
+
+    `attribution` is what the method gives, at the tensor `layer`. `map` has one number for each
+    pixel, token or feature of the input. `score` is the explained part of the tensor `output`, and
+    `target` its class, unless an index chose it. For integrated gradients, `completeness_error` is
+    the sum of the attribution less the score's rise from `baseline_score`.
+    """
+
+    method: str
+    layer: str
+    output: str
+    target: Array | None
+    labels: tuple[str, ...]
+    score: Array
+    attribution: Array
+    map: Array
+    baseline_score: Array | None
+    completeness_error: Array | None
+    # Each sample's tokens, without padding; `map` starts with their numbers.
+    tokens: list[list[str]] | None
+    # Samples × height × width × RGB, as the model saw them.
+    images: Array | None
+    notes: tuple[str, ...]
+    _files: tuple[Path, ...] = field(default=())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the map over the input, as a `.png` picture or an `.html` page."""
+        shown.save_explanation(self, Path(path))
+
+
+def explain(
+    model: Any,
+    inputs: Any,
+    *,
+    target: Any = None,
+    method: str | None = None,
+    layer: str | None = None,
+    steps: int | None = None,
+    baseline: Any = None,
+    preprocess: Any = None,
+) -> Explanation:
+    """The saliency of a class's score, for arrays, images or texts.
+
+    `target` is a class's number or name, or one for each sample, or a tensor, or an indexed one;
+    by default, the top class. `method` is `gradcam`, the default for images, `gradient`, or
+    `integrated`, the default for the rest. `layer` is for Grad-CAM; `steps` and `baseline` are for
+    integrated gradients. `preprocess` is `imagenet`, `unit`, `raw` or a tokenizer.
+    """
+    method = _method(method, layer, steps, baseline)
+    arrays = inputs if hasattr(inputs, "shape") or isinstance(inputs, dict) else None
+    loaded = load(model, arrays)
+    example = examples.example(loaded._source, inputs, preprocess)
+    case = Case(loaded, example, target)
+    if method == "gradcam" or (method is None and case.colours is not None):
+        layer = case.layer(layer)
+        if layer is None and method is not None:
+            raise InputError(
+                f"{loaded._source.name} has no feature map or attention for Grad-CAM. Name a "
+                "layer with `--layer`, or use `--method integrated`."
+            )
+    if layer is not None:
+        method, found = "gradcam", methods.gradcam(case, layer)
+    elif method == "gradient":
+        found = methods.gradient(case)
+    else:
+        method = "integrated"
+        for count in [steps] if steps else _STEPS:
+            found = methods.integrated(case, count, baseline)
+            if _is_complete(found):
+                break
+        else:
+            found.notes.append(
+                f"Warning: after {count} steps, the completeness error is above "
+                f"{_LARGEST_ERROR:.0%} of the score's rise. More `--steps` make it smaller."
+            )
+    if not np.isfinite(found.attribution).all():
+        raise GradientError(
+            "the scores or their gradients hold NaN or infinity. `graphtap extract` with "
+            f"`--grad {case.target.tensor}` shows where that starts."
+        )
+    tokens, heat = case.tokens(found.map)
+    classes = case.target.classes
+    return Explanation(
+        method,
+        found.layer,
+        case.target.tensor,
+        None if classes is None else np.array(classes),
+        tuple(case.labels()),
+        found.score,
+        found.attribution,
+        heat,
+        found.baseline_score,
+        found.error,
+        tokens,
+        case.images(),
+        tuple(dict.fromkeys([*case.notes, *case.target.notes, *found.notes])),
+        (*loaded._source.files, *example.files),
+    )
+
+
+def _method(method: str | None, layer: str | None, steps: int | None, baseline: Any) -> str | None:
+    """An option that belongs to one method chooses it."""
+    if method is not None and method not in METHODS:
+        raise InputError(f"there is no method {method!r}. There are: {listing(METHODS)}.")
+    if steps is not None and not (hasattr(steps, "__index__") and 1 <= steps <= 5000):
+        raise InputError(f"steps is a whole number from 1 to 5000, not {steps!r:.60}.")
+    options = [("layer", layer), ("steps", steps), ("baseline", baseline)]
+    for name in (name for name, given in options if given is not None):
+        own = "gradcam" if name == "layer" else "integrated"
+        if method not in (None, own):
+            raise InputError(f"`{name}` is for the method {own}, not for {method}.")
+        method = own
+    return method
+
+
+def _is_complete(found: methods.Found) -> bool:
+    assert found.error is not None and found.baseline_score is not None
+    allowed = _LARGEST_ERROR * np.abs(found.score - found.baseline_score) + 1e-5 * abs(found.score)
+    return not (np.abs(found.error) > allowed).any()

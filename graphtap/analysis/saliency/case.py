@@ -1,0 +1,122 @@
+"""One model with its inputs and target: what every method of saliency starts from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graphtap.analysis import examples
+from graphtap.analysis.saliency import targets
+from graphtap.analysis.saliency.places import Places
+from graphtap.data import feeds
+from graphtap.errors import InputError
+from graphtap.graph import topology
+from graphtap.graph.facts import Array
+from graphtap.model import Model
+from graphtap.request import Request
+from graphtap.results import Result
+from graphtap.tap import Tap
+
+
+class Case:
+    """`input` is the one explained, and `start` the first tensor with a gradient that it makes."""
+
+    def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
+        self.source = source = model._source.refit(example.inputs) or model._source
+        self._model, self.example = Model(source, model._runtime), example
+        self.target = targets.resolve(source, target)
+        scores = source.values[self.target.tensor]
+        read = {v for node in topology.ancestors([scores]) for v in topology.reads(node)}
+        needed = [topology.name_of(v) for v in source.standard.graph.inputs if v in read]
+        fitted = feeds.fit_inputs(source, example.inputs, needed, any_batch=True)
+        self.inputs, self.notes = example.inputs | fitted.arrays, list(example.notes)
+        self.places = Places(source, self.target.tensor, fitted.sizes)
+        self.input, self.start = self.places.explained(fitted.arrays)
+        given = self.inputs[self.input]
+        if not given.size:
+            raise InputError(f"input {self.input!r} is empty, so there is nothing to explain.")
+        axis = source.axes.batch(source.values[self.input]) if given.ndim > 1 else None
+        self.count = 1 if axis is None else given.shape[axis]
+        self.samples = self.by_sample(self.input, given)
+        # The axis of colours in one sample, if the input is an image.
+        self.colours = examples.image_axis(source, self.input, self.samples[0])
+        self.is_text = self.start != self.input and self.samples.ndim == 2
+        self._weights: Array | None = None
+
+    def layer(self, given: str | None) -> str | None:
+        if given is None:
+            return self.places.layer()
+        return Request(self.source).tensor(given, "Grad-CAM")
+
+    def batch_axis(self, name: str, array: Array) -> int | None:
+        axis = self.source.axes.batch(self.source.values[name]) or 0
+        if array.ndim > axis and array.shape[axis] == self.count:
+            return axis
+        if self.count > 1:
+            raise InputError(f"{name!r} has no axis of samples. Explain one sample at a time.")
+        return None
+
+    def by_sample(self, name: str, array: Array) -> Array:
+        axis = self.batch_axis(name, array)
+        return array[None] if axis is None else np.moveaxis(array, axis, 0)
+
+    def channel_axis(self, name: str, array: Array) -> int:
+        """In what `by_sample` makes of `array`."""
+        axis = self.source.axes.channel_or_usual(self.source.values[name], array.ndim)
+        batch = self.batch_axis(name, array)
+        return axis + (batch is None or axis < batch)
+
+    def tap(self, tensor: str, **options: Any) -> Tap:
+        scores = self.target.tensor
+        return self._model.tap([tensor, scores], outputs=False, **options)
+
+    def run(self, tap: Tap, inputs: dict[str, Any] | None = None, **options: Any) -> Result:
+        result = tap._call(self.inputs | (inputs or {}), any_batch=True, **options)
+        self.notes += [note for note in result.notes if note not in self.notes]
+        return result
+
+    def weights(self, result: Result) -> Array:
+        """The cotangent of the scores. The first result chooses the classes, for all later ones."""
+        if self._weights is None:
+            scores = result.values[self.target.tensor]
+            self._weights = self.target.weights(scores, self.batch_axis(self.target.tensor, scores))
+        return self._weights
+
+    def score(self, result: Result) -> Array:
+        weights, scores = self.weights(result), result.values[self.target.tensor]
+        # Another class's score may be infinite.
+        chosen = np.where(weights != 0, scores, 0).astype(np.float64) * weights
+        total: Array = self.by_sample(self.target.tensor, chosen).reshape(self.count, -1).sum(1)
+        return total
+
+    def labels(self) -> Iterator[str]:
+        """What is explained for each sample, in words."""
+        for number in self.target.classes or [None] * self.count:
+            name = None if number is None else self.target.names.get(number)
+            if number is None:
+                yield f"part of {self.target.tensor}"
+            else:
+                yield f"{name} (class {number})" if name else f"class {number}"
+
+    def images(self) -> Array | None:
+        if self.colours is None:
+            return None
+        planes = np.moveaxis(self.samples, self.colours + 1, -1)
+        return np.stack([examples.pixels(sample, self.example.recipe) for sample in planes])
+
+    def tokens(self, heat: Array) -> tuple[list[list[str]] | None, Array]:
+        """The tokens of each text, and `heat` with any padding moved to the end, as zeros."""
+        if not self.is_text or heat.shape != self.samples.shape:
+            return None, heat
+        mask, kept = self.source.axes.mask, np.ones(heat.shape, bool)
+        if mask is not None and np.size(given := self.inputs.get(mask.name or "")) == kept.size:
+            kept = self.by_sample(self.input, np.asarray(given)) != 0
+        order = np.argsort(~kept, axis=1, kind="stable")
+        tokenizer = self.example.tokenizer
+        words = [
+            [(tokenizer and tokenizer.id_to_token(i)) or str(i) for i in row[keep].tolist()]
+            for row, keep in zip(self.samples.astype(np.int64), kept, strict=True)
+        ]
+        return words, np.take_along_axis(np.where(kept, heat, 0), order, 1)

@@ -1,0 +1,145 @@
+"""Where in a graph saliency is taken: the input, its embedding, and the layer for Grad-CAM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.analysis.compute import shape_at
+from graphtap.analysis.operations import Operations
+from graphtap.errors import GradientError
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.kinds import Kind
+
+# Class, distillation and register tokens, which come before the patches.
+_MOST_EXTRA_TOKENS = 16
+_INDEXING = ("Identity", "Cast", "Reshape", "Transpose", "Clip", "Where")
+
+
+class Places:
+    """The part of the standard graph that the tensor `scores` depends on."""
+
+    def __init__(self, source: Source, scores: str, sizes: Mapping[str, int]) -> None:
+        self._source, self._sizes, self._scores = source, sizes, source.values[scores]
+        self._operations = Operations(source)
+        before = topology.ancestors([self._scores])
+        self._nodes = [node for node in source.standard.graph if node in before]
+
+    def explained(self, arrays: Mapping[str, Any]) -> tuple[str, str]:
+        """The main input, and the tensor that stands for it: itself, or its tokens' embeddings."""
+        read = {value for node in self._nodes for value in topology.reads(node)}
+        found = []
+        for value in self._source.standard.graph.inputs:
+            name = topology.name_of(value)
+            if value not in read or not isinstance(arrays.get(name), np.ndarray):
+                continue
+            start, rows = (value, 0) if facts.is_float(value) else self._converted(value)
+            if start is not None:
+                aside = any(word in name.lower() for word in ("mask", "past", "state", "cache"))
+                rank = (not aside, arrays[name].ndim == 4, rows, arrays[name].size)
+                found.append((rank, name, topology.name_of(start)))
+        if not found:
+            raise GradientError(
+                f"no input of {self._source.name} has a gradient: none that the scores depend on "
+                "is floating-point, or is looked up in a table of embeddings."
+            )
+        return max(found, key=lambda item: item[0])[1:]
+
+    def _converted(self, given: ir.Value) -> tuple[ir.Value | None, int]:
+        """What whole numbers become: rows of the largest table, with its size, or floats."""
+        found: list[tuple[ir.Value | None, int]] = [(None, -1)]
+        reached = {given}
+        for node in self._nodes:
+            inputs, out = topology.inputs_of(node), node.outputs[0]
+            if reached.isdisjoint(inputs):
+                continue
+            if self._operations.family_of_part(node) == "embedding" and "Gather" in node.op_type:
+                rows = (shape_at(inputs[0], self._sizes) or [0])[0] or 0
+                found.append((self._floats(out), rows))
+            elif node.op_type in _INDEXING and not facts.is_float(out):
+                reached.add(out)
+            elif node.op_type in ("Cast", "DequantizeLinear"):
+                found.append((out, 0))
+        return max(found, key=lambda item: item[1])
+
+    def _floats(self, value: ir.Value) -> ir.Value | None:
+        """A quantised table's rows are converted after they are picked."""
+        after = (node.outputs[0] for node in value.consumers())
+        return next(filter(facts.is_float, (value, *after)), None)
+
+    def layer(self) -> str | None:
+        """The last feature map, or in a transformer what the last attention reads.
+
+        After that attention, only the class token reaches the scores, so the patches' gradients
+        are all zero.
+        """
+        last_map: ir.Value | None = None
+        for node in reversed(self._nodes):
+            family = self._operations.family_of_part(node)
+            if family == "attention" and (tokens := self._attended(node)) is not None:
+                return tokens.name
+            out = node.outputs[0]
+            if family in ("pool", "movement") or not self._is_map(out):
+                continue
+            last_map = last_map or out
+            if family in ("conv", "upsample"):
+                if not self._keeps_places(out):
+                    return last_map.name
+                # These are the scores already, with one channel for each class.
+                source = topology.inputs_of(node)[0]
+                return (source if self._is_map(source) else last_map).name
+        return None if last_map is None else last_map.name
+
+    def _keeps_places(self, value: ir.Value) -> bool:
+        """Whether the scores are a map as large as `value`."""
+        own, scores = (math.prod(n or 1 for n in self._shape(v)) for v in (value, self._scores))
+        return scores >= own
+
+    def _shape(self, value: ir.Value) -> tuple[int | None, ...]:
+        return shape_at(value, self._sizes) or ()
+
+    def _is_named(self, value: ir.Value) -> bool:
+        return (
+            value.name in self._source.outline.tensors
+            and facts.is_float(value)
+            and self._operations.kinds[value] is Kind.DATA
+        )
+
+    def _is_map(self, value: ir.Value) -> bool:
+        shape, axes = self._shape(value), self._source.axes
+        aside = (axes.batch(value), axes.channel(value))
+        if len(shape) < 3 or aside[1] is None or not self._is_named(value):
+            return False
+        places = [size for axis, size in enumerate(shape) if axis not in aside]
+        return value is not self._scores and any(size != 1 for size in places)
+
+    def _attended(self, node: ir.Node) -> ir.Value | None:
+        """What the values of an attention are projected from."""
+        value = self._operations.attentions[node].values
+        projected = node.op_type in ("Attention", "QAttention") and bool(node.domain)
+        while (maker := value.producer()) is not None:
+            family = self._operations.family_of_part(maker)
+            data = [v for v in topology.inputs_of(maker) if self._operations.kinds[v] is Kind.DATA]
+            if not data or (projected and family != "movement"):
+                break
+            projected, value = projected or family in ("dense", "conv"), data[0]
+        return value if projected and self._is_named(value) else None
+
+    def grid(self, tokens: int, height: int, width: int) -> tuple[int, int] | None:
+        """The rows and columns of the patches that are the last of so many `tokens`."""
+        grids = []
+        for node in self._nodes:
+            if self._operations.family_of_part(node) == "conv":
+                match self._shape(node.outputs[0]):
+                    case (_, _, int(rows), int(columns)):
+                        # Later stages may merge neighbours.
+                        grids += [(-(-rows >> k), -(-columns >> k)) for k in range(5)]
+        common = math.gcd(height, width)
+        grids += [(height // p, width // p) for p in range(1, common + 1) if not common % p]
+        most = min(_MOST_EXTRA_TOKENS, tokens // 4)
+        return next((grid for grid in grids if 0 <= tokens - math.prod(grid) <= most), None)

@@ -1,0 +1,162 @@
+"""The score that is explained: which tensor, and which of its elements for each sample."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.data.images import beside
+from graphtap.errors import InputError, NotFoundError, nearest
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import Array
+from graphtap.graph.scores import class_axis, holds_probabilities, squashing
+from graphtap.plan import Index, Sum, TopClass
+from graphtap.request import Request
+
+
+@dataclass
+class Target:
+    """Either an `index` into the tensor, or `classes` along its `axis`; by default, the top."""
+
+    tensor: str
+    axis: int | None = None
+    classes: list[int] | None = None
+    index: tuple[Index, ...] | None = None
+    # The name of each class, where the model came with them.
+    names: dict[int, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def weights(self, scores: Array, batch: int | None) -> Array:
+        """1 at what is explained, in the shape of `scores`. This settles the classes."""
+        found = np.zeros(scores.shape, scores.dtype)
+        if self.index is not None:
+            index: Any = tuple(list(i) if isinstance(i, tuple) else i for i in self.index)
+            try:
+                np.add.at(found, index, 1)
+            except IndexError as cause:
+                raise InputError(
+                    f"{self.tensor!r} has shape {list(scores.shape)}: {cause}."
+                ) from cause
+            return found
+        rows, marks = (self._by_class(array, batch) for array in (scores, found))
+        count, size = rows.shape[:2]
+        totals = rows.astype(np.float64).reshape(count, size, -1).sum(-1)
+        classes = self.classes or totals.argmax(1).tolist()
+        if len(classes) not in (1, count):
+            raise InputError(f"there are {count} samples, and {len(classes)} targets.")
+        if wrong := [c for c in classes if not 0 <= c < size]:
+            raise InputError(
+                f"{self.tensor!r} has the classes 0 to {size - 1}, so there is no class {wrong[0]}."
+            )
+        self.classes = classes * (count // len(classes))
+        marks[np.arange(count), self.classes] = 1
+        if (places := rows[0, 0].size) > 1:
+            self.notes.append(
+                f"{self.tensor!r} has scores at {places:,} places, which are summed. A target "
+                f"such as '{self.tensor}[{', '.join('0' * scores.ndim)}]' picks one."
+            )
+        return found
+
+    def _by_class(self, array: Array, batch: int | None) -> Array:
+        """A view with samples and classes first. One score is one class."""
+        axis = None if self.axis is None or not array.ndim else self.axis % array.ndim
+        axis = None if axis == batch else axis
+        view = np.moveaxis(
+            array, own := [a for a in (batch, axis) if a is not None], range(len(own))
+        )
+        view = view[None] if batch is None else view
+        return view[:, None] if axis is None else view
+
+
+def resolve(source: Source, given: Any) -> Target:
+    """`given` is None, class numbers or names, a tensor's name, or an indexed one."""
+    request, names = Request(source), _class_names(source)
+    numbers = {name.casefold(): number for number, name in reversed(names.items())}
+    # ImageNet's classes have several names each, as in "tabby, tabby cat".
+    parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}
+    numbers = parts | numbers
+    if isinstance(given, str) and given.casefold() not in numbers:
+        try:
+            objective = request._objective(given)
+        except NotFoundError:
+            known = [*numbers, *map(topology.name_of, source.model.graph.outputs)]
+            raise NotFoundError(
+                f"{given!r} is not a class or a tensor of {source.name}. {nearest(given, known)}"
+            ) from None
+        assert isinstance(objective, Sum)
+        if objective.index:
+            return Target(objective.tensor, index=objective.index)
+        return Target(objective.tensor, _axis(source, source.values[objective.tensor]), names=names)
+    target = _usual(source, request)
+    target.names = names
+    if given is not None:
+        items = [given] if isinstance(given, str) else np.ravel(np.array(given, object)).tolist()
+        try:
+            target.classes = [
+                numbers[item.casefold()] if isinstance(item, str) else operator.index(item)
+                for item in items
+            ]
+        except (KeyError, TypeError):
+            raise InputError(
+                f"a target is a class's number or name, or an indexed tensor, not {given!r:.60}."
+            ) from None
+    return target
+
+
+def _axis(source: Source, value: ir.Value) -> int | None:
+    rank = facts.rank_of(value)
+    if rank is None:
+        return -1
+    return class_axis(source.standard.graph, value, None, source.axes) if rank else None
+
+
+def _usual(source: Source, request: Request) -> Target:
+    """The output that looks most like class scores; of a softmax, the logits."""
+    first = request._objective(TopClass())
+    assert isinstance(first, TopClass)
+    outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
+    likely = (
+        value
+        for value in outputs
+        if facts.is_float(value) and facts.is_tensor(value)
+        if "logit" in topology.name_of(value).lower() or holds_probabilities(value)
+    )
+    value = next(likely, source.values[first.tensor or ""])
+    name, axis = topology.name_of(value), _axis(source, value)
+    last = squashing(value)
+    if last is None or any(node.op_type == "Transpose" for node in last.between):
+        return Target(name, axis)
+    logits = topology.inputs_of(last.node)[0]
+    while logits.name not in source.outline.tensors and (node := logits.producer()) is not None:
+        if node.op_type not in ("Reshape", "Flatten", "Identity"):
+            return Target(name, axis)
+        logits = topology.inputs_of(node)[0]
+    same = facts.shape_of(logits) == facts.shape_of(value)
+    if not (same or (facts.rank_of(value) == 2 and _is_one_row(logits, value))):
+        return Target(name, axis)
+    if not facts.is_float(logits) or logits.producer() is None:
+        return Target(name, axis)
+    # A confident softmax has almost no gradient, and Grad-CAM is defined on what goes into it.
+    note = f"The scores are those before the softmax. The target {name!r} explains those after."
+    return Target(topology.name_of(logits), axis if same else 1, notes=[note])
+
+
+def _is_one_row(logits: ir.Value, probabilities: ir.Value) -> bool:
+    """Whether N×C×1×1 is flattened to N×C."""
+    shape = facts.shape_of(logits) or ()
+    return shape[:2] == facts.shape_of(probabilities) and set(shape[2:]) <= {1}
+
+
+def _class_names(source: Source) -> dict[int, str]:
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        if (path := beside(source, "config.json")) is not None:
+            names = json.loads(path.read_bytes())["id2label"]
+            return {int(number): str(name) for number, name in names.items()}
+    return {}

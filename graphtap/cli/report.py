@@ -1,0 +1,132 @@
+"""`graphtap report`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from graphtap.cli import data_options, options, output
+from graphtap.errors import GradientError, GraphtapError, InputError, byte_size
+
+if TYPE_CHECKING:
+    from graphtap.analysis.survey import Survey
+    from graphtap.model import Model
+
+_SAMPLES = 32
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@click.option(
+    "--output",
+    "-o",
+    "out",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="FILE",
+    help="The .html file to write.",
+)
+@options.feeding
+@click.option("--text", metavar="TEXT", help="A text, instead of --input.")
+@data_options.reading
+@click.option(
+    "--samples",
+    type=click.IntRange(1),
+    metavar="N",
+    help=f"How many samples of --data to run, evenly spread ({_SAMPLES}).",
+)
+@options.differentiating
+@options.loading
+def command(
+    path: str,
+    out: Path,
+    feeding: options.Feeding,
+    text: str | None,
+    reading: data_options.Reading,
+    samples: int | None,
+    differentiating: options.Differentiating,
+    loading: options.Loading,
+) -> None:
+    """Write one page on a model and what happens inside it."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"a report is a web page, so {out} must end in .html.")
+    if (reading.data is not None) + (text is not None) + bool(feeding.inputs) > 1:
+        raise InputError("give one of `--input`, `--text` and `--data`.")
+    if samples is not None and reading.data is None:
+        raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
+    from graphtap.analysis.examples import from_texts
+    from graphtap.analysis.survey import Survey
+    from graphtap.data.sizes import chosen_sizes
+    from graphtap.formats.files import check_writable
+    from graphtap.render import html, report
+
+    model = loading.load(path, feeding)
+    check_writable(out, model._source.files)
+    chosen_sizes(model._source, feeding.dims)
+    survey = Survey(model, differentiating.objective())
+    if reading.data is not None:
+        notes = _run_data(
+            survey, model, feeding, reading, differentiating.labels, samples or _SAMPLES
+        )
+    elif text is not None:
+        example = from_texts(model._source, [text], reading.tokenizer)
+        survey.run(example.inputs, differentiating.read_labels())
+        notes = [f"The input is the text {text!r:.300}.", *example.notes]
+    else:
+        notes = _run_inputs(survey, model, feeding, differentiating)
+    found = report.Report(survey, feeding.dims)
+    html.write(out, found.page(notes), model._source.files)
+    output.show_notes(map(report.headline, found.alerts), "yellow")
+    wrote = f"Wrote {out} ({byte_size(out.stat().st_size)})."
+    output.show_notes(dict.fromkeys([*notes, *survey.notes, wrote]))
+
+
+def _run_inputs(
+    survey: Survey, model: Model, feeding: options.Feeding, asked: options.Differentiating
+) -> list[str]:
+    labels = asked.read_labels()
+    pictures = any(not name.endswith((".npy", ".npz", ".safetensors")) for name in feeding.inputs)
+    recipe = feeding.recipe(model) if pictures else None
+    try:
+        given, _ = feeding.run(model, list(model.inputs), lambda x: survey.run(x, labels, recipe))
+    except GraphtapError as error:
+        if (
+            feeding.inputs
+            or asked.objective()
+            or labels is not None
+            or isinstance(error, GradientError)
+        ):
+            raise
+        return ["The model was not run, so the page has no values.", *str(error).splitlines()[:1]]
+    return given.notes
+
+
+def _run_data(
+    survey: Survey,
+    model: Model,
+    feeding: options.Feeding,
+    reading: data_options.Reading,
+    labels: str | None,
+    most: int,
+) -> list[str]:
+    import numpy as np
+
+    # Every tensor of a batch is held at once, and a text alone needs no padding.
+    data = replace(reading, batch_size=reading.batch_size or 1).open(model, feeding, labels)
+    reader = data._reader(model._source, list(model.inputs), reading.skip_bad)
+    rows = np.linspace(0, len(data) - 1, min(most, len(data))).round().astype(int)
+    for batch in reader.batches(rows):
+        for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:
+            fitter = vars(reader.prepare).get("_fitter")
+            survey.run(
+                part.inputs, part.labels if survey.has_labels else None, fitter and fitter[1].recipe
+            )
+    if not survey.samples:
+        raise InputError(f"none of the {len(rows)} samples that were tried could be read.")
+    return [
+        f"The figures are over {survey.samples:,} of the {len(data):,} samples in {reading.data}.",
+        *reader.notes,
+    ]

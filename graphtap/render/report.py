@@ -1,0 +1,250 @@
+"""The page of `graphtap report`. Its script builds rows and plots only as they are looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from markupsafe import Markup
+from PIL import Image
+
+from graphtap.analysis.compute import Compute
+from graphtap.analysis.summary import Summary, summarise
+from graphtap.analysis.survey import Probe, Survey
+from graphtap.analysis.survey.alerts import Alert
+from graphtap.analysis.survey.spread import Spread
+from graphtap.analysis.survey.tiles import Tiles
+from graphtap.analysis.tree import Module
+from graphtap.graph import topology
+from graphtap.graph.names import public_name
+from graphtap.graph.outline import ROOT
+from graphtap.render import html, summary_table, words
+from graphtap.render.chart import chart
+from graphtap.render.colours import RISING, SIGNED, coloured, data_url
+from graphtap.render.picture import figure
+from graphtap.render.terminal import number, safe
+
+# What all thumbnails may take together, as text.
+_PICTURE_BYTES = 5_000_000
+_SHADES = 63
+
+
+class Report:
+    """`rows` are the layers in forward order, each with its own nodes as rows below it."""
+
+    def __init__(self, survey: Survey, dims: Mapping[str, int]) -> None:
+        self._survey, self._tree = survey, survey.tree
+        self._sizes = survey.counted_at(dims)
+        self._summary: Summary = summarise(survey.tree, self._sizes)
+        self._macs = Compute(survey.tree.source, self._sizes)
+        self._weights = survey.weights()
+        self.alerts: list[Alert] = survey.alerts(self._weights)
+        self._rows: list[dict[str, Any]] = []
+        # The deepest row that shows each tensor and weight.
+        self._home: dict[str, int] = {}
+        # The outputs of the innermost layers, which the charts follow.
+        self._steps: dict[str, None] = {}
+        self._place = {node: at for at, node in enumerate(survey.tree.root.work)}
+        self._add_module(survey.tree.root, -1)
+
+    def page(self, notes: Sequence[str]) -> Markup:
+        survey, probes = self._survey, self._survey.probes
+        steps = [name for name in probes if name in self._steps and probes[name].is_float]
+        canvas = figure(self._tree, self._sizes)
+        left, top, right, bottom = canvas.bounds
+        tall = bottom - top > right - left and bool(steps)
+        pictures, dropped = self._pictures()
+        left_out = f"To keep the file small, {dropped:,} tensors inside layers have no thumbnails."
+        troubles: dict[str, list[tuple[bool, str]]] = {}
+        for alert in self.alerts:
+            for name, text in alert.found.items():
+                troubles.setdefault(name, []).append((alert.grave, f"{alert.title}: {text}."))
+        return html.render(
+            "report.html",
+            title=self._tree.source.name,
+            totals=summary_table.totals(self._summary),
+            notes=list(dict.fromkeys([*notes, *survey.notes, *[left_out] * bool(dropped)])),
+            images={name: _thumbnail(pixels) for name, pixels in survey.images.items()},
+            samples=survey.samples,
+            alerts=self.alerts,
+            home=self._home,
+            picture=canvas.svg(self._tree.source.name),
+            tall=tall,
+            charts=self._charts(steps, 640 if tall else 610),
+            data={
+                "rows": self._rows,
+                "steps": [self._home[name] for name in steps],
+                "tensors": [
+                    [safe(name), _probe(p) | pictures.get(name, {}), troubles.get(name, [])]
+                    for name, p in probes.items()
+                ],
+                "weights": [
+                    [safe(path), _probe(p), troubles.get(path, [])]
+                    for path, p in self._weights.items()
+                ],
+            },
+        )
+
+    def _add_row(
+        self, parent: int, path: str, name: str, about: str, facts: Mapping[str, str]
+    ) -> int:
+        shown = {title: text for title, text in facts.items() if text}
+        row = {"parent": parent, "path": safe(path), "name": safe(name), "about": safe(about)}
+        self._rows.append({**row, "facts": list(shown.items()), "tensors": [], "weights": []})
+        return len(self._rows) - 1
+
+    def _show(self, index: int, what: str, names: Iterable[str]) -> None:
+        known = self._survey.probes if what == "tensors" else self._weights
+        kept = [name for name in dict.fromkeys(names) if name in known]
+        self._rows[index][what] = list(map(safe, kept))
+        self._home.update(dict.fromkeys(kept, index))
+
+    def _add_module(self, module: Module, parent: int) -> None:
+        layer, own = module.layer, self._summary.layers.get(module.path)
+        facts = {}
+        if own is not None:
+            cells = summary_table.cells([own])[0]
+            facts = dict(zip(summary_table.HEADER[2:], cells[2:], strict=True))
+        about = words.signature(module.type, module.settings)
+        index = self._add_row(parent, module.path, module.name, about, facts)
+        maps = [n for n in module.own if self._tree.operations.family(n) == "attention"]
+        inputs = layer.inputs if module.path == ROOT else ()
+        self._show(index, "tensors", [*inputs, *_made(maps), *layer.outputs])
+        below = {path for child in module.children for path in child.layer.parameters}
+        self._show(index, "weights", (path for path in layer.parameters if path not in below))
+        if not module.children and module.depth:
+            self._steps.update(dict.fromkeys(layer.outputs))
+            if len(module.own) == 1:
+                self._show(index, "tensors", [*layer.outputs, *_made(module.own)])
+                return
+        first = {
+            child: min(map(self._place.get, child.work), default=0) for child in module.children
+        }  # type: ignore[type-var]
+        places: dict[Module | ir.Node, Any] = {**first, **{n: self._place[n] for n in module.own}}
+        for item in sorted(places, key=places.__getitem__):
+            if isinstance(item, Module):
+                self._add_module(item, index)
+            else:
+                self._add_node(item, index, module)
+
+    def _add_node(self, node: ir.Node, parent: int, module: Module) -> None:
+        name, operations = topology.name_of(node), self._tree.operations
+        about = words.signature(node.op_type, operations.settings([node]))
+        macs = self._macs.total([name])
+        facts = {"MACs": words.at_least(words.count(macs.value), *macs)}
+        index = self._add_row(parent, name, name.rpartition("/")[2] or name, about, facts)
+        self._rows[index]["node"] = True
+        self._show(index, "tensors", _made([node]))
+        if not module.depth and not module.children:
+            self._steps.update(dict.fromkeys(_made([node])))
+
+    def _charts(self, names: Sequence[str], width: int) -> dict[str, Markup]:
+        probes = [self._survey.probes[name] for name in names]
+        labels = [self._rows[self._home[name]]["path"] for name in names]
+        grave = {name for alert in self.alerts if alert.grave for name in list(alert.found)[:1]}
+        found = {}
+        for title, part in (("Activations", "values"), ("Gradients", "grads")):
+            spreads: list[Spread] = [getattr(probe, part) for probe in probes]
+            if any(spread.peak for spread in spreads):
+                found[title] = chart(
+                    labels,
+                    {
+                        "root mean square": [spread.rms for spread in spreads],
+                        "largest": [spread.peak or None for spread in spreads],
+                    },
+                    log=True,
+                    across=f"{words.several(len(names), 'layer')}, from input to output",
+                    marked=[i for i, name in enumerate(names) if name in grave],
+                    width=width,
+                )
+        return found
+
+    def _pictures(self) -> tuple[dict[str, dict[str, Any]], int]:
+        """Attention first, then layers' outputs, then the rest, while there is room."""
+        tiled = {name: p.tiles for name, p in self._survey.probes.items() if p.tiles is not None}
+        found, room = {}, _PICTURE_BYTES
+        # Going by a stride spreads what fits over the whole depth.
+        order = sorted(enumerate(tiled), key=lambda item: f"{item[0]:b}"[::-1])
+        names = sorted(
+            (name for _, name in order),
+            key=lambda name: (tiled[name].kind != "attention", name not in self._steps),
+        )
+        for name in names:
+            if room > 0:
+                found[name] = {"tiles": _tiles(tiled[name])}
+                room -= len(found[name]["tiles"]["url"])
+        return found, len(tiled) - len(found)
+
+
+def _made(nodes: Iterable[ir.Node]) -> list[str]:
+    return [public_name(value) for node in nodes for value in topology.outputs_of(node)]
+
+
+def _thumbnail(pixels: Any) -> str:
+    image = Image.fromarray(pixels)
+    image.thumbnail((160, 160))
+    return data_url(image)
+
+
+def _probe(probe: Probe) -> dict[str, Any]:
+    return {"about": probe.about, "values": _spread(probe.values), "grads": _spread(probe.grads)}
+
+
+def _spread(spread: Spread) -> dict[str, Any] | None:
+    odd = {"NaN": spread.nans, "infinite": spread.infinities, "masked": spread.masked}
+    facts = [f"{count:,} {what}" for what, count in odd.items() if count]
+    if (s := spread.stats) is None:
+        return {"facts": facts[0], "counts": []} if facts else None
+    zeros = [f"zeros {s.zeros:.1%}" if s.zeros >= 0.001 else "zeros <0.1%"] * (s.zeros > 0)
+    numbers = {"mean": s.mean, "std": s.std, "min": s.min, "max": s.max}
+    edges = spread.histogram.edges
+    return {
+        "facts": " · ".join([*(f"{k} {number(x)}" for k, x in numbers.items()), *zeros, *facts]),
+        "counts": spread.histogram.counts.tolist() if s.min < s.max else [],
+        "span": [float(edges[0]), float(edges[-1])],
+    }
+
+
+def _tiles(tiles: Tiles) -> dict[str, Any]:
+    """One strip. Each picture has its own scale, on which zero keeps its colour."""
+    maps = tiles.maps.astype(np.float64)
+    signed = tiles.kind != "attention" and bool(maps.min() < -0.05 * maps.max())
+    peaks = np.abs(maps).max((1, 2), keepdims=True)
+    shares = maps / np.where(peaks > 0, peaks, 1)
+    shares = shares / 2 + 0.5 if signed else np.maximum(shares, 0)
+    # Most attention goes to a few tokens, which would leave the rest black.
+    shares = np.sqrt(shares) if tiles.kind == "attention" else shares
+    image = Image.fromarray(np.rint(np.hstack(list(shares)) * (_SHADES - 1)).astype(np.uint8))
+    image.putpalette(coloured(np.linspace(0, 1, _SHADES), SIGNED if signed else RISING).tobytes())
+    shown, colours = (
+        len(tiles.numbers),
+        "Red is positive, blue negative" if signed else "Black is 0",
+    )
+    if tiles.kind == "attention":
+        what = f"Attention of {_part(shown, tiles.count, 'head')}: rows attend to columns"
+    elif tiles.kind == "features":
+        what = _part(shown, tiles.count, "channel") + ", those that vary most" * (
+            shown < tiles.count
+        )
+    else:
+        what = f"{_part(maps.shape[1], tiles.count, 'channel')} down, positions across"
+    return {
+        "url": data_url(image),
+        "kind": tiles.kind,
+        "numbers": tiles.numbers,
+        "size": maps.shape[1:],
+        "caption": f"{what}. First sample. {colours}.",
+    }
+
+
+def _part(shown: int, count: int, noun: str) -> str:
+    return (f"{shown} of " if shown < count else "") + words.several(count, noun)
+
+
+def headline(alert: Alert) -> str:
+    """For a terminal."""
+    (name, text), *rest = alert.found.items()
+    more = f" (and in {words.several(len(rest), 'more tensor')})" if rest else ""
+    return f"{alert.title}: in {name!r}, {text}{more}."

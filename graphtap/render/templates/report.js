@@ -1,0 +1,193 @@
+"use strict";
+const data = JSON.parse(document.getElementById("data").textContent);
+const [tree, detail, search] = ["tree", "detail", "search"].map(id => document.getElementById(id));
+const byName = list => new Map(list.map(([name, probe, troubles]) => [name, {...probe, troubles}]));
+const known = {tensors: byName(data.tensors), weights: byName(data.weights)};
+const rows = data.rows, MOST_HITS = 300, MOST_CARDS = 40;
+let selected = rows[0], visible = [];
+
+rows.forEach((row, index) => {
+  const parent = rows[row.parent];
+  Object.assign(row, {index, children: [], depth: parent ? parent.depth + 1 : 0, trouble: 0});
+  row.words = [row.path, row.about, ...row.tensors, ...row.weights].join(" ").toLowerCase();
+  row.open = !parent;
+  parent?.children.push(row);
+  for (const what in known) {
+    for (const [grave] of row[what].flatMap(name => known[what].get(name).troubles)) {
+      for (let up = row; up; up = rows[up.parent]) up.trouble = Math.max(up.trouble, 1 + grave);
+    }
+  }
+});
+
+// Text goes in only as text nodes, so no name can become markup.
+function element(tag, className, ...content) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...content);
+  return made;
+}
+
+function unfolded(row, found = []) {
+  found.push(row);
+  if (row.open) for (const child of row.children) unfolded(child, found);
+  return found;
+}
+
+function drawTree() {
+  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const hits = words.length ? rows.filter(row => words.every(w => row.words.includes(w))) : null;
+  visible = hits ? hits.slice(0, MOST_HITS) : unfolded(rows[0]);
+  const list = document.createDocumentFragment();
+  for (const row of visible) {
+    const name = element("span", "name", hits || !row.name ? row.path : row.name);
+    const about = element("span", "faint", row.about === "Module" ? "" : row.about);
+    const line = element("div", row.node ? "row node" : "row", element("span", "toggle"), name, about);
+    Object.assign(line.dataset, {index: row.index, trouble: row.trouble});
+    Object.assign(line, {role: "treeitem", title: row.path, ariaSelected: row === selected});
+    line.style.paddingLeft = `${hits ? 0 : 14 * row.depth}px`;
+    if (!hits && row.children.length) line.ariaExpanded = row.open;
+    list.append(line);
+  }
+  if (hits && !hits.length) list.append(element("p", "faint", "Nothing matches."));
+  if (hits?.length > MOST_HITS) list.append(element("p", "faint", `and ${hits.length - MOST_HITS} more`));
+  tree.replaceChildren(list);
+}
+
+const short = x => String(Number(x.toPrecision(3)) && (Math.abs(x) < 1e-3 || Math.abs(x) >= 1e6)
+  ? x.toExponential(1) : Number(x.toPrecision(3)));
+
+function histogram(title, spread, series) {
+  const plot = element("figure", "histogram", element("div", "", title));
+  if (spread.counts.length) {
+    const [low, high] = spread.span, step = high / spread.counts.length - low / spread.counts.length;
+    const top = Math.log1p(Math.max(...spread.counts));
+    const bars = spread.counts.map((count, i) => {
+      const bar = element("div");
+      bar.style.height = `${100 * Math.log1p(count) / top}%`;
+      bar.title = `${short(low + i * step)} to ${short(low + (i + 1) * step)}: ${count.toLocaleString("en")}`;
+      return bar;
+    });
+    const axis = element("div", "axis", element("span", "", short(low)), element("span", "", short(high)));
+    const zero = -low / (high - low);
+    if (zero > 0.18 && zero < 0.82) axis.appendChild(element("span", "zero", "0")).style.left = `${100 * zero}%`;
+    plot.firstChild.append(element("span", "caption", " (counts on a log scale)"));
+    plot.append(element("div", `bars ${series}`, ...bars), axis);
+  }
+  plot.append(element("figcaption", "", spread.facts));
+  return plot;
+}
+
+function thumbnails({url, kind, numbers, size: [high, wide], caption}) {
+  const zoom = (kind === "attention" ? 104 : 78) / Math.max(high, wide);
+  const [width, height] = kind === "sequence"
+    ? [Math.min(wide * 16, 512), Math.min(high * 12, 96)] : [wide, high].map(n => Math.max(Math.round(n * zoom), 8));
+  const tiles = numbers.map((number, i) => {
+    const tile = element("div", "tile");
+    Object.assign(tile.style, {
+      width: `${width}px`, height: `${height}px`,
+      background: `url("${url}") ${-i * width}px 0 / ${numbers.length * width}px ${height}px`,
+    });
+    return element("figure", "", tile, element("figcaption", "", kind === "sequence" ? "" : number));
+  });
+  return [element("div", `tiles ${kind}`, ...tiles), element("p", "caption", caption)];
+}
+
+function card(name, probe, title) {
+  const plots = [[title, probe.values, "series0"], ["Gradient", probe.grads, "series1"]];
+  return element(
+    "div", "card",
+    element("code", "", name), " ", element("span", "faint", probe.about),
+    ...probe.troubles.map(([grave, text]) => element("div", grave ? "bad" : "warning", text)),
+    ...(probe.tiles ? thumbnails(probe.tiles) : []),
+    element("div", "plots", ...plots.filter(plot => plot[1]).map(plot => histogram(...plot))),
+  );
+}
+
+function select(row) {
+  selected = row;
+  for (const line of tree.querySelectorAll('[aria-selected="true"]')) line.ariaSelected = false;
+  const line = tree.querySelector(`[data-index="${row.index}"]`);
+  if (line) {
+    line.ariaSelected = true;
+    const [own, frame] = [line, tree].map(item => item.getBoundingClientRect());
+    if (own.top < frame.top || own.bottom > frame.bottom) tree.scrollTop += own.top - frame.top - frame.height / 2;
+  }
+  const cards = [
+    ...row.tensors.map(name => [name, known.tensors.get(name), "Values"]),
+    ...row.weights.map(name => [name, known.weights.get(name), "Weights"]),
+  ];
+  detail.replaceChildren(
+    element("h3", "", row.path),
+    element("p", "", row.about),
+    element("p", "faint", row.facts.map(fact => fact.join(" ")).join(" · ")),
+    ...cards.slice(0, MOST_CARDS).map(item => card(...item)),
+  );
+  if (cards.length > MOST_CARDS) detail.append(element("p", "card faint", `and ${cards.length - MOST_CARDS} more`));
+  detail.scrollTop = 0;
+}
+
+function unfoldTo(row) {
+  for (let up = rows[row.parent]; up; up = rows[up.parent]) up.open = true;
+}
+
+function reveal(row) {
+  if (!row) return;
+  search.value = "";
+  unfoldTo(row);
+  drawTree();
+  select(row);
+  document.getElementById("layers").scrollIntoView();
+}
+
+function fold(row, open) {
+  row.open = open;
+  drawTree();
+}
+
+function foldAll(open) {
+  search.value = "";
+  // A layer's own nodes stay folded away, since they would outnumber the layers.
+  for (const row of rows) row.open = !row.index || (open && row.children.some(child => !child.node));
+  drawTree();
+}
+
+tree.addEventListener("click", ({target}) => {
+  const row = rows[target.closest(".row")?.dataset.index];
+  if (!row) return;
+  if (target.matches(".toggle") && row.children.length && !search.value) return fold(row, !row.open);
+  if (row.children.length && !search.value && (!row.open || row === selected)) fold(row, !row.open);
+  select(row);
+});
+tree.addEventListener("keydown", event => {
+  const step = {ArrowUp: -1, ArrowDown: 1}[event.key], open = {ArrowLeft: false, ArrowRight: true}[event.key];
+  if (step) select(visible[visible.indexOf(selected) + step] ?? selected);
+  else if (open !== undefined) fold(selected, open);
+  else return;
+  event.preventDefault();
+});
+search.addEventListener("input", () => {
+  unfoldTo(selected);
+  drawTree();
+  tree.scrollTop = 0;
+});
+search.addEventListener("keydown", ({key}) => key === "Enter" && visible.length && select(visible[0]));
+document.getElementById("unfold").addEventListener("click", () => foldAll(true));
+document.getElementById("fold").addEventListener("click", () => foldAll(false));
+document.addEventListener("click", event => {
+  const [block, column, link] = ["#picture [data-layer]", ".chart rect", "#warnings a"].map(s => event.target.closest(s));
+  if (block) reveal(rows.find(row => !row.node && row.path === block.dataset.layer));
+  if (column) reveal(rows[data.steps[column.dataset.index]]);
+  if (link) {
+    event.preventDefault();
+    reveal(rows[link.hash.slice(1)]);
+  }
+});
+
+// Start with as many whole levels as fill the pane.
+for (let depth = 1; depth < 12; depth++) {
+  const level = rows.filter(row => row.depth === depth && row.children.some(child => !child.node));
+  if (unfolded(rows[0]).length + level.flatMap(row => row.children).length > 40) break;
+  for (const row of level) row.open = true;
+}
+drawTree();
+select(rows[0]);
