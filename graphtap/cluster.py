@@ -8,12 +8,14 @@ import itertools
 import logging
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +74,7 @@ class _Orders:
 
     def worker(self, runtime: Runtime) -> Worker:
         if self.writer is not None and not self.writer.folder.is_dir():
-            raise InputError(f"a worker cannot see {self.writer.folder.parents[1]}. {_SHARED}")
+            raise InputError(f"a worker cannot see {self.writer.folder.parents[2]}. {_SHARED}")
         try:
             source = self.load()
         except GraphtapError as error:
@@ -136,7 +138,8 @@ class _Station:
         # A worker's threads decode side by side, and take turns at the model.
         with self._lock:
             done = self._worker.run(*ready)
-        return replace(done, batch=None), done.batch and _packed(done.batch, self._orders.needs)
+        sent = None if done.batch is None else _packed(done.batch, self._orders.needs)
+        return replace(done, batch=None), sent
 
     def _runtime(self) -> Runtime:
         runtime = self._orders.runtime
@@ -215,6 +218,20 @@ def _task(name: str, chunk: Chunk) -> Any:
 
 
 @contextlib.contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A new process runs the caller's script again, unless that has the name of a package's main.
+
+    Workers need nothing from it, since Dask sends its functions by value.
+    """
+    main = sys.modules["__main__"]
+    own, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = own
+
+
+@contextlib.contextmanager
 def _client(scheduler: Any, workers: int | None) -> Iterator[Any]:
     """A Client that was given is left open."""
     distributed = _distributed()
@@ -223,6 +240,7 @@ def _client(scheduler: Any, workers: int | None) -> Iterator[Any]:
         return
     with contextlib.ExitStack() as stack:
         if scheduler is None:
+            stack.enter_context(_script_hidden())
             scheduler = stack.enter_context(
                 distributed.LocalCluster(
                     n_workers=workers,
@@ -252,7 +270,7 @@ def run(
     """What `worker` would give for each chunk, in order. Dask redoes the work of one that dies."""
     import dask.config
     from distributed import KilledWorker
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
 
     chunks = iter(chunks)
     if (first := next(chunks, None)) is None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,10 @@ class _Job:
             raise InputError(
                 "one job of several cannot overwrite their store. Remove the folder first."
             )
+        if options.out is None and (options.dtype is not None or options.overwrite):
+            raise InputError(
+                "`dtype` and `overwrite` are for a store. Name one with `-o` (`out=`)."
+            )
         cluster.check(options.scheduler, options.workers)
         self.folder = None if options.out is None else Path(options.out).absolute()
         self._data = data = dataset(data)
@@ -77,6 +81,7 @@ class _Job:
             self.folder,
             shard=self._shard,
             _source=tap._source,
+            _objective=tap._plan.objective,
             _picture=self._reader.prepare.picture,
         )
         self._store: Store | None = None
@@ -97,7 +102,7 @@ class _Job:
             chunks = self._left() if self._data.count else self._left_of_iterable()
             info.stored = frozenset(self._store.stored if self._store else ())
             if (count := self._reader.batch_count) is not None:
-                info.batches = len(self._shard.of(count))
+                info.batches, info._total_batches = len(self._shard.of(count)), count
             info.stopped = self._callbacks.send("on_start", info)
             with contextlib.closing(self._work(chunks)) as work:
                 while not info.stopped and (done := next(work, None)) is not None:
@@ -121,7 +126,8 @@ class _Job:
 
     def _work(self, chunks: Iterable[Chunk]) -> Generator[Done, None, None]:
         options = self._options
-        worker = Worker(self._reader.prepare, self._computer, self._store and self._store.writer)
+        writer = self._store.writer if self._store else None
+        worker = Worker(self._reader.prepare, self._computer, writer)
         if options.scheduler is not None or options.workers:
             needs = self._callbacks.needs
             yield from cluster.run(worker, chunks, needs, options.scheduler, options.workers)
@@ -199,14 +205,14 @@ class _Job:
     def _manifest(self) -> Manifest:
         tap, reader, count = self._tap, self._reader, self._data.count
         # Outputs and edges are not stored.
-        plan = replace(tap._plan, edges=(), outputs=())
-        names = {*plan.values}
+        plan = digests.settings(tap._plan, "edges", "outputs")
         values, grads = (list(dict.fromkeys(order.values())) for order in tap._order)
+        names = set(values)
         return Manifest(
             tap._source.name,
             {
                 "model": digests.of_graph(tap._source.model.graph),
-                "plan": digests.digest(repr(plan), _arrays(tap._patches), _arrays(tap._cotangents)),
+                "plan": digests.digest(plan, _arrays(tap._patches), _arrays(tap._cotangents)),
                 "samples": reader.fingerprint() or self._first.fingerprint(),
                 "preprocessing": reader.prepare.fingerprint(self._first),
             },
@@ -214,7 +220,7 @@ class _Job:
             self._dtype,
             count,
             reader.batch_count if count else None,
-            plan.reduce,
+            tap._plan.reduce,
             list(self._data.classes),
             {"values": values, "grads": grads},
             {

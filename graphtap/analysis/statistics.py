@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,11 @@ class Row:
     shape: tuple[int | None, ...]
     dtype: str
     kind: str
-    value: Stats | None
-    grad: Stats | None
+    value: Stats | None = None
+    grad: Stats | None = None
+    # Over a data set: how many channels there are, and which of them were always zero.
+    channels: int | None = None
+    dead: tuple[int, ...] = ()
 
 
 def arrays_in(value: Any) -> Iterator[Array]:
@@ -59,38 +62,54 @@ def arrays_in(value: Any) -> Iterator[Array]:
         yield np.asarray(value)
 
 
+class Moments:
+    """Statistics of all the numbers that were added, in constant memory."""
+
+    def __init__(self) -> None:
+        self._count, self._zeros = 0, 0
+        self._mean, self._squares, self._low, self._high = 0.0, 0.0, np.inf, -np.inf
+
+    def add(self, value: Any) -> None:
+        flat = (array.reshape(-1) for array in arrays_in(value) if array.dtype.kind not in "OUS")
+        with np.errstate(all="ignore"):
+            for array in flat:
+                # In chunks, so that float64 never doubles a large tensor.
+                for start in range(0, array.size, _CHUNK):
+                    self._add(array[start : start + _CHUNK])
+
+    def _add(self, chunk: Array) -> None:
+        x = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
+        self._low, self._high = np.minimum(self._low, x.min()), np.maximum(self._high, x.max())
+        self._zeros += int(np.count_nonzero(x == 0))
+        own, share = x.mean(), x.size / (self._count + x.size)
+        x -= own
+        self._squares += np.square(x, out=x).sum()
+        if self._count:
+            self._squares += (own - self._mean) ** 2 * self._count * share
+        self._mean = self._mean * (1 - share) + own * share
+        self._count += x.size
+
+    def stats(self) -> Stats | None:
+        if not self._count:
+            return None
+        numbers = self._mean, np.sqrt(self._squares / self._count), self._low, self._high
+        mean, std, low, high = map(float, numbers)
+        return Stats(mean, std, low, high, self._zeros / self._count)
+
+
 def stats(value: Any) -> Stats | None:
     """Over every number in an array, list or map. None if there is none."""
-    count, mean, squares, zeros, low, high = 0, 0.0, 0.0, 0, np.inf, -np.inf
-    flat = (array.reshape(-1) for array in arrays_in(value) if array.dtype.kind not in "OUS")
-    with np.errstate(all="ignore"):
-        # In chunks, so that float64 never doubles a large tensor.
-        for chunk in (
-            a[start : start + _CHUNK] for a in flat for start in range(0, a.size, _CHUNK)
-        ):
-            x = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
-            low, high = np.minimum(low, x.min()), np.maximum(high, x.max())
-            zeros += x.size - int(np.count_nonzero(x))
-            own = x.mean()
-            x -= own
-            share = x.size / (count + x.size)
-            squares += np.square(x, out=x).sum() + (
-                (own - mean) ** 2 * count * share if count else 0
-            )
-            mean, count = mean * (1 - share) + own * share, count + x.size
-    if not count:
-        return None
-    return Stats(
-        float(mean), float(np.sqrt(squares / count)), float(low), float(high), zeros / count
-    )
+    moments = Moments()
+    moments.add(value)
+    return moments.stats()
 
 
-def _shape(value: Any) -> tuple[int | None, ...]:
+def shape_of(value: Any) -> tuple[int | None, ...]:
     if isinstance(value, dict):
         return (len(value),)
     if not isinstance(value, list):
         return tuple(np.shape(value)) if value is not None else ()
-    shapes = [_shape(item) for item in value if item is not None]
+    shapes = [shape_of(item) for item in value if item is not None]
     sizes = zip(*shapes, strict=False)
     return (len(value), *(axis[0] if len(set(axis)) == 1 else None for axis in sizes))
 
@@ -106,6 +125,14 @@ def _dtype(value: Any) -> str:
 
 def rows(model: Model, result: Result) -> list[Row]:
     """One for each value and each weight with a gradient, in forward order."""
+    return [
+        replace(row, value=stats(value), grad=stats(result.grads.get(row.tensor)))
+        for row, value in described(model, result)
+    ]
+
+
+def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
+    """The same rows without their statistics, each with its value."""
     outline = model._source.outline
     weights = {p.name: p for p in outline.parameters.values() if p.name in result.grads}
     # Each weight goes before the first tensor with a gradient that follows it.
@@ -121,18 +148,15 @@ def rows(model: Model, result: Result) -> list[Row]:
         info = outline.describe(outline.values[name][0])
         value = result.values[name] if name in result.values else weights[name].numpy()
         is_input = outline.values[name][0].is_graph_input()
-        found.append(
-            Row(
-                (weights[name].layer or info.layer) if name in weights else info.layer,
-                name,
-                "weight" if name in weights else info.op or ("input" if is_input else "weight"),
-                _shape(value),
-                _dtype(value),
-                "weight" if name in weights else info.kind,
-                stats(value),
-                stats(result.grads.get(name)),
-            )
+        row = Row(
+            (weights[name].layer or info.layer) if name in weights else info.layer,
+            name,
+            "weight" if name in weights else info.op or ("input" if is_input else "weight"),
+            shape_of(value),
+            _dtype(value),
+            "weight" if name in weights else info.kind,
         )
+        found.append((row, value))
     return found
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import options, output
+from graphtap.cli import data_options, data_run, options, output
 from graphtap.errors import InputError, byte_size
 from graphtap.plan import REDUCTIONS, ZeroChannels
 
 if TYPE_CHECKING:
+    from graphtap.analysis.statistics import Row
     from graphtap.model import Model
-    from graphtap.results import Result
 
 _FILE = click.Path(path_type=Path)
 
@@ -49,15 +49,24 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
 @click.option(
-    "--output", "-o", "out", type=_FILE, metavar="FILE", help="Write a .npz or .safetensors file."
+    "--output",
+    "-o",
+    "out",
+    type=_FILE,
+    metavar="PATH",
+    help="Write a .npz or .safetensors file. With --data, a folder that resumes.",
 )
 @click.option("--save-graph", type=_FILE, metavar="FILE", help="Write the rewritten graph as ONNX.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
+@data_options.reading
+@data_run.running
 @options.loading
 def command(
     path: str,
     feeding: options.Feeding,
     differentiating: options.Differentiating,
+    reading: data_options.Reading,
+    running: data_run.Running,
     loading: options.Loading,
     select: Sequence[str],
     reduce: str | None,
@@ -70,18 +79,21 @@ def command(
     save_graph: Path | None,
     as_json: bool,
 ) -> None:
-    """Run a model once, and show or save the tensors inside it."""
+    """Run a model once or over a data set, and show or save the tensors inside it."""
+    from graphtap.analysis import statistics
     from graphtap.formats import array_file
     from graphtap.formats.files import check_writable
 
-    if out is not None:
-        array_file.check_suffix(out)
+    running.check(reading, out)
+    file = out if reading.data is None else None
+    if file is not None:
+        array_file.check_suffix(file)
     model = loading.load(path, feeding)
     read = [
         Path(text.rpartition("=")[2])
-        for text in (*feeding.inputs, *patches, differentiating.labels or "")
+        for text in (*feeding.inputs, *patches, differentiating.labels or "", reading.data or "")
     ]
-    for target in filter(None, (out, save_graph)):
+    for target in filter(None, (file, save_graph)):
         check_writable(target, [*model._source.files, *read, *map(Path, feeding.inputs)])
     tap = model.tap(
         select or None,
@@ -92,17 +104,30 @@ def command(
         patch=_read_patches(model, patches),
         outputs=not no_outputs,
     )
-    labels = differentiating.read_labels()
-    given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
-    notes = [*given.notes, *result.notes]
+    loss: float | None
+    if reading.data is None:
+        labels = differentiating.read_labels()
+        given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
+        notes, rows = [*given.notes, *result.notes], statistics.rows(model, result)
+        loss = None if result.loss is None else float(result.loss.sum())
+        if file is not None:
+            result._selection().save(file)
+            count = len(result.values) + len(result.grads)
+            notes.append(f"Wrote {count} tensors to {file} ({byte_size(file.stat().st_size)}).")
+        facts: dict[str, Any] = {}
+    else:
+        data = reading.open(model, feeding, differentiating.labels)
+        done = running.run(model, tap, data, out, reading.skip_bad)
+        notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
     if save_graph is not None:
         tap.save(save_graph)
         notes.append(f"Wrote the rewritten graph to {save_graph}.")
-    if out is not None:
-        result._selection().save(out)
-        count = len(result.values) + len(result.grads)
-        notes.append(f"Wrote {count} tensors to {out} ({byte_size(out.stat().st_size)}).")
-    _report(model, result, notes, None if show_all else select, as_json)
+    if file is out:
+        _report(model, rows, loss, notes, None if show_all else select, facts if as_json else None)
+    elif as_json:
+        output.show_json({"model": model._source.name, **facts, "notes": notes})
+    else:
+        output.show_notes(notes)
 
 
 def _read_patches(model: Model, arguments: Sequence[str]) -> dict[str, Any]:
@@ -119,20 +144,28 @@ def _read_patches(model: Model, arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _report(
-    model: Model, result: Result, notes: list[str], named: Sequence[str] | None, as_json: bool
+    model: Model,
+    every: list[Row],
+    loss: float | None,
+    notes: list[str],
+    named: Sequence[str] | None,
+    json: dict[str, Any] | None,
 ) -> None:
-    """Constants and shape arithmetic show only if they are `named`, or if that is None."""
+    """Constants and shape arithmetic show only if they are `named`, or if that is None.
+
+    If there is `json`, the report is printed as JSON, with those entries.
+    """
     from graphtap.analysis import statistics
     from graphtap.render import tensor_table
 
-    every = statistics.rows(model, result)
     rows = every if named is None else statistics.unfolded(every, {*named, *model.outputs})
     warnings, folded = statistics.warnings(every), len(every) - len(rows)
-    if as_json:
+    if json is not None:
         fault = statistics.first_fault(every)
         output.show_json(
             {
                 "model": model._source.name,
+                **json,
                 "tensors": tensor_table.records(rows),
                 "folded": folded,
                 "first_non_finite": fault and fault.tensor,
@@ -143,6 +176,6 @@ def _report(
     output.show_table(tensor_table.lines(rows, output.width()))
     count = f"{len(rows)} tensor{'s' * (len(rows) != 1)}."
     more = f" --all shows {folded} more: constants and shape arithmetic." if folded else ""
-    loss = [] if result.loss is None else [f"Loss: {result.loss.sum():.6g}, summed over samples."]
-    output.show_notes(["", count + more, *loss, *notes])
+    summed = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
+    output.show_notes(["", count + more, *summed, *notes])
     output.show_notes(warnings, "yellow")

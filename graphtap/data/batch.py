@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphtap.data.layouts import Layout
 from graphtap.errors import InputError, listing
+from graphtap.plan import Objective
 from graphtap.results import Result
 
 if TYPE_CHECKING:
@@ -104,7 +105,10 @@ class RunInfo:
     samples_done: int = 0
     skipped: list[tuple[Any, str]] = field(default_factory=list)
     stopped: bool = False
+    # Those of all jobs together.
+    _total_batches: int | None = field(default=None, repr=False)
     _source: Source | None = field(default=None, repr=False)
+    _objective: Objective | None = field(default=None, repr=False)
     # Makes the picture of an image file that lines up with the model's input.
     _picture: Callable[[str], Any] | None = field(default=None, repr=False)
 
@@ -121,7 +125,12 @@ class Callbacks:
                     "a callback is a function of one batch, or an object with on_start, on_batch "
                     f"or on_end, not {callback!r:.60}."
                 )
-        self.needs = {need for c in self._all if _method(c, "on_batch") for need in _needs(c)}
+            _needs(callback)
+
+    @property
+    def needs(self) -> set[str]:
+        """The fields that any callback reads. One may settle its own in `on_start`."""
+        return {need for c in self._all if _method(c, "on_batch") for need in _needs(c)}
 
     def send(self, event: str, subject: Any) -> bool:
         """Tell every callback, and say whether one raised `Stop`."""

@@ -11,9 +11,9 @@ import numpy as np
 
 from graphtap.data import feeds, layouts, masks
 from graphtap.data.batch import Batch, Key
-from graphtap.data.dataset import fixed_batch_size
 from graphtap.data.digests import digest
 from graphtap.data.layouts import Layout
+from graphtap.data.reader import fixed_batch_size
 from graphtap.data.samples import Samples, joined
 from graphtap.engines import Runtime
 from graphtap.errors import GraphtapError, InputError, listing

@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphtap.data import feeds, images, masks, prefetch
-from graphtap.data.digests import digest
+from graphtap.data import images, masks
 from graphtap.data.input_files import read_one
-from graphtap.data.preparing import Preparation, Preparer, is_tokenizer
-from graphtap.data.samples import Chunk, Samples
-from graphtap.data.sources import arrays, folders, listings, mapped, streams, tables
+from graphtap.data.preparing import Preparation, is_tokenizer
+from graphtap.data.reader import Reader as Reader
+from graphtap.data.reader import as_plain, check_count
+from graphtap.data.sources import arrays, folders, listings, mapped, tables
 from graphtap.data.sources.arrays import Arrays
 from graphtap.data.sources.labels import Labels, from_cells
 from graphtap.data.sources.listings import Listing
 from graphtap.errors import InputError, listing
 from graphtap.formats.files import head
 from graphtap.formats.source import Source
-from graphtap.graph import facts
 from graphtap.graph.facts import Array
-
-BATCH_SIZE = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +38,8 @@ class Dataset:
     batch_size: int | None = None
     # What was assumed or left out in reading the source.
     notes: Sequence[str] = ()
+    # The files and folders that it was opened from. No output may replace or join them.
+    _origins: Sequence[Path] = ()
 
     def __repr__(self) -> str:
         size = "an iterable of batches" if self.count is None else f"{self.count:,} samples"
@@ -75,145 +74,11 @@ class Dataset:
         """File paths where there are files, else the samples' numbers."""
         if self._ids is not None:
             return self._ids
-        return self._items.items if self._how.kind == "files" else range(self.count or 0)  # type: ignore[no-any-return]
+        return self._items.items if self._how.kind == "files" else range(self.count or 0)
 
     def _reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
         """This data for the `needed` inputs of a model."""
         return Reader(self, source, needed, skip_bad)
-
-
-class Reader:
-    """A data set, bound to a model."""
-
-    def __init__(
-        self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool
-    ) -> None:
-        self.data, self._source, self._needed = data, source, needed
-        self.prepare = Preparer(data._how, source, needed, skip_bad)
-        # With a model's own batch size, no run is wasted on filling.
-        fixed = fixed_batch_size(source) or 1
-        self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
-        # The samples that an iterable has given so far.
-        self.streamed = 0
-        self._shared: dict[str, Any] = {}
-        if isinstance(data._items, Arrays) and data._how.function:
-            self._arrays = {
-                n: a for n, a in data._items.named.items() if n not in data._items.aside
-            }
-        elif isinstance(data._items, Arrays):
-            self._arrays, self._shared = data._items.for_model(source, needed)
-
-    @property
-    def notes(self) -> list[str]:
-        """Whole once a batch has been read."""
-        return [*self.data.notes, *self.prepare.notes]
-
-    @property
-    def batch_count(self) -> int | None:
-        if self.data.count is not None:
-            return -(-self.data.count // self.batch_size)
-        try:
-            return len(self.data._items) if isinstance(self.data._items, Sized) else None
-        except TypeError:
-            # A DataLoader has a length only if its data set has.
-            return None
-
-    def batches(self, rows: Sequence[int] | Array | None = None) -> Generator[Samples, None, None]:
-        """Every batch, or those of the samples `rows`, in that order. Decoding runs ahead."""
-        chunks = self.chunks(rows)
-        ahead = map if self.data.count is None else prefetch.in_threads
-        yield from (samples for samples in ahead(self.prepare, chunks) if len(samples))
-
-    def chunks(self, rows: Sequence[int] | Array | None = None) -> Iterator[Chunk]:
-        """The same batches, not yet decoded."""
-        if self.data.count is None:
-            if rows is not None:
-                raise InputError("an iterable can be read only in order. Give files or arrays.")
-            return self._streamed()
-        if rows is None:
-            return map(self.chunk, range(self.batch_count or 0))
-        chosen, size = np.asarray(rows, np.int64), self.batch_size
-        starts = enumerate(range(0, len(chosen), size))
-        return (self._chunk(index, chosen[start : start + size]) for index, start in starts)
-
-    def chunk(self, index: int) -> Chunk:
-        start = index * self.batch_size
-        return self._chunk(index, np.arange(start, min(start + self.batch_size, len(self.data))))
-
-    def fingerprint(self) -> str | None:
-        """Of all samples, labels and ids. Files count by name here, and by content in chunks."""
-        data, labels = self.data, self.data._labels.values
-        if data.count is None:
-            return None
-        if isinstance(data._items, Arrays):
-            items: Any = {n: arrays.blocks(a) for n, a in (self._arrays | self._shared).items()}
-        elif data._how.kind == "images":
-            items = (np.asarray(images.eight_bit(image)) for image in data._items.items)
-        else:
-            items = data._items.items
-        known = labels if labels is None or isinstance(labels, list) else arrays.blocks(labels)
-        return digest(items, known, data.classes, data.count, data._ids)
-
-    def _chunk(self, index: int, rows: Array) -> Chunk:
-        data, ids = self.data, self.data.ids
-        chunk = Chunk(index, rows, [ids[row] for row in rows], None, shared=self._shared)
-        if isinstance(data._items, Arrays):
-            chunk.items = {name: arrays.take(array, rows) for name, array in self._arrays.items()}
-        else:
-            chunk.items = [data._items.items[row] for row in rows]
-        if data._how.kind == "files":
-            # A worker may run in another folder.
-            chunk.files = chunk.items = [os.path.abspath(path) for path in chunk.items]
-        if isinstance(labels := data._labels.values, list):
-            chunk.labels = [os.path.abspath(labels[row]) for row in rows]
-            chunk.files = [*chunk.files, *chunk.labels]
-        elif labels is not None:
-            chunk.labels = arrays.take(labels, rows)
-        return chunk
-
-    def _streamed(self) -> Iterator[Chunk]:
-        start = 0
-        for index, item in enumerate(self.data._items):
-            given, labels, ids = streams.unpack(item, self._source, self._needed)
-            given = self.data._how.function(given) if self.data._how.function else given
-            chunk, count = self._inputs(index, given)
-            chunk.rows = np.arange(start, start + count)
-            if self.data._labels.values is not None:
-                labels = self.data._labels.values[start : start + count]
-            if self.data._ids is not None:
-                ids = self.data._ids[start : start + count]
-            chunk.ids = _plain(chunk.rows if ids is None else ids)
-            _check_count(len(chunk.ids), count, f"ids in batch {index}")
-            if labels is not None:
-                chunk.labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
-                _check_count(len(chunk.labels), count, f"labels in batch {index}")
-            self.streamed = start = start + count
-            yield chunk
-
-    def _inputs(self, index: int, given: Any) -> tuple[Chunk, int]:
-        """One item's inputs, and the number of its samples."""
-        chunk, source = Chunk(index, np.arange(0), [], {}), self._source
-        if streams.is_texts(given):
-            return replace(chunk, items=list(given)), len(given)
-        for name, value in feeds.by_name(source, given, self._needed).items():
-            # A copy, since a generator may fill the same array again.
-            array = np.array(feeds.as_array(value, f"input {name!r} of batch {index}"))
-            if array.ndim + 1 == facts.rank_of(source.values[name]):
-                array = np.expand_dims(array, self.prepare.axis(name))
-            shared = arrays.is_shared(source, name, array.shape)
-            (chunk.shared if shared else chunk.items)[name] = array
-        counts = {a.shape[self.prepare.axis(n) % a.ndim] for n, a in chunk.items.items()}
-        if len(counts) > 1:
-            raise InputError(f"the inputs of batch {index} have {listing(counts)} samples.")
-        return chunk, next(iter(counts), 1)
-
-
-def fixed_batch_size(source: Source) -> int | None:
-    for value in source.standard.graph.inputs:
-        axis = source.axes.batch(value)
-        if axis is not None and isinstance(size := (facts.shape_of(value) or ())[axis], int):
-            return size
-    return None
 
 
 def dataset(
@@ -234,14 +99,14 @@ def dataset(
     if labels is not None and not _is_inner(labels, source):
         data = replace(data, _labels=_given_labels(labels, data))
     if ids is not None and not _is_inner(ids, source):
-        data = replace(data, _ids=_plain(_read_ids(ids) if _is_path(ids) else ids))
+        data = replace(data, _ids=as_plain(_read_ids(ids) if _is_path(ids) else ids))
     if data.count is not None:
         if not data.count:
             raise InputError("the data set has no samples.")
-        _check_count(len(data.ids), data.count, "ids")
+        check_count(len(data.ids), data.count, "ids")
         if (values := data._labels.values) is not None:
             count = len(values) if isinstance(values, list) else (values.shape or [1])[0]
-            _check_count(count, data.count, "labels")
+            check_count(count, data.count, "labels")
     how, notes = data._how, [*data.notes, *data._labels.notes]
     if preprocess is not None:
         how = replace(how, preprocess=_checked(preprocess))
@@ -257,7 +122,8 @@ def dataset(
             raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
         data = replace(data, batch_size=operator.index(batch_size))
         notes += ["An iterable keeps its own batches, whatever batch_size is."] * (not data.count)
-    return replace(data, _how=how, notes=list(dict.fromkeys(notes)))
+    origins = [*data._origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
+    return replace(data, _how=how, notes=list(dict.fromkeys(notes)), _origins=origins)
 
 
 def _is_path(given: Any) -> bool:
@@ -285,15 +151,15 @@ def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
     for name in filter(None, (labels, ids)):
         if name not in found.named:
             raise InputError(f"the data has no array {name!r}. It has: {listing(found.named)}.")
-        _check_count((found.named[name].shape or [1])[0], len(found), repr(name))
+        check_count((found.named[name].shape or [1])[0], len(found), repr(name))
     own_labels = found.set_aside([labels] if labels else arrays.LABEL_KEYS)
-    vectors = [key for key in arrays.ID_KEYS if len(np.shape(found.named.get(key))) == 1]
+    vectors = [key for key in arrays.ID_KEYS if len(np.shape(found.named.get(key, 0))) == 1]
     own_ids = found.set_aside([ids] if ids else vectors)
     return Dataset(
         found,
         Preparation("arrays"),
         Labels() if own_labels is None else _as_labels(own_labels),
-        None if own_ids is None else _plain(own_ids),
+        None if own_ids is None else as_plain(own_ids),
     )
 
 
@@ -355,7 +221,7 @@ def _as_labels(given: Any) -> Labels:
     values = arrays.lazy(given, "`labels`")
     if values.dtype.kind not in "OUS":
         return Labels(values)
-    cells = _plain(values)
+    cells = as_plain(values)
     if cells and all(isinstance(cell, str) and folders.is_sample_file(cell) for cell in cells):
         return Labels(cells)
     return from_cells(cells, "label {}".format)
@@ -365,25 +231,6 @@ def _read_ids(path: Any) -> Any:
     if Path(path).suffix.lower() == ".txt":
         return tables.read_lines(Path(path)).columns["1"]
     return read_one(str(path), "ids")
-
-
-def _plain(given: Any) -> list[Any]:
-    """As Python's own numbers and texts, which JSON can hold."""
-
-    def plain(item: Any) -> Any:
-        item = item.tolist() if hasattr(item, "tolist") else item
-        if isinstance(item, bytes | os.PathLike):
-            return os.fsdecode(item)
-        return item if item is None or isinstance(item, int | float | str | list) else str(item)
-
-    if isinstance(given, str) or not hasattr(given, "__iter__") or not getattr(given, "ndim", 1):
-        given = np.atleast_1d(given)
-    return [plain(item) for item in given]
-
-
-def _check_count(count: int, wanted: int, what: str) -> None:
-    if count != wanted:
-        raise InputError(f"there are {wanted:,} samples, and {count:,} {what}.")
 
 
 def _checked(preprocess: Any) -> Any:

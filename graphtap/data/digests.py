@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,6 +45,17 @@ def _pieces(value: Any) -> Iterator[Any]:
         yield f"{value!a},".encode()
 
 
+def settings(record: Any, *ignored: str) -> Any:
+    """The fields of a dataclass that are set, so that a field added later changes no digest."""
+    if isinstance(record, tuple):
+        return [settings(item) for item in record]
+    if not dataclasses.is_dataclass(record):
+        return record
+    fields = (field for field in dataclasses.fields(record) if field.name not in ignored)
+    own = {f.name: settings(x) for f in fields if (x := getattr(record, f.name)) != f.default}
+    return type(record).__name__, own
+
+
 def contents(path: str | os.PathLike[str], start: int = 0, size: int = 2**63) -> Iterator[bytes]:
     """A file's bytes in blocks. One that cannot be read has none; its reader will say why."""
     with contextlib.suppress(OSError, ValueError):
@@ -61,9 +73,9 @@ def of_graph(graph: ir.Graph) -> str:
 
 
 def _graph(graph: ir.Graph) -> Iterator[Any]:
-    yield [value.name for value in (*graph.inputs, *graph.outputs)]
     yield dict(graph.opset_imports)
     for inner in topology.all_graphs(graph):
+        yield [value.name for value in (*inner.inputs, *inner.outputs)]
         for name, value in inner.initializers.items():
             yield name, _tensor(value.const_value)
         for node in inner:

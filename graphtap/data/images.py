@@ -277,8 +277,12 @@ class ImageFitter:
 
     def resize(self, image: Image.Image, resample: int | None = None) -> Image.Image:
         """The image, or its mask, at the size that the model takes."""
+        size, crop = self.geometry(image)
+        return image.resize(size, self.recipe.resample if resample is None else resample).crop(crop)
+
+    def geometry(self, image: Image.Image) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """The width and height that an image is resized to, and the box that is then cut out."""
         recipe = self.recipe
-        resample = recipe.resample if resample is None else resample
         usual = recipe.size or (image.height, image.width)
         if recipe.shorter:
             ratio = min(recipe.shorter / min(usual), (recipe.longer or np.inf) / max(usual))
@@ -295,7 +299,7 @@ class ImageFitter:
                 recipe.stretch if recipe.stretch and (height, width) == usual else (height, width)
             )
         top, left = (before[0] - height) // 2, (before[1] - width) // 2
-        return image.resize(before[::-1], resample).crop((left, top, left + width, top + height))
+        return (before[1], before[0]), (left, top, left + width, top + height)
 
 
 def takes_images(source: Source, name: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.data import feeds, images, masks, text
-from graphtap.data.digests import digest
+from graphtap.data.digests import digest, settings
 from graphtap.data.input_files import read_one
 from graphtap.data.samples import Chunk, Samples, joined
 from graphtap.errors import InputError, listing
@@ -96,7 +96,7 @@ class Preparer:
             if isinstance(items, list) and not self._takes_strings:
                 found = self._tokenizer.tokenizer.to_str()
         elif how.preprocess or how.kind == "images" or (first.files and not _is_array(items[0])):
-            found = repr(self._fitter[1].recipe)
+            found = settings(self._fitter[1].recipe, "about")
         return digest(found, how.sizes, how.binary_masks)
 
     def portable(self) -> Preparation:
@@ -110,11 +110,12 @@ class Preparer:
         return how
 
     def picture(self, path: str) -> Any:
-        """An image file, resized and cropped as it is for the model. None for other samples."""
-        if self.how.kind != "files" or _is_array(path):
-            return None
+        """The part of an image file that the model is given, at the file's own resolution."""
         image = images.on_white(images.open_image(Path(path))).convert("RGB")
-        return image if self.how.function else self._fitter[1].resize(image)
+        size, crop = self._fitter[1].geometry(image)
+        scales = 2 * [own / resized for own, resized in zip(image.size, size, strict=True)]
+        left, top, right, bottom = (round(x * by) for x, by in zip(crop, scales, strict=True))
+        return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
     def axis(self, name: str) -> int:
         return self._source.axes.batch(self._source.values[name]) or 0
@@ -130,8 +131,8 @@ class Preparer:
                     None
                 )
                 return [np.asarray(sample) for sample in column], None
-        if shape is not None and len(shape) == 2 and shape[1] == 1 and not np.ndim(column[0]):
-            column = np.reshape(column, (-1, 1))
+        if shape is not None and np.ndim(column[0]) < len(shape) - 1:
+            column = self._widened(name, column)
         axis = min(axis, np.ndim(column[0]))
         if axis:
             moved = f"Samples are read along the first axis, and go to axis {axis} of {name!r}."
@@ -139,6 +140,22 @@ class Preparer:
         if isinstance(column, list):
             return joined(column, axis), axis
         return np.ascontiguousarray(np.moveaxis(column, 0, axis)), axis
+
+    def _widened(self, name: str, column: Any) -> Any:
+        """Samples with the axes of size 1 that they lack, as the channels of a grey image."""
+        value = self._source.values[name]
+        sizes = [n for a, n in enumerate(facts.shape_of(value) or ()) if a != self.axis(name)]
+        ones = [a for a, size in enumerate(sizes) if size == 1]
+        if np.ndim(column[0]) + len(ones) != len(sizes):
+            # A call would take the whole batch for one sample.
+            raise InputError(
+                f"a sample has shape {list(np.shape(column[0]))}, with too few axes for input "
+                f"{name!r}, which is {feeds.signature(value)}. Samples go along the first axis. "
+                "If they are pixels, `--preprocess` (`preprocess=`) fits them to the model."
+            )
+        if isinstance(column, list):
+            return [np.expand_dims(sample, ones) for sample in column]
+        return np.expand_dims(column, [a + 1 for a in ones])
 
     @property
     def _takes_strings(self) -> bool:
@@ -199,7 +216,7 @@ class Preparer:
         """The inputs of one sample, and its mask."""
         if isinstance(chunk.items, dict):
             named = {name: array[place] for name, array in chunk.items.items()}
-            sample = named if len(named) > 1 else next(iter(named.values()))
+            sample: Any = named if len(named) > 1 else next(iter(named.values()))
         else:
             sample = chunk.items[place]
         is_image = self.how.kind == "images"

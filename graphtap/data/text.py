@@ -108,10 +108,10 @@ class TextFitter:
     def _array(self, encoding: Any, field: str) -> Array:
         mask = np.array(encoding.attention_mask, np.int64)
         if field == "positions":
-            array = np.maximum(mask.cumsum() - 1, 0)
+            array: Array = np.maximum(mask.cumsum() - 1, 0)
         else:
             array = np.array(getattr(encoding, field), np.int64)
-        return array[mask == 1] if self._unpadded else array
+        return array.compress(mask) if self._unpadded else array
 
 
 def _field(name: str) -> str | None:

@@ -15,8 +15,12 @@ from graphtap.render.terminal import number, table
 def lines(rows: Sequence[Row], width: int | None = None) -> list[str]:
     grads = any(row.grad is not None for row in rows)
     header = ["layer", "tensor", "operator", "shape", "dtype", *STATS]
+    dead = any(row.channels for row in rows)
+    header += ["dead"] * dead
     header += ["grad mean", "grad std", "max |grad|", ""] if grads else []
-    cells = [_cells(row) + (_grad_cells(row) if grads else []) for row in rows]
+    cells = [
+        _cells(row) + [_dead(row)] * dead + (_grad_cells(row) if grads else []) for row in rows
+    ]
     return table(header, cells, left=5, flexible=(0, 1), width=width)
 
 
@@ -30,6 +34,10 @@ def _cells(row: Row) -> list[str]:
         )
         numbers = [*map(number, (s.mean, s.std, s.min, s.max)), zeros]
     return [row.layer, row.tensor, row.operator, shape, row.dtype, *numbers]
+
+
+def _dead(row: Row) -> str:
+    return f"{len(row.dead)}/{row.channels}" if row.channels else ""
 
 
 def _grad_cells(row: Row) -> list[str]:
@@ -54,6 +62,7 @@ def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "shape": list(row.shape),
             "dtype": row.dtype,
             **numbers(row.value),
+            **({"channels": row.channels, "dead_channels": list(row.dead)} if row.channels else {}),
             **(
                 {"grad": {**numbers(row.grad), "trouble": gradient_trouble(row)}}
                 if row.grad

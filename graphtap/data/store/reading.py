@@ -21,6 +21,7 @@ from graphtap.graph.facts import Array
 from graphtap.graph.selection import Index
 from graphtap.memory import check_fits
 from graphtap.results import Tensors
+from graphtap.shown import Shown
 
 
 @dataclass
@@ -211,7 +212,7 @@ class _Section(Mapping[str, Any]):
         return len(self._names)
 
 
-class Run:
+class Run(Shown):
     """A store. `values` and `grads` hold a `Column` for each tensor, or an array for a constant.
 
     `ids`, `labels`, `loss` and `rows` line up with the samples of those columns.

@@ -22,7 +22,7 @@ from graphtap.formats.encoding import Encoder, decode
 from graphtap.formats.result_file import GRAD
 
 FOLDER = "shards"
-CONSTANTS = "constants.safetensors"
+CONSTANTS = f"{FOLDER}/constants.safetensors"
 _PREFIXES = {"values": "", "grads": GRAD}
 # What a shard holds beside the tensors.
 LABELS, LOSS = ("samples", "labels"), ("samples", "loss")
@@ -35,6 +35,12 @@ def name_of(index: int) -> str:
 def numbers_in(folder: Path) -> list[int]:
     names = os.listdir(folder / FOLDER) if (folder / FOLDER).is_dir() else []
     return sorted(int(n[:-12]) for n in names if re.fullmatch(r"[0-9]{8,}\.safetensors", n))
+
+
+def extent(folder: Path) -> tuple[int, int]:
+    """How many batches are stored, and in how many bytes."""
+    files = (path for path in (folder / FOLDER).iterdir() if path.suffix == ".safetensors")
+    return len(numbers_in(folder)), sum(path.stat().st_size for path in files)
 
 
 @dataclass(frozen=True)

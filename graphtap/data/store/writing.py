@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -27,13 +28,15 @@ class Store:
     def __init__(self, folder: Path, own: Manifest, shard: Shard) -> None:
         self.folder, self.manifest = folder, own
         self.stored = set(shards.numbers_in(folder))
-        self._pending = folder / _WORK / f"{shard.number % shard.count}-of-{shard.count}"
+        self._job = folder / _WORK / f"{shard.number % shard.count}-of-{shard.count}"
+        # A worker may still be writing for a client that was killed, and perhaps for another plan.
+        self._pending = self._job / uuid.uuid4().hex
         self.writer = shards.Writer(self._pending, own.dtype)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with _writing(self.folder):
-            lock = filelock.FileLock(self._pending.with_suffix(".lock"), blocking=False)
+        with writing_to(self.folder):
+            lock = filelock.FileLock(self._job.with_suffix(".lock"), blocking=False)
             try:
                 lock.acquire()
             except filelock.Timeout:
@@ -42,14 +45,14 @@ class Store:
                     "own `--shard`."
                 ) from None
         try:
-            with _writing(self.folder):
-                shutil.rmtree(self._pending, ignore_errors=True)
+            with writing_to(self.folder):
+                shutil.rmtree(self._job, ignore_errors=True)
                 self._pending.mkdir(parents=True, exist_ok=True)
                 (self.folder / shards.FOLDER).mkdir(exist_ok=True)
             self.stored = set(shards.numbers_in(self.folder))
             yield
         finally:
-            shutil.rmtree(self._pending, ignore_errors=True)
+            shutil.rmtree(self._job, ignore_errors=True)
             lock.release()
             if len(shards.numbers_in(self.folder)) == self.manifest.batches:
                 shutil.rmtree(self.folder / _WORK, ignore_errors=True)
@@ -91,12 +94,12 @@ class Store:
         return InputError(f"{self.folder} holds a run of another data set: {why}. {_OTHER}")
 
     def commit(self, index: int) -> None:
-        with _writing(self.folder):
+        with writing_to(self.folder):
             (self._pending / shards.name_of(index)).replace(self._path(index))
 
 
 @contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as cause:
@@ -124,7 +127,7 @@ def create(
         raise InputError(f"cannot write a store to {folder}: it is a file.")
     # What fails on the first samples must fail before anything is deleted.
     constants = explore()
-    with _writing(folder):
+    with writing_to(folder):
         (folder / _WORK).mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder / _WORK / "manifest.lock"):
             if overwrite:
@@ -134,6 +137,7 @@ def create(
             elif shards.numbers_in(folder):
                 raise InputError(f"{folder} holds shards, but no {manifest.NAME}. {_OTHER}")
             if constants:
+                (folder / shards.FOLDER).mkdir(exist_ok=True)
                 shards.write(folder / shards.CONSTANTS, constants)
             wanted.write(folder)
     return wanted

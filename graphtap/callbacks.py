@@ -1,0 +1,238 @@
+"""The callbacks that come with graphtap."""
+
+from __future__ import annotations
+
+import colorsys
+import contextlib
+import csv
+import io
+import os
+import re
+import urllib.parse
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import filelock
+import numpy as np
+
+from graphtap.data import masks
+from graphtap.data.batch import Batch, RunInfo
+from graphtap.data.digests import digest
+from graphtap.data.scoring import Scorer, Verdict
+from graphtap.data.store.writing import writing_to
+from graphtap.errors import InputError
+from graphtap.formats.files import atomic, check_writable
+from graphtap.graph.facts import Array
+from graphtap.plan import IGNORED_LABEL
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+__all__ = ["SaveMasks", "SaveMetrics"]
+
+_COLUMNS = ["batch", "id", "label", "prediction", "confidence", "loss", "iou"]
+_TRAINING = ["phase", "epoch"]
+# A spreadsheet would run a formula, drop leading zeros, round a long number, or see a date.
+_MISREAD = re.compile(r"\s*[-+=@'\t\r].*|0\d+|\d{16,}|[\d.]+[eE]\d+|\d+([-/:]\d+)+", re.DOTALL)
+_LONGEST_LIST = 64
+
+
+class SaveMetrics:
+    """Writes a row for each sample to a CSV file: label, prediction, confidence, loss and IoU."""
+
+    needs = ("predictions", "labels", "loss")
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+
+    def on_start(self, info: RunInfo) -> None:
+        self._info, self._scorer = info, Scorer(info)
+        check_writable(self.path, _sources(info))
+        with self._turn():
+            batches: set[int] = set()
+            if self.path.exists() and self.path.stat().st_size:
+                self._keep_stored(batches)
+        if any(batch in info.shard and batch not in batches for batch in info.stored):
+            info.notes.append(f"{self.path.name} has no rows for some batches stored earlier.")
+
+    def _keep_stored(self, batches: set[int]) -> None:
+        """Drop the rows that this job is about to write again, and list the batches that stay."""
+        info = self._info
+        with self.path.open(encoding="utf-8-sig", errors="replace", newline="") as old:
+            header = old.readline(200).rstrip("\r\n").split(",")
+            if header not in (_COLUMNS, _COLUMNS + _TRAINING):
+                raise InputError(f"{self.path} is not a file of metrics. Choose another name.")
+            with atomic(self.path) as partial, partial.open("wb") as new:
+                for row in csv.reader(line for line in old if line.endswith("\n")):
+                    if len(row) != len(header) or not row[0].isdecimal():
+                        continue
+                    if (batch := int(row[0])) in info.stored or batch not in info.shard:
+                        new.write(_encoded([row], None if batches else header))
+                        batches.add(batch)
+
+    def on_batch(self, batch: Batch) -> None:
+        training = [batch.phase, batch.epoch] * (batch.epoch is not None)
+        rows = [
+            [batch.index, _cell(own), *self._cells(verdict), *training]
+            for own, verdict in zip(batch.ids, self._scorer(batch), strict=True)
+        ]
+        header = _COLUMNS + _TRAINING * bool(training)
+        with self._turn(), self.path.open("ab", buffering=0) as file:
+            start = file.tell()
+            try:
+                content = memoryview(_encoded(rows, None if start else header))
+                while content:
+                    content = content[file.write(content) :]
+                # The batch is about to count as stored.
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(start)
+                raise
+
+    def on_end(self, info: RunInfo) -> None:
+        info.notes += [f"In {self.path.name}: {note}" for note in self._scorer.notes]
+
+    def _cells(self, verdict: Verdict) -> list[str]:
+        names = self._scorer.names
+        label = verdict.label
+        if np.size(label) == 1 and label == IGNORED_LABEL:
+            label = None
+        shown = [
+            _named(label, names),
+            _named(verdict.prediction, names if len(names) == verdict.classes else ()),
+        ]
+        return [*shown, *map(_cell, (verdict.confidence, verdict.loss, verdict.iou))]
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The jobs of an array share the file."""
+        lock = filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"))
+        with (
+            writing_to(self.path),
+            lock if self._info.shard.count > 1 else contextlib.nullcontext(),
+        ):
+            yield
+
+
+def _sources(info: RunInfo) -> list[Path]:
+    return [*info.data._origins, *(info._source.files if info._source else ())]
+
+
+def _encoded(rows: Iterable[Sequence[Any]], header: Sequence[str] | None) -> bytes:
+    text = io.StringIO()
+    if header is not None:
+        # Without the mark, Excel takes the file for Windows-1252.
+        text.write("\ufeff")
+        rows = [header, *rows]
+    csv.writer(text).writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _named(value: Any, names: Sequence[str]) -> str:
+    """A class or a number, a short list of them, or the classes that occur in a mask."""
+    array = np.asarray(value).squeeze()
+    if array.ndim > 1 or array.size > _LONGEST_LIST:
+        if array.dtype.kind not in "iub":
+            return ""
+        array = np.setdiff1d(array, [IGNORED_LABEL])
+    items = [
+        names[int(item)] if isinstance(item, np.integer) and 0 <= item < len(names) else item
+        for item in array.reshape(-1)
+    ]
+    if len(items) == 1:
+        return _cell(items[0])
+    return _cell(" ".join(item if isinstance(item, str) else _cell(item) for item in items))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float | np.floating):
+        return f"{value:.7g}"
+    if value is None or isinstance(value, int | np.integer):
+        return "" if value is None else str(value)
+    text = str(value)
+    return f"'{text}" if _MISREAD.fullmatch(text) else text
+
+
+class SaveMasks:
+    """Paints each predicted mask over its image, and saves that in a folder. Class 0 is clear."""
+
+    needs: Sequence[str] = ("predictions", "inputs")
+
+    def __init__(self, folder: str | os.PathLike[str], opacity: float = 0.5) -> None:
+        if not 0 <= opacity <= 1:
+            raise InputError(f"opacity is from 0 to 1, not {opacity!r}.")
+        self.folder, self.opacity = Path(folder).absolute(), opacity
+
+    def on_start(self, info: RunInfo) -> None:
+        self._scorer, data = Scorer(info), info.data
+        for origin in data._origins:
+            if self.folder.resolve().is_relative_to(origin.resolve()):
+                raise InputError(
+                    f"pictures in {self.folder} would become part of the data set. Choose a "
+                    f"folder outside {origin}."
+                )
+        self._root, self._picture = None, None
+        if data._how.kind == "files" and data._ids is None:
+            folders = {os.path.dirname(path) for path in data.ids}
+            self._root = os.path.commonpath([os.path.abspath(folder) for folder in folders])
+            # What a function does to an image is not known, so the mask lies over its result.
+            if not data._how.function and not any(p.lower().endswith(".npy") for p in data.ids):
+                self._picture = info._picture
+        self.needs = ("predictions",) if self._picture else SaveMasks.needs
+
+    def on_batch(self, batch: Batch) -> None:
+        outputs = self._scorer.outputs(batch)
+        for place, (own, output) in enumerate(zip(batch.ids, outputs, strict=True)):
+            with np.errstate(all="ignore"):
+                mask = np.asarray(self._scorer.verdict(output, is_mask=True).prediction)
+            if mask.ndim != 2:
+                raise InputError(
+                    f"the first output, {batch._first_output!r}, is not a mask: a sample's has "
+                    f"shape {list(np.shape(output))}."
+                )
+            picture = self._picture(own) if self._picture else _from_inputs(batch, place)
+            stage = "" if batch.epoch is None else f"{batch.phase}-{batch.epoch}"
+            path = self.folder / stage / f"{self._name(own)}.overlay.png"
+            with writing_to(path.parent):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            # A resumed run may write it again, which also mends one that was cut short.
+            with writing_to(path), path.open("wb") as file:
+                _painted(picture, mask, self.opacity).save(file, "PNG", compress_level=1)
+
+    def _name(self, own: Any) -> str:
+        if self._root is not None:
+            return os.path.relpath(str(own), self._root)
+        name = urllib.parse.quote(str(own), safe=" ", errors="backslashreplace")
+        return name if len(name) < 200 else f"{name[-150:]}-{digest(name)}"
+
+
+def _from_inputs(batch: Batch, place: int) -> Image.Image:
+    """What the model was given, stretched to fill the range from black to white."""
+    from PIL import Image
+
+    given = (value[place] for value in (batch.inputs or {}).values() if _rows(value) > place)
+    pixels = np.nan_to_num(np.squeeze(max(given, key=np.size)).astype(np.float32))
+    if pixels.ndim == 3:
+        pixels = pixels if pixels.shape[2] < pixels.shape[0] else np.moveaxis(pixels, 0, 2)
+        pixels = pixels[..., :3] if pixels.shape[2] > 2 else pixels[..., 0]
+    if pixels.ndim not in (2, 3):
+        raise InputError("the model's input is not an image, so no mask can be painted over it.")
+    pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+    return Image.fromarray(np.rint(pixels * 255).astype(np.uint8)).convert("RGB")
+
+
+def _rows(value: Any) -> int:
+    return len(value) if isinstance(value, list) or np.ndim(value) else 0
+
+
+def _painted(picture: Image.Image, mask: Array, opacity: float) -> Image.Image:
+    from PIL import Image
+
+    classes, places = np.unique(mask, return_inverse=True)
+    # Steps of the golden ratio keep the hues of neighbouring classes far apart.
+    hues = ((int(number) - 1) * 0.618034 % 1 for number in classes)
+    palette = np.rint([[*colorsys.hsv_to_rgb(hue, 1, 1), opacity] for hue in hues] * np.array(255))
+    palette[classes == 0] = 0
+    layer = palette.astype(np.uint8)[masks.resized(places.reshape(mask.shape), picture.size[::-1])]
+    return Image.alpha_composite(picture.convert("RGBA"), Image.fromarray(layer)).convert("RGB")

@@ -1,0 +1,138 @@
+"""The side of `graphtap extract` that runs a data set."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from graphtap.cli import options, output
+from graphtap.cli.data_options import Reading
+from graphtap.errors import GraphtapError, InputError, byte_size, listing
+
+if TYPE_CHECKING:
+    from graphtap.analysis.statistics import Row
+    from graphtap.data.batch import RunInfo
+    from graphtap.data.dataset import Dataset
+    from graphtap.model import Model
+    from graphtap.tap import Tap
+
+# As a shell reports a command that Ctrl-C ended.
+_INTERRUPTED = 130
+_RESUMES = "What is stored is kept, and the same command resumes."
+
+
+@dataclass
+class Outcome:
+    notes: list[str]
+    # For JSON.
+    facts: dict[str, Any]
+    # Only a run without a store has statistics.
+    rows: list[Row] = field(default_factory=list)
+    loss: float | None = None
+
+
+@dataclass
+class Running:
+    dtype: str | None
+    overwrite: bool
+    save_metrics: str | None
+    save_masks: str | None
+    workers: int | None
+    scheduler: str | None
+    shard: str | None
+
+    def check(self, reading: Reading, out: Path | None) -> None:
+        if reading.data is None:
+            given = (vars(reading) | vars(self)).items()
+            if flags := [f"--{name.replace('_', '-')}" for name, value in given if value]:
+                raise InputError(f"{listing(flags)} is for a data set. Give one with `--data`.")
+        elif out is not None and out.suffix.lower() in (".npz", ".npy", ".safetensors"):
+            raise InputError(
+                f"a data set is stored in a folder, not in one file. Try `-o {out.stem}/`."
+            )
+
+    def run(
+        self, model: Model, tap: Tap, data: Dataset, out: Path | None, skip_bad: bool
+    ) -> Outcome:
+        from graphtap import callbacks
+        from graphtap.analysis import totals
+        from graphtap.render.progress import Progress
+
+        chosen: list[Any] = []
+        if self.save_metrics is not None:
+            chosen.append(callbacks.SaveMetrics(self.save_metrics))
+        if self.save_masks is not None:
+            chosen.append(callbacks.SaveMasks(self.save_masks))
+        summed = totals.Totals(model, tap._plan)
+        with Progress() as progress:
+            try:
+                tap.run(
+                    data,
+                    out=out,
+                    callbacks=[*chosen, *[summed] * (out is None), progress],
+                    scheduler=self.scheduler,
+                    workers=self.workers,
+                    shard=self.shard,
+                    dtype=self.dtype,
+                    skip_bad=skip_bad,
+                    overwrite=self.overwrite,
+                )
+            except KeyboardInterrupt:
+                progress.close()
+                output.show_notes([f"Stopped.{f' {_RESUMES}' * (out is not None)}"], err=True)
+                raise click.exceptions.Exit(_INTERRUPTED) from None
+            except GraphtapError as error:
+                if out is None or progress.info is None or not progress.info.batches_done:
+                    raise
+                raise type(error)(f"{error}\n{_RESUMES}") from error
+        info = progress.info
+        assert info is not None
+        outcome = _outcome(info, out, progress.seconds)
+        written = {"metrics": self.save_metrics, "masks": self.save_masks}
+        outcome.notes += [f"Wrote {what} to {path}." for what, path in written.items() if path]
+        outcome.rows, outcome.loss = summed.rows(), summed.loss
+        outcome.notes += totals.dead_notes(outcome.rows)
+        return outcome
+
+
+def _outcome(info: RunInfo, out: Path | None, seconds: float) -> Outcome:
+    from graphtap.data.store import shards
+    from graphtap.render.words import several
+
+    count = several(info.samples_done, "sample")
+    rate = f"in {seconds:.1f} s ({info.samples_done / max(seconds, 1e-9):,.1f} a second)"
+    facts: dict[str, Any] = {"samples": info.samples_done, "skipped": info.skipped}
+    if out is None:
+        notes = [f"Read {count} {rate}."]
+    else:
+        stored, size = shards.extent(out)
+        total = info._total_batches
+        facts |= {"store": str(out), "bytes": size, "complete": stored == total}
+        done = f"Stored {count} {rate}" if info.batches_done else "Nothing was left to do"
+        state = "is complete" if stored == total else f"has {stored:,} of {total:,} batches"
+        notes = [f"{done}. {out} {state}, at {byte_size(size)}."]
+    if info.skipped:
+        listed = "--json lists them" if out is None else "`gt.open(...).skipped` lists them"
+        notes.append(f"Skipped {several(len(info.skipped), 'unreadable sample')}; {listed}.")
+        notes += [f"  {why}" for _, why in info.skipped[:3]]
+    return Outcome([*notes, *info.notes], facts)
+
+
+running = options.group(
+    "running",
+    Running,
+    click.option(
+        "--dtype", type=click.Choice(["float16", "float32"]), help="Narrow what a store keeps."
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace the store, and do not resume it."),
+    click.option("--save-metrics", metavar="FILE", help="Write each sample's metrics as CSV."),
+    click.option("--save-masks", metavar="FOLDER", help="Paint predicted masks over the images."),
+    click.option(
+        "--workers", type=click.IntRange(1), metavar="N", help="Run on a local Dask cluster."
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option("--shard", metavar="3/16", help="Do one job's share of the batches."),
+)
