@@ -1,11 +1,21 @@
-"""How much memory is left, so that what cannot fit is refused and not killed half way."""
+"""How much memory is left, and a place on disk for what would not fit in it."""
 
 from __future__ import annotations
 
 import contextlib
+import mmap
+import re
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
-from graphtap.errors import InputError, byte_size
+import numpy as np
+
+from graphtap.errors import GraphtapError, InputError, byte_size
 
 # Less than this is not worth the system calls.
 _TRIVIAL = 64 * 2**20
@@ -34,3 +44,85 @@ def check_fits(size: int, what: str, hint: str = "") -> None:
             f"{what} needs about {byte_size(min(size, 10**30))} of memory, and "
             f"{byte_size(room)} is available. {hint}".strip()
         )
+
+
+def as_bytes(size: Any) -> int:
+    """A number of bytes, or text such as `500MB` or `1.5GiB`."""
+    text = f"{size:.0f}" if isinstance(size, Real) else str(size)
+    match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]*)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ") if match else 0
+    if match is None or float(match[1]) * unit < 1:
+        raise InputError(f"{size!r:.80} is not an amount of memory, such as 500MB or 2GB.")
+    return int(float(match[1]) * unit)
+
+
+@dataclass(eq=False)
+class _Ticket:
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class _Parked(mmap.mmap):
+    pass
+
+
+class Parking:
+    """Swaps arrays for tickets, then tickets for arrays that are mapped from a temporary file.
+
+    The file has no name, and goes when the last of those arrays does.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._mapped: _Parked | None = None
+        # An array that stands in two places is kept once, and comes back as one.
+        self._tickets: dict[int, tuple[weakref.ref[Any], _Ticket]] = {}
+        self._arrays: dict[_Ticket, Any] = {}
+
+    def put(self, item: Any) -> Any:
+        if isinstance(item, Mapping | list):
+            return _each(self.put, item)
+        if not isinstance(item, np.ndarray) or item.dtype.hasobject or item.nbytes < mmap.PAGESIZE:
+            return item
+        known = self._tickets.get(id(item))
+        if known is None or known[0]() is not item:
+            try:
+                self._file.write(bytes(-self._file.tell() % 64))
+                known = weakref.ref(item), _Ticket(self._file.tell(), item.shape, item.dtype)
+                self._file.write(item.reshape(-1).view(np.uint8).data)
+                self._file.flush()
+            except OSError as cause:
+                raise GraphtapError(
+                    f"cannot keep tensors in {tempfile.gettempdir()}: {cause.strerror}. "
+                    "Set TMPDIR to a folder with more room."
+                ) from cause
+            self._tickets[id(item)] = known
+        return known[1]
+
+    def get(self, item: Any) -> Any:
+        """Call it after the last `put`."""
+        if isinstance(item, Mapping | list):
+            return _each(self.get, item)
+        if not isinstance(item, _Ticket):
+            return item
+        if self._mapped is None:
+            with self._file:
+                self._mapped = _Parked(self._file.fileno(), 0)
+        if item not in self._arrays:
+            self._arrays[item] = np.ndarray(item.shape, item.dtype, self._mapped, item.offset)
+        return self._arrays[item]
+
+
+def _each(function: Callable[[Any], Any], items: Mapping[Any, Any] | list[Any]) -> Any:
+    if isinstance(items, list):
+        return [function(item) for item in items]
+    return {key: function(item) for key, item in items.items()}
+
+
+def release(array: Any) -> None:
+    """Say that an array has been read. If it is parked, its pages leave the process's memory."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if isinstance(array, _Parked) and hasattr(mmap, "MADV_DONTNEED"):
+        array.madvise(mmap.MADV_DONTNEED)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +13,15 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
-from graphtap.engines.session import oracle, providers
+from graphtap.engines.session import Session, oracle, providers
 from graphtap.errors import InputError, ModelError, listing
-from graphtap.formats import mxnet, onnx_read
+from graphtap.formats import frameworks, mxnet, onnx_read
 from graphtap.formats.source import Source
 from graphtap.graph import topology
 from graphtap.graph.network import to_networkx
 from graphtap.graph.outline import Layer, TensorInfo
 from graphtap.graph.selection import Patterns, parameter_index
+from graphtap.memory import as_bytes
 from graphtap.results import Collection, Result, Table
 from graphtap.shown import Shown
 from graphtap.tap import Tap
@@ -81,16 +83,18 @@ class Model(Shown):
         channel_axis: int | None = None,
         patch: Mapping[str, Any] | None = None,
         outputs: bool = True,
+        max_memory: int | str | None = None,
     ) -> Tap:
         """Compile the model to give the tensors that `select` matches; by default, all.
 
         `grad` is the objective whose gradients to give, at those tensors and at the weights that
         `grad_parameters` matches. `reduce` pools each tensor to samples × channels. `patch`
         replaces the values of tensors. Without `outputs`, the run stops at the last tensor needed.
+        If the tensors exceed `max_memory` (bytes, or "2GB"), they take several passes.
         """
         return Tap(
             self._source,
-            self._runtime,
+            replace(self._runtime, max_memory=None if max_memory is None else as_bytes(max_memory)),
             select,
             grad=grad,
             grad_parameters=grad_parameters,
@@ -100,8 +104,8 @@ class Model(Shown):
             outputs=outputs,
         )
 
-    def cut(self, to: str, *, start: str | None = None, head: int | None = None) -> Model:
-        """The part of the model up to the end of a layer, from its inputs or from layer `start`.
+    def cut(self, to: Patterns, *, start: Patterns | None = None, head: int | None = None) -> Model:
+        """The part that computes what leaves layer `to`, from the inputs or what leaves `start`.
 
         `head` adds a fresh pooled linear layer with that many outputs.
         """
@@ -130,10 +134,10 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     random_weights: bool = False,
 ) -> Model:
-    """Open a model: an ONNX file, its bytes or its `ModelProto`; an MXNet checkpoint or object.
+    """Open a model: ONNX, an MXNet checkpoint, or a live MXNet, PyTorch, Keras or Flax model.
 
-    `example` is inputs to take shapes from, where the model declares none. `weights`, `epoch`,
-    `shapes`, `random_weights` and `engine="mxnet"` are for MXNet models.
+    `example` is inputs to export it with, or to take shapes from. `weights` are an MXNet or Flax
+    Linen model's. `epoch`, `shapes`, `random_weights` and `engine="mxnet"` are for MXNet models.
     `device` is `cpu`, `cuda` or `cuda:N`, and `provider` any of ONNX Runtime's. `custom_ops` are
     libraries of operators. `tf32` lets a GPU round the factors of float32 products.
     """
@@ -165,7 +169,19 @@ def _read(source: Any, example: Any, runtime: Runtime, options: Mapping[str, Any
     if mxnet.recognises(source):
         return mxnet.read(source, example, engine=runtime.engine, **options)
     given = {**options, "shapes": options["shapes"] or None, "engine": runtime.engine == "mxnet"}
-    if odd := [name for name, value in given.items() if value is not None and value is not False]:
+    odd = [name for name, value in given.items() if value is not None and value is not False]
+    if frameworks.recognises(source):
+        if odd := [name for name in odd if name not in ("weights", "shapes")]:
+            raise InputError(f"{listing(odd)} can only be given for an MXNet model.")
+        return frameworks.read(
+            source,
+            example,
+            weights=options["weights"],
+            shapes=options["shapes"],
+            oracle=oracle(runtime),
+            opener=lambda model, name: Session(model, Runtime(), name).run,
+        )
+    if odd:
         raise InputError(
             f"{listing(odd)} cannot be given for an ONNX model, which names its own weights and "
             "shapes, and runs on ONNX Runtime. `--dim NAME=N` sets a dynamic size."
@@ -184,12 +200,21 @@ def _read_onnx(source: Any, runtime: Runtime) -> Source:
         proto.CopyFrom(source)
     else:
         raise ModelError(
-            f"cannot load a {type(source).__name__}. Give a path, bytes or an onnx.ModelProto."
+            f"cannot load a {type(source).__name__}. Give a path, bytes, an onnx.ModelProto, "
+            "or a model of MXNet, PyTorch, Keras or Flax."
         )
     return onnx_read.read_proto(proto, name, None, oracle(runtime))
 
 
-_TAP_OPTIONS = ("grad", "grad_parameters", "reduce", "channel_axis", "patch", "outputs")
+_TAP_OPTIONS = (
+    "grad",
+    "grad_parameters",
+    "reduce",
+    "channel_axis",
+    "patch",
+    "outputs",
+    "max_memory",
+)
 
 
 def extract(
@@ -198,9 +223,11 @@ def extract(
     select: Patterns | None = None,
     *,
     labels: Any = None,
+    keep_on_device: bool = False,
     **options: Any,
 ) -> Result:
     """Load, tap and call in one. It takes the options of `load`, `Model.tap` and the call."""
     tap_options = {name: options.pop(name) for name in _TAP_OPTIONS if name in options}
     options.setdefault("example", inputs)
-    return load(source, **options).tap(select, **tap_options)(inputs, labels=labels)
+    tap = load(source, **options).tap(select, **tap_options)
+    return tap(inputs, labels=labels, keep_on_device=keep_on_device)

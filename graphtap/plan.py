@@ -103,3 +103,5 @@ class Plan:
     soft_labels: bool = False
     # Whether input dimensions of one name have one size. Some models call them all `N`.
     trust_names: bool = True
+    # For random operators that have none.
+    seed: int | None = None

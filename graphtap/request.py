@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,7 +51,8 @@ class Request:
         self.weights = parameter_index(self.outline, self.source.name)
         # The edge that holds what each layer sends back to each input, by layer path and tensor.
         self.edges: dict[tuple[str, str], Edge] = {}
-        self._patterns: list[str] = []
+        self._patterns: set[str] = set()
+        self._wildcards: list[Callable[[str], Any]] = []
 
     def plan(
         self,
@@ -68,7 +69,8 @@ class Request:
             raise InputError(f"channel_axis is a whole number, not {channel_axis!r}.")
         if grad is None and grad_parameters is not None:
             raise InputError("grad_parameters needs an objective. Give `grad` too.")
-        self._patterns = ["*"] if select is None else as_patterns(select)
+        self._patterns = {"*"} if select is None else set(as_patterns(select))
+        self._wildcards = [wildcard(p) for p in self._patterns if "*" in p or "?" in p]
         values = self._select(select)
         plan = Plan(
             values=tuple(map(name_of, values)),
@@ -109,7 +111,7 @@ class Request:
 
     def chose(self, path: str) -> bool:
         """Whether the selection names a layer, and not just a tensor that leaves it."""
-        return any(p == path or wildcard(p)(path) for p in self._patterns)
+        return path in self._patterns or any(matches(path) for matches in self._wildcards)
 
     def _edges(self, values: Iterable[ir.Value]) -> dict[tuple[str, str], Edge]:
         owners = topology.owners(self.outline.graph)

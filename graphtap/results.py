@@ -173,6 +173,8 @@ class Context:
     reduce: str | None = None
     # The model's files, which a result must not overwrite.
     files: Sequence[Path] = ()
+    # Whether a saved result holds the weights, as that of a recording does.
+    keeps_parameters: bool = False
 
 
 class Result(Shown):
@@ -266,6 +268,7 @@ class Result(Shown):
             self._context.reduce,
             self._context.layers,
             self._sent_back,
+            self.parameters.get_dict() if self._context.keeps_parameters else {},
         )
         result_file.write(stored, Path(path), self._context.files)
 
@@ -273,12 +276,19 @@ class Result(Shown):
 def open_file(path: Path) -> Result:
     stored = result_file.read(path)
     ends = {path: layer.outputs for path, layer in stored.layers.items()}
+    weights = {path: _Given(weight) for path, weight in stored.parameters.items()}
     return Result(
         stored.values,
         stored.grads,
         stored.outputs,
         notes=stored.notes,
         loss=stored.loss,
-        context=Context(stored.layers, index=Index((), [ends]), reduce=stored.reduce),
+        context=Context(
+            stored.layers,
+            parameters=Collection(weights, [{p: k.parameters for p, k in stored.layers.items()}]),
+            index=Index((), [ends]),
+            reduce=stored.reduce,
+            keeps_parameters=True,
+        ),
         sent_back=stored.sent_back,
     )

@@ -93,12 +93,16 @@ class Tap:
         labels: Any = None,
         grad: Mapping[str, Any] | None = None,
         patch: Mapping[str, Any] | None = None,
+        keep_on_device: bool = False,
     ) -> Result:
         """Run one batch: an array, or a dict by input name.
 
         `grad` and `patch` bring new values for the tap's cotangents and patches, for this call.
+        With `keep_on_device`, tensors stay where they were computed, to be taken through DLPack.
         """
-        return self._call(inputs, labels, grad, patch)
+        if keep_on_device and self._runtime.engine != "onnxruntime":
+            raise InputError("keep_on_device needs the engine 'onnxruntime'.")
+        return self._call(inputs, labels, grad, patch, keep_on_device=keep_on_device)
 
     def run(
         self,
@@ -138,19 +142,22 @@ class Tap:
         grad: Mapping[str, Any] | None = None,
         patch: Mapping[str, Any] | None = None,
         any_batch: bool = False,
+        keep_on_device: bool = False,
     ) -> Result:
         source = self._source
         if (other := source.refit(given)) is not None:
             if id(other) not in self._refitted:
                 self._refitted[id(other)] = self._on(other)
-            return self._refitted[id(other)]._call(given, labels, grad, patch, any_batch)
+            return self._refitted[id(other)]._call(
+                given, labels, grad, patch, any_batch, keep_on_device
+            )
         named = feeds.by_name(source, given, self._program.inputs)
         patches = self._renewed(self._patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}
         plan = replace(self._plan, patches=tuple(map(self._patch, patches.items())))
         program = self._compiled(plan)
         inputs = feeds.fit_inputs(source, named, program.inputs, any_batch)
-        run = Feeds(inputs.arrays)
+        run = Feeds(inputs.arrays, keep_on_device=keep_on_device)
         run.labels, soft = targets.fit_labels(source, plan.objective, labels, inputs)
         for name, value in self._renewed(self._cotangents, grad, "grad").items():
             run.cotangents[name] = targets.fit_like(source, name, value, inputs, "cotangent")
@@ -161,6 +168,11 @@ class Tap:
         notes = [*source.notes, *inputs.notes, *program.notes]
         if not inputs.misfits:
             return self._result(program(run), notes)
+        if keep_on_device:
+            raise InputError(
+                f"{source.name} takes a fixed batch, and several runs are joined on the host. "
+                "Give a batch of that size, or leave out keep_on_device."
+            )
         fetched, more = FixedBatch(source, plan, inputs).run(program, run)
         return self._result(fetched, notes + more)
 
@@ -173,12 +185,14 @@ class Tap:
         return program
 
     def _check_memory(self, inputs: feeds.Inputs) -> None:
+        # The runs of a fixed batch are joined in memory.
+        most = None if inputs.misfits else self._runtime.max_memory
         check_fits(
-            self._footprint.bytes(inputs.sizes, inputs.arrays)
+            self._footprint.bytes(inputs.sizes, inputs.arrays, most)
             * FixedBatch.runs(self._source, inputs),
             f"this request of {self._source.name}",
             "Select fewer tensors (`--select`), reduce them (`--reduce mean`), "
-            "or use smaller inputs.",
+            "split them into passes (`--max-memory 2GB`), or use smaller inputs.",
         )
 
     def _by_tensor(self, given: Mapping[str, Any] | None, what: str) -> dict[str, Any]:
@@ -226,7 +240,7 @@ class Tap:
             public(fetched.values, values),
             public(fetched.grads | fetched.weight_grads, grads),
             fetched.outputs,
-            notes=notes,
+            notes=notes + fetched.notes,
             loss=fetched.loss,
             context=self._context,
             sent_back=sent_back,

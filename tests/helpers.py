@@ -1,9 +1,13 @@
 """Builds the small models that the tests run on."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+
+CNN = Path(__file__).parents[1] / "models" / "cnn.onnx"
 
 
 def parse(text, opset=18, weights=None, **domains):

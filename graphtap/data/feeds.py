@@ -43,6 +43,8 @@ def expected(source: Source) -> str:
 def as_array(given: Any, what: str) -> Array:
     if hasattr(given, "detach") and hasattr(given, "cpu"):
         given = given.detach().cpu()
+    elif hasattr(given, "asnumpy"):
+        given = given.asnumpy()
     try:
         return np.asarray(given)
     except (ValueError, TypeError) as cause:

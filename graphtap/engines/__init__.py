@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,6 +27,8 @@ class Runtime:
     tf32: bool = False
     # For one run. By default, one for each core.
     threads: int | None = None
+    # The bytes that one pass may return.
+    max_memory: int | None = None
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -48,6 +50,7 @@ class Feeds:
     patches: dict[str, Array] = field(default_factory=dict)
     cotangents: dict[str, Array] = field(default_factory=dict)
     labels: Array | None = None
+    keep_on_device: bool = False
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Fetched:
     edges: dict[Edge, Any] = field(default_factory=dict)
     # One number for each sample, where the objective is a loss.
     loss: Array | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 class Program(Protocol):
@@ -81,6 +85,13 @@ class Program(Protocol):
 
 
 def compile_plan(source: Source, plan: Plan, runtime: Runtime) -> Program:
+    if runtime.max_memory is not None:
+        from graphtap.engines.passes import Passes
+
+        unlimited = replace(runtime, max_memory=None)
+        return Passes(
+            source, plan, runtime.max_memory, lambda p: compile_plan(source, p, unlimited)
+        )
     if runtime.engine == "mxnet":
         from graphtap.engines.mxnet import MXNetProgram
 

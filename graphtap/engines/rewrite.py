@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from graphtap.engines import Feeds, Fetched
-from graphtap.errors import ModelError, listing
+from graphtap.errors import GradientError, ModelError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import topology
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.expose import ABSENT, NESTED_OPSET, Exposer, Probe, can_expose
 from graphtap.graph.infer import Oracle, infer
@@ -19,6 +19,7 @@ from graphtap.graph.loops import scans_to_loops
 from graphtap.graph.patch import UNPATCHED, apply_patches
 from graphtap.graph.prune import prune
 from graphtap.graph.reduce import Reducer, reduce_opset
+from graphtap.graph.seeding import seed_random_nodes
 from graphtap.graph.upgrade import upgrade
 from graphtap.plan import Edge, Plan
 
@@ -54,6 +55,18 @@ class Tapped:
         needed = map(topology.name_of, self.model.graph.inputs)
         return {name: given[name] for name in needed if given.get(name) is not None}
 
+    def host_only(self) -> list[str]:
+        """The tensors that are put together after the run, or that DLPack cannot carry."""
+        values = topology.values_by_name(self.model.graph)
+        return [
+            name
+            for probes in (self.outputs, self.values, self.grads, self.weight_grads)
+            for name, probe in probes.items()
+            if probe != Probe(probe.output)
+            or not facts.is_tensor(values[probe.output])
+            or values[probe.output].dtype == ir.DataType.STRING
+        ]
+
     def read(self, results: Mapping[str, Any]) -> Fetched:
         def section(probes: Mapping[K, Probe]) -> dict[K, Any]:
             found = {key: probe.read(results) for key, probe in probes.items()}
@@ -69,12 +82,16 @@ class Tapped:
         )
 
 
-def rewrite(source: Source, plan: Plan, oracle: Oracle | None = None) -> Tapped:
+def rewrite(
+    source: Source, plan: Plan, oracle: Oracle | None = None, on_cpu: bool = True
+) -> Tapped:
     """The source is left as it is, and shares its weights with the result."""
     tapped = Tapped(source.standard.clone())
     graph = tapped.model.graph
     if not plan.trust_names:
         _split_dimension_names(graph)
+    if plan.seed is not None:
+        seed_random_nodes(graph, plan.seed)
     if plan.patches:
         tapped.patches = apply_patches(graph, plan)
     if plan.patches or not plan.trust_names:
@@ -83,6 +100,7 @@ def rewrite(source: Source, plan: Plan, oracle: Oracle | None = None) -> Tapped:
     if plan.objective is not None:
         from graphtap import autodiff
 
+        graph.meta["on_accelerator"] = not on_cpu
         autodiff.prepare(tapped.model, plan)
     elif any(tensors[name].graph is not graph for name in plan.values):
         upgrade(tapped.model, NESTED_OPSET)
@@ -101,7 +119,12 @@ def rewrite(source: Source, plan: Plan, oracle: Oracle | None = None) -> Tapped:
     ]
     loss = None
     if plan.objective is not None:
-        found = autodiff.differentiate(b, plan)
+        try:
+            found = autodiff.differentiate(b, plan)
+        except GradientError:
+            # An operator that the format could not lower has no rule either, and that is the cause.
+            source.verify(graph)
+            raise
         tapped.notes += found.notes
         tapped.cotangents, tapped.labels, loss = found.cotangents, found.labels, found.loss
 

@@ -15,6 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
+from graphtap.engines.device_array import DeviceArray
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
 from graphtap.formats import onnx_write
 from graphtap.formats.onnx_weights import FileTensor, tensor_holders
@@ -157,10 +158,13 @@ class Session:
             return DeviceError(f"{self._runtime.device} cannot be used: {text}")
         return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}")
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Any], keep_on_device: bool = False) -> dict[str, Any]:
         try:
             given = {name: _to_runtime(value) for name, value in feeds.items()}
-            results = self._session.run(self._outputs, given, self._quiet)
+            if keep_on_device:
+                results = self._run_bound(given)
+            else:
+                results = self._session.run(self._outputs, given, self._quiet)
         except Exception as cause:
             shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if isinstance(v, np.ndarray)]
             text = _plain(cause)
@@ -172,6 +176,19 @@ class Session:
                 f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}"
             ) from cause
         return dict(zip(self._outputs, results, strict=True))
+
+    def _run_bound(self, feeds: Mapping[str, Any]) -> list[DeviceArray]:
+        binding, gpu = self._session.io_binding(), self._runtime.gpu
+        for name, value in feeds.items():
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        for name in self._outputs:
+            binding.bind_output(name, "cpu" if gpu is None else "cuda", gpu or 0)
+        self._session.run_with_iobinding(binding, self._quiet)
+        binding.synchronize_outputs()
+        return [DeviceArray(value) for value in binding.get_outputs()]
 
 
 @functools.cache

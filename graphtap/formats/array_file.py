@@ -14,10 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphtap.errors import GraphtapError, InputError, byte_size
+from graphtap.errors import InputError, byte_size
 from graphtap.formats.files import atomic, head
 from graphtap.graph.facts import Array
-from graphtap.memory import check_fits
+from graphtap.memory import check_fits, release
 
 SUFFIXES = (".npz", ".safetensors")
 _HEADER_KEY = "graphtap"
@@ -51,7 +51,7 @@ def write(arrays: Mapping[str, Array], path: Path, header: Any = None) -> None:
         if path.suffix.lower() == ".npz":
             _write_npz(arrays, partial, text)
         else:
-            _write_safetensors(arrays, partial, text, path)
+            _write_safetensors(arrays, partial, text)
 
 
 def _write_npz(arrays: Mapping[str, Array], path: Path, header: str) -> None:
@@ -60,25 +60,31 @@ def _write_npz(arrays: Mapping[str, Array], path: Path, header: str) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+            release(array)
         if len(header) <= _LONGEST_COMMENT:
             archive.comment = header.encode()
         else:
             archive.writestr(_HEADER_MEMBER, header)
 
 
-def _write_safetensors(arrays: Mapping[str, Array], partial: Path, header: str, path: Path) -> None:
-    import safetensors.numpy
-
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    dense = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    # It also makes its file readable by the owner alone.
-    partial.touch()
-    mode = partial.stat().st_mode
-    try:
-        safetensors.numpy.save_file(dense, partial, {_HEADER_KEY: header} if header else None)
-    except safetensors.SafetensorError as cause:
-        raise GraphtapError(f"cannot write {path}: {cause}") from cause
-    partial.chmod(mode)
+def _write_safetensors(arrays: Mapping[str, Array], path: Path, header: str) -> None:
+    # The library takes all arrays at once, so those on disk would all come into memory.
+    table: dict[str, Any] = {"__metadata__": {_HEADER_KEY: header}} if header else {}
+    # With the widest types first, each array is aligned.
+    names, end = sorted(arrays, key=lambda name: -arrays[name].itemsize), 0
+    for name in names:
+        dtype, start, end = arrays[name].dtype, end, end + arrays[name].nbytes
+        kind = "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        kind = "BF16" if dtype.name == "bfloat16" else kind
+        table[name] = {"dtype": kind, "shape": arrays[name].shape, "data_offsets": (start, end)}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for array in map(arrays.__getitem__, names):
+            dense = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            file.write(dense.reshape(-1).view(np.uint8).data)
+            release(array)
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ def write(model: ir.Model, path: Path) -> None:
             value.shape = ir.Shape([dims.shown(dim) for dim in shape])
     for node in topology.all_nodes(model.graph):
         for value in node.outputs:
-            if not value.is_graph_output():
+            if not value.is_graph_output() and value.shape is None:
                 value.type = None
     with contextlib.ExitStack() as stack:
         partial = stack.enter_context(atomic(path))

@@ -28,6 +28,7 @@ class Stored:
     reduce: str | None = None
     layers: Mapping[str, Layer] = field(default_factory=dict)
     sent_back: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
 
 def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
@@ -60,15 +61,27 @@ def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
         "notes": list(stored.notes),
         "layers": [
             [layer.path, layer.type, layer.inputs, layer.outputs]
+            + ([layer.parameters, layer.children] if stored.parameters else [])
             for layer in stored.layers.values()
-            if not present.isdisjoint(layer.inputs + layer.outputs)
+            if stored.parameters or not present.isdisjoint(layer.inputs + layer.outputs)
         ],
     }
+    if stored.parameters:
+        header["parameters"] = [
+            [path, encoder.encode(weight, encoder.key(f"parameter:{path}"))]
+            for path, weight in stored.parameters.items()
+        ]
     array_file.write(encoder.arrays, path, header)
 
 
 def _listed(records: Mapping[str, Any], prefix: str) -> list[Any]:
     return [name if record == prefix + name else [name, record] for name, record in records.items()]
+
+
+def _layer(
+    path: str, kind: str, inputs: Any, outputs: Any, weights: Any = (), below: Any = ()
+) -> Layer:
+    return Layer(path, kind, tuple(inputs), tuple(outputs), (), tuple(weights), tuple(below))
 
 
 def read(path: Path) -> Stored:
@@ -97,8 +110,9 @@ def read(path: Path) -> Stored:
             header["notes"],
             decode(header["loss"], arrays),
             header["reduce"],
-            {p: Layer(p, kind, tuple(ins), tuple(outs)) for p, kind, ins, outs in header["layers"]},
+            {layer.path: layer for layer in (_layer(*fields) for fields in header["layers"])},
             {(layer, name): decode(record, arrays) for layer, name, record in header["sent_back"]},
+            section(header.get("parameters", [])),
         )
     except (LookupError, ValueError, TypeError, AttributeError) as cause:
         raise InputError(f"{path} has a damaged graphtap header: {cause!r:.200}") from cause

@@ -29,12 +29,15 @@ class Footprint:
         self._passing = {_size(value) for node in needed for value in node.outputs}
         self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
 
-    def bytes(self, sizes: Mapping[str, int], inputs: Mapping[str, Any]) -> int:
+    def bytes(
+        self, sizes: Mapping[str, int], inputs: Mapping[str, Any], most: int | None = None
+    ) -> int:
+        """`most` bounds what is returned at once."""
         kept = sum(
             _evaluate(size, sizes) * count * self._trips(graph, inputs)
             for (size, graph), count in self._kept.items()
         )
-        return max([kept, *(_evaluate(size, sizes) for size in self._passing)])
+        return max([min(kept, most or kept), *(_evaluate(size, sizes) for size in self._passing)])
 
     def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
         trips = 1
@@ -48,6 +51,23 @@ class Footprint:
                 count = inputs.get(topology.name_of(limit), facts.constant_of(limit))
                 trips *= 1 if count is None else max(int(np.max(count)), 0)
         return trips
+
+
+def sizes_of(graph: ir.Graph, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """The size that these inputs give to each named dimension."""
+    return {
+        str(dims.shown(dim)): size
+        for value in graph.inputs
+        if isinstance(array := inputs.get(topology.name_of(value)), np.ndarray)
+        for dim, size in zip(facts.shape_of(value) or (), array.shape, strict=False)
+    }
+
+
+def bytes_of(value: ir.Value, root: ir.Graph, sizes: Mapping[str, int]) -> int | None:
+    """The size of a tensor, or None if only a run can tell."""
+    shape = facts.shape_of(value)
+    known = shape is not None and None not in map(dims.shown, shape) and value.graph is root
+    return _evaluate(_size(value), sizes) if known else None
 
 
 def runs_out(loop: ir.Node) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.graph import dims, facts, topology
+from graphtap.graph.declared import Declared, declared
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.names import public_name
 from graphtap.graph.parameters import Parameter, parameters
@@ -77,6 +78,10 @@ class Outline:
         return kinds(self.graph)
 
     @functools.cached_property
+    def declared(self) -> Declared:
+        return declared(self.graph)
+
+    @functools.cached_property
     def values(self) -> dict[str, list[ir.Value]]:
         """Every value by its public name, which opposite branches of an If can share."""
         found = defaultdict(list)
@@ -136,7 +141,8 @@ class Outline:
     def layers(self) -> dict[str, Layer]:
         members: dict[str, list[ir.Node]] = {ROOT: list(self.scopes)}
         children: dict[str, dict[str, None]] = defaultdict(dict)
-        types = {ROOT: _root_type(self.scopes)}
+        root = self.declared.layers.get(ROOT)
+        types = {ROOT: root.type if root else _root_type(self.scopes)}
         # Constants often stand at the top of a file, and say nothing of the order of layers.
         for node in sorted(self.scopes, key=self._is_constant):
             parent = ROOT
@@ -152,19 +158,27 @@ class Outline:
                 weights[reader].append(parameter.path)
         layers = {}
         for path, nodes in members.items():
-            inputs, outputs = (
-                self._ends(nodes) if path != ROOT else (self.graph.inputs, self.graph.outputs)
-            )
             layers[path] = Layer(
                 path,
                 types[path] or ("" if children[path] else self._operators(nodes)),
-                _names(inputs),
-                _names(outputs),
+                *self._end_names(path, nodes),
                 tuple(map(name_of, nodes)),
                 tuple(dict.fromkeys(p for node in nodes for p in weights.get(name_of(node), ()))),
                 tuple(children[path]),
             )
         return layers
+
+    def _end_names(
+        self, path: str, nodes: list[ir.Node]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        if path == ROOT:
+            return _names(self.graph.inputs), _names(self.graph.outputs)
+        # A framework knows a layer's true arguments and results, unless a cut has removed some.
+        said = self.declared.layers.get(path)
+        if said and all(name in self.values for name in said.inputs + said.outputs):
+            return tuple(said.inputs), tuple(said.outputs)
+        inputs, outputs = self._ends(nodes)
+        return _names(inputs), _names(outputs)
 
     def _is_constant(self, node: ir.Node) -> bool:
         return all(self.kinds[value] is Kind.CONSTANT for value in node.outputs)

@@ -14,6 +14,8 @@ from graphtap.graph.builder import END, Builder, Tensor
 from graphtap.graph.facts import DataType
 
 _MOST_AXES = 12
+# A reduction for graphtap's own use: the number of elements.
+SIZE = "size"
 
 
 def reduce_opset(graph: ir.Graph) -> int:
@@ -50,6 +52,9 @@ class Reducer:
         self, value: ir.Value, like: ir.Value | None = None
     ) -> tuple[ir.Value, str | None]:
         """The reduced tensor, and a name for it if it is new. `like` has the same layout."""
+        if self.how == SIZE:
+            with self.b.inside(topology.graph_of(value)):
+                return self.b[value].shape.reduce("ReduceProd").value, f"{SIZE}:{value.name}"
         like = like or value
         numeric = facts.is_tensor(value) and value.dtype != DataType.STRING
         rank = facts.rank_of(like)

@@ -1,13 +1,10 @@
-from pathlib import Path
-
 import onnxruntime
 import pytest
 
 import graphtap as gt
 from graphtap.engines import Runtime, session
-from tests.helpers import randn, relative_error
+from tests.helpers import CNN, randn, relative_error
 
-CNN = Path(__file__).parents[2] / "models" / "cnn.onnx"
 HAS_CUDA = session.CUDA in onnxruntime.get_available_providers()
 
 

@@ -1,0 +1,36 @@
+"""A tensor that stays where the runtime computed it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.graph.facts import Array
+
+
+class DeviceArray:
+    """`torch.from_dlpack` and `cupy.from_dlpack` share its memory. `numpy.asarray` copies it."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.shape: tuple[int, ...] = tuple(value.shape())
+        self.dtype = ir.DataType(value.element_type()).numpy()
+        self.device: str = value.device_name()
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}] on {self.device}"
+
+    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
+        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
+            raise BufferError("this tensor can only be shared where it is.")
+        # The run has ended, so no stream needs to wait for it.
+        return self._value.__dlpack__()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._value.__dlpack_device__()
+        return device
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._value.numpy(), dtype)
