@@ -1,0 +1,152 @@
+"""Ranks layers by how well their pooled outputs predict the labels."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from graphtap.analysis.compute import Compute, usual_sizes
+from graphtap.analysis.tuning import transfer
+from graphtap.analysis.tuning.places import feature_candidates
+from graphtap.analysis.tuning.results import Candidate
+from graphtap.analysis.tuning.task import Task, runs_of
+from graphtap.data import feeds
+from graphtap.errors import InputError
+from graphtap.graph import topology
+from graphtap.graph.facts import Array
+from graphtap.graph.selection import Patterns
+from graphtap.memory import check_fits
+from graphtap.model import Model
+
+METHODS = ("logme", "hscore", "probe")
+
+
+def pooled(
+    model: Model,
+    task: Task,
+    tensors: Sequence[str],
+    rows: Array,
+    reduce: str | None = "mean",
+    deadline: float = np.inf,
+) -> tuple[Array, dict[str, Array]]:
+    """The samples that were read before the deadline, and their features, from one pass."""
+    tap = model.tap(list(tensors), reduce=reduce, outputs=False)
+    found: dict[str, list[Array]] = {name: [] for name in tensors}
+    read: list[int] = []
+    for samples in task.read(task.groups(rows)):
+        for run in runs_of(samples):
+            values = tap._call(run.inputs, any_batch=True).values
+            for name, parts in found.items():
+                parts.append(_checked(name, values[name], run.ids))
+        if not read:
+            width = sum(parts[0][0].size for parts in found.values())
+            check_fits(12 * width * len(rows), "keeping the features", "Give fewer samples.")
+        read += samples.rows.tolist()
+        task.report(f"features of {len(read):,}/{len(rows):,} samples", len(read) / len(rows))
+        if time.monotonic() > deadline:
+            break
+    if not read:
+        raise InputError(f"no sample can be read. {next(iter(task.skipped.values()))}")
+    for name, parts in found.items():
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise InputError(
+                f"the width of {name!r} depends on the size of the sample. Name another layer."
+            )
+    return np.array(read), {name: np.concatenate(parts) for name, parts in found.items()}
+
+
+def _checked(name: str, value: Array, ids: Sequence[object]) -> Array:
+    if np.shape(value)[:1] != (len(ids),) and len(ids) > 1:
+        raise InputError(f"{name!r} has no row for each sample. Name the end of a block instead.")
+    rows = np.reshape(value, (len(ids), -1))
+    if not (finite := np.isfinite(rows).all(1)).all():
+        raise InputError(
+            f"{name!r} is NaN or infinite for the sample {ids[finite.argmin()]!r}. Check that "
+            "sample, and the preprocessing."
+        )
+    return rows
+
+
+def rank_features(
+    model: Model, task: Task, patterns: Patterns | None, by: str, deadline: float, seed: int
+) -> tuple[list[Candidate], int]:
+    """The candidates, best first, and the number of samples behind them."""
+    if task.dense:
+        raise InputError(
+            "pooled features predict one label for each sample, and these labels are for pixels "
+            "or tokens. `--purpose finetune` takes them."
+        )
+    tensors = feature_candidates(model._source, patterns)
+    # Any first part of this order has every class, should time run out.
+    order = task.spread(task.rows, np.random.default_rng(seed))
+    order = order if deadline < np.inf else task.rows
+    rows, found = pooled(model, task, list(tensors.values()), order, deadline=deadline)
+    if len(rows) < len(order) - len(task.skipped):
+        task.note(f"The time budget ran out after {len(rows):,} of {len(order):,} samples.")
+    kept = _distinct(found, task)
+    rows, targets = rows[kept], task.targets(rows[kept])
+    if len(rows) < 4 or not targets.std(0).any():
+        raise InputError(
+            f"{len(rows)} different samples are too few to rank on. Give several of each class."
+        )
+    shares, items, merits = _compute_share(model, task), [], {}
+    position = {name: index for index, name in enumerate(model._source.outline.tensors)}
+    for index, (layer, name) in enumerate(sorted(tensors.items(), key=lambda t: position[t[1]])):
+        task.report(f"scoring {layer}", index / len(tensors))
+        features = found[name][kept]
+        merits[layer] = merit = task.merits(transfer.probe(features, targets).held_out, targets)
+        score = merit.mean() if by == "probe" else getattr(transfer, by)(features, targets)
+        items.append(
+            Candidate(
+                layer,
+                float(score),
+                index,
+                float(merit.mean()),
+                standard_error(merit),
+                width=features.shape[1],
+                compute=shares(name),
+            )
+        )
+    items.sort(key=lambda item: -item.score)
+    best = merits[items[0].layer]
+    return [replace(item, tied=is_tied(merits[item.layer], best)) for item in items], len(rows)
+
+
+def standard_error(merits: Array) -> float:
+    return float(merits.std(ddof=1) / np.sqrt(len(merits))) if len(merits) > 1 else 1.0
+
+
+def is_tied(merits: Array, best: Array, errors: float = 1) -> bool:
+    """Whether a candidate is behind by no more than some standard errors of the difference."""
+    return bool((best - merits).mean() <= errors * standard_error(best - merits) + 1e-12)
+
+
+def _distinct(found: dict[str, Array], task: Task) -> Array:
+    """A repeated sample predicts itself, and gives a wide layer evidence without bound."""
+    first = next(iter(found.values()))
+    keys = [hash(tuple(f[row].tobytes() for f in found.values())) for row in range(len(first))]
+    kept = np.sort(np.unique(keys, return_index=True)[1])
+    if len(kept) == len(first) or max(f.shape[1] for f in found.values()) < len(kept):
+        return np.arange(len(first))
+    task.note(f"The {len(first) - len(kept):,} samples that repeat another are left out.")
+    return kept
+
+
+def _compute_share(model: Model, task: Task) -> Callable[[str], float | None]:
+    run, source = task.first_run, model._source
+    given = feeds.fit_inputs(source, run.inputs, list(run.inputs), any_batch=True).sizes
+    compute = Compute(source, usual_sizes(source) | given)
+    whole = compute.total().value
+
+    def share(name: str) -> float | None:
+        behind = topology.ancestors(source.outline.values[name])
+        inner = (
+            n for node in behind for g in topology.subgraphs(node) for n in topology.all_nodes(g)
+        )
+        part = compute.total(map(topology.name_of, (*behind, *inner))).value
+        return part / whole if whole else None
+
+    return share

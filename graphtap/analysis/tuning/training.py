@@ -1,0 +1,252 @@
+"""`gt.finetune`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphtap import cutting
+from graphtap.analysis.tuning import heads
+from graphtap.analysis.tuning.learning import Arrays, Frozen, Learner, Outcome
+from graphtap.analysis.tuning.optimisers import OPTIMISERS, SGD, AdamW
+from graphtap.analysis.tuning.places import Weights
+from graphtap.analysis.tuning.ranking import by_trials, deadline_of, open_task
+from graphtap.analysis.tuning.results import Epoch, Training, Tuned
+from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
+from graphtap.data.batch import Batch, Callbacks, RunInfo
+from graphtap.data.samples import Samples
+from graphtap.errors import InputError, listing
+from graphtap.formats.files import check_writable
+from graphtap.graph.facts import Array
+from graphtap.graph.selection import Patterns
+from graphtap.memory import check_fits
+from graphtap.plan import CrossEntropy, MeanSquaredError
+from graphtap.results import Result
+
+# A batch's loss has diverged when it is this many times that of the start, or of guessing.
+_BLOWN_UP = 1000
+
+
+def finetune(
+    model: Any,
+    data: Any,
+    *,
+    train: Patterns = "auto",
+    out: str | os.PathLike[str] | None = None,
+    epochs: int = 10,
+    lr: float | None = None,
+    optimizer: str = "adamw",
+    weight_decay: float | None = None,
+    momentum: float | None = None,
+    validation: float = 0.2,
+    loss: str | None = None,
+    head: str = "auto",
+    scores: str | None = None,
+    budget: float | None = None,
+    seed: int = 0,
+    callbacks: Any = (),
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+) -> Tuned:
+    """Train the weights that `train` matches, and give the model of the best epoch.
+
+    With `auto`, trials of at most `budget` seconds choose a block. Each new best epoch is written
+    to `out`. `validation` is the share of samples to hold out. `head` is auto, new or keep, `loss`
+    cross-entropy or mse, and `scores` the tensor that the loss reads.
+    """
+    if str(optimizer).lower() not in OPTIMISERS:
+        raise InputError(f"optimizer is one of {listing(OPTIMISERS)}, not {optimizer!r:.60}.")
+    kind, settings = OPTIMISERS[optimizer.lower()], {}
+    if weight_decay is not None:
+        settings["weight_decay"] = number(weight_decay, "weight_decay", zero=True)
+    if momentum is not None:
+        settings["momentum"] = number(momentum, "momentum", 1, zero=True)
+    lr = None if lr is None else number(lr, "lr")
+    epochs, seed = whole_number(epochs, "epochs", 1), whole_number(seed, "seed", 0)
+    share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
+    listeners = Callbacks(callbacks)
+    opened, task = open_task(model, data, loss, skip_bad, progress)
+    for file in [] if out is None else cutting.files(opened._source, Path(out)):
+        check_writable(file, task.data._origins)
+    rows = task.split(task.rows, share, np.random.default_rng(seed))
+    if isinstance(train, str) and train == "auto":
+        best = by_trials(opened, task, rows[0], None, head, scores, deadline, seed)[0]
+        task.note(f"Trials chose to train {best.layer}.")
+        train, lr = best.layer, lr or (best.lr if kind is AdamW else None)
+    fitted = heads.fit(opened, task, rows[0], head, scores, seed)
+    weights = Weights(fitted.source, fitted.scores)
+    paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in fitted.fresh)}
+    chosen = {path: weight for path, weight in weights.all.items() if path in paths}
+    # The weights, the best ones, their gradients and Adam's two moments.
+    size = 20 * sum(weight.tensor.size for weight in chosen.values())
+    check_fits(size, f"training {len(chosen)} weights", "Train fewer layers.")
+    names = [weight.name for weight in chosen.values()]
+    learner = Learner(fitted, task, names, Frozen(fitted, task, [names]))
+    optimiser = kind(lr or (_usual_rate(learner) if kind is AdamW else 0.01), **settings)
+    if isinstance(optimiser, AdamW):
+        optimiser.caps = learner.caps
+    record = Training(tuple(chosen), optimiser.lr, task.metric, task.data.classes)
+    run = _Run(
+        fitted, task, learner, optimiser, listeners, record, None if out is None else Path(out)
+    )
+    return run.train(*rows, epochs, seed)
+
+
+def _usual_rate(learner: Learner) -> float:
+    """Adam moves each weight by about its rate, and the moves of several layers add up."""
+    size, matrices = learner.scale
+    return float(f"{0.02 * size / max(matrices / 2, 1) ** 0.5:.0e}")
+
+
+class _Run:
+    def __init__(
+        self,
+        fitted: heads.Fitted,
+        task: Task,
+        learner: Learner,
+        optimiser: AdamW | SGD,
+        callbacks: Callbacks,
+        record: Training,
+        out: Path | None,
+    ) -> None:
+        self._fitted, self._task, self._learner, self._out = fitted, task, learner, out
+        self._optimiser, self._callbacks, self._record = optimiser, callbacks, record
+        self._weights, self._best = learner.start(), Arrays()
+        self._steps, self._limit = 0, np.inf
+        loss = MeanSquaredError if task.classes is None else CrossEntropy
+        self._info = RunInfo(
+            task.data,
+            _source=fitted.source,
+            _objective=loss(fitted.scores),
+            _picture=task._reader.prepare.picture,
+        )
+
+    def train(self, rows: Array, held_out: Array, epochs: int, seed: int) -> Tuned:
+        task, record, info = self._task, self._record, self._info
+        rng, validation = np.random.default_rng([seed, 1]), task.groups(held_out)
+        info.batches = epochs * (len(task.groups(rows)) + len(validation))
+        task.note(f"{len(rows):,} samples were trained on, and {len(held_out):,} held out.")
+        if validation:
+            task.report("validating the model as it is", 0)
+            record.start = Epoch(-1, None, *self._validate(validation, None))
+        info.stopped = self._callbacks.send("on_start", info)
+        try:
+            for epoch in range(epochs):
+                if not info.stopped:
+                    self._epoch(epoch, epochs, task.groups(rng.permutation(rows)), validation)
+        except KeyboardInterrupt:
+            if record.best is None:
+                raise
+            record.interrupted = True
+            # It may have come in the middle of writing.
+            self._save()
+        info.skipped = list(task.skipped.items())
+        self._callbacks.send("on_end", info)
+        record.notes += [*task.notes, *self._learner.notes, *info.notes]
+        before, after = record.start, record.best
+        if before and after and (after.validation_loss or 0) >= (before.validation_loss or 0):
+            record.notes.append(
+                "Warning: no epoch has a lower validation loss than the start. Try a lower "
+                "learning rate, other layers, or more samples."
+            )
+        if after is None:
+            self._best = self._weights
+            self._save()
+        return Tuned(self._fitted.with_weights(self._best), self._fitted.model._runtime, record)
+
+    def _epoch(self, epoch: int, epochs: int, groups: list[Array], validation: list[Array]) -> None:
+        record, total, count = self._record, 0.0, 0.0
+        self._send("on_epoch_start", Epoch(epoch))
+        if self._info.stopped:
+            return
+        for index, samples in enumerate(self._task.read(groups)):
+            outcome = self._learner.gradient(samples, self._weights)
+            self._check(outcome, samples)
+            with np.errstate(all="ignore"):
+                self._optimiser.step(self._weights, outcome.grads)
+            self._steps += 1
+            total, count = total + outcome.loss * outcome.count, count + outcome.count
+            text = f"epoch {epoch + 1}/{epochs}, loss {total / max(count, 1):.4g}"
+            self._task.report(text, (epoch + (index + 1) / len(groups)) / epochs)
+            self._tell(outcome, samples, index, "train", epoch)
+            if self._info.stopped:
+                break
+        if not count:
+            raise InputError("no sample to train on can be read. Check the data.")
+        if not all(np.isfinite(weight).all() for weight in self._weights.values()):
+            raise self._diverged("the weights became NaN or infinite")
+        done = Epoch(epoch, total / count, *self._validate(validation, epoch) if validation else ())
+        record.epochs.append(done)
+        if record.best is None or not validation or _loss(done) < _loss(record.best):
+            self._best, record.best = {n: w.copy() for n, w in self._weights.items()}, done
+            self._save()
+        self._send("on_epoch_end", done)
+
+    def _validate(self, groups: list[Array], epoch: int | None) -> tuple[float, float]:
+        total, count, merits = 0.0, 0.0, []
+        for index, samples in enumerate(self._task.read(groups)):
+            outcome = self._learner.evaluate(samples, self._weights)
+            self._check(outcome, samples)
+            total, count = total + outcome.loss * outcome.count, count + outcome.count
+            merits.append(outcome.merits)
+            if epoch is not None:
+                self._tell(outcome, samples, index, "validation", epoch)
+        if not count:
+            raise InputError("no held-out sample can be read. Check the data.")
+        return total / count, float(np.concatenate(merits).mean())
+
+    def _check(self, outcome: Outcome, samples: Samples) -> None:
+        task, loss = self._task, outcome.loss
+        if not np.isfinite(loss):
+            given = (
+                a for a in samples.inputs.values() if getattr(a, "dtype", np.dtype(int)).kind == "f"
+            )
+            if not self._steps or not all(np.isfinite(array).all() for array in given):
+                raise InputError(
+                    f"the loss is {loss} on the batch of {listing(samples.ids, 3)}, and training "
+                    "is not the cause. Look for NaN or infinity in those samples."
+                )
+        if not self._steps:
+            guess = np.log(task.classes) if task.classes else task.variance.mean()
+            self._limit = max(_BLOWN_UP * max(loss, guess), np.nan_to_num(self._limit, posinf=0))
+        if not loss <= self._limit:
+            raise self._diverged(f"it reached {loss:.3g}")
+
+    def _diverged(self, how: str) -> InputError:
+        best, lr = self._record.best, self._optimiser.lr
+        kept = (
+            f" {self._out} has epoch {best.epoch + 1}, the best before that."
+            if best and self._out
+            else ""
+        )
+        return InputError(
+            f"the loss diverged after {self._steps} steps: {how}. Lower the learning rate, as in "
+            f"`--lr {lr / 10:g}` (`lr=` in Python).{kept}"
+        )
+
+    def _tell(self, outcome: Outcome, samples: Samples, index: int, phase: str, epoch: int) -> None:
+        # Each sample's mean, where it has a label for each pixel or token.
+        losses = outcome.losses * (len(samples) / max(outcome.count, 1))
+        result = Result({}, outcome.grads, {self._fitted.scores: outcome.scores}, loss=losses)
+        self._send(
+            "on_batch",
+            Batch(
+                result, index, samples.ids, samples.inputs, samples.labels, phase=phase, epoch=epoch
+            ),
+        )
+        self._info.batches_done += 1
+        self._info.samples_done += len(samples)
+
+    def _send(self, event: str, subject: object) -> None:
+        self._info.stopped |= self._callbacks.send(event, subject)
+
+    def _save(self) -> None:
+        if self._out is not None:
+            cutting.save(self._fitted.with_weights(self._best), self._out)
+
+
+def _loss(epoch: Epoch) -> float:
+    return np.inf if epoch.validation_loss is None else epoch.validation_loss

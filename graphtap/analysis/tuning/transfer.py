@@ -1,0 +1,103 @@
+"""How well fixed features predict targets: LogME, the H-score and a linear probe.
+
+Features are samples × width. Targets are samples × outputs, with one-hot rows for classes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphtap.graph.facts import Array
+
+# Ratios of the prior's precision to the noise's, as shares of the largest eigenvalue.
+_RATIOS = np.logspace(-12, 5, 1700)
+# Ridge penalties for standardised features, for each of them.
+_PENALTIES = np.logspace(-4, 2, 13)
+
+
+def _spectrum(features: Array) -> tuple[Array, Array]:
+    """The left singular vectors and the squared singular values that are not zero."""
+    f = np.asarray(features, np.float64)
+    tall = len(f) > f.shape[1]
+    squares, vectors = np.linalg.eigh(f.T @ f if tall else f @ f.T)
+    kept = squares > max(squares[-1], 0) * 1e-14
+    squares, vectors = squares[kept], vectors[:, kept]
+    return (f @ vectors / np.sqrt(squares) if tall else vectors), squares
+
+
+def logme(features: Array, targets: Array) -> float:
+    """The log of the maximum evidence of a Bayesian linear model, for each sample and output.
+
+    This is the score of You et al. (2021). For a given ratio of its two precisions the best noise
+    is known, so the maximum is found by a search in one dimension. The paper's fixed-point
+    iteration can stop at a lesser maximum, mainly with fewer samples than features.
+    """
+    count, (vectors, squares) = len(features), _spectrum(features)
+    y = np.asarray(targets, np.float64)
+    along = vectors.T @ y
+    beside = np.square(y - vectors @ along).sum(0)
+    stretch = 1 + squares / (_RATIOS[:, None] * squares.max(initial=1e-300))
+    noise = np.maximum(((1 / stretch) @ np.square(along) + beside) / count, 1e-300)
+    evidence = -np.log(2 * np.pi * np.e * noise) - np.log(stretch).sum(1, keepdims=True) / count
+    return float(evidence.max(0).mean() / 2)
+
+
+def hscore(features: Array, targets: Array) -> float:
+    """The variance that the targets explain, over the whitened features.
+
+    The covariance is shrunk by Ledoit and Wolf's rule, as Ibrahim et al. (2022) propose.
+    """
+    f, y = (a - a.mean(0) for a in (np.asarray(features, np.float64), targets))
+    (count, width), (vectors, squares) = f.shape, _spectrum(f)
+    if not squares.size:
+        return 0.0
+    variances = squares / count
+    mean, total = variances.sum() / width, np.square(variances).sum()
+    distance = total - width * mean**2
+    error = (np.square(np.square(f).sum(1)).mean() - total) / count
+    shrink = np.clip(error / distance, 0, 1) if distance > total * 1e-12 else 0.0
+    explained = np.square(vectors.T @ _spectrum(y)[0]).sum(1) * variances
+    return float((1 - shrink) * (explained / ((1 - shrink) * variances + shrink * mean)).sum())
+
+
+@dataclass
+class Probe:
+    """A linear map, and what it predicts for each sample when it is fitted without that one."""
+
+    weight: Array
+    bias: Array
+    held_out: Array
+
+
+def probe(features: Array, targets: Array) -> Probe:
+    """Ridge regression on standardised features, with its penalty chosen by leaving one out."""
+    f, y = np.asarray(features, np.float64), np.asarray(targets, np.float64)
+    centre, spread = f.mean(0), f.std(0)
+    # A channel that is nearly dead here would be blown up for the sample where it is not.
+    spread = np.maximum(spread, 0.05 * np.median(spread[spread > 0]) if spread.any() else 1)
+    standard = (f - centre) / spread
+    vectors, squares = _spectrum(standard)
+    along, leverage = vectors.T @ (y - y.mean(0)), np.square(vectors)
+
+    def errors(penalty: float) -> Array:
+        kept = squares / (squares + penalty)
+        fitted = vectors @ (kept[:, None] * along) + y.mean(0)
+        free = np.maximum(1 - 1 / len(f) - leverage @ kept, 1e-12)
+        return np.asarray((y - fitted) / free[:, None])
+
+    scale = np.maximum(y.var(0), 1e-300) if not np.isin(y, (0, 1)).all() else 1
+    penalty = min(_PENALTIES * f.shape[1], key=lambda p: (np.square(errors(p)) / scale).sum())
+    weight = (standard.T @ (vectors @ (along / (squares + penalty)[:, None]))).T / spread
+    return Probe(weight, y.mean(0) - weight @ centre, y - errors(penalty))
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def best_scale(logits: Array, targets: Array, scales: Array) -> float:
+    """The factor that gives `logits` the least cross-entropy."""
+    return float(max(scales, key=lambda scale: (log_softmax(logits * scale) * targets).sum()))
