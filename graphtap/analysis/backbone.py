@@ -99,6 +99,8 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], dict[str, 
             step = _step(tree, node, shape(node.outputs[0]))
             step.layers = (ROOT, *(frame.path for frame in source.outline.scopes[node]))
             step.sources = sources
+            if step.label == "×" and (gated := _gated(sources)) is not None:
+                step.family, step.label, step.sources = "attention", "SE", [gated]
             sources = [step]
         made.update(zip(node.outputs, itertools.cycle(sources), strict=False))
     ends = {topology.name_of(value): made[value] for value in graph.outputs if value in made}
@@ -128,6 +130,16 @@ def _step(tree: Tree, node: ir.Node, shape: Sizes) -> Step:
         family, label = family if family in _DRAWN else "other", node.op_type
     shown = [f"{name} {settings[name]}" for name in ("stride", "dilation") if name in settings]
     return Step(family, label.strip(), shape, ", ".join(shown))
+
+
+def _gated(factors: Sequence[Step]) -> Step | None:
+    """In a squeeze-and-excitation, a map is multiplied by a few layers of its own mean."""
+    for whole, step in itertools.permutations(factors, 2):
+        while len(step.sources) == 1 and not set(step.shape[1:]) - {1}:
+            if step.sources[0] is whole and step.family == "pool":
+                return whole
+            step = step.sources[0]
+    return None
 
 
 def _main_line(steps: Sequence[Step], ends: Sequence[Step]) -> list[Step]:
@@ -209,7 +221,10 @@ def _folded(line: list[Step]) -> list[Run]:
     for start, length, count in repeats([key(step) for step in line], fits):
         parts = units(start, length, count)
         every = [step for unit in parts for step in unit]
-        runs.append(Run(parts[-1], count, _common_layer(every), _changes(parts[0], parts[-1])))
+        layer = _common_layer(every)
+        # A layer that holds much else does not name the run.
+        layer = layer if 2 * len(every) > sum(layer in step.layers for step in line) else ROOT
+        runs.append(Run(parts[-1], count, layer, _changes(parts[0], parts[-1])))
         for arm in (arm for step in parts[-1] for arm in step.skips if count > 1):
             arm.end = line[start - 1] if arm.end is parts[-2][-1] else arm.end
     return runs

@@ -6,8 +6,9 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import networkx as nx
 import onnx_ir as ir
 
 from graphtap.analysis.backbone import SIGNS, sample_shape
@@ -15,11 +16,12 @@ from graphtap.analysis.compute import Sizes
 from graphtap.analysis.operations import Settings, leading
 from graphtap.analysis.tree import Module, Tree, folded, stem
 from graphtap.graph import topology
+from graphtap.graph.kinds import Kind
 from graphtap.graph.outline import ROOT
 
 # Layers are opened while the figure stays within the first. Past the second, blocks are joined.
 _WANTED_BLOCKS, _MOST_BLOCKS = 26, 120
-_MOST_TRIES = 120
+_MOST_TRIES, _LARGEST_TANGLE = 120, 3
 _MINOR = ("movement", "arithmetic", "other")
 
 
@@ -44,25 +46,33 @@ class Block:
 
 
 def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> list[Block]:
-    """In forward order. Without a `depth`, the outer layers are opened first, while there is room."""
+    """In forward order. Without a `depth`, outer layers are opened first, while there is room."""
     if depth is not None:
         opened = {module for module in tree.root.walk() if module.depth < depth}
         return _joined(_Wiring(tree, sizes, opened | {tree.root}).blocks)
     opened = {tree.root}
     best = _Wiring(tree, sizes, opened)
-    queue = deque(best.closed)
+    queue = deque(_alike(best.closed))
     for _ in range(_MOST_TRIES):
         if not queue:
             break
-        module = queue.popleft()
+        group = queue.popleft()
         # Papers show attention as one block, unless the model is nothing else.
-        if module.family == "attention" and module.settings and len(best.blocks) > 6:
+        if group[0].family == "attention" and group[0].settings and len(best.blocks) > 6:
             continue
-        trial = _Wiring(tree, sizes, opened | {module})
-        if len(trial.blocks) <= max(_WANTED_BLOCKS, len(best.blocks)):
-            queue += [inner for inner in trial.closed if inner not in best.closed]
-            opened, best = opened | {module}, trial
+        trial = _Wiring(tree, sizes, opened.union(group))
+        if trial.clutter <= max(_WANTED_BLOCKS, best.clutter):
+            queue += _alike([inner for inner in trial.closed if inner not in best.closed])
+            opened, best = opened.union(group), trial
     return _joined(best.blocks)
+
+
+def _alike(modules: Sequence[Module]) -> list[list[Module]]:
+    """Layers whose paths differ only in numbers are opened together, or not at all."""
+    groups: dict[str, list[Module]] = {}
+    for module in modules:
+        groups.setdefault(stem(module.path), []).append(module)
+    return list(groups.values())
 
 
 class _Wiring:
@@ -70,17 +80,20 @@ class _Wiring:
 
     def __init__(self, tree: Tree, sizes: Mapping[str, int], opened: Collection[Module]) -> None:
         self._tree, self._sizes, self._opened = tree, sizes, opened
-        self._weighted = {
-            name for p in tree.source.outline.parameters.values() for name in p.readers
-        }
+        weights = reversed(tree.source.outline.parameters.values())
+        self._weighted = {name: weight.path for weight in weights for name in weight.readers}
         self.closed: list[Module] = []
         self._block: dict[ir.Node, Block] = {}
         # Single nodes that show only if they join two ways.
         self._minor: set[ir.Node] = set()
         # The node of the first unit, for each in a later one.
         self._twin: dict[ir.Node, ir.Node] = {}
+        # Blocks of one node that has no weights.
+        self._loose: set[Block] = set()
         self._place(tree.root, None)
-        self.blocks = self._connect()
+        self.blocks = _gathered(self._connect(), self._loose)
+        arrows = sum(len(block.sources) for block in self.blocks)
+        self.clutter = max(len(self.blocks), 0.8 * arrows)
 
     def _place(self, module: Module, frame: Frame | None) -> None:
         if module not in self._opened or (module.depth and not module.children):
@@ -89,7 +102,9 @@ class _Wiring:
         for node in module.own:
             family = self._tree.operations.family(node)
             settings = self._tree.operations.settings([node])
-            block = Block(node.op_type, family, "", module.path, settings, frame=frame)
+            weight = self._weighted.get(topology.name_of(node), "") if family in _MINOR else ""
+            name = weight.rpartition(".")[2]
+            block = Block(node.op_type, family, name, module.path, settings, frame=frame)
             self._single(node, block)
         for run in folded(module.children):
             if len(run) == 1 or not _is_chain(run):
@@ -119,10 +134,15 @@ class _Wiring:
         self._block[node] = block
         if node.name in self._weighted or topology.subgraphs(node):
             return
-        if block.family in _MINOR:
+        large = len(self._tree.root.work) > _WANTED_BLOCKS
+        if block.family == "movement" or (large and block.family in _MINOR):
             self._minor.add(node)
+        if large and block.family in (*_MINOR, "activation"):
+            self._loose.add(block)
         parts = self._tree.operations.parts(node)
-        if block.family in _MINOR and parts and parts[-1].op_type in SIGNS:
+        kinds = self._tree.source.outline.kinds
+        joins = parts and sum(kinds[value] is Kind.DATA for value in topology.inputs_of(node)) > 1
+        if block.family in _MINOR and joins and parts[-1].op_type in SIGNS:
             block.type, block.family = SIGNS[parts[-1].op_type], "sign"
 
     def _connect(self) -> list[Block]:
@@ -194,6 +214,40 @@ class _Wiring:
             yield Block(title, family, shape=shapes.pop() if len(shapes) == 1 else ()), group
 
 
+def _gathered(blocks: list[Block], loose: Collection[Block]) -> list[Block]:
+    """A tangle of single operations between two layers becomes one block."""
+    # Blocks with as many layers before them have no layer between them, so joining makes no cycle.
+    stage: dict[Block, int] = {}
+    tangles: nx.Graph[Block] = nx.Graph()
+    for block in blocks:
+        stage[block] = max((stage.get(b, 0) for b in block.sources), default=0) + (
+            block not in loose
+        )
+        for other in block.sources if block in loose else ():
+            if other in loose and (stage.get(other), other.frame) == (stage[block], block.frame):
+                tangles.add_edge(other, block)
+    whole = {block: block for block in blocks}
+    for tangle in nx.connected_components(tangles):
+        parts = [block for block in blocks if block in tangle]
+        if len(parts) > _LARGEST_TANGLE:
+            ops = {sign: op for op, sign in reversed(SIGNS.items())}
+            names = list(dict.fromkeys(ops.get(block.type, block.type) for block in parts))
+            joint = replace(parts[-1], type="Operations", family="other", settings={}, sources={})
+            joint.name = ", ".join(names[:3] + ["…"] * (len(names) > 3))
+            whole.update(dict.fromkeys(parts, joint))
+    return _merged(whole)
+
+
+def _merged(whole: Mapping[Block, Block]) -> list[Block]:
+    """The blocks that stand for others, with the arrows of those."""
+    sources = {block: list(block.sources) for block in whole}
+    for joint in whole.values():
+        joint.sources = {}
+    for block, joint in whole.items():
+        joint.sources.update({whole[b]: None for b in sources[block] if whole[b] is not joint})
+    return list(dict.fromkeys(whole.values()))
+
+
 def _outermost(block: Block) -> Frame | None:
     frame = block.frame
     while frame is not None and frame.parent is not None:
@@ -202,7 +256,7 @@ def _outermost(block: Block) -> Frame | None:
 
 
 def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
-    """Whether each unit feeds the next directly. Parallel heads look alike too, but are no chain."""
+    """Whether each unit feeds the next directly. Parallel heads are alike too, but no chain."""
     units = [{node for module in unit for node in module.work} for unit in run]
     members = set().union(*units)
     leaving = {after for node in members for after in node.successors()} - members
@@ -250,6 +304,4 @@ def _joined(blocks: list[Block]) -> list[Block]:
             if len(part) == 1:
                 joint = Block(part[0].type, part[0].family, part[0].name, shape=part[0].shape)
             whole.update(dict.fromkeys(part, joint))
-    for block, joint in whole.items():
-        joint.sources.update({whole[b]: None for b in block.sources if whole[b] is not joint})
-    return list(dict.fromkeys(whole.values()))
+    return _merged(whole)

@@ -6,6 +6,7 @@ Both are read from the standard graph, so one set of rules serves ONNX and MXNet
 from __future__ import annotations
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -44,8 +45,6 @@ FAMILIES = {
     "Slice Split Gather Expand QuantizeLinear DequantizeLinear DynamicQuantizeLinear",
 }
 _FAMILY_OF = {op: family for family, ops in FAMILIES.items() for op in ops.split()}
-# MXNet's settings that leave no trace in the standard graph.
-_MXNET_SETTINGS = {"act_type": "type", "pool_type": "type", "p": "dropout"}
 
 
 def leading(families: Iterable[str]) -> str:
@@ -86,11 +85,12 @@ class Operations:
         """Where several nodes have a setting of one name, the first has its say."""
         found: Settings = {}
         for node in nodes:
-            own = _mxnet_settings(node) if node.domain == "mxnet" else {}
+            own: dict[str, Any] = {}
             for part in self.parts(node):
                 # A node without its ranks or attributes has no settings to show.
                 with contextlib.suppress(LookupError, TypeError):
                     own = own | self._settings(part)
+            own |= _mxnet_settings(node) if node.domain == "mxnet" else {}
             found |= {k: v for k, v in own.items() if v is not None and k not in found}
         return found
 
@@ -154,6 +154,7 @@ def _window(node: ir.Node, kernel: Sequence[Any] | None) -> dict[str, Any]:
         "stride": _sizes(attribute(node, "strides"), 1),
         "padding": "same" if attribute(node, "auto_pad", "").startswith("SAME") else padding,
         "dilation": _sizes(attribute(node, "dilations"), 1),
+        "rounding": "up" if attribute(node, "ceil_mode") else None,
     }
 
 
@@ -191,8 +192,12 @@ def _elementwise(node: ir.Node) -> dict[str, Any]:
 
 
 def _mxnet_settings(node: ir.Node) -> dict[str, Any]:
-    found = {shown: attribute(node, name) for name, shown in _MXNET_SETTINGS.items()}
+    """Those that the standard graph has lost, or spells in another way."""
+    found: dict[str, Any] = {"type": attribute(node, "act_type") or attribute(node, "pool_type")}
     if node.op_type == "Dropout":
         with contextlib.suppress(ValueError):
-            found["dropout"] = rounded(found["dropout"] or 0.5)
+            found["dropout"] = rounded(attribute(node, "p") or 0.5)
+    if attribute(node, "pooling_convention") == "full":
+        pads = [int(pad) for pad in re.findall("[0-9]{1,9}", attribute(node, "pad", ""))]
+        found |= {"padding": _sizes(pads, 0), "rounding": "up"}
     return found

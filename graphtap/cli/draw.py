@@ -49,9 +49,9 @@ def command(
     from graphtap.analysis.compute import usual_sizes
     from graphtap.analysis.tree import Tree
     from graphtap.render import html
-    from graphtap.render.picture import figure
+    from graphtap.render.picture import figure, title
 
     source = loading.load(path)._source
     canvas = figure(Tree(source), usual_sizes(source, dims), style, depth)
-    html.write(out, canvas.svg(source.name), source.files)
+    html.write(out, canvas.svg(title(source)), source.files)
     output.show_notes([*source.notes, f"Wrote {out}."])

@@ -74,7 +74,7 @@ def command(
     elif text is not None:
         example = from_texts(model._source, [text], reading.tokenizer)
         survey.run(example.inputs, differentiating.read_labels())
-        notes = [f"The input is the text {text!r:.300}.", *example.notes]
+        notes = [f"The input is the text {text!r:.300}", *example.notes]
     else:
         notes = _run_inputs(survey, model, feeding, differentiating)
     found = report.Report(survey, feeding.dims)

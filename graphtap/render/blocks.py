@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphtap.analysis.diagram import Block, Frame
@@ -10,7 +12,7 @@ from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, Point, colour, shortened, text_width
 from graphtap.render.trees import span
 
-_SIGN = 9
+_SIGN, _WASH = 9, "#f5f7fa"
 _SPACING = {
     "layer_gap": 20,
     "node_gap": 18,
@@ -18,22 +20,22 @@ _SPACING = {
     "port_gap": 12,
     "stub": 9,
     "isolated_gap": 18,
-    "compound_padding": 14,
-    "compound_header": 14,
+    "compound_padding": 21,
+    "compound_header": 0,
 }
 # A figure has no room for the rest.
 _SETTINGS = ("type", "in", "out", "kernel", "stride", "heads", "dropout")
 
 
-def draw(blocks: Sequence[Block], across: bool = False) -> Canvas:
-    """From top to bottom, or `across` from left to right."""
+def draw(blocks: Sequence[Block]) -> Canvas:
     import graphlay
 
     frames = list(dict.fromkeys(frame for block in blocks for frame in _frames(block.frame)))
     graph = graphlay.Graph()
     places: dict[Frame | None, int | None] = {None: None}
     for frame in frames:
-        width = text_width(_title(frame), 12) + 24
+        # The main line runs down the middle, with the title beside it.
+        width = min(2 * text_width(_title(frame), 12) + 36, 260)
         places[frame] = graph.node(width=width, height=30, parent=places[frame.parent])
     index = {}
     for block in blocks:
@@ -44,16 +46,59 @@ def draw(blocks: Sequence[Block], across: bool = False) -> Canvas:
     for block in blocks:
         for source in block.sources:
             graph.edge(index[source], index[block])
-    options = {"direction": "leftright" if across else "topbottom", "spacing": _SPACING}
+    options = {"direction": "topbottom", "spacing": _SPACING}
     layout, canvas = graphlay.layout(graph, options=options), Canvas()
-    for frame, placed in zip(frames, layout.nodes, strict=False):
-        _frame(canvas, frame, _point(placed["center"]), **placed["size"])
-    for edge in layout.edges:
-        canvas.wire([_point(point) for point in edge["points"]])
+    wires = [[_point(point) for point in edge["points"]] for edge in layout.edges]
+    centres = {block: _point(layout.nodes[index[block]]["center"]) for block in blocks}
+    _tidy_signs(centres, wires)
+    boxes = [
+        (frame, _point(placed["center"]), placed["size"]["width"], placed["size"]["height"])
+        for frame, placed in zip(frames, layout.nodes, strict=False)
+    ]
+    for frame, *box in boxes:
+        with canvas.layer(frame.units[0][0].path):
+            canvas.box(*box, rx=9, fill=_WASH, stroke="#aab4be")
+    for wire in wires:
+        canvas.wire(wire)
+    for frame, *box in boxes:
+        _caption(canvas, frame, wires, *box)
     for block in blocks:
         with canvas.layer(block.layer):
-            _block(canvas, block, _point(layout.nodes[index[block]]["center"]))
+            _block(canvas, block, centres[block])
     return canvas
+
+
+def _tidy_signs(centres: Mapping[Block, Point], wires: list[list[Point]]) -> None:
+    """A sign is too small for two arrows from above, so one is led into its side."""
+    for sign, (x, y) in ((b, at) for b, at in centres.items() if b.family == "sign"):
+        above = [w for w in wires if math.dist(w[-1], (x, y)) < 1.5 * _SIGN and w[-1][1] < y - 3]
+        for wire in list(above):
+            if len(wire) < 4 or len(above) < 2 or abs(far := wire[-3][0] - x) < 2.5 * _SIGN:
+                continue
+            side = x + math.copysign(_SIGN, far), y
+            way = [wire[-3], (x + far, y), side]
+            others = (b for b in centres if b is not sign)
+            taken = any(math.dist(w[-1], side) < 3 for w in wires)
+            if taken or any(_crosses(way, centres[b], *_size(b)) for b in others):
+                continue
+            wire[-3:] = way[1:]
+            above.remove(wire)
+            for leaving in (w for w in wires if math.dist(w[0], side) < 3 and len(w) > 2):
+                fork = y + _SIGN + 7
+                leaving[:2] = [(x, y + _SIGN), (x, fork), (leaving[1][0], fork)]
+        if len(above) == 1 and all(abs(point[0] - x) <= _SIGN for point in above[0]):
+            above[0][:] = [(x, above[0][0][1]), (x, y - _SIGN)]
+
+
+def _crosses(wire: Sequence[Point], centre: Point, width: float, height: float) -> bool:
+    x, y = centre
+    return any(
+        min(a[0], b[0]) < x + width / 2
+        and max(a[0], b[0]) > x - width / 2
+        and min(a[1], b[1]) < y + height / 2
+        and max(a[1], b[1]) > y - height / 2
+        for a, b in itertools.pairwise(wire)
+    )
 
 
 def _point(point: dict[str, Any]) -> Point:
@@ -66,24 +111,38 @@ def _frames(frame: Frame | None) -> list[Frame]:
 
 
 def _title(frame: Frame) -> str:
-    return f"× {len(frame.units)}"
-
-
-def _frame(canvas: Canvas, frame: Frame, centre: Point, width: float, height: float) -> None:
     name = span([module.name for unit in frame.units for module in unit])
+    return f"{shortened(name, 24)}  × {len(frame.units)}"
+
+
+def _caption(
+    canvas: Canvas, frame: Frame, wires: Sequence[Sequence[Point]], centre: Point, *size: float
+) -> None:
+    """In a corner that no arrow crosses. If the name fits in none, the count alone may."""
+    (x, y), (width, height) = centre, size
+    titles = _title(frame), f"× {len(frame.units)}"
+    places = [
+        (title, (x + side * (width - text_width(title, 12) - 16) / 2, y + end * (height / 2 - 11)))
+        for title in titles
+        for end in (-1, 1)
+        for side in (-1, 1)
+    ]
+
+    def crossings(place: tuple[str, Point]) -> int:
+        return sum(_crosses(wire, place[1], text_width(place[0], 12) + 4, 16) for wire in wires)
+
+    title, (x, y) = best = min(places, key=crossings)
     with canvas.layer(frame.units[0][0].path):
-        canvas.box(centre, width, height, rx=9, fill="#f5f7fa", stroke="#aab4be")
-        x, y = centre[0] - width / 2 + 9, centre[1] - height / 2 + 17
-        canvas.text(
-            (x, y), f"{_title(frame)}  {shortened(name, 24)}", 12, anchor="start", bold=True
-        )
+        if crossings(best):
+            canvas.box((x, y), text_width(title, 12), 14, fill=_WASH)
+        canvas.text((x, y + 4), title, 12, bold=True)
 
 
 def _lines(block: Block) -> tuple[str, str]:
     settings = words.settings({k: v for k, v in block.settings.items() if k in _SETTINGS})
     name = shortened(block.name, 34)
     # A layer whose class is unknown is better told by its name.
-    title, name = (name, "") if block.type == "Module" and name else (block.type, name)
+    title, name = (name or "Block", "") if block.type == "Module" else (block.type, name)
     shape = words.shape(block.shape) if block.shape else ""
     return f"{shortened(title, 34)} {settings}".strip(), " · ".join(filter(None, (name, shape)))
 

@@ -52,7 +52,11 @@ def text_width(text: str, size: float) -> float:
 
 def shortened(text: str, most: int) -> str:
     """Keeps the end, where the names of a model differ."""
-    return text if len(text) <= most else f"…{text[1 - most :]}"
+    if len(text) <= most:
+        return text
+    tail = text[1 - most :]
+    _, dot, whole = text[-most:].partition(".")
+    return f"…{whole if dot and len(whole) > most // 3 else tail}"
 
 
 @dataclass
@@ -90,6 +94,14 @@ class Canvas:
         }
         self._elements.append(_Element(tag, plain, text))
         self._corners += corners
+
+    @contextlib.contextmanager
+    def measured(self) -> Iterator[list[Point]]:
+        """Afterwards, the list holds the corners of what was drawn inside."""
+        corners: list[Point] = []
+        start = len(self._corners)
+        yield corners
+        corners += self._corners[start:]
 
     @contextlib.contextmanager
     def layer(self, path: str) -> Iterator[None]:

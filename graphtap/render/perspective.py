@@ -47,7 +47,9 @@ class _Block:
     def room(self) -> float:
         """The width of its place."""
         widest = max((text_width(label, 11) for label in self.labels), default=0)
-        return max(2 * self.half_width + _GAP, widest + _GAP / 2) + (_GAP / 2 if not widest else 0)
+        return max(2 * self.half_width + _GAP, widest + _GAP * 0.7) + (
+            _GAP / 2 if not widest else 0
+        )
 
 
 def draw(runs: Sequence[Run]) -> Canvas:
@@ -57,11 +59,13 @@ def draw(runs: Sequence[Run]) -> Canvas:
     for row in _rows(runs, blocks, order):
         line = _Row(canvas, row, blocks, order, top)
         if end is not None:
-            x, y = end
+            x, y, far = end
             turn, start = top - 12, -_LEAD
-            way = [(x, y), (x + 18, y), (x + 18, turn), (start, turn), (start, line.y), (0, line.y)]
+            way = [(x, y), (far, y), (far, turn), (start, turn), (start, line.y), (0, line.y)]
             canvas.wire(way, head=False)
-        end = line.draw(continued=end is not None)
+        with canvas.measured() as corners:
+            leaves = line.draw(continued=end is not None)
+        end = *leaves, max(x for x, _ in corners) + 12
         top = canvas.bounds[3] + 26
     return canvas
 
@@ -104,6 +108,9 @@ def _rows(
         if full and rows[-1] and order[run.steps[0]] not in passed:
             rows.append([])
         rows[-1].append(run)
+    last, before = (sum(_run_width(run, blocks) for run in row) for row in (rows[-1], rows[0]))
+    if len(rows) > 1 and last < before / 5:
+        rows[-2:] = [rows[-2] + rows[-1]]
     return rows if runs else []
 
 
@@ -177,7 +184,9 @@ class _Row:
         floor = y + self._below + 6 + _LINE * lines + 5
         for run, left, right in self._spans:
             if run.count > 1:
-                self._bracket(run, left + 3, right - 3, floor)
+                # An output's arm leaves at the end of the last place.
+                end = right - _GAP / 2 - 5 if run.steps[-1].outputs else right - 3
+                self._bracket(run, left + 3, end, floor)
         self._arms(max(canvas.bounds[3], floor), leaves or 0)
         last = self._blocks[-1]
         return leaves or last.x, y

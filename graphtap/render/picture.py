@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import PurePath
 
 from graphtap.analysis import backbone
 from graphtap.analysis.diagram import diagram
 from graphtap.analysis.tree import Tree
 from graphtap.data.sizes import batch_dims
 from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
 from graphtap.render import blocks, perspective
 from graphtap.render.canvas import FAINT, Canvas
+
+
+def title(source: Source) -> str:
+    """A figure is passed on, so it does not tell where the model was kept."""
+    path = PurePath(source.name)
+    return (
+        f"{path.parent.name}/{path.name}"
+        if path.parent.name and path.name.startswith("model")
+        else path.name
+    )
 
 
 def figure(

@@ -23,7 +23,7 @@ from graphtap.graph.outline import ROOT
 from graphtap.render import html, summary_table, words
 from graphtap.render.chart import chart
 from graphtap.render.colours import RISING, SIGNED, coloured, data_url
-from graphtap.render.picture import figure
+from graphtap.render.picture import figure, title
 from graphtap.render.terminal import number, safe
 
 # What all thumbnails may take together, as text.
@@ -44,7 +44,7 @@ class Report:
         self._rows: list[dict[str, Any]] = []
         # The deepest row that shows each tensor and weight.
         self._home: dict[str, int] = {}
-        # The outputs of the innermost layers, which the charts follow.
+        # The outputs of layers, which the charts follow.
         self._steps: dict[str, None] = {}
         self._place = {node: at for at, node in enumerate(survey.tree.root.work)}
         self._add_module(survey.tree.root, -1)
@@ -57,20 +57,26 @@ class Report:
         tall = bottom - top > right - left and bool(steps)
         pictures, dropped = self._pictures()
         left_out = f"To keep the file small, {dropped:,} tensors inside layers have no thumbnails."
+        notes = [*notes, *survey.notes, *[left_out] * bool(dropped)]
+        if any(probe.values.masked for probe in probes.values()):
+            notes.append(
+                "What attention masks hide is counted as masked, and left out of the figures and "
+                "warnings. A model in float16 needs a mask value that float16 can hold."
+            )
         troubles: dict[str, list[tuple[bool, str]]] = {}
         for alert in self.alerts:
             for name, text in alert.found.items():
                 troubles.setdefault(name, []).append((alert.grave, f"{alert.title}: {text}."))
         return html.render(
             "report.html",
-            title=self._tree.source.name,
+            title=title(self._tree.source),
             totals=summary_table.totals(self._summary),
-            notes=list(dict.fromkeys([*notes, *survey.notes, *[left_out] * bool(dropped)])),
+            notes=list(dict.fromkeys(notes)),
             images={name: _thumbnail(pixels) for name, pixels in survey.images.items()},
             samples=survey.samples,
             alerts=self.alerts,
             home=self._home,
-            picture=canvas.svg(self._tree.source.name),
+            picture=canvas.svg(title(self._tree.source)),
             tall=tall,
             charts=self._charts(steps, 640 if tall else 610),
             data={
@@ -90,7 +96,7 @@ class Report:
     def _add_row(
         self, parent: int, path: str, name: str, about: str, facts: Mapping[str, str]
     ) -> int:
-        shown = {title: text for title, text in facts.items() if text}
+        shown = {what: text for what, text in facts.items() if text}
         row = {"parent": parent, "path": safe(path), "name": safe(name), "about": safe(about)}
         self._rows.append({**row, "facts": list(shown.items()), "tensors": [], "weights": []})
         return len(self._rows) - 1
@@ -114,15 +120,13 @@ class Report:
         self._show(index, "tensors", [*inputs, *_made(maps), *layer.outputs])
         below = {path for child in module.children for path in child.layer.parameters}
         self._show(index, "weights", (path for path in layer.parameters if path not in below))
-        if not module.children and module.depth:
-            self._steps.update(dict.fromkeys(layer.outputs))
-            if len(module.own) == 1:
-                self._show(index, "tensors", [*layer.outputs, *_made(module.own)])
-                return
-        first = {
-            child: min(map(self._place.get, child.work), default=0) for child in module.children
-        }  # type: ignore[type-var]
-        places: dict[Module | ir.Node, Any] = {**first, **{n: self._place[n] for n in module.own}}
+        self._steps.update(dict.fromkeys(layer.outputs))
+        if module.depth and not module.children and len(module.own) == 1:
+            self._show(index, "tensors", [*layer.outputs, *_made(module.own)])
+            return
+        places: dict[Module | ir.Node, int] = {node: self._place[node] for node in module.own}
+        for child in module.children:
+            places[child] = min((self._place[node] for node in child.work), default=0)
         for item in sorted(places, key=places.__getitem__):
             if isinstance(item, Module):
                 self._add_module(item, index)
@@ -145,10 +149,10 @@ class Report:
         labels = [self._rows[self._home[name]]["path"] for name in names]
         grave = {name for alert in self.alerts if alert.grave for name in list(alert.found)[:1]}
         found = {}
-        for title, part in (("Activations", "values"), ("Gradients", "grads")):
+        for heading, part in (("Activations", "values"), ("Gradients", "grads")):
             spreads: list[Spread] = [getattr(probe, part) for probe in probes]
             if any(spread.peak for spread in spreads):
-                found[title] = chart(
+                found[heading] = chart(
                     labels,
                     {
                         "root mean square": [spread.rms for spread in spreads],
@@ -196,12 +200,12 @@ def _spread(spread: Spread) -> dict[str, Any] | None:
     odd = {"NaN": spread.nans, "infinite": spread.infinities, "masked": spread.masked}
     facts = [f"{count:,} {what}" for what, count in odd.items() if count]
     if (s := spread.stats) is None:
-        return {"facts": facts[0], "counts": []} if facts else None
+        return {"facts": facts, "counts": []} if facts else None
     zeros = [f"zeros {s.zeros:.1%}" if s.zeros >= 0.001 else "zeros <0.1%"] * (s.zeros > 0)
     numbers = {"mean": s.mean, "std": s.std, "min": s.min, "max": s.max}
     edges = spread.histogram.edges
     return {
-        "facts": " · ".join([*(f"{k} {number(x)}" for k, x in numbers.items()), *zeros, *facts]),
+        "facts": [*(f"{k} {number(x)}" for k, x in numbers.items()), *zeros, *facts],
         "counts": spread.histogram.counts.tolist() if s.min < s.max else [],
         "span": [float(edges[0]), float(edges[-1])],
     }

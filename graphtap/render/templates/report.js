@@ -40,7 +40,7 @@ function drawTree() {
   const list = document.createDocumentFragment();
   for (const row of visible) {
     const name = element("span", "name", hits || !row.name ? row.path : row.name);
-    const about = element("span", "faint", row.about === "Module" ? "" : row.about);
+    const about = element("span", "faint", row.about === "Module" || (row.node && row.name.startsWith(row.about)) ? "" : row.about);
     const line = element("div", row.node ? "row node" : "row", element("span", "toggle"), name, about);
     Object.assign(line.dataset, {index: row.index, trouble: row.trouble});
     Object.assign(line, {role: "treeitem", title: row.path, ariaSelected: row === selected});
@@ -73,7 +73,7 @@ function histogram(title, spread, series) {
     plot.firstChild.append(element("span", "caption", " (counts on a log scale)"));
     plot.append(element("div", `bars ${series}`, ...bars), axis);
   }
-  plot.append(element("figcaption", "", spread.facts));
+  plot.append(element("figcaption", "facts", ...spread.facts.map(fact => element("span", "", fact))));
   return plot;
 }
 
