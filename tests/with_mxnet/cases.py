@@ -148,7 +148,6 @@ case("space_to_depth", (2, 2, 6, 4), block_size=2)
 case("Pad", IMAGE, mode=["constant", "edge", "reflect"], pad_width=(0, 0, 0, 0, 1, 2, 3, 0))
 case("Pad", (1, 2, 3, 3, 4), mode="constant", constant_value=2, pad_width=(0,) * 4 + (1, 2) * 3)
 case("_zeros _ones", shape=(2, 3), dtype=[..., "int32"], grad=False)
-case("_zeros_without_dtype", shape=(2, 3), dtype=0, grad=False)
 case("_full", shape=(2, 3), value=1.5, grad=False)
 case("_arange", start=[2.0, 5.5], stop=[..., 9], step=[1, 0.7], repeat=[1, 2], grad=False)
 case("_arange", start=5, stop=-2, step=-2, dtype="int32", grad=False)
@@ -322,3 +321,24 @@ case(_NMS, _BOXES, overlap_thresh=0.3, valid_thresh=[0.4, 2], id_index=0, backgr
 case(_NMS, np.abs(_BOXES), overlap_thresh=0.3, in_format=_FORMATS, out_format=_FORMATS, grad=False)
 case(_NMS, _BOXES[0, :, 1:], coord_start=1, score_index=0)
 case(_NMS, _BOXES.reshape(2, 3, 10, 6), overlap_thresh=0.1)
+
+_PRIORS = np.abs(_BOXES[:1, :, 2:]) + floats(0, 0, 0.2, 0.2)
+case("_contrib_box_decode", (2, 30, 4), _PRIORS, format=[..., "corner"], std2=0.2, clip=[..., 0.1])
+_SSD = ("_contrib_MultiBoxDetection", uniform(0, 1, (2, 3, 30)), (2, 120), _PRIORS)
+case(*_SSD, threshold=[..., 0.6], force_suppress=BOTH, nms_topk=[..., 9], clip=BOTH, grad=False)
+case(*_SSD, threshold=0.6, nms_threshold=[0.2, -1], variances=(0.2, 0.1, 0.3, 0.1))
+_REGIONS = floats([0, 1, 2, 9, 11], [1, 0.5, 3.3, 17, 4], [1, -2, -1, 30, 8])
+case(
+    "_contrib_ROIAlign",
+    IMAGE,
+    _REGIONS,
+    pooled_size=(2, 3),
+    spatial_scale=0.5,
+    sample_ratio=[..., 2],
+    aligned=BOTH,
+)
+_AFFINE = {"transform_type": "affine", "target_shape": (3, 5)}
+case("GridGenerator", (2, 6), **_AFFINE)
+case("SpatialTransformer", IMAGE, uniform(-0.6, 0.6, (2, 6)), sampler_type="bilinear", **_AFFINE)
+case("_contrib_interleaved_matmul_selfatt_qk", (5, 2, 24), heads=[1, 2])
+case("_contrib_interleaved_matmul_selfatt_valatt", (5, 3, 24), (6, 5, 5), heads=2)

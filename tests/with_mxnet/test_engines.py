@@ -229,6 +229,7 @@ def test_mxnet_is_imported_quietly_and_leaves_numpy_as_it_was():
     program = f"""
 import os, numpy, graphtap as gt
 before, environment = dict(vars(numpy)), os.environ.get("MXNET_SUBGRAPH_BACKEND")
+import mxnet
 gt.extract({str(NEURON)!r}, dict(x0=1.0, x1=1.0), grad="y", engine="mxnet")
 added = vars(numpy).keys() - before.keys()
 assert all(type(vars(numpy)[name]) is type(os) for name in added), added

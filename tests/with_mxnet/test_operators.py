@@ -69,8 +69,26 @@ def test_an_operator_gives_what_mxnet_gives(case):
 
 
 def test_every_rule_has_cases():
-    # MXNet runs this one only on a sparse weight.
-    assert set(RULES) - {op for op, *_ in CASES} == {"_contrib_SparseEmbedding"}
+    assert set(RULES) - {case.op for case in CASES} == set(SPECIAL)
+
+
+# These need a neighbour: one to give the type, or one that makes a weight sparse.
+SPECIAL = {
+    "_zeros_without_dtype": lambda x: x + operator("_zeros_without_dtype")(shape=(2, 3)),
+    "_contrib_SparseEmbedding": lambda x: mx.sym.contrib.SparseEmbedding(
+        x, mx.sym.cast_storage(mx.sym.var("w"), "row_sparse"), input_dim=4, output_dim=2
+    ),
+}
+
+
+@pytest.mark.parametrize("op", SPECIAL)
+def test_an_operator_that_cannot_stand_alone(op):
+    symbol = SPECIAL[op](mx.sym.var("x"))
+    arrays = {"x": np.float32([[0, 3, 1], [2, 2, 0]]), "w": randn(4, 2)}
+    ((name, expected),) = infer(symbol, arrays).items()
+    for engine in ENGINES:
+        result = gt.extract(symbol, arrays["x"], weights={"w": arrays["w"]}, engine=engine)
+        assert_close(result.outputs[name], expected, 1e-4, engine)
 
 
 def test_aliases_are_mxnets_own():

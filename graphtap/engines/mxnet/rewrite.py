@@ -54,7 +54,10 @@ class Rewrite:
         self._wanted = {*plan.grads, *plan.weight_grads}
         self._w, self._entries = SymbolWriter(), dict[Place, Entry]()
         self._write(symbol)
-        heads = [self._w.add("_copy", f"seed:{p[0].removesuffix('_output')}", self._read(*p)) for p in seeds]
+        heads = [
+            self._w.add("_copy", f"seed:{p[0].removesuffix('_output')}", self._read(*p))
+            for p in seeds
+        ]
         heads += [
             # MXNet puts the suffix back.
             self._w.add("BlockGrad", f"value:{name.removesuffix('_output')}", self._read(name))

@@ -12,6 +12,7 @@ from typing import Any
 from graphtap.errors import InputError, ModelError
 from graphtap.formats.files import head
 from graphtap.formats.mxnet.checkpoint import is_checkpoint, locate
+from graphtap.formats.mxnet.library import import_mxnet
 from graphtap.formats.mxnet.live import is_live, snapshot, to_weights
 from graphtap.formats.mxnet.params import read_params
 from graphtap.formats.mxnet.symbol import parse_symbol
@@ -47,6 +48,8 @@ def read(
 
     if epoch is not None and (weights is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("`epoch` picks a checkpoint's .params file, so it does not apply here.")
+    if engine == "mxnet":
+        import_mxnet()
     files, bound, arrays = [], {}, None
     if isinstance(source, str | os.PathLike):
         path, found = locate(Path(source), epoch, weighted=weights is not None)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from graphtap.errors import listing
+from graphtap.formats.mxnet.attributes import Attributes
 from graphtap.formats.mxnet.catalogue import LOSSES, OUTPUT_LAYERS
 from graphtap.formats.mxnet.symbol import Node, Symbol
+from graphtap.graph.facts import Array
 
 _LABEL = re.compile(r"(^|_)labels?(\d*$|_)", re.IGNORECASE)
 _SCORING = (*LOSSES, "CTCLoss", "softmax_cross_entropy")
@@ -46,6 +48,19 @@ def without_labels(symbol: Symbol, inputs: Collection[str], given: Collection[st
     )
     symbol = symbol.only((n for n in symbol.nodes if lost.isdisjoint(n.outputs)), kept + scored)
     return replace(symbol, notes=(*symbol.notes, note))
+
+
+def without_saved_batch(symbol: Symbol, arrays: Mapping[str, Array]) -> tuple[Symbol, set[str]]:
+    """Some training scripts save their last batch among the weights. It only hints at a shape."""
+    saved = {
+        name
+        for name in symbol.variables
+        if name in arrays and (name == "data" or re.search(r"(^|_)label$", name))
+    }
+    if "data" not in saved:
+        return symbol, saved
+    hint = Attributes(symbol.variables["data"].texts | {"__shape__": str(arrays["data"].shape)})
+    return replace(symbol, variables=symbol.variables | {"data": hint}), saved
 
 
 def _unlabelled(symbol: Symbol, node: Node) -> Node:

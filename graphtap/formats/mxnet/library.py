@@ -1,4 +1,4 @@
-"""Imports MXNet on a NumPy that is newer than it."""
+"""Imports MXNet, and keeps it from fusing operators and from printing."""
 
 from __future__ import annotations
 
@@ -8,28 +8,22 @@ import re
 import sys
 import tempfile
 import threading
-import types
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from graphtap.errors import DeviceError
+from graphtap.old_numpy import as_mxnet_expects
 
-# What MXNet 1.9 reads from NumPy as it is imported, and later versions of NumPy lack.
-_REMOVED = {"bool": bool, "PZERO": 0.0, "NZERO": -0.0, "PINF": np.inf, "NINF": -np.inf}
 # Binding changes the environment and the standard error, which all threads share.
 _BINDING = threading.Lock()
 
 
 def import_mxnet() -> Any:
     """The `mxnet` package. NumPy is left as it was found."""
-    if "mxnet" in sys.modules:
+    if sys.modules.get("mxnet") is not None:
         return sys.modules["mxnet"]
     try:
-        with _old_numpy(), _distutils(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with as_mxnet_expects():
             import mxnet
     except (ImportError, OSError, AttributeError) as cause:
         for name in [name for name in sys.modules if name.startswith("mxnet.")]:
@@ -40,34 +34,6 @@ def import_mxnet() -> Any:
             "leave the engine at onnxruntime, which needs no MXNet."
         ) from cause
     return mxnet
-
-
-@contextlib.contextmanager
-def _old_numpy() -> Iterator[None]:
-    lacking = {name: value for name, value in _REMOVED.items() if name not in vars(np)}
-    vars(np).update(lacking)
-    try:
-        yield
-    finally:
-        for name in lacking:
-            del vars(np)[name]
-
-
-@contextlib.contextmanager
-def _distutils() -> Iterator[None]:
-    """Python 3.12 dropped distutils, with which MXNet compares NumPy's version."""
-    if sys.version_info < (3, 12) or "distutils" in sys.modules:
-        yield
-        return
-    package, version = types.ModuleType("distutils"), types.ModuleType("distutils.version")
-    vars(version)["LooseVersion"] = lambda text: tuple(map(int, re.findall(r"\d+", text)))
-    stand_ins = {module.__name__: module for module in (package, version)}
-    sys.modules.update(stand_ins)
-    try:
-        yield
-    finally:
-        for name in stand_ins:
-            del sys.modules[name]
 
 
 @contextlib.contextmanager

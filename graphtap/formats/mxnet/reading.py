@@ -19,7 +19,7 @@ from graphtap.formats.mxnet import layers
 from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.catalogue import BATCH_NORMS
 from graphtap.formats.mxnet.inputs import Fit, Fitter, Sizes
-from graphtap.formats.mxnet.labels import without_labels
+from graphtap.formats.mxnet.labels import without_labels, without_saved_batch
 from graphtap.formats.mxnet.lowering import (
     DOMAIN,
     OBSTACLE,
@@ -70,10 +70,11 @@ class Reader:
 
     def __post_init__(self) -> None:
         arrays = self.arrays or {}
+        self.symbol, batch = without_saved_batch(self.symbol, arrays)
         self._weights = {
             name: ir.Tensor(arrays[name], name=name)
             for name in self.symbol.variables
-            if name in arrays
+            if name in arrays and name not in batch
         }
         self._likely_weights = self._find_weights()
         if arrays and self._likely_weights and not self._weights:
@@ -188,9 +189,14 @@ class Reader:
                 f"{self.symbol.name} does not fit {_shown(given)}: {cause}. Check the shapes of "
                 "the inputs, and that the weights belong to this symbol."
             )
+        hint = "give the shape, as in `--shape data=1x3x224x224`."
+        if not self._weights:
+            return ModelError(
+                f"no input shape was found for {self.symbol.name}: {cause}. If it has one, {hint}"
+            )
         return ModelError(
-            f"no input shape was found that fits {self.symbol.name}: {cause}. Check that the "
-            "weights belong to this symbol, or give the shape, as in `--shape data=1x3x224x224`."
+            f"{self.symbol.name} does not fit its weights, at any input shape that was tried: "
+            f"{cause}. Check that they belong together, or {hint}"
         )
 
     def _dtype(self, name: str) -> DataType:

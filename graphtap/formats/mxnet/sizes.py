@@ -14,6 +14,7 @@ from graphtap.graph.dims import Dim
 # Where a range of sizes fits, these are the likely ones.
 _IMAGE_SIZES = (224, 112, 299, 227, 256, 128, 96, 64, 48, 32, 28, 24, 320, 384, 416, 512, 640)
 _LARGEST = 2048
+_SIDES = (*_IMAGE_SIZES, *sorted(range(1, _LARGEST + 1), key=lambda n: (n % 32 > 0, n % 8 > 0)))
 _LARGEST_OBLONG = 256
 _MOST_SAMPLES = 512
 
@@ -107,6 +108,11 @@ class Search:
             self._demands.insert(0, self._demands.pop(self._demands.index(failed)))
         return failed is None
 
+    def _alone(self, name: str) -> int:
+        """A size that meets the demands which concern no other."""
+        own = [demand for demand in self._demands if demand.symbols == {name}]
+        return next((size for size in _SIDES if unmet(own, {name: size}) is None), self.usual[name])
+
     def _trials(self, free: Sequence[str]) -> Iterator[dict[str, int]]:
         demanded = {name for demand in self.demands for name in demand.symbols}
         batch = [name for name in free if name in self.batches and name in demanded]
@@ -114,8 +120,9 @@ class Search:
         # The channels are the least likely to be wrong.
         channels = [name for name in spatial if self.usual[name] == 3]
         spatial = [name for name in spatial if name not in channels] or spatial
-        for size in (*_IMAGE_SIZES, *range(1, _LARGEST + 1)) if spatial else ():
+        for size in _SIDES if spatial else ():
             yield dict.fromkeys(spatial, size)
+        yield {name: self._alone(name) for name in spatial}
         for count in range(2, _MOST_SAMPLES + 1) if batch else ():
             yield dict.fromkeys(batch, count)
         for count in range(1, _LARGEST + 1) if channels else ():

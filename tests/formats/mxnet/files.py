@@ -2,11 +2,14 @@
 
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 
 from tests.helpers import randn
 
+ROOT = Path(__file__).resolve().parents[3]
+SHARED = ROOT.parent / "shared" / "mxnet"
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 TYPES = "float32 float64 float16 uint8 int32 int8 int64 bool int16 uint16 uint32 uint64 bfloat16"
 
@@ -96,6 +99,11 @@ WEIGHTS = {
     "arg:fc_weight": 0.1 * randn(4, 75, seed=6),
 }
 IMAGES = randn(2, 2, 5, 5, seed=7)
+ROWS = sparse((4, 2), np.float32([[1, 2], [3, 4]]), [1, 3])
+CSR = sparse((3, 3), np.float32([5, 6, 7]), [0, 2, 2, 3], [0, 2, 1])
+MIXED = params(
+    {str(magic): dense(randn(2, 3), magic) for magic in (None, V1, V2, V3)} | {"r": ROWS, "c": CSR}
+)
 
 
 def classified(images):

@@ -1,6 +1,6 @@
 """Checkpoints, as a user without MXNet meets them."""
 
-from pathlib import Path
+import sys
 
 import numpy as np
 import onnx
@@ -12,6 +12,8 @@ import graphtap as gt
 from graphtap.cli import main
 from tests.formats.mxnet.files import (
     IMAGES,
+    ROOT,
+    SHARED,
     WEIGHTS,
     checkpoint,
     classified,
@@ -20,9 +22,6 @@ from tests.formats.mxnet.files import (
     symbol,
 )
 from tests.helpers import randn, relative_error, run_plain
-
-ROOT = Path(__file__).resolve().parents[3]
-SHARED = ROOT.parent / "shared" / "mxnet"
 
 
 def command(*arguments, status=0):
@@ -87,6 +86,15 @@ def test_a_shape_is_worked_out_and_said(tmp_path):
     assert "prob_label" not in output
 
 
+def test_a_large_oblong_shape_is_found(tmp_path):
+    steps = [
+        ("Pooling", "small", "data", {"kernel": (8, 8), "stride": (8, 8)}),
+        ("_contrib_BilinearResize2D", "back", "small", {"height": 512, "width": 1024}),
+        ("Concat", "both", "data back"),
+    ]
+    assert gt.load(checkpoint(tmp_path, symbol(*steps))).inputs["data"].shape[2:] == (512, 1024)
+
+
 def test_a_variable_that_the_weights_lack_is_an_input(tmp_path):
     weights = dict(WEIGHTS)
     bias = weights.pop("arg:conv_bias")
@@ -96,6 +104,12 @@ def test_a_variable_that_the_weights_lack_is_an_input(tmp_path):
     assert_allclose(found, classified(IMAGES), 1e-5)
     with pytest.raises(gt.InputError, match="conv_bias"):
         model.tap()({"data": IMAGES})
+
+
+def test_a_batch_that_was_saved_with_the_weights_is_no_weight(tmp_path):
+    weights = WEIGHTS | {"arg:data": 0 * IMAGES[:1], "arg:prob_label": np.float32([1])}
+    result = gt.extract(checkpoint(tmp_path, classifier(), weights), IMAGES)
+    assert_allclose(result.outputs["prob_output"], classified(IMAGES), 1e-5)
 
 
 def test_a_loss_that_needs_labels_is_left_out_unless_they_are_given(tmp_path):
@@ -128,6 +142,14 @@ def test_operators_without_a_rule_are_listed_together(tmp_path):
     assert "gammaln, Custom" in command("export", path, "-o", tmp_path / "net.onnx", status=2)
     before = gt.extract(path, IMAGES, "a", outputs=False)
     assert_allclose(before.values["a_output"], np.exp(IMAGES), 1e-6)
+
+
+def test_the_engine_says_how_to_install_mxnet(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mxnet", None)
+    for name in [name for name in sys.modules if name.startswith("mxnet.")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(gt.DeviceError, match=r"graphtap\[mxnet\]"):
+        gt.load(ROOT / "models" / "neuron", engine="mxnet")
 
 
 def test_an_export_is_plain_onnx_with_a_dynamic_batch(tmp_path):

@@ -11,15 +11,10 @@ from numpy.testing import assert_array_equal
 
 import graphtap as gt
 from graphtap.formats.mxnet.params import parse_params
-from tests.formats.mxnet.files import TYPES, V1, V2, V3, dense, params, shape, sparse
+from tests.formats.mxnet.files import MIXED, TYPES, V1, V2, V3, dense, params, shape, sparse
 from tests.helpers import randn
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
-ROWS = sparse((4, 2), np.float32([[1, 2], [3, 4]]), [1, 3])
-CSR = sparse((3, 3), np.float32([5, 6, 7]), [0, 2, 2, 3], [0, 2, 1])
-MIXED = params(
-    {str(magic): dense(randn(2, 3), magic) for magic in (None, V1, V2, V3)} | {"r": ROWS, "c": CSR}
-)
 
 
 @seeded

@@ -6,6 +6,7 @@ from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.ops.registry import (
     Op,
     Unsupported,
+    dim_of,
     lowers,
     product,
     rank,
@@ -68,3 +69,31 @@ def _batch_dot(op: Op) -> Tensor:
         op.demand(right, "equal", left, "multiplies <wanted> matrices by <found>")
     alpha = op.attrs.number("alpha", 1.0)
     return a @ b if alpha == 1 else (a @ b) * alpha
+
+
+def _heads(op: Op, part: int) -> Tensor:
+    """Queries, keys or values, as (samples × heads) × steps × features.
+
+    They come as steps × samples × (heads × 3 × features).
+    """
+    x, heads = op.ranked(3), op.attrs.integer("heads", least=1)
+    steps, count, width = sizes(x)
+    features = width // (3 * heads)
+    complaint = "cannot divide <found> features among its heads"
+    op.demand(shape(x)[2], "equal", dim_of(features) * 3 * heads, complaint)
+    parts = reshape(x, [steps, count * heads, 3, features])
+    return parts.op("Gather", part, axis=2).transpose([1, 0, 2])
+
+
+@lowers("_contrib_interleaved_matmul_selfatt_qk")
+def _attention_scores(op: Op) -> Tensor:
+    queries, keys = _heads(op, 0), _heads(op, 1)
+    scale = op.b.ints(keys.size(2)).cast(keys.dtype).op("Sqrt")
+    return (queries / scale) @ keys.transpose([0, 2, 1])
+
+
+@lowers("_contrib_interleaved_matmul_selfatt_valatt")
+def _attended(op: Op) -> Tensor:
+    values, (steps, count, width) = _heads(op, 2), sizes(op[0])
+    y = op.shaped(1, (*shape(values)[:2], shape(values)[1])) @ values
+    return reshape(y.transpose([1, 0, 2]), [steps, count, width // 3])

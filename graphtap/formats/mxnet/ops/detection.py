@@ -1,11 +1,14 @@
-"""Anchors and non-maximum suppression."""
+"""Anchors, boxes, regions and non-maximum suppression."""
 
 from __future__ import annotations
 
 import math
 
+from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.ops.registry import (
     Op,
+    Unsupported,
+    detached,
     lowers,
     product,
     reshape,
@@ -125,3 +128,79 @@ def _box_nms(op: Op) -> Tensor:
         rows = vouch(b.concat(parts, 2), shape(rows))
     rows = vouch(b.where(alive.unsqueeze([2]), rows, -1), shape(rows))
     return reshape(_rows(rows, _best_first(alive.cast(DataType.FLOAT))), sizes(x))
+
+
+def _decoded(offsets: Tensor, anchors: Tensor, scales: list[float], most: float = -1) -> Tensor:
+    """Corners, from offsets to anchors that are centres and sizes."""
+    offsets = offsets * offsets.b.const(scales, offsets.dtype)
+    centre, extent, growth = anchors.slice(0, 2, 2), anchors.slice(2, 4, 2), offsets.slice(2, 4, 2)
+    growth = growth.op("Min", most) if most > 0 else growth
+    parts = [centre + offsets.slice(0, 2, 2) * extent, growth.op("Exp") * extent]
+    return vouch(_converted(offsets.b.concat(parts, 2), "center", "corner"), shape(offsets))
+
+
+@lowers("_contrib_box_decode")
+def _box_decode(op: Op) -> Tensor:
+    count, boxes, _ = shape(op.ranked(3))
+    offsets, anchors = op.shaped(0, (count, boxes, 4)), op.shaped(1, (1, boxes, 4))
+    anchors = _converted(anchors, op.attrs.choice("format", "center corner"), "center")
+    scales = [op.attrs.number(f"std{index}", 1.0) for index in range(4)]
+    return detached(_decoded(offsets, anchors, scales, op.attrs.number("clip", -1.0)))
+
+
+@lowers("_contrib_MultiBoxDetection")
+def _detections(op: Op) -> Tensor:
+    """Rows of class, score and corners. A box that is suppressed keeps its row, as class -1."""
+    b, attrs, chances = op.b, op.attrs, op.ranked(3)
+    count, _, boxes = shape(chances)
+    offsets = reshape(op.shaped(1, (count, boxes * 4)), [chances.size(0), chances.size(2), 4])
+    anchors = _converted(op.shaped(2, (1, boxes, 4)), "corner", "center")
+    corners = _decoded(offsets, anchors, attrs.numbers("variances", [0.1, 0.1, 0.2, 0.2]))
+    corners = corners.op("Clip", 0.0, 1.0) if attrs.flag("clip", True) else corners
+    objects = chances.slice(1, END, 1)
+    scores = objects.reduce("ReduceMax", [1])
+    classes = objects.op("ArgMax", axis=1, keepdims=0).cast(chances.dtype)
+    rows = b.concat([classes.unsqueeze([2]), scores.unsqueeze([2]), corners], 2)
+    valid = vouch(scores >= attrs.number("threshold", 0.01), (count, boxes))
+    rows = vouch(b.where(valid.unsqueeze([2]), rows, -1), (count, boxes, 6))
+    packed, limit = (
+        _rows(rows, _best_first(valid.cast(rows.dtype))),
+        attrs.number("nms_threshold", 0.5),
+    )
+    if not 0 < limit <= 1:
+        return detached(packed)
+    rows = _rows(rows, _best_first(vouch(b.where(valid, scores, -math.inf), shape(valid))))
+    classes = rows.op("Gather", 0, axis=2)
+    valid = classes >= 0
+    if (most := attrs.integer("nms_topk", -1)) > 0:
+        # MXNet sorts only the rows that it keeps.
+        kept = b.arange(rows.size(1)) < most
+        valid, rows = valid & kept, b.where(kept.unsqueeze([1]), rows, packed)
+    by_class = None if attrs.flag("force_suppress") else classes
+    alive = _survivors(vouch(valid, (count, boxes)), rows.slice(2, 6, 2), by_class, limit)
+    parts = [b.where(alive, classes, -1).unsqueeze([2]), rows.slice(1, 6, 2)]
+    return detached(vouch(b.concat(parts, 2), (count, boxes, 6)))
+
+
+@lowers("_contrib_ROIAlign")
+def _regions(op: Op) -> Tensor:
+    """A region is the number of its image, and its corners."""
+    x, grid = op.ranked(4), op.attrs.integers("pooled_size", least=1)
+    if len(grid) != 2:
+        raise Misfit("needs a pooled_size of two numbers")
+    if op.attrs.flag("position_sensitive"):
+        raise Unsupported("position_sensitive")
+    count = shape(op[1])[0]
+    regions = detached(op.shaped(1, (count, 5)))
+    y = x.op(
+        "RoiAlign",
+        regions.slice(1, 5, 1),
+        regions.op("Gather", 0, axis=1).cast(DataType.INT64),
+        output_height=grid[0],
+        output_width=grid[1],
+        sampling_ratio=max(op.attrs.integer("sample_ratio", -1), 0),
+        spatial_scale=op.attrs.number("spatial_scale"),
+        coordinate_transformation_mode=("" if op.attrs.flag("aligned") else "output_")
+        + "half_pixel",
+    )
+    return vouch(y, (count, shape(x)[1], *grid))

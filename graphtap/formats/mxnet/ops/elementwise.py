@@ -15,6 +15,7 @@ from graphtap.formats.mxnet.ops.registry import (
     RULES,
     Op,
     Unsupported,
+    detached,
     lowers,
     product,
     rank,
@@ -24,7 +25,7 @@ from graphtap.formats.mxnet.ops.registry import (
 )
 from graphtap.formats.mxnet.symbol import Node
 from graphtap.graph import facts
-from graphtap.graph.builder import STOPS_GRADIENT, Tensor
+from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.shape_rules import operators
 
@@ -191,9 +192,7 @@ def _copy(op: Op) -> Tensor:
 
 @lowers("BlockGrad")
 def _block_gradient(op: Op) -> Tensor:
-    node = op.b.node("Identity", 1, op[0])
-    node.meta[STOPS_GRADIENT] = True
-    return op.b[node.outputs[0]]
+    return detached(op[0])
 
 
 @lowers("add_n")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.catalogue import BATCH_NORMS
 from graphtap.formats.mxnet.ops.registry import (
@@ -18,6 +20,8 @@ from graphtap.graph import dims
 from graphtap.graph.builder import Tensor
 
 BATCH_NORM_EPSILON = 1e-3
+# So many are stored in an export, for runtimes that want a constant scale.
+_MOST_ONES = 2**16
 
 
 def _only_output(op: Op) -> None:
@@ -31,7 +35,11 @@ def _batch_norm(op: Op) -> Tensor:
     x, axis = op[0], op.axis("axis", 1)
     gamma, *rest = (op.weight(index, shape(x)[axis]) for index in range(1, 5))
     if op.attrs.flag("fix_gamma", True):
-        gamma = x.like(1).expand(gamma.shape)
+        (count,) = shape(gamma)
+        if isinstance(count, int) and count <= _MOST_ONES:
+            gamma = x.like(np.ones(count))
+        else:
+            gamma = x.like(1).expand(gamma.shape)
     epsilon = op.attrs.number("eps", BATCH_NORM_EPSILON)
     x = x if rank(x) > 1 else x.unsqueeze([1])
     swap = [{1: axis, axis: 1}.get(a, a) for a in range(rank(x))]

@@ -10,7 +10,7 @@ from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.sizes import Demand
 from graphtap.formats.mxnet.symbol import Node
 from graphtap.graph import dims, facts
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.builder import STOPS_GRADIENT, Builder, Tensor
 from graphtap.graph.dims import Dim, Shape
 
 # A size at run time: a number, or an int64 scalar.
@@ -74,6 +74,13 @@ def vouch(y: Tensor, known: Sequence[Dim]) -> Tensor:
     if y.value.producer() is not None:
         facts.set_facts(y.value, tuple(known), facts.data_of(y.value))
     return y
+
+
+def detached(x: Tensor) -> Tensor:
+    """The same values, through which no gradient goes back."""
+    node = x.b.node("Identity", 1, x)
+    node.meta[STOPS_GRADIENT] = True
+    return x.b[node.outputs[0]]
 
 
 def reshape(x: Tensor, target: Sequence[Size]) -> Tensor:

@@ -5,7 +5,17 @@ from __future__ import annotations
 import functools
 import operator
 
-from graphtap.formats.mxnet.ops.registry import Op, Size, dim_of, lowers, shape, sizes, vouch
+from graphtap.formats.mxnet.ops.registry import (
+    Op,
+    Size,
+    Unsupported,
+    dim_of,
+    lowers,
+    reshape,
+    shape,
+    sizes,
+    vouch,
+)
 from graphtap.formats.mxnet.ops.shapes import joined
 from graphtap.formats.mxnet.ops.windows import Window, deconvolve
 from graphtap.graph.builder import Tensor
@@ -82,5 +92,35 @@ def _bilinear_resize(op: Op) -> Tensor:
 def _bilinear_sampler(op: Op) -> Tensor:
     x, grid = op.ranked(4), op[1]
     grid = op.shaped(1, (shape(x)[0], 2, *shape(grid)[2:4]))
+    return _sampled(x, grid)
+
+
+def _sampled(x: Tensor, grid: Tensor) -> Tensor:
     y = x.op("GridSample", grid.transpose([0, 2, 3, 1]), align_corners=1)
     return vouch(y, shape(x)[:2] + shape(grid)[2:])
+
+
+def _affine_grid(op: Op, index: int) -> Tensor:
+    """Where a matrix of 2 × 3 sends each place of the target, in coordinates from -1 to 1."""
+    if op.attrs.choice("transform_type", "affine warp", required=True) == "warp":
+        raise Unsupported("transform_type=warp")
+    height, width = op.attrs.integers("target_shape", least=2)
+    matrices = op.shaped(index, (shape(op[0])[0], 6))
+
+    def places(count: int) -> Tensor:
+        return op.b.arange(count).cast(matrices.dtype) * (2 / (count - 1)) - 1
+
+    rows = reshape(matrices, [matrices.size(0), 2, 3, 1, 1])
+    across, down, shift = (rows.op("Gather", column, axis=2) for column in range(3))
+    grid = across * places(width) + down * places(height).unsqueeze([1]) + shift
+    return vouch(grid, (shape(matrices)[0], 2, height, width))
+
+
+@lowers("GridGenerator")
+def _grid_generator(op: Op) -> Tensor:
+    return _affine_grid(op, 0)
+
+
+@lowers("SpatialTransformer")
+def _spatial_transformer(op: Op) -> Tensor:
+    return _sampled(op.ranked(4), _affine_grid(op, 1))
