@@ -18,7 +18,7 @@ from graphtap.render.terminal import safe, table
 from graphtap.render.words import several
 
 TOP = 5
-_ROWS, _COLUMNS = 7, 64
+_ROWS, _COLUMNS = 6, 64
 _TOTAL, _LOCAL, _CULPRIT = "·", "o", "X"
 
 
@@ -93,43 +93,36 @@ def _marked(found: Diff, top: int | None = None) -> set[int]:
 def _plot(found: Diff, most: int) -> list[str]:
     """Each column holds the largest errors of some neighbouring pairs, on a log scale."""
     pairs, marked = found.pairs, _marked(found, TOP)
-    errors = [e for p in pairs for e in (p.total_error, p.local_error) if e and e < math.inf]
-    if len(pairs) < 3 or not errors:
+    if len(pairs) < 3:
         return []
-    high = math.ceil(math.log10(max(errors)))
-    step = max(math.ceil((high - max(math.log10(min(errors)), -9)) / (_ROWS - 1)), 1)
-    ticks = [high - step * row for row in range(_ROWS)]
-    ticks = [tick for tick in ticks if tick + step > math.log10(min(errors)) or tick >= high - 1]
-    stretch = max(min(most // len(pairs), 3), 1)
-    columns = min(most, len(pairs) * stretch)
-    grid = [[" "] * columns for _ in ticks]
-
-    def put(index: int, error: float | None, mark: str) -> None:
-        if error is not None:
-            exponent = math.log10(min(error, 10.0**high)) if error else -math.inf
-            row = round(min((high - exponent) / step, len(ticks) - 1))
-            grid[row][index * columns // len(pairs)] = mark
-
-    for mark, heights in (
-        (_TOTAL, [pair.total_error for pair in pairs]),
-        (_LOCAL, [pair.local_error for pair in pairs]),
-    ):
-        groups: dict[int, list[int]] = {}
-        for index in range(len(pairs)):
-            groups.setdefault(index * columns // len(pairs), []).append(index)
-        for group in groups.values():
-            index = max(group, key=lambda i: heights[i] or 0)
-            put(index, heights[index], mark)
+    columns = min(most, 3 * len(pairs))
+    series = {_TOTAL: [p.total_error for p in pairs], _LOCAL: [p.local_error for p in pairs]}
+    peaks: dict[tuple[str, int], float] = {}
+    for mark, errors in series.items():
+        for index, error in enumerate(errors):
+            if error is not None:
+                key = mark, index * columns // len(pairs)
+                peaks[key] = max(error, peaks.get(key, 0))
     for index in marked:
-        local = pairs[index].local_error
-        put(index, pairs[index].total_error if local is None else local, _CULPRIT)
-    keys = [f"{_TOTAL} total"] + [f"{_LOCAL} local"] * (pairs[0].local_error is not None)
-    keys += [f"{_CULPRIT} culprit"] * bool(marked)
-    rows = [
-        f"{f'1e{t}' if t else '1':>6} |{''.join(row)}".rstrip()
-        for t, row in zip(ticks, grid, strict=True)
-    ]
-    return [f"Error against depth:  {'  '.join(keys)}", *rows, f"{'':6} +{'-' * columns}"]
+        error = pairs[index].local_error or pairs[index].total_error
+        peaks[_CULPRIT, index * columns // len(pairs)] = error
+    exponents = [math.log10(error) for error in peaks.values() if 0 < error < math.inf]
+    if not exponents:
+        return []
+    high, low = round(max(exponents)), max(round(min(exponents)), round(max(exponents)) - 10)
+    step = max(math.ceil((high - low) / (_ROWS - 1)), 1)
+    ticks = [f"1e{t}" if t else "1" for t in range(high, low - step, -step)]
+    labels = ["inf"] * (math.inf in peaks.values()) + ticks + ["0"] * (0 in peaks.values())
+    grid = {label: [" "] * columns for label in labels}
+    for (mark, column), error in peaks.items():
+        label = "inf" if error else "0"
+        if 0 < error < math.inf:
+            label = ticks[min(max(round((high - math.log10(error)) / step), 0), len(ticks) - 1)]
+        grid[label][column] = mark
+    keys = {_TOTAL: "total", _LOCAL: "local", _CULPRIT: "culprit"}
+    legend = "  ".join(f"{mark} {keys[mark]}" for mark in dict.fromkeys(m for m, _ in peaks))
+    rows = [f"{label:>6} |{''.join(row)}".rstrip() for label, row in grid.items()]
+    return [f"Error against depth:  {legend}", *rows, f"{'':6} +{'-' * columns}"]
 
 
 def _outputs(found: Diff) -> Iterator[str]:

@@ -109,15 +109,10 @@ def _examine(found: Diff, a: Side, b: Side, prescribed: list[tuple[str, str]]) -
             )
             break
         Blame(lesson, a, b).fill(found, ends)
-        steps = lesson.steps.values()
-        verdict.list_unpaired(
-            found, a, b, [s for step in steps for s in (step.teacher, step.pupil)]
-        )
         return
     likeness = Likeness(a, b, b.values)
     fixed, ends = _fixed(likeness, prescribed)
     jumps.fill(found, a, b, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
-    verdict.list_unpaired(found, a, b, [])
 
 
 def _fixed(likeness: Likeness, pairs: list[tuple[str, str]]) -> tuple[list[Link], list[Link]]:

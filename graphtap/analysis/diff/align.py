@@ -50,6 +50,20 @@ class _Reach:
         return {other: steps for other, steps in found.items() if steps}
 
     @functools.cached_property
+    def first(self) -> dict[str, int]:
+        """The families near the start, which a recording may have no input to mark."""
+        roots = [f for f in self.flow if not self.flow.pred[f]] if self._side.ordered else []
+        found: dict[str, int] = {}
+        for root in roots:
+            found |= self.below(root) if root in self._side.inputs else {root: 1}
+        return found
+
+    @functools.cached_property
+    def last(self) -> dict[str, int]:
+        ends = [f for f in self.flow if not self.flow.succ[f] and f not in self._side.inputs]
+        return dict.fromkeys(ends if self._side.ordered else (), 1)
+
+    @functools.cached_property
     def follows(self) -> Array:
         """Whether the family of each row is computed from that of each column."""
         found = np.zeros((len(self.index),) * 2, bool)
@@ -83,6 +97,8 @@ class Aligner:
             if link.tensor in self.own.index or self.pupil.family[link.tensor] in self.own.index:
                 matching.accept(self.pupil.family[link.tensor], self.teacher.original(link.partner))
         matching.grow()
+        if matching.wake_idle(links):
+            matching.grow()
         for family, partner in matching.partners.items():
             if family not in links:
                 link = matching.link(family, partner, links)
@@ -136,13 +152,36 @@ class _Matching:
                 if queued.get(near, 0) < 3:
                     offer(near)
 
+    def wake_idle(self, pinned: Collection[str]) -> bool:
+        """A step that does nothing, such as adding zeros, looks like the one before it. It belongs
+        with a step of its kind that comes next on the other side, if that has no partner."""
+        moved = False
+        for family, partner in list(self.partners.items()):
+            before = [self.partners.get(near) for near in self.own.flow.pred[family]]
+            kind = self.pupil.places[family].kind
+            if kind and partner in before and family not in pinned:
+                for near in self.theirs.flow.succ[partner]:
+                    free = near not in self.claimed and near not in self.teacher.ignored
+                    if (
+                        free
+                        and self.teacher.places[near].kind == kind
+                        and self.distance(family, near) < math.inf
+                    ):
+                        self.accept(family, near)
+                        moved = True
+                        break
+        return moved
+
     def _best(self, family: str) -> tuple[float, str]:
         above, below = self._nearest_paired(family, up=True), self._nearest_paired(family, up=False)
         options = [self.teacher.original(name) for name in self.likeness.nearest(family)]
-        options += self._namesakes(family)
-        options += [f for mark in self.pupil.marks.get(family, ()) for f in self.by_mark[mark]]
-        options += [f for near in above for f in self.theirs.below(self.partners[near])]
-        options += [f for near in below for f in self.theirs.above(self.partners[near])]
+        if not any(self._is_sure(family, partner) for partner in options[:2]):
+            options += self._namesakes(family)
+            options += [f for mark in self.pupil.marks.get(family, ()) for f in self.by_mark[mark]]
+            options += [f for near in above for f in self.theirs.below(self.partners[near])]
+            options += [f for near in below for f in self.theirs.above(self.partners[near])]
+            options += self.theirs.first if family in self.own.first else ()
+            options += self.theirs.last if family in self.own.last else ()
         scored = [
             (self._score(family, partner, above, below), partner)
             for partner in dict.fromkeys(options)
@@ -155,6 +194,11 @@ class _Matching:
             if self.distance(family, partner) < _CLOSE or self._in_order(family, partner):
                 return score, partner
         return 0.0, ""
+
+    def _is_sure(self, family: str, partner: str) -> bool:
+        """Whether the values agree so well that no partner with other values could do better."""
+        free = partner not in self.claimed and partner not in self.teacher.ignored
+        return free and self._digits(family, self.distance(family, partner)) > 5
 
     def _namesakes(self, family: str) -> list[str]:
         names = (name for name in self.pupil.members[family] if name in self.teacher.values)
@@ -187,6 +231,10 @@ class _Matching:
         named = partner in self._namesakes(family)
         parents = self._agreement(above, self.theirs.above(partner))
         children = self._agreement(below, self.theirs.below(partner), best=True)
+        if not (self.pupil.wired and self.teacher.wired):
+            if not above and family in self.own.first and partner in self.theirs.first:
+                parents = self._vote(self.own.first[family], self.theirs.first[partner])
+            children = max(children, family in self.own.last and partner in self.theirs.last)
         structure = _WEIGHTS * weights + _NAME * named + _KIND * same_kind
         structure += _PARENTS * parents + _CHILDREN * children
         if distance == math.inf:
@@ -209,14 +257,15 @@ class _Matching:
         self, own: Mapping[str, int], theirs: Mapping[str, int], best: bool = False
     ) -> float:
         """1 if the paired neighbours are next to the partner too, and less the further off."""
-        slack = 0.4 if self.pupil.wired == self.teacher.wired else 0.03
         votes = [
-            1 / (1 + slack * (steps + theirs[self.partners[near]] - 2))
-            if self.partners[near] in theirs
-            else 0.0
+            self._vote(steps, theirs[self.partners[near]]) if self.partners[near] in theirs else 0.0
             for near, steps in own.items()
         ]
         return max(votes, default=0.0) if best else sum(votes) / max(len(votes), 1)
+
+    def _vote(self, own_steps: int, their_steps: int) -> float:
+        slack = 0.4 if self.pupil.wired == self.teacher.wired else 0.03
+        return 1 / (1 + slack * (own_steps + their_steps - 2))
 
     def _heals(self, distance: float, below: Iterable[str]) -> bool:
         """Whether what follows agrees so much better that the sides just take different ways."""

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure, weights
+from graphtap.analysis.diff.formulas import odd_one_out
 from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
 from graphtap.analysis.diff.steps import Stretch
 from graphtap.analysis.diff.traits import COMMUTATIVE, epsilons, shown, traits, with_bodies
@@ -58,9 +59,9 @@ def explain(case: Case) -> list[Finding]:
     else:
         found = list(_recorded_weights(case))
     kept = [finding for finding in found if finding.node is found[0].node][:3]
-    symptom = _symptom(case.expected, case.found)
-    if symptom and (not kept or measure.error(case.expected, case.found) == math.inf):
-        kept.append(Finding(symptom))
+    if not kept or measure.error(case.expected, case.found) == math.inf:
+        symptom = _symptom(case.expected, case.found)
+        kept += [Finding(symptom)] if symptom else []
     return kept
 
 
@@ -189,6 +190,8 @@ class _Graphs:
 
     def _operators(self, theirs: list[ir.Node], own: list[ir.Node]) -> Finding:
         expected, found = (listing([node.op_type for node in x], 5) for x in (theirs, own))
+        if len(theirs) == 1 and (odd := odd_one_out(theirs[0], self.runs[1], own)):
+            return Finding(*odd)
         if own and theirs:
             return Finding(f"is {found} where A has {expected}", own[-1])
         if own:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,6 +131,12 @@ class Likeness:
         ranked = close[np.argsort(row[close], kind="stable")][:24]
         return list(dict.fromkeys(self.teacher.family[self._partners[i]] for i in ranked))
 
+    def matched(self, partners: Iterable[str]) -> int:
+        """How many of some tensors of the teacher are among the values."""
+        rows = [row for name, row in self._rows.items() if name not in self.flat]
+        block = self._distance[rows][:, [self._columns[name] for name in partners]]
+        return int((block < 1e-3).any(0).sum())
+
     def link(self, family: str, partner: str) -> Link:
         """The members of two families that correspond best, and of those the earliest."""
         block = self._block(family, partner)
@@ -146,15 +152,6 @@ class Likeness:
             return link.tensor != family, reorders, shapes[0] != shapes[1]
 
         return min(options, key=cost, default=Link(family, partner))
-
-    def member(self, tensor: str, partner: str) -> Link:
-        """The link of one tensor to the member of a family that it is closest to."""
-        members = self.teacher.members[partner]
-        row = self._distance[self._rows[tensor], [self._columns[name] for name in members]]
-        options = [self.between(tensor, members[j]) for j in np.flatnonzero(row <= row.min() * 1.1)]
-        return min(
-            options, key=lambda x: (x.partner != tensor, bool(x.layout and x.layout.reorders))
-        )
 
     def between(self, tensor: str, partner: str) -> Link:
         cell = self._rows[tensor], self._columns[partner]

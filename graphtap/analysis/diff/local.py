@@ -8,7 +8,6 @@ what structure could only guess, while a wrong pair spoils the step after it.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 
 from graphtap.analysis.diff import measure, noise
 from graphtap.analysis.diff.align import Aligner
-from graphtap.analysis.diff.layouts import layouts
+from graphtap.analysis.diff.layouts import layouts, positions
 from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.running import Run
 from graphtap.analysis.diff.sides import Side
@@ -51,7 +50,7 @@ class Lesson:
     def settle(self) -> None:
         self._align()
         for _ in range(_REPAIRS):
-            if not self._repair():
+            if not (self._bridge() or self._repair()):
                 break
             self._align()
 
@@ -161,6 +160,43 @@ class Lesson:
                 continue
         return bool(touched)
 
+    def _bridge(self) -> bool:
+        """Find the way again in a recording that has no order, where the pairs have run out.
+
+        The tensor that belongs in a place is the one from which the pupil computes others.
+        """
+        teacher, pupil = self.teacher, self.pupil
+        claimed = {link.partner for link in self.links.values()}
+        spare = [name for name in teacher.computed if name not in claimed | teacher.ignored]
+        if teacher.ordered or not spare:
+            return False
+        sound = [pupil.family[name] for name in self.links if self.error(name) < noise.MOST]
+        done = {f for family in sound for f in nx.ancestors(pupil.flow, family)}.union(sound)
+        done |= {pupil.family[name] for name in self._pinned}
+        best: tuple[int, Link] | None = None
+        for tensor in [f for f in pupil.computed if f not in done][:_HORIZON]:
+            size = np.size(self.values[tensor])
+            options = [name for name in spare if np.size(teacher.values[name]) == size][:32]
+            if tensor in self.links and self.links[tensor].partner not in options:
+                options.insert(0, self.links[tensor].partner)
+            after = list(self._aligner.own.below(tensor))
+            if not options or not after or not self._trial():
+                continue
+            later = nx.descendants(pupil.flow, tensor) | {tensor}
+            given = self._known_outside(later, [n for n in self.fed if pupil.family[n] in later])
+            replay = pupil.compile(after, [*given, tensor])
+            for partner in options:
+                for layout in layouts(teacher.values[partner].shape, self.values[tensor].shape)[:3]:
+                    link = Link(tensor, partner, layout)
+                    found = Likeness(teacher, pupil, replay(given | {tensor: self._food(link)}))
+                    count = found.matched(name for name in spare if name != partner)
+                    if count > (best[0] if best else 0):
+                        best = count, link
+            if best is not None:
+                self._pinned[tensor] = best[1]
+                return True
+        return False
+
     def _before(self, tensor: str, among: Iterable[str]) -> list[str]:
         """Those of some tensors that `tensor` is computed from, the nearest first."""
         pupil = self.pupil
@@ -241,4 +277,7 @@ class Lesson:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return a is b or (np.shape(a) == np.shape(b) and math.isclose(measure.error(a, b), 0))
+    if a is b or np.shape(a) != np.shape(b):
+        return a is b
+    few = positions(np.size(a))[:16]
+    return measure.error(np.take(a, few), np.take(b, few)) == 0 == measure.error(a, b)

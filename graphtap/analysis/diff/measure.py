@@ -34,7 +34,8 @@ def wide(x: Array) -> Array:
 def norm(x: Array) -> float:
     flat = wide(x).ravel(order="K")
     with np.errstate(all="ignore"):
-        squares = float(np.dot(flat, flat))
+        # BLAS would wake its threads for every call.
+        squares = float(np.einsum("i,i", flat, flat))
         if not 1e-30 < squares < 1e30:
             squares = float(np.square(flat, dtype=np.float64).sum())
     return math.sqrt(squares)
@@ -99,7 +100,7 @@ def error(a: Any, b: Any) -> float:
 
 
 def gain(a: Array, b: Array) -> tuple[float, float]:
-    """The factor that takes `a` nearest to `b`, and the share of their difference that it leaves."""
+    """The factor that takes `a` nearest to `b`, and the share of their difference that is left."""
     a, b = (x.astype(np.float64).ravel() for x in comparable(a, b))
     gap = b - a
     if not np.isfinite(gap).all() or not a.any() or not gap.any():

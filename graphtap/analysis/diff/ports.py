@@ -108,13 +108,15 @@ def output_links(likeness: Likeness, taken: Mapping[str, Link]) -> list[Link]:
     """Outputs pair by name, then by their values, and then in their order."""
     teacher, pupil = likeness.teacher, likeness.pupil
     found = {name: taken[name] for name in pupil.outputs if name in taken}
+    # A recording from elsewhere does not say which of its tensors are outputs.
+    ends = teacher.outputs if teacher.ordered else list(teacher.values)
 
     def pair(name: str, other: str) -> None:
         if name not in found and all(link.partner != other for link in found.values()):
             found[name] = _as_declared(likeness, likeness.between(name, other))
 
     for name in pupil.outputs:
-        if name in teacher.outputs:
+        if name in ends:
             pair(name, name)
     options = list(itertools.product(pupil.outputs, teacher.outputs))
     options = [(name, other) for name, other in options if name not in found]
@@ -129,6 +131,13 @@ def output_links(likeness: Likeness, taken: Mapping[str, Link]) -> list[Link]:
     ):
         if gaps[name, other] < math.inf or len(pupil.outputs) == len(teacher.outputs):
             pair(name, other)
+    if not teacher.outputs and not teacher.ordered:
+        for name in pupil.outputs:
+            shape = np.shape(pupil.values[name])
+            fitting = [other for other, x in teacher.values.items() if np.shape(x) == shape]
+            rivals = [f for f in pupil.computed if np.shape(pupil.values[f]) == shape]
+            if len(fitting) == len(rivals) == 1:
+                pair(name, fitting[0])
     return list(found.values())
 
 

@@ -38,6 +38,7 @@ _GRID_AT = {
     "QLinearConcat": 0,
 }
 _KINDS = {"Gemm": "MatMul", "FusedGemm": "MatMul", "FusedMatMul": "MatMul", "FusedConv": "Conv"}
+_USUAL = ("onnxruntime", "cpu", None)
 
 Replay = Callable[..., dict[str, Any]]
 
@@ -87,14 +88,32 @@ class Subject:
         self.nodes = [node for node in self.graph if node in live]
         made = [value for node in self.nodes for value in topology.outputs_of(node)]
         self.grids = {name_of(value): grid for value in made if (grid := _grid(value))}
+        inner = self._inside_quantisers()
         self.watched = [
             name_of(value)
             for value in made
             if self.kinds[value] is Kind.DATA
+            and value not in inner
             and value.name in self.source.outline.tensors
             and facts.is_tensor(value)
             and (facts.is_float(value) or value.name in self.grids)
         ]
+
+    def _inside_quantisers(self) -> set[ir.Value]:
+        """Scales that are found at run time, and sums of integers that are not yet scaled."""
+        scales: set[ir.Value] = set()
+        sums: set[ir.Value] = set()
+        for node in self.nodes:
+            data = [value for value in topology.reads(node) if self.kinds[value] is Kind.DATA]
+            if node.op_type == "DynamicQuantizeLinear":
+                scales.update(node.outputs[1:])
+            elif data and scales.issuperset(data):
+                scales.update(node.outputs)
+            elif node.op_type.endswith("Integer") or (
+                data and sums.issuperset(data) and node.op_type != "Mul"
+            ):
+                sums.update(node.outputs)
+        return scales | sums
 
     @functools.cached_property
     def tap(self) -> Tap:
@@ -138,15 +157,17 @@ class Run(Side):
     """What a model computed for one batch."""
 
     def __init__(self, subject: Subject, feeds: Mapping[str, Any]) -> None:
-        super().__init__(subject.source.name, wired=True)
-        self.subject, self.coarse = subject, subject.model._runtime.tf32
+        runtime = subject.model._runtime
+        where = [x for x in (runtime.engine, runtime.device, runtime.provider) if x not in _USUAL]
+        super().__init__(" on ".join([subject.source.name, *map(str, where)]), wired=True)
+        self.subject, self.coarse = subject, runtime.tf32
         fitted = fit_inputs(subject.source, feeds, subject.tap.inputs)
         self.feeds = feeds = {**feeds, **fitted.arrays}
         # The name that each input had where it was given.
         self.origins: dict[str, str] = {}
         self.tensors = subject.source.values
         # Another engine's kernels cannot be run a few at a time.
-        self.replayable = subject.model._runtime.engine == "onnxruntime"
+        self.replayable = runtime.engine == "onnxruntime"
         result = subject.tap(feeds)
         self.notes = list(result.notes)
         self.inputs = [name for name in map(name_of, subject.graph.inputs) if name in feeds]

@@ -129,7 +129,7 @@ class Recording(Side):
             if useful or tensor in self.outputs:
                 self.add(tensor, value, self._place(tensor), previous)
                 self.marks[tensor] = marks_of(self.weights(tensor).values())
-                previous = [tensor]
+                previous = [tensor] * ordered
         self.declared_inputs = [tensor for tensor in inputs if tensor in self.given]
         self.inputs = [tensor for tensor in inputs if tensor in self.values]
 

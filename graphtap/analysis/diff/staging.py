@@ -159,6 +159,10 @@ class Stage:
         held = {name: recording.given[name] for name in recording.declared_inputs}
         try:
             run = self._best(index, given or held or recording.given, recording)
+            guessed = not (given or held) and any(n != o for n, o in run.origins.items())
+            # An activation can have the shape of an input.
+            if guessed and ports.agreement(recording, run) < 0.9:
+                raise InputError(feeds.expected(run.subject.source))
         except InputError as error:
             if given:
                 raise
@@ -166,6 +170,7 @@ class Stage:
                 f"{recording.name} does not hold the inputs that it was made from, so give them "
                 f"too. {error}"
             ) from error
+        recording.inputs += [o for o in run.origins.values() if o in recording.values and not given]
         if recording.reduce is None:
             return run
         tap = run.subject.model.tap(run.subject.watched, reduce=recording.reduce)
@@ -208,7 +213,7 @@ def _feeding_notes(run: Run, given: Batch) -> Iterator[str]:
         old, new = given[origin], run.feeds.get(name)
         if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
             if old.squeeze().shape != new.squeeze().shape:
-                yield f"{run.name} got {origin!r} as its input {name!r}, in the layout {list(new.shape)}."
+                yield f"{run.name} got {origin!r} as its input {name!r}, laid out as {brief(new)}."
             elif name != origin and len(run.origins) > 1:
                 yield f"{run.name} got {origin!r} as its input {name!r}."
 

@@ -1,0 +1,79 @@
+"""Recordings, made here in NumPy, against each other and against models."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import graphtap as gt
+from tests.analysis.diff.test_ports import MLP, W, X, model, named
+from tests.helpers import randn
+
+
+def activations(names="hrusy", dtype=np.float32, **weights):
+    """The tensors of MLP, computed in float64."""
+    w1, w2, w3 = ((W | weights)[f"w{i}"].astype(np.float64) for i in (1, 2, 3))
+    h = X @ w1
+    u = np.tanh(h) @ w2
+    values = h, np.tanh(h), u, np.maximum(u, 0), np.maximum(u, 0) @ w3
+    return {name: x.astype(dtype) for name, x in zip(names, values, strict=True) if name != "-"}
+
+
+@pytest.mark.parametrize("names", ["hrusy", "abcde", "-b-de", "ysurh"])
+@pytest.mark.parametrize(("weight", "place"), [("w1", 0), ("w2", 2), ("w3", 4)])
+def test_the_first_jump_is_the_culprit_by_the_name_that_b_gives_it(names, weight, place):
+    assert gt.diff(activations(), activations(names)).match
+    wrong = activations(names, **{weight: W[weight].T})
+    for reference in (activations(), model(MLP)):
+        found = gt.diff(reference, wrong, X)
+        assert [c.layer for c in found.culprits] == [names[place:].replace("-", "")[0]]
+
+
+def test_a_model_is_held_to_a_recording_step_by_step():
+    b = model(MLP, w1=W["w1"] * 1.5, w3=W["w3"].T)
+    assert sorted(named(gt.diff(activations("abcde"), b, X))) == ["h", "y"]
+    assert gt.diff(activations("abcde"), model(MLP), X).match
+    assert gt.diff(activations("abcde", np.float16), model(MLP), X).match
+
+
+def test_a_model_gets_the_inputs_that_a_recording_holds():
+    assert gt.diff(gt.extract(model(MLP), X), model(MLP)).match
+    assert named(gt.diff({"in": X} | activations("abcde"), model(MLP, w2=-W["w2"]))) == ["u"]
+    with pytest.raises(gt.InputError, match="inputs"):
+        gt.diff({"a": randn(3, 5)}, model(MLP))
+
+
+def test_a_recording_without_its_inputs_is_not_fed_an_activation():
+    with pytest.raises(gt.InputError, match="does not hold the inputs"):
+        gt.diff(activations("abcde"), model(MLP))
+
+
+def test_recordings_of_different_inputs_are_told_so():
+    found = gt.diff(gt.extract(model(MLP), X), gt.extract(model(MLP), X + 1))
+    assert "different inputs" in found.culprits[0].cause
+
+
+def test_channels_last_pairs_with_channels_first():
+    first = {f"a{i}": randn(2, 4, 4, 4, seed=i) for i in range(5)}
+    last = {f"b{i}": x.transpose(0, 2, 3, 1) for i, x in enumerate(first.values())}
+    assert gt.diff(first, last).match
+    last |= {"b3": last["b3"] * 1.01, "b4": last["b4"] + 0.02}
+    assert named(gt.diff(first, last)) == ["b3"]
+
+
+def test_safetensors_are_put_back_in_order(tmp_path):
+    names = ["stem.conv", "stem.act", "body.dense", "body.relu", "a_head"]
+    paths = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    safetensors.numpy.save_file(activations(names), paths[0])
+    safetensors.numpy.save_file(activations(names, w2=W["w2"].T), paths[1])
+    np.savez(tmp_path / "a.npz", **activations(names))
+    assert named(gt.diff(tmp_path / "a.npz", paths[1])) == ["body.dense"]
+    assert named(gt.diff(model(MLP), paths[1], X)) == ["body.dense"]
+    np.savez(tmp_path / "other.npz", **activations())
+    assert gt.diff(tmp_path / "other.npz", paths[1]).verdict.startswith("Inconclusive")
+    assert "guessed" in gt.diff(*paths).notes[0]
+
+
+def test_recordings_with_nothing_in_common_are_inconclusive():
+    found = gt.diff({"a": randn(3, 5)}, {"b": randn(7, 2)})
+    assert not found.match
+    assert found.verdict.startswith("Inconclusive")
