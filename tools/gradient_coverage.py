@@ -20,6 +20,8 @@ from tests.autodiff.checking import NotRunnable, check_model, is_float
 COLUMNS = ["Right", "Needs ranks", "Left", "Not runnable"]
 # What the model declares of its inputs' shapes, and whether those without a gradient are constants.
 VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
+# These cases write out the body of another's function. They are long, so take one variant.
+BODIES = "(function bodies)"
 # Float inputs that are settings or indices, by position. The standard gives them no gradient.
 SETTINGS = {
     "Dropout": {1},
@@ -58,7 +60,7 @@ def cases():
         feeds = {value.name: x for value, x in zip(graph.input, inputs, strict=False)}
         node = graph.node[-1]
         # An expanded case is another's function body, written out.
-        operator = "(function bodies)" if "_expanded" in case.name else node.op_type
+        operator = BODIES if "_expanded" in case.name else node.op_type
         settings = {x for n in graph.node for x in _settings(n)}
         wrt = [name for name, x in feeds.items() if is_float(x) and name not in settings]
         plain = not any(n.domain or n.op_type in NOT_DIFFERENTIABLE for n in graph.node)
@@ -85,7 +87,7 @@ def check(case, variants=VARIANTS):
 def verdict(case):
     """The case's column in the table, and its evaluator or else its error."""
     try:
-        return "Right", check(case)
+        return "Right", check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
     except NotRunnable:
         return "Not runnable", ""
     except gt.GraphtapError as error:
@@ -101,10 +103,11 @@ def verdict(case):
 
 def main(operators):
     counts, evaluators, remarks = defaultdict(Counter), Counter(), []
-    for case in cases():
+    for case in sorted(cases(), key=lambda case: case.operator == BODIES):
         if operators and case.operator not in operators:
             continue
         column, detail = verdict(case)
+        print(case.name, case.operator, column, repr(detail[:300]), sep="\t", file=sys.stderr)
         counts[case.operator][column] += 1
         if column == "Right":
             evaluators[detail] += 1

@@ -61,7 +61,10 @@ def differentiate(b: Builder, plan: Plan) -> Backward:
     wanted = selected | weights
     notes = Notes(graph, selected.values(), weights.values(), [s.value for s in start.seeds])
 
-    walk = Walk(b)
+    asked: dict[ir.Value, list[frozenset[str]]] = {value: [] for value in wanted.values()}
+    for edge in (edge for edge in plan.edges if edge.tensor in wanted):
+        asked[wanted[edge.tensor]].append(edge.readers)
+    walk = Walk(b, asked)
     walk.run(forward, wanted.values(), start.seeds, [*graph.inputs, *graph.initializers.values()])
     grads = {name: _gradient(walk, value) for name, value in wanted.items()}
     edges = {

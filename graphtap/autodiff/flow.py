@@ -102,8 +102,15 @@ def _links(node: ir.Node) -> Iterator[Link]:
     for index, x in enumerate([*inputs, *captured]):
         if x is not None and index != skipped:
             for y in outputs:
-                if y is not None:
+                if y is not None and _depends(node, index, y):
                     yield Link(x, y, node, not stops and _has_gradient(x, y, node))
+
+
+def _depends(node: ir.Node, index: int, y: ir.Value) -> bool:
+    """An embedding layer also counts the tokens of its mask, which reads no other input."""
+    if node.op_type.endswith("EmbedLayerNormalization") and y in node.outputs[1:2]:
+        return index == 7
+    return True
 
 
 _Passed = tuple[Collection[ir.Value | None], list[tuple[ir.Value | None, ir.Value]]]

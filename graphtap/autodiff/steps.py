@@ -75,7 +75,7 @@ def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sen
     op = _in_floats(given)
     sent = []
     try:
-        results = _as_list(rule.function(op, *grads), len(op.inputs))
+        results = _as_list(rule.function(op, *grads), len(op.inputs), rule.built_in)
         for own, x, grad, wanted in zip(given.inputs, op.inputs, results, op.wanted, strict=True):
             if own is None or x is None or not wanted:
                 continue
@@ -92,7 +92,8 @@ def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sen
     return sent
 
 
-def _as_list(found: object, count: int) -> list[Tensor | None]:
+def _as_list(found: object, count: int, trusted: bool) -> list[Tensor | None]:
+    """A `trusted` rule may also answer for optional inputs that the node leaves out."""
     results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     for result in results:
         if result is not None and not isinstance(result, Tensor):
@@ -100,7 +101,7 @@ def _as_list(found: object, count: int) -> list[Tensor | None]:
                 f"it returned {type(result).__name__}, not a tensor. Build each gradient from the "
                 "tensors that the rule is given, or return None."
             )
-    if any(result is not None for result in results[count:]):
+    if not trusted and any(result is not None for result in results[count:]):
         raise ValueError(f"it returned {len(results)} gradients for {count} inputs.")
     return [*results, *[None] * count][:count]
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphtap.autodiff import algebra, control, steps
+from graphtap.autodiff import algebra, control, shortcuts, steps
 from graphtap.autodiff.calls import ports, sender
 from graphtap.autodiff.flow import Path
 from graphtap.autodiff.registry import RULES
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.builder import Builder, Tensor, origin_of
 
 
 class Term(NamedTuple):
@@ -34,8 +34,10 @@ class Gradient(NamedTuple):
 class Walk:
     """Appends gradients to the builder's graph. Bodies are computed again, and walked in turn."""
 
-    def __init__(self, b: Builder) -> None:
+    def __init__(self, b: Builder, asked: Mapping[ir.Value, Sequence[frozenset[str]]]) -> None:
         self.b = b
+        # The values whose gradients are read, with each group of nodes whose part is read too.
+        self.asked = asked
         # By the value of the forward graph, even where a copy of it was walked.
         self.gradients: dict[ir.Value, Gradient] = {}
         self.originals: dict[ir.Value, ir.Value] = {}
@@ -63,11 +65,36 @@ class Walk:
             with self.b.naming(f"grad/{node.name}"):
                 grads = [self._settle(terms.pop(value, [])) for value in ports(node)[1]]
                 if node in path.nodes and any(grad is not None for grad in grads):
-                    for value, grad in self._step(node, grads, path.values):
-                        terms[value].append(Term(value, grad, sender(node, value)))
+                    for term in self._back(node, grads, path):
+                        terms[term.value].append(term)
         own = set(inputs)
         sums = ((parts[0].value, self._settle(parts, v in own)) for v, parts in terms.items())
         return {value: grad for value, grad in sums if grad is not None}
+
+    def _back(self, node: ir.Node, grads: steps.Grads, path: Path) -> list[Term]:
+        whole = shortcuts.ending_in(node)
+        if whole is None or grads[0] is None or not self._may_take(whole, path):
+            sent = self._step(node, grads, path.values)
+            return [Term(value, grad, sender(node, value)) for value, grad in sent]
+        return [
+            Term(x, algebra.conform(grad, self.b[x]), _readers(whole, x)[0])
+            for x, grad in zip(whole.inputs, whole.backward(grads[0]), strict=True)
+            if grad is not None and x in path.values
+        ]
+
+    def _may_take(self, whole: shortcuts.Shortcut, path: Path) -> bool:
+        """Whether a shortcut gives all that its nodes' rules would, of what is asked for."""
+        splits = (
+            len({name in group for name in _readers(whole, x)}) > 1
+            for x in whole.inputs
+            for group in self.asked.get(self.original(x), ())
+        )
+        return (
+            all(node in path.nodes and RULES["", node.op_type].built_in for node in whole.nodes)
+            and not any(self.original(node.outputs[0]) in self.asked for node in whole.nodes[1:])
+            and path.values.isdisjoint(whole.constants)
+            and not any(splits)
+        )
 
     def _step(self, node: ir.Node, grads: steps.Grads, live: set[ir.Value]) -> steps.Sent:
         key = node.domain, node.op_type
@@ -85,3 +112,7 @@ class Walk:
 
     def original(self, value: ir.Value) -> ir.Value:
         return self.originals.get(value, value)
+
+
+def _readers(whole: shortcuts.Shortcut, x: ir.Value) -> list[str]:
+    return [origin_of(node) for node in whole.nodes[::-1] if x in node.inputs]

@@ -104,6 +104,9 @@ def _to_inputs(version: int, ops: Sequence[str], **dtypes: DataType | None) -> N
             if name in node.attributes:
                 value = attribute(node, name)
                 del node.attributes[name]
+                if value == [] and name in ("axes", "split"):
+                    # As an attribute, an empty list is the default. As an input, it is not.
+                    continue
                 value = [value] if name == "k" else value
                 _set_input(node, index, b.const(value, dtype or topology.inputs_of(node)[0].dtype))
 

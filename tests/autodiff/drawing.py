@@ -1,8 +1,10 @@
-"""Checks an operator on shapes and attributes that are drawn at random."""
+"""Checks an operator on shapes and attributes that are drawn at random, or against PyTorch."""
 
 import numpy as np
+import torch
 
-from tests.autodiff.checking import VARIANTS, NotRunnable, check_op
+from tests.autodiff.checking import VARIANTS, NotRunnable, check_op, gradients
+from tests.helpers import randn, relative_error
 
 
 class Draw:
@@ -35,6 +37,9 @@ class Draw:
 
 
 def case(op_type, *inputs, **options):
+    # The runtime's DFT crashes on a last input that is named "".
+    while inputs[-1] is None:
+        inputs = inputs[:-1]
     return op_type, inputs, {name: value for name, value in options.items() if value is not None}
 
 
@@ -53,3 +58,16 @@ def check_drawn(make, seed):
             raise
         return
     raise AssertionError("the runtime ran none of the cases")
+
+
+def by_torch(function, cotangent, *arrays):
+    leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    return torch.autograd.grad(function(*leaves), leaves, torch.tensor(cotangent).double())
+
+
+def check_against(function, op_type, *inputs, count=1, **options):
+    """Compare the gradients of the first `count` inputs with those of a PyTorch function."""
+    cotangent = randn(*function(*map(torch.tensor, inputs[:count])).shape, seed=7)
+    found = gradients(op_type, *inputs, cotangent=cotangent, **options)
+    expected = by_torch(function, cotangent, *inputs[:count])
+    assert max(map(relative_error, found, expected)) < 1e-5

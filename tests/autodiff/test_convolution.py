@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
+import torch
+from onnx import helper
+from torch.nn import functional
 
-from tests.autodiff.drawing import case, check_drawn
+import graphtap as gt
+from tests.autodiff.checking import check_op, gradients
+from tests.autodiff.drawing import Draw, by_torch, case, check_drawn
+from tests.helpers import build, randn, relative_error
 
 
 def windows(d, count):
@@ -22,8 +28,6 @@ def operands(d, count, transposed=False):
     channels = (groups * inputs, outputs) if transposed else (groups * outputs, inputs)
     x = d.normal(d.int(1, 2), groups * inputs, *d.ints(1, 6, count))
     attrs = {"group": groups, "kernel_shape": d.maybe(kernel), **windows(d, count)}
-    if not any(attrs[name] for name in ("kernel_shape", "strides", "dilations", "pads")):
-        attrs["strides"] = [1] * count
     return [x, d.normal(*channels, *kernel), d.maybe(d.normal(groups * outputs))], attrs
 
 
@@ -39,26 +43,6 @@ def conv_transpose(d):
     sizes = [n * s + d.int(-1, 1) for n, s in zip(inputs[0].shape[2:], strides, strict=True)]
     attrs["output_padding"] = d.maybe([d.int(0, s - 1) for s in strides])
     return case("ConvTranspose", *inputs, output_shape=d.pick(None, None, sizes), **attrs)
-
-
-def fused_conv(d):
-    name, parameters = d.pick(
-        ("Relu", None),
-        ("Tanh", None),
-        ("Sigmoid", None),
-        ("LeakyRelu", [0.1]),
-        ("LeakyRelu", [-0.5]),
-        ("Clip", [-0.5, 1.0]),
-        ("HardSigmoid", [0.3, 0.4]),
-    )
-    inputs = [
-        d.normal(2, 2, 4, 3),
-        d.normal(3, 2, 2, 2) / 2,
-        d.normal(3),
-        d.maybe(d.normal(2, 3, 3, 2)),
-    ]
-    attrs = {"activation": name, "activation_params": parameters, "kernel_shape": [2, 2]}
-    return case("FusedConv", *inputs, domain="com.microsoft", **attrs)
 
 
 def col2im(d):
@@ -87,6 +71,77 @@ def causal_conv(d):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("make", [conv, conv_transpose, fused_conv, col2im, causal_conv])
+@pytest.mark.parametrize("make", [conv, conv_transpose, col2im, causal_conv])
 def test_gradients_match_differences(make, seed):
     check_drawn(make, seed)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_the_number_of_axes_may_be_known_only_at_run_time(op_type, count):
+    inputs = randn(1, 2, *[3] * count), randn(2, 2, *[2] * count), randn(2)
+    check_op(op_type, *inputs, variants=[(np.float32, "unknown", True)])
+
+
+def test_col2im_needs_no_attribute():
+    check_op("Col2Im", randn(1, 4, 6), np.array([4, 3]), np.array([2, 2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "activation"),
+    [
+        ("Relu", None, torch.relu),
+        ("Tanh", None, torch.tanh),
+        ("Sigmoid", None, torch.sigmoid),
+        ("LeakyRelu", [0.1], lambda y: functional.leaky_relu(y, 0.1)),
+        ("LeakyRelu", [-0.5], lambda y: functional.leaky_relu(y, -0.5)),
+        ("Clip", [-0.5, 1.0], lambda y: y.clamp(-0.5, 1)),
+        ("HardSigmoid", [0.3, 0.4], lambda y: (0.3 * y + 0.4).clamp(0, 1)),
+    ],
+)
+def test_fused_conv_matches_pytorch(name, parameters, activation):
+    inputs = randn(2, 2, 4, 3), randn(3, 2, 2, 2, seed=1) / 2, randn(3), randn(2, 3, 3, 2, seed=2)
+    seed = randn(2, 3, 3, 2, seed=3)
+    attrs = {"activation": name, "activation_params": parameters, "domain": "com.microsoft"}
+    found = gradients("FusedConv", *inputs, cotangent=seed, **attrs)
+    expected = by_torch(lambda x, w, b, z: activation(torch.conv2d(x, w, b) + z), seed, *inputs)
+    assert max(map(relative_error, found, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_wide_convolutions_with_fixed_weights_match_pytorch(seed):
+    """These take the paths that keep the CPU's blocked layout."""
+    d = Draw(seed)
+    groups, kernel = d.pick(1, 1, 2, 16), d.pick([1, 1], [3, 3], d.ints(1, 5, 2))
+    strides, dilations = d.pick([2, 2], d.ints(1, 3, 2)), d.pick([1, 1], d.ints(1, 3, 2))
+    top, left, bottom, right = pads = d.pick([0] * 4, d.ints(0, 3, 4))
+    sizes = [(k - 1) * n + d.int(1, 8) for k, n in zip(kernel, dilations, strict=True)]
+    x, w = d.normal(2, 16, *sizes), d.normal(16, 16 // groups, *kernel)
+    stem = d.normal(16, 16, 1, 1)
+    attrs = {"group": groups, "strides": strides, "dilations": dilations, "pads": pads}
+    nodes = [
+        helper.make_node("Conv", ["x", "stem"], ["a"]),
+        helper.make_node("Relu", ["a"], ["b"]),
+        helper.make_node("Conv", ["b", "w"], ["c"], **attrs),
+        helper.make_node("Relu", ["c"], ["y"]),
+    ]
+    shape = d.pick(list(x.shape), ["n", 16, *sizes], ["n", 16, "h", "w"])
+    model = build(nodes, {"x": shape}, ["y"], {"w": w, "stem": stem}, opset=d.pick(13, 22))
+
+    def forward(x, stem, w):
+        padded = functional.pad(torch.conv2d(x, stem).relu(), [left, right, top, bottom])
+        return torch.conv2d(padded, w, None, strides, 0, dilations, groups).relu()
+
+    cotangent = d.normal(*forward(*map(torch.tensor, (x, stem, w))).shape)
+    grads = gt.extract(model, {"x": x}, select="x", grad={"y": cotangent}, grad_parameters="*").grads
+    found = [grads[name] for name in ("x", "stem", "w")]
+    assert max(map(relative_error, found, by_torch(forward, cotangent, x, stem, w))) < 1e-5
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(24, 5, 1), (128, 128, 128)])
+def test_a_weight_gradient_is_summed_over_chunks(inputs, outputs, groups):
+    x, w = randn(3, inputs, 50, 50), randn(outputs, inputs // groups, 3, 3)
+    cotangent = randn(3, outputs, 48, 48, seed=1)
+    found = gradients("Conv", x, w, cotangent=cotangent, group=groups)
+    expected = by_torch(lambda x, w: torch.conv2d(x, w, groups=groups), cotangent, x, w)
+    assert max(map(relative_error, found, expected)) < 1e-5

@@ -152,3 +152,17 @@ def test_dropout_in_training_sends_back_the_mask_that_it_drew(outputs):
     result = gt.extract(model, feeds, select="x0", grad="y0")
     np.testing.assert_allclose(result.grads["x0"], result.outputs["y0"] / feeds["x0"], rtol=1e-6)
     assert 0 < np.count_nonzero(result.grads["x0"]) < 50
+
+
+@pytest.mark.parametrize("root", ["Sqrt(s)", "Pow(s, half)"])
+def test_the_magnitude_of_silence_gets_zero(root):
+    body = f"a = Pow(re, two) b = Mul(im, im) s = Add(a, b) y = {root}"
+    weights = {"two": np.float32(2), "half": np.float32(0.5)}
+    model = parse(f"g (float[2] re, float[2] im) => (float[] y) {{ {body} }}", weights=weights)
+    grads = gt.extract(model, {"re": floats(0, 3), "im": floats(0, 4)}, grad="y").grads
+    np.testing.assert_allclose([grads["re"], grads["im"]], [[0, 0.6], [0, 0.8]], 1e-6)
+
+
+def test_a_base_that_is_not_positive_sends_its_exponent_nothing():
+    _, to_exponent = gradients("Pow", floats(-2, 0, 3), floats(2, 2, 2))
+    np.testing.assert_allclose(to_exponent, [0, 0, 9 * np.log(3)], 1e-6)

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from tests.autodiff.checking import check_op
 from tests.autodiff.drawing import case, check_drawn
+from tests.helpers import randn
 
 
 def dft(d):
@@ -24,3 +26,9 @@ def stft(d):
 @pytest.mark.parametrize("make", [dft, stft])
 def test_gradients_match_differences(make, seed):
     check_drawn(make, seed)
+
+
+@pytest.mark.parametrize(("bins", "length"), [(2, 4), (3, 4), (3, 3), (6, 4)])
+def test_a_real_inverse_of_too_few_or_too_many_bins(bins, length):
+    inputs = randn(2, bins, 2, 2), np.array(length), np.array(-3)
+    check_op("DFT", *inputs, inverse=1, onesided=1, variants=[(np.float32, "dynamic", True)])

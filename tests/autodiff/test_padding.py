@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import graphtap as gt
 from tests.autodiff.drawing import case, check_drawn
+from tests.helpers import parse, randn
 
 
 def some_axes(d, rank):
@@ -27,3 +29,17 @@ def center_crop_pad(d):
 @pytest.mark.parametrize("make", [pad, center_crop_pad])
 def test_gradients_match_differences(make, seed):
     check_drawn(make, seed)
+
+
+def test_pad_with_axes_before_a_transpose():
+    """Its gradient follows a Transpose, where the runtime's optimiser misreads `axes`."""
+    model = parse(
+        """g (float[2, 3, 4] x) => (y) {
+            padded = Pad(x, pads, "", axes)
+            y = Transpose<perm = [2, 0, 1]>(padded)
+        }""",
+        weights={"pads": [1, 0, 2, 0, 1, 1], "axes": [2, 0, 1]},
+    )
+    cotangent = randn(5, 3, 6)
+    found = gt.extract(model, {"x": randn(2, 3, 4)}, select="x", grad={"y": cotangent}).grads["x"]
+    np.testing.assert_array_equal(found, cotangent.transpose(1, 2, 0)[:2, 2:5, 1:])

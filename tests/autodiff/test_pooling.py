@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from torch.nn import functional
 
-from tests.autodiff.drawing import case, check_drawn
+from tests.autodiff.drawing import case, check_against, check_drawn
+from tests.helpers import randn
 
 
 def pool(d, op_type, **attrs):
@@ -79,3 +81,11 @@ def test_gradients_match_differences(make, seed):
 @pytest.mark.parametrize("make", [max_unpool, max_roi_pool])
 def test_rarer_pools_match_differences(make, seed):
     check_drawn(make, seed)
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+@pytest.mark.parametrize("size", [6, 7])
+def test_the_first_of_equal_maxima_takes_the_gradient_as_in_pytorch(size, ceil):
+    x = np.maximum(randn(2, 16, size, size).round(), 0)
+    attrs = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": ceil}
+    check_against(lambda x: functional.max_pool2d(x, 3, 2, 1, 1, ceil), "MaxPool", x, **attrs)

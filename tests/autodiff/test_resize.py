@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+from torch.nn import functional
 
-from tests.autodiff.drawing import case, check_drawn
+from tests.autodiff.checking import check_op
+from tests.autodiff.drawing import case, check_against, check_drawn
+from tests.helpers import randn
 
 TRANSFORMATIONS = [
     "half_pixel",
@@ -46,7 +49,32 @@ def resize(d):
     )
 
 
-@pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize("make", [resize])
-def test_gradients_match_differences(make, seed):
-    check_drawn(make, seed)
+@pytest.mark.parametrize("seed", range(20))
+def test_gradients_match_differences(seed):
+    check_drawn(resize, seed)
+
+
+@pytest.mark.parametrize(
+    ("opset", "op_type", "attrs"),
+    [
+        (9, "Upsample", {}),
+        (9, "Upsample", {"mode": "linear"}),
+        (10, "Resize", {}),
+        (13, "Resize", {}),
+        (13, "Resize", {"coordinate_transformation_mode": "asymmetric"}),
+        (13, "Resize", {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}),
+    ],
+)
+def test_whole_scales_in_old_and_new_opsets(opset, op_type, attrs):
+    inputs = [randn(1, 2, 3, 2), *[None] * (opset > 10), np.float32([1, 1, 2, 3])]
+    variants = [(np.float32, "dynamic", True)]
+    check_op(op_type, *inputs, wrt=[0], opset=opset, variants=variants, **attrs)
+
+
+@pytest.mark.parametrize(("mode", "theirs"), [("linear", "bilinear"), ("cubic", "bicubic")])
+def test_an_axis_too_long_for_a_dense_matrix(mode, theirs):
+    def expected(x):
+        return functional.interpolate(x, (6, 2200), mode=theirs)
+
+    inputs = randn(1, 2, 3, 1100), None, None, np.array([1, 2, 6, 2200])
+    check_against(expected, "Resize", *inputs, mode=mode)

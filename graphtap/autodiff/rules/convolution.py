@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.activations import Activation
+from graphtap.autodiff.rules.blocked import declared
 from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
 from graphtap.autodiff.rules.numerics import wide
+from graphtap.autodiff.rules.phases import splits, spread_by_phase
 from graphtap.autodiff.rules.positions import ungather
 from graphtap.autodiff.rules.sizes import Size, at_least
 from graphtap.autodiff.rules.windows import (
@@ -15,36 +17,49 @@ from graphtap.autodiff.rules.windows import (
     centred,
     convolve,
     correlate,
-    framed,
     pad,
     spread,
     stated_axes,
-    window_positions,
 )
 from graphtap.errors import GradientError, listing
 from graphtap.graph.builder import END, Tensor
 
-
-def kernel_of(op: Op) -> list[Size]:
-    if stated := op.attr("kernel_shape"):
-        return list(stated)
-    return [op[1].size(axis + 2) for axis in range(_axis_count(op, op[1], op.input, op.output))]
+Grads = list[Tensor | None]
+_BY_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
 
 
-def _axis_count(op: Op, *images: Tensor) -> int:
-    counts = [x.rank - 2 for x in images if x.rank is not None]
-    counts += [len(op.attr("strides", [])), len(op.attr("dilations", []))]
-    count = max(*counts, len(op.attr("pads", [])) // 2)
-    if not count:
-        raise GradientError(
-            f"the {op.node.op_type} node {op.node.name!r} does not say how many axes it has. Give "
-            "it `strides`, or declare the shapes of its inputs."
-        )
-    return count
+def axis_count(op: Op) -> int:
+    """How many spatial axes a convolution has, or 0 if only the run will tell."""
+    counts = [x.rank - 2 for x in (op[0], op[1], op.output) if x.rank is not None]
+    counts += [len(op.attr(name, [])) for name in _BY_AXIS]
+    return max(*counts, len(op.attr("pads", [])) // 2)
 
 
-def _conv_axes(op: Op) -> list[Axis]:
-    axes = stated_axes(op, op.input, op.output, kernel_of(op))
+def kernel_of(op: Op, count: int) -> list[Size]:
+    return list(op.attr("kernel_shape") or (op[1].size(axis + 2) for axis in range(count)))
+
+
+def at_any_rank(op: Op, through: Callable[[int], Grads]) -> Grads:
+    """`through(axis_count)`, with a branch for each count if it is not known."""
+    if count := axis_count(op):
+        return through(count)
+    wanted = [i for i in range(len(op.inputs)) if op.needs(i)]
+
+    def starting_at(count: int) -> list[Tensor]:
+        def own() -> list[Tensor]:
+            return [g for i, g in enumerate(through(count)) if i in wanted and g is not None]
+
+        if count == 3:
+            return own()
+        fits = op[1].shape.op("Size").equal(count + 2)
+        return op.b.branch(fits, own, lambda: starting_at(count + 1))
+
+    found = dict(zip(wanted, starting_at(1), strict=True))
+    return [found.get(i) for i in range(len(op.inputs))]
+
+
+def _conv_axes(op: Op, count: int) -> list[Axis]:
+    axes = stated_axes(op, op.input, op.output, kernel_of(op, count))
     mode = op.attr("auto_pad", "")
     if not mode.startswith("SAME"):
         return axes
@@ -52,13 +67,21 @@ def _conv_axes(op: Op) -> list[Axis]:
 
 
 @rule("Conv")
-def conv(op: Op, grad: Tensor) -> list[Tensor | None]:
-    x, w, axes, groups = op[0], op[1], _conv_axes(op), op.attr("group", 1)
-    return [
-        spread(grad, w, axes, groups) if op.needs(0) else None,
-        correlate(x, grad, w, axes, groups) if op.needs(1) else None,
-        channel_sum(grad) if op.needs(2) else None,
-    ]
+def conv(op: Op, grad: Tensor) -> Grads:
+    x, w, groups = op[0], op[1], op.attr("group", 1)
+
+    def through(count: int) -> Grads:
+        axes = _conv_axes(op, count)
+        transposed = spread_by_phase if splits(x, w, axes) else spread
+        return [
+            declared(transposed(grad, w, axes, groups), x) if op.needs(0) else None,
+            correlate(x, grad, w, axes, groups) if op.needs(1) else None,
+            channel_sum(grad) if op.needs(2) else None,
+            # The summand of a FusedConv.
+            grad if op.needs(3) else None,
+        ]
+
+    return at_any_rank(op, through)
 
 
 @rule("FusedConv", "com.microsoft")
@@ -69,12 +92,12 @@ def fused_conv(op: Op, grad: Tensor) -> list[Tensor | None]:
         inner, z = op.b.op("Conv", *op.inputs[:3], **attrs), op.optional(3)
         activation = Activation(name.lower(), *op.attr("activation_params", []))
         grad = grad * activation.slope(inner if z is None else inner + z, op.output)
-    return [*conv(op, grad), grad]
+    return conv(op, grad)
 
 
-def _transposed_axes(op: Op) -> list[Axis]:
+def _transposed_axes(op: Op, count: int) -> list[Axis]:
     """The axes of the convolution that takes the output's shape to the input's."""
-    axes = stated_axes(op, op.output, op.input, kernel_of(op))
+    axes = stated_axes(op, op.output, op.input, kernel_of(op, count))
     mode = op.attr("auto_pad", "")
     if not mode.startswith("SAME") and not op.attr("output_shape"):
         return axes
@@ -86,34 +109,37 @@ def _transposed_axes(op: Op) -> list[Axis]:
 
 
 @rule("ConvTranspose")
-def conv_transpose(op: Op, grad: Tensor) -> list[Tensor | None]:
-    x, w, axes, groups = op[0], op[1], _transposed_axes(op), op.attr("group", 1)
-    return [
-        convolve(grad, w, axes, groups) if op.needs(0) else None,
-        correlate(grad, x, w, axes, groups) if op.needs(1) else None,
-        channel_sum(grad) if op.needs(2) else None,
-    ]
+def conv_transpose(op: Op, grad: Tensor) -> Grads:
+    x, w, groups = op[0], op[1], op.attr("group", 1)
+
+    def through(count: int) -> Grads:
+        axes = _transposed_axes(op, count)
+        return [
+            declared(convolve(grad, w, axes, groups), x) if op.needs(0) else None,
+            correlate(grad, x, w, axes, groups) if op.needs(1) else None,
+            channel_sum(grad) if op.needs(2) else None,
+        ]
+
+    return at_any_rank(op, through)
 
 
 @rule("Col2Im")
 def col2im(op: Op, grad: Tensor) -> Tensor:
     """Unfold the patches that the node folded."""
-    lengths = [x.size(0) for x in (op[1], op[2])]
-    count = next((n for n in lengths if isinstance(n, int)), 0) or _axis_count(op, op.output)
-    if count != 2 and max(op.attr("dilations") or [1]) > 1:
+    b, stated, pads = op.b, op.attr("dilations") or [1], op.attr("pads")
+    if len(stated) != 2 and max(stated) > 1:
         raise GradientError(
-            f"the Col2Im node {op.node.name!r} has `dilations` and {count} spatial axes, for which "
-            "ONNX Runtime mixes up the channels. Fold two axes at a time."
+            f"the Col2Im node {op.node.name!r} has `dilations` and {len(stated)} spatial axes, for "
+            "which ONNX Runtime mixes up the channels. Fold two axes at a time."
         )
-    pads = op.attr("pads") or [0] * 2 * count
-    kernel = [op[2].op("Gather", axis) for axis in range(count)]
-    axes = [
-        replace(a, count=(a.size + a.before + after - a.reach) // a.stride + 1)
-        for a, after in zip(stated_axes(op, grad, grad, kernel), pads[count:], strict=True)
-    ]
-    starts, offsets = window_positions(op.b, axes, 1)
-    patches = by_channel(framed(grad, axes)).op("Gather", offsets.unsqueeze(1) + starts, axis=2)
-    return patches.reshape_like(op.input)
+    if pads:
+        grad = pad(grad, pads[: len(pads) // 2], pads[len(pads) // 2 :])
+    sizes, zeros = grad.op("Shape", start=2), op[2] * 0
+    strides, dilations = (b.ints(op.attr(name) or zeros + 1) for name in ("strides", "dilations"))
+    places, last = b.arange(sizes.reduce("ReduceProd")).reshape(sizes), (op[2] - 1) * dilations
+    starts = places.op("Slice", zeros, sizes - last, None, strides).reshape([-1])
+    offsets = places.op("Slice", zeros, last + 1, None, dilations).reshape([-1, 1])
+    return by_channel(grad).op("Gather", offsets + starts, axis=2).reshape_like(op.input)
 
 
 @rule("CausalConvWithState")

@@ -9,7 +9,15 @@ import numpy as np
 
 from graphtap.autodiff.broadcasting import unbroadcast
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import divided, gated, guarded, masked, never_zero, wide
+from graphtap.autodiff.rules.numerics import (
+    divided,
+    gated,
+    guarded,
+    is_sum_of_squares,
+    masked,
+    never_zero,
+    wide,
+)
 from graphtap.graph.builder import Tensor
 
 
@@ -70,7 +78,7 @@ def power(op: Op, grad: Tensor) -> list[Tensor | None]:
     x, n = op[0], op[1]
     return [
         _power_to_base(grad, x, n) if op.needs(0) else None,
-        _power_to_exponent(grad, x, n, op.output) if op.needs(1) else None,
+        _power_to_exponent(grad, x, op.output) if op.needs(1) else None,
     ]
 
 
@@ -89,20 +97,29 @@ def _power_to_base(grad: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
             return grad * x * 2
         case 3:
             return grad * x * x * 3
+        case 0.5:
+            return _through_root(grad, x, x.op("Sqrt"))
         case fixed:
             return guarded(grad, grad * fixed * x ** (fixed - 1))
 
 
-def _power_to_exponent(grad: Tensor, x: Tensor, n: Tensor, y: Tensor) -> Tensor:
+def _power_to_exponent(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A base that is not positive has a power only at some exponents, and sends them nothing."""
     grad, y = wide(grad), wide(y)
     x = x.cast(y.dtype)
-    flat = x.equal(0) & (n >= 0)
-    return guarded(grad, masked(grad * y * x.op("Log"), ~flat))
+    return guarded(grad, masked(grad * y * x.op("Log"), ~(x <= 0)))
 
 
 @rule("Sqrt")
 def sqrt(op: Op, grad: Tensor) -> Tensor:
-    return divided(grad, op.output) * 0.5
+    return _through_root(grad, op.input, op.output)
+
+
+def _through_root(grad: Tensor, x: Tensor, root: Tensor) -> Tensor:
+    """The root of a sum of squares is a norm, such as a spectrum's. At zero, it gets zero."""
+    if is_sum_of_squares(x.value):
+        return masked(grad / root, ~root.equal(0)) * 0.5
+    return divided(grad, root) * 0.5
 
 
 @rule("Exp")

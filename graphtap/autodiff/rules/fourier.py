@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import ungather
-from graphtap.autodiff.rules.sizes import scalar
+from graphtap.autodiff.rules.positions import product, ungather
+from graphtap.autodiff.rules.sizes import either, scalar
 from graphtap.graph.builder import Tensor
 
 
@@ -33,15 +33,34 @@ def dft(op: Op, grad: Tensor) -> Tensor:
     if not op.attr("inverse", 0):
         length = x.shape.op("Gather", axis) if stated is None else stated.reshape([])
         return _cut_to(_transposed_dft(grad, axis, length.cast(axis.dtype)), x.shape)
-    length, onesided = grad.shape.op("Gather", axis), op.attr("onesided", 0)
-    dx = grad.op("DFT", None, axis, onesided=onesided) / length.cast(grad.dtype)
-    if onesided:
-        # Each bin but the first and the middle one also stands for its mirror image.
-        bins = b.arange(length // 2 + 1)
-        copies = 1 + ((bins > 0) & (2 * bins < length)).cast(dx.dtype)
-        along = (x.shape * 0 + 1).op("ScatterElements", b.ints(axis), bins.shape)
-        dx = dx * copies.reshape(along)
-    return _cut_to(dx, x.shape)
+    length = grad.shape.op("Gather", axis)
+    if not op.attr("onesided", 0):
+        return _cut_to(grad.op("DFT", None, axis) / length.cast(grad.dtype), x.shape)
+    if stated is None:
+        return _through_real_inverse(x, grad, axis, length)
+    return either(
+        x.shape.op("Gather", axis).equal(length // 2 + 1),
+        lambda: _through_real_inverse(x, grad, axis, length),
+        lambda: _through_resized_inverse(x, grad, axis, length),
+    )
+
+
+def _through_real_inverse(x: Tensor, grad: Tensor, axis: Tensor, length: Tensor) -> Tensor:
+    dx = grad.op("DFT", None, axis, onesided=1) / length.cast(grad.dtype)
+    # Each bin but the first and the middle one also stands for its mirror image.
+    bins = x.b.arange(length // 2 + 1)
+    copies = 1 + ((bins > 0) & (2 * bins < length)).cast(dx.dtype)
+    return dx * copies.reshape((x.shape * 0 + 1).op("ScatterElements", x.b.ints(axis), bins.shape))
+
+
+def _through_resized_inverse(x: Tensor, grad: Tensor, axis: Tensor, length: Tensor) -> Tensor:
+    """The runtime mirrors too few or too many bins in its own way, so read off its matrix."""
+    count, outer = x.shape.op("Gather", axis), product(x.shape.slice(0, axis))
+    inner, parts = product(x.shape.slice(axis + 1, -1)), x.b.arange(2 * count)
+    basis = parts.unsqueeze(1).equal(parts).cast(grad.dtype).reshape([2 * count, count, 2])
+    matrix = basis.op("DFT", length, 1, inverse=1, onesided=1).squeeze(2)
+    dx = (matrix @ grad.reshape([outer, length, inner])).reshape([outer, count, 2, inner])
+    return dx.transpose([0, 1, 3, 2]).reshape(x.shape)
 
 
 @rule("STFT")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import nonzero, wide
-from graphtap.autodiff.rules.positions import axes_from
+from graphtap.autodiff.rules.positions import axes_from, product
 from graphtap.graph.builder import Ints, Tensor
 
 
 def through_norm(
     grad: Tensor | None,
     x: Tensor,
-    scale: Tensor,
+    scale: Tensor | None,
     axes: Ints,
     epsilon: float,
     *,
@@ -26,20 +26,27 @@ def through_norm(
     """
     x = wide(x)
     grad = x.zeros_like() if grad is None else grad.cast(x.dtype)
+    # With ReduceMean, the runtime would share these nodes with the forward ones, and fuse neither.
+    count = _count(x, axes)
     if centred:
-        x = x - x.mean(axes, keepdims=True)
-    inverse = ((x * x).mean(axes, keepdims=True) + epsilon).op("Sqrt").op("Reciprocal")
-    unit, scaled = x * inverse, grad * scale.cast(x.dtype)
-    along = (scaled * unit).mean(axes, keepdims=True)
-    count = (x.op("Size") // inverse.op("Size").op("Max", 1)).cast(x.dtype)
+        x = x - x.sum(axes, keepdims=True) / count
+    variance = x.reduce("ReduceSumSquare", axes, keepdims=True) / count
+    inverse = (variance + epsilon).op("Sqrt").op("Reciprocal")
+    scaled = grad if scale is None else grad * scale.cast(x.dtype)
+    along = (scaled * x).sum(axes, keepdims=True)
     if to_inverse is not None:
-        along = along + to_inverse.cast(x.dtype) * inverse / count
+        along = along + to_inverse.cast(x.dtype)
     if centred:
-        scaled = scaled - scaled.mean(axes, keepdims=True)
-    to_x = (scaled - unit * along) * inverse
+        scaled = scaled - scaled.sum(axes, keepdims=True) / count
+    to_x = (scaled - x * (along * inverse * inverse / count)) * inverse
     if to_mean is not None:
         to_x = to_x + to_mean.cast(x.dtype) / count
-    return [to_x, grad * unit, grad]
+    return [to_x, grad * (x * inverse), grad]
+
+
+def _count(x: Tensor, axes: Ints) -> Tensor:
+    count = product(x.shape.op("Gather", x.b.ints(axes)))
+    return count.cast(x.dtype) if count.constant is None else x.like(count.constant)
 
 
 @rule("LayerNormalization", broadcasts=True)

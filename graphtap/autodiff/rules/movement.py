@@ -13,7 +13,14 @@ from graphtap.graph.builder import Tensor
 
 @rule(["Reshape", "Flatten", "Squeeze", "Unsqueeze"])
 def reshape(op: Op, grad: Tensor) -> Tensor:
-    return grad.reshape_like(op.input)
+    before, after = op.input.dims, grad.dims
+    if before is None or after is None or before == after:
+        return grad.reshape_like(op.input)
+    # A size of 0 is copied from the gradient. Reading the input's shape would keep it from fusing.
+    sizes = [0 if after[axis : axis + 1] == (size,) else size for axis, size in enumerate(before)]
+    if 0 in before or not all(isinstance(size, int) for size in sizes):
+        return grad.reshape_like(op.input)
+    return grad.op("Reshape", op.b.const(sizes, facts.DataType.INT64))
 
 
 @rule("Expand", broadcasts=True)

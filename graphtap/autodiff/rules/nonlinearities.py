@@ -7,13 +7,16 @@ import math
 import onnx_ir as ir
 
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import gated, wide
+from graphtap.autodiff.rules import blocked
+from graphtap.autodiff.rules.numerics import gated, may_be_singular, wide
 from graphtap.graph.builder import Tensor
 
 
 @rule("Relu")
 def relu(op: Op, grad: Tensor) -> Tensor:
     # Reading the input would stop the runtime from fusing the Relu into the node before it.
+    if blocked.is_blockable(op.output) and not may_be_singular(grad):
+        return blocked.where_positive(grad, op.output)
     return gated(grad, op.output > 0)
 
 

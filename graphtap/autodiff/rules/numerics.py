@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.shape_rules import operators
 
 # Whether a slope that may be infinite went into a value, as a key of `Value.meta`.
 _SINGULAR = "singular"
+# These add up, or pick from, the elements of their first input.
+_SUMMING = operators(
+    "AveragePool Cast Expand Flatten Gather GlobalAveragePool Identity ReduceMean ReduceSum "
+    "Reshape Slice Split Squeeze Transpose Unsqueeze"
+)
 
 
 def wide(x: Tensor) -> Tensor:
@@ -23,7 +31,7 @@ def masked(grad: Tensor, keep: Tensor) -> Tensor:
 
 def gated(grad: Tensor, keep: Tensor) -> Tensor:
     """Like `masked`, for the irregular masks of activations, on which Where is 7 times slower."""
-    return masked(grad, keep) if _may_be_singular(grad) else grad * keep.cast(grad.dtype)
+    return masked(grad, keep) if may_be_singular(grad) else grad * keep.cast(grad.dtype)
 
 
 def guarded(grad: Tensor, result: Tensor) -> Tensor:
@@ -33,7 +41,7 @@ def guarded(grad: Tensor, result: Tensor) -> Tensor:
     return result
 
 
-def _may_be_singular(grad: Tensor) -> bool:
+def may_be_singular(grad: Tensor) -> bool:
     """Whether a gradient is made from a guarded one, or in a nested graph, which may hide one."""
     seen, pending = {grad.value}, [grad.value]
     while pending:
@@ -96,3 +104,25 @@ def _is_positive(x: Tensor, strictly: bool, depth: int) -> bool:
         case "Abs" | "Exp" | "Relu" | "Sigmoid" | "ReduceL2" | "ReduceSumSquare", _:
             return not strictly
     return False
+
+
+def is_sum_of_squares(value: ir.Value, depth: int = 8) -> bool:
+    """Whether a tensor provably is, so that it can be zero only where its slope is too."""
+    node = value.producer()
+    if node is None or node.domain or not depth:
+        return False
+    inputs = topology.inputs_of(node)
+    known = [facts.constant_of(x) for x in inputs]
+    match node.op_type, known:
+        case "Pow", [_, np.ndarray() as power]:
+            return bool(np.all(power == 2))
+        case "Mul", [None, None]:
+            return inputs[0] is inputs[1]
+        case "Mul" | "Div", [None, _] | [_, None] if any(k is not None for k in known):
+            scaled = inputs[1] if known[1] is None and node.op_type == "Mul" else inputs[0]
+            return is_sum_of_squares(scaled, depth - 1)
+        case "Add" | "Sum", _:
+            return all(is_sum_of_squares(x, depth - 1) for x in inputs)
+        case op, _ if op in _SUMMING:
+            return is_sum_of_squares(inputs[0], depth - 1)
+    return node.op_type == "ReduceSumSquare"

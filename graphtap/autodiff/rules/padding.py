@@ -4,19 +4,30 @@ from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import positions, send_back
+from graphtap.autodiff.rules.positions import positions, rank, send_back
 from graphtap.graph.builder import Tensor
+
+
+def _every_axis(op: Op) -> Tensor:
+    """The pads, without `axes`, which the runtime's optimiser misreads after a Transpose."""
+    pads, axes = op[1], op.optional(3)
+    if axes is None:
+        return pads
+    places = axes.cast(pads.dtype).unsqueeze(0).expand([2, 1])
+    zeros = op.b.full([2, rank(op.input)], 0, pads.dtype)
+    return zeros.op("ScatterElements", places, pads.reshape_like(places), axis=1).reshape([-1])
 
 
 @rule("Pad")
 def pad(op: Op, grad: Tensor) -> list[Tensor | None]:
-    x, pads, axes, mode = op[0], op[1], op.optional(3), op.attr("mode", "constant")
+    x, pads, mode = op[0], _every_axis(op), op.attr("mode", "constant")
     if mode != "constant":
-        return [send_back(grad, positions(x).op("Pad", pads, None, axes, mode=mode), x)]
-    dx = grad.op("Pad", -pads, None, axes)
+        dx = send_back(grad, positions(x).op("Pad", pads, mode=mode), x)
+        return [dx, None, op[2].zeros_like() if op.needs(2) else None]
+    dx = grad.op("Pad", -pads)
     if not op.needs(2):
         return [dx]
-    margin = wide(x).zeros_like().op("Pad", pads, 1.0, axes)
+    margin = wide(x).zeros_like().op("Pad", pads, 1.0)
     return [dx, None, (wide(grad) * margin).sum().reshape_like(op[2])]
 
 

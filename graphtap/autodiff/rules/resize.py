@@ -6,11 +6,12 @@ attributes, which shows them as the runtime has them, in every mode and with eve
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import wide
+from graphtap.autodiff.rules.sizes import either
 from graphtap.errors import GradientError
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType
@@ -18,6 +19,7 @@ from graphtap.graph.facts import DataType
 # Up to this length, a product with the whole matrix is faster than adding up its band.
 _LONGEST_DENSE = 1024
 _FLOAT, _INT = DataType.FLOAT, DataType.INT64
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")}
 
 
 @dataclass(frozen=True)
@@ -104,12 +106,6 @@ def _taps(request: _Request, axis: Tensor, size: Tensor, count: Tensor) -> tuple
     return teeth.op("Max", 0).op("Min", size - 1), weights
 
 
-def _either(test: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-    if (known := test.constant) is not None:
-        return then() if known.item() else otherwise()
-    return test.b.branch(test, lambda: [then()], lambda: [otherwise()])[0]
-
-
 def _transposed(grad: Tensor, places: Tensor, weights: Tensor, size: Tensor) -> Tensor:
     """Take `grad`, which is outer × count × inner, back to outer × `size` × inner."""
     b, weights = grad.b, weights.cast(grad.dtype)
@@ -118,7 +114,7 @@ def _transposed(grad: Tensor, places: Tensor, weights: Tensor, size: Tensor) -> 
     def dense() -> Tensor:
         zeros = b.full([size, count], 0, grad.dtype)
         matrix = zeros.op("ScatterElements", places, weights, reduction="add")
-        return _either(
+        return either(
             inner.equal(1),
             lambda: (grad.reshape([outer, count]) @ matrix.transpose([1, 0])).unsqueeze(2),
             lambda: matrix @ grad,
@@ -132,7 +128,7 @@ def _transposed(grad: Tensor, places: Tensor, weights: Tensor, size: Tensor) -> 
     def banded() -> Tensor:
         return b.loop(places.size(0), [b.full([outer, size, inner], 0, grad.dtype)], add_tap)[0]
 
-    return _either(size <= _LONGEST_DENSE, dense, banded)
+    return either(size <= _LONGEST_DENSE, dense, banded)
 
 
 def _through_axis(request: _Request, axis: Tensor, grad: Tensor) -> Tensor:
@@ -148,7 +144,7 @@ def _through_axis(request: _Request, axis: Tensor, grad: Tensor) -> Tensor:
 
     # The runtime copies a tensor whose shape stays, whatever the scales and the crop.
     copied = (before - after).op("Abs").sum().equal(0)
-    return _either(copied | request.scales.op("Gather", axis).equal(1), lambda: grad, resized)
+    return either(copied | request.scales.op("Gather", axis).equal(1), lambda: grad, resized)
 
 
 def _is_kept(op: Op, axis: int) -> bool:
@@ -164,8 +160,25 @@ def _is_kept(op: Op, axis: int) -> bool:
     return stretched and None not in (x.dims, y.dims) and x.dims[axis] == y.dims[axis]  # type: ignore[index]
 
 
+def _repeats(op: Op) -> list[int] | None:
+    """How often each pixel is repeated along each spatial axis, if the node does no more."""
+    scales = op.optional(2)
+    known = None if scales is None or op.attr("axes") else scales.constant
+    if known is None or not 3 <= known.size <= 5 or op.attr("mode", "nearest") != "nearest":
+        return None
+    rounding = (
+        op.attr("coordinate_transformation_mode", "half_pixel"),
+        op.attr("nearest_mode", "round_prefer_floor"),
+    )
+    whole = known[0] == known[1] == 1 and not (known % 1).any()
+    return [int(n) for n in known[2:]] if whole and rounding in _REPEATING else None
+
+
 @rule("Resize")
 def resize(op: Op, grad: Tensor) -> Tensor:
+    if grad.dtype != DataType.DOUBLE and (repeats := _repeats(op)):
+        means = wide(grad).op("AveragePool", kernel_shape=repeats, strides=repeats)
+        return means * math.prod(repeats)
     request, x, flat = _request(op), op.input, wide(grad).reshape([-1])
     if x.rank is None:
         (flat,) = op.b.loop(

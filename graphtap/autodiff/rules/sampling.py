@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.convolution import kernel_of
+from graphtap.autodiff.rules.convolution import axis_count, kernel_of
 from graphtap.autodiff.rules.interpolation import (
     Sampler,
     Taps,
@@ -92,7 +92,8 @@ def _deformed_sampler(image: Tensor, offsets: Tensor, axes: list[Axis]) -> Sampl
 @rule("DeformConv")
 def deform_conv(op: Op, grad: Tensor) -> list[Tensor | None]:
     """A product of the kernel with patches that are read at shifted places, then masked."""
-    b, axes = op.b, stated_axes(op, op.input, op.output, kernel_of(op))
+    # The runtime has kernels for two axes only.
+    b, axes = op.b, stated_axes(op, op.input, op.output, kernel_of(op, axis_count(op) or 2))
     groups, fields = op.attr("group", 1), op.attr("offset_group", 1)
     elements, windows = product(a.kernel for a in axes), product(a.count for a in axes)
     x, w, mask = by_channel(wide(op.input)), wide(op[1]), op.optional(4)

@@ -46,6 +46,13 @@ def scalar(b: Builder, size: Size, dtype: DataType = DataType.INT64) -> Tensor:
     return b.const(size, dtype) if isinstance(size, int) else size.cast(dtype)
 
 
+def either(test: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """A branch, which is taken now if `test` is the same on every run."""
+    if (known := test.constant) is not None:
+        return then() if known.item() else otherwise()
+    return test.b.branch(test, lambda: [then()], lambda: [otherwise()])[0]
+
+
 def in_chunks(
     b: Builder,
     count: Size,

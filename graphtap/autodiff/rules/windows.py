@@ -101,12 +101,24 @@ def convolve(image: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) ->
 def spread(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) -> Tensor:
     """The transpose of `convolve`: each window's value goes back to its elements, weighted."""
     if any(a.stride > 1 for a in axes):
-        return unframed(windows.op("ConvTranspose", w, group=groups, **_steps(axes)), axes)
+        return _transposed_conv(windows, w, axes, groups)
     # Conv has faster kernels than ConvTranspose, and keeps the CPU's blocked layout.
     before = [a.reach - 1 - a.before for a in axes]
     after = [a.reach - 1 - a.after for a in axes]
     flipped = _flipped(w, axes, groups)
     return _padded_conv(windows, flipped, before, after, group=groups, **_steps(axes))
+
+
+def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    attrs = {"group": groups, **_steps(axes)}
+    before, after = fixed(a.before for a in axes), fixed(a.after for a in axes)
+    if before is None or after is None or min(before) < 0:
+        return unframed(windows.op("ConvTranspose", w, **attrs), axes)
+    unread = [max(-n, 0) for n in after]
+    if any(n >= a.stride for n, a in zip(unread, axes, strict=True)):
+        return unframed(windows.op("ConvTranspose", w, **attrs), axes)
+    pads = [*before, *(max(n, 0) for n in after)]
+    return windows.op("ConvTranspose", w, pads=pads, output_padding=unread, **attrs)
 
 
 def _flipped(w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
