@@ -3,20 +3,101 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from graphtap.errors import ModelError
+from graphtap.errors import InputError, ModelError
 from graphtap.formats.source import Source
+from graphtap.graph.infer import Oracle
 
-_BASES = {("torch", "Module"), ("keras", "Layer"), ("flax", "Module"), ("mlx", "Module")}
+if TYPE_CHECKING:
+    from graphtap.formats.frameworks.adapter import Adapter
+    from graphtap.formats.frameworks.export import Opener
+
+_SUFFIXES = (".keras", ".pt2")
+# The package and name of each base class. On its PyTorch back end, a Keras layer is a module too.
+_BASES = {
+    "keras": ("keras.", "Layer"),
+    "torch": ("torch.nn.", "Module"),
+    "program": ("torch.export.", "ExportedProgram"),
+    "nnx": ("flax.nnx.", "Module"),
+    "linen": ("flax.linen.", "Module"),
+    "mlx": ("mlx.nn.", "Module"),
+}
+
+
+def _kind(source: Any) -> str | None:
+    bases = type(source).__mro__
+    for kind, (package, name) in _BASES.items():
+        if any(base.__name__ == name and base.__module__.startswith(package) for base in bases):
+            return kind
+    return None
 
 
 def recognises(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
-        return Path(source).suffix in (".keras", ".pt2")
-    return any((c.__module__.partition(".")[0], c.__name__) in _BASES for c in type(source).__mro__)
+        return Path(source).suffix in _SUFFIXES
+    return _kind(source) is not None
 
 
-def read(source: Any, example: Any, *, weights: Any, oracle: Any) -> Source:
-    raise ModelError(f"cannot load a {type(source).__name__}. Export it to ONNX first.")
+def adapt(source: Any, weights: Any = None) -> Adapter:
+    """The adapter of a live model, or of the one in a file."""
+    from graphtap.formats.frameworks import files
+
+    if not recognises(source):
+        raise ModelError(
+            f"{source!r:.60} is not a model of PyTorch, Keras, Flax or MLX. "
+            "For an ONNX or MXNet model, use `gt.extract`."
+        )
+    if weights is not None and _kind(source) != "linen":
+        raise InputError("this model holds its weights. `weights` is for Flax Linen and MXNet.")
+    if isinstance(source, str | os.PathLike):
+        adapter = adapt(files.load(Path(source)))
+        adapter.name = str(source)
+        return adapter
+    match _kind(source):
+        case "keras":
+            from graphtap.formats.frameworks.keras import Keras
+
+            return Keras(source)
+        case "torch":
+            from graphtap.formats.frameworks.pytorch import PyTorch
+
+            return PyTorch(source)
+        case "program":
+            from graphtap.formats.frameworks.program import Program
+
+            return Program(source)
+        case "mlx":
+            from graphtap.formats.frameworks.mlx import Mlx
+
+            return Mlx(source)
+        case kind:
+            from graphtap.formats.frameworks.flax import Linen, Nnx
+
+            return Nnx(source) if kind == "nnx" else Linen(source, weights)
+
+
+def read(
+    source: Any,
+    example: Any,
+    *,
+    weights: Any,
+    shapes: Mapping[str, Sequence[int]] | None,
+    oracle: Oracle | None,
+    opener: Opener,
+) -> Source:
+    """`example` is one argument, a tuple of them, or a dict of keyword arguments."""
+    from graphtap.formats.frameworks.export import Export
+
+    adapter = adapt(source, weights)
+    # A missing exporter is to be told of before the model runs.
+    adapter.exporter()
+    if example is None:
+        example = adapter.example(shapes or {})
+    given = adapter.arguments(example if isinstance(example, tuple) else (example,), {})
+    result = Export(adapter, given, oracle, opener).source()
+    if isinstance(source, str | os.PathLike):
+        result.files.append(Path(source))
+    return result

@@ -1,0 +1,284 @@
+"""What graphtap needs of a framework, in order to record or export one of its models."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.errors import GraphtapError, InputError, ModelError, listing
+from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks.trace import LayerInfo, Mark, Trace
+from graphtap.graph.facts import Array
+from graphtap.graph.names import Namer
+
+# For each input, the names of its dynamic axes.
+Free: TypeAlias = list[dict[int, str]]
+# From flat inputs and a way to mark a tensor, to all the tensors that were marked.
+Function: TypeAlias = Callable[[Sequence[Any], Mark], list[Any]]
+# Gives a graph whose inputs are called `in0`, `in1`..., with a `graphtap::Mark` for each mark.
+Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], ir.Model]
+BATCH = "batch"
+# Two threads that patched one class at once could leave a patch behind.
+_PATCHING = threading.RLock()
+
+
+@dataclass
+class Arguments:
+    """A call of the model, and the names of the tensors in it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: list[str]
+
+
+class Adapter(abc.ABC):
+    """One model of one framework."""
+
+    framework: str
+    # Whether some layer takes time on axis 0, as PyTorch's recurrent ones do by default.
+    time_first = False
+    # Whether `free_axes` tells of the batch too, so that nothing else is to be tried.
+    declares_batch = False
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.name = model, type(model).__name__
+        self.type = self.name
+
+    @abc.abstractmethod
+    def is_tensor(self, item: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def tensor(self, array: Array) -> Any: ...
+
+    def numpy(self, tensor: Any) -> Array:
+        """It may share memory with the tensor."""
+        return np.asarray(tensor)
+
+    @abc.abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """The weights, by the dotted paths that the framework shows."""
+
+    def buffers(self) -> dict[str, Any]:
+        """Named tensors that the framework does not count as weights."""
+        return {}
+
+    @abc.abstractmethod
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
+    ) -> Any:
+        """Call the model for inference, with `state` in the place of its weights and buffers."""
+
+    def exporter(self) -> Exporter:
+        raise ModelError(
+            f"{self.framework} has no ONNX exporter, so {self.name} cannot be loaded. "
+            "`gt.record(model, x)` gives every layer's inputs and outputs."
+        )
+
+    def unchanged(self) -> contextlib.AbstractContextManager[Any]:
+        """Takes back whatever calls do to the model."""
+        return contextlib.nullcontext()
+
+    def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """Inputs for a model that declares their shapes."""
+        raise InputError(
+            f"a {self.framework} model needs an example of its inputs, as in `gt.load(model, x)`. "
+            "Pass the model that this gives."
+        )
+
+    def free_axes(self, arrays: Sequence[Array]) -> Free:
+        """The axes beside the batch that may vary: by default, the length of rows of tokens."""
+        lengths = [a.shape[1] for a in arrays if a.ndim == 2 and a.dtype.kind in "iu"]
+        return [
+            {1: "sequence"} if a.ndim == 2 and [a.shape[1]] == lengths[:1] else {} for a in arrays
+        ]
+
+    def output_names(self, outputs: Any) -> list[str]:
+        unique = Namer()
+        return [unique(name) for name, _ in nests.named(outputs, self.is_tensor, "output")]
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.model.__call__)
+
+    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+        """A lone dict holds keyword arguments, unless the model takes a dict."""
+        signature = self.signature()
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            with contextlib.suppress(TypeError):
+                signature.bind(**{**self.inference(inputs[0]), **inputs[0], **keywords})
+                inputs, keywords = (), {**inputs[0], **keywords}
+        args, kwargs = self.native((inputs, dict(keywords)))
+        plain = [
+            name
+            for name, p in signature.parameters.items()
+            if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        # Layers list their tensors in the order of the signature, whatever the caller's.
+        rank = {name: index for index, name in enumerate(signature.parameters)}
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: rank.get(item[0], len(rank))))
+        labels = [*plain, *["input"] * len(args)][: len(args)]
+        kwargs = {**kwargs, **self.inference([*labels, *kwargs])}
+        given = [*zip(labels, args, strict=True), *kwargs.items()]
+        unique = Namer()
+        names = [
+            unique(n) for key, nest in given for n, _ in nests.named(nest, self.is_tensor, key)
+        ]
+        return Arguments(args, kwargs, names)
+
+    def inference(self, given: Iterable[str]) -> dict[str, Any]:
+        """Keyword arguments that turn training off, beside those that were given."""
+        return {}
+
+    def native(self, nest: Any) -> Any:
+        """`nest` with the framework's tensors for arrays of any kind."""
+
+        def convert(item: Any) -> Any:
+            if self.is_tensor(item):
+                return item
+            array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
+            if array.dtype.kind in "OUS":
+                raise InputError(f"{self.name} takes numbers, and was given text or objects.")
+            return self.tensor(array)
+
+        return nests.replaced(nest, lambda x: hasattr(x, "dtype") and hasattr(x, "shape"), convert)
+
+    def call(
+        self, given: Arguments, trace: Trace, state: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """One run, whose outputs come by name."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return self.run(args, kwargs, trace, state or {})
+
+        with trace:
+            outputs = trace.call(LayerInfo("", self.type), run, given.args, given.kwargs)
+            tensors = nests.leaves(outputs, self.is_tensor)
+        if not tensors:
+            raise ModelError(
+                f"{self.name} returns a {type(outputs).__name__}, with no tensor in it. Return a "
+                "tensor, or a tuple, list, dict or dataclass of them."
+            )
+        return dict(zip(self.output_names(outputs), tensors, strict=True))
+
+    @contextlib.contextmanager
+    def failing(self, given: Arguments) -> Iterator[None]:
+        """Turns the model's own exception into one of graphtap's."""
+        try:
+            yield
+        except (GraphtapError, MemoryError):
+            raise
+        except Exception as cause:
+            tensors = nests.leaves((given.args, given.kwargs), self.is_tensor)
+            shapes = [f"{n} {list(t.shape)}" for n, t in zip(given.names, tensors, strict=True)]
+            raise ModelError(
+                f"{self.name} failed in {self.framework} on {', '.join(shapes) or 'no arrays'}: "
+                f"{gist(cause)}"
+            ) from cause
+
+
+def gist(error: BaseException) -> str:
+    """An exception in one line. Frameworks wrap theirs in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
+    paragraphs = [" ".join(part.split()) for part in text.split("\n\n") if part.strip()]
+    wrapped = len(paragraphs) > 1 and paragraphs[0].startswith("Exception encountered")
+    return f"{type(error).__name__}: {' '.join(paragraphs[: 1 + wrapped])[:400]}"
+
+
+def missing(what: str, extra: str, cause: ImportError) -> ModelError:
+    return ModelError(
+        f"{what} needs {cause.name or 'a package'}, which cannot be imported ({cause}). "
+        f"Install graphtap with its extra `{extra}`: `pip install '.[{extra}]'` in its folder."
+    )
+
+
+def settings_of(layer: Any) -> dict[str, int | float | str]:
+    """The settings that a graph does not show, by the attributes that frameworks keep them in."""
+    names = {"features": ("num_features",), "eps": ("eps", "epsilon"), "groups": ("num_groups",)}
+    if "Drop" in type(layer).__name__:
+        names["dropout"] = ("p", "rate")
+    found: dict[str, int | float | str] = {}
+    for shown, attributes in names.items():
+        for attribute in attributes:
+            value = vars(layer).get(attribute)
+            if isinstance(value, int | float):
+                found[shown] = value
+    activation = getattr(vars(layer).get("activation"), "__name__", "linear")
+    return found if activation in ("linear", "<lambda>") else {**found, "activation": activation}
+
+
+@contextlib.contextmanager
+def intercepting(layers: Iterable[tuple[Any, LayerInfo]], trace: Trace) -> Iterator[None]:
+    """Sends the calls of some objects through `trace`, for frameworks that have no hooks.
+
+    Python looks `__call__` up on the class, so that is what has to be replaced for a while.
+    """
+    layers = list(layers)
+    infos = {id(layer): info for layer, info in reversed(layers)}
+    inside: set[int] = set()
+
+    def wrap(original: Any) -> Any:
+        def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            bound = original.__get__(layer, type(layer))
+            # A subclass's call of its base's `__call__` is no second call.
+            if id(layer) not in infos or id(layer) in inside or not trace.in_thread():
+                return bound(*args, **kwargs)
+            inside.add(id(layer))
+            try:
+                return trace.call(infos[id(layer)], bound, args, kwargs)
+            finally:
+                inside.discard(id(layer))
+
+        return call
+
+    owners = {
+        next((base for base in type(layer).__mro__ if "__call__" in vars(base)), None)
+        for layer, _ in layers
+    }
+    originals = {owner: vars(owner)["__call__"] for owner in owners if owner is not None}
+    with _PATCHING:
+        try:
+            for owner, original in originals.items():
+                owner.__call__ = functools.wraps(original)(wrap(original))  # type: ignore[method-assign]
+            yield
+        finally:
+            for owner, original in originals.items():
+                owner.__call__ = original  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def jax_reaching(trace: Trace) -> Iterator[None]:
+    """No tensor can leave one of JAX's transformations. A recording does without `jit`."""
+    import jax
+    from jax.extend.core import get_opaque_trace_state
+
+    outermost = get_opaque_trace_state()
+    trace.reachable = lambda: get_opaque_trace_state() == outermost
+    with jax.disable_jit(trace.eager):
+        yield
+
+
+def made_up(
+    declared: Mapping[str, tuple[Sequence[int], Any]], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Array]:
+    """Seeded inputs of the declared shapes and types. `shapes` overrides some."""
+    if unknown := [name for name in shapes if name not in declared]:
+        raise InputError(f"there is no input {listing(unknown)}. There are: {listing(declared)}.")
+    random, arrays = np.random.default_rng(0), {}
+    for name, (shape, dtype) in declared.items():
+        if "string" in str(dtype):
+            raise ModelError(f"the input {name!r} is text. Export the layers after the tokenizer.")
+        # Whole numbers are often indices, and these are in range for any table.
+        high = 1 if "float" in str(dtype) else 2
+        uniform = np.asarray(random.uniform(0, high, tuple(shapes.get(name, shape))))
+        arrays[name] = (uniform if high == 1 else np.floor(uniform)).astype(dtype)
+    return arrays

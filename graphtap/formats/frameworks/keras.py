@@ -1,0 +1,206 @@
+"""Keras 3 models, on any back end."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend import get_keras_mask, set_keras_mask
+
+from graphtap.errors import InputError, listing
+from graphtap.formats.frameworks import exporters, nests
+from graphtap.formats.frameworks.adapter import (
+    Adapter,
+    Arguments,
+    Exporter,
+    Free,
+    intercepting,
+    jax_reaching,
+    made_up,
+    settings_of,
+)
+from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.graph.facts import Array
+from graphtap.graph.names import Namer
+
+# A size for an axis that the model leaves open. Most strides and windows divide it.
+_OPEN_SIZE = 64
+
+
+class Keras(Adapter):
+    framework = "Keras"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.name, self._backend = model.name, keras.config.backend()
+        # A functional or sequential model has symbolic inputs.
+        self._declared = _declared_inputs(model)
+
+    def is_tensor(self, item: Any) -> bool:
+        return bool(keras.ops.is_tensor(item)) and not isinstance(item, np.ndarray)
+
+    def tensor(self, array: Array) -> Any:
+        wide = array.dtype == np.float64 and self.model.input_dtype != "float64"
+        return keras.ops.convert_to_tensor(np.array(array, np.float32 if wide else None))
+
+    def numpy(self, tensor: Any) -> Array:
+        return np.asarray(keras.ops.convert_to_numpy(tensor))
+
+    def _layers(self) -> dict[str, Any]:
+        """Each layer once, by the names of the layers around it and its own."""
+        seen, unique = {id(self.model)}, Namer()
+
+        def walk(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+            inner = parent._flatten_layers(include_self=False, recursive=False)
+            fresh = [layer for layer in inner if id(layer) not in seen]
+            seen.update(map(id, fresh))
+            for layer in fresh:
+                path = unique(prefix + layer.name)
+                yield path, layer
+                yield from walk(layer, f"{path}.")
+
+        return dict(walk(self.model, ""))
+
+    def _variables(self) -> dict[str, Any]:
+        owners = {"": self.model, **self._layers()}
+        # A layer lists its children's weights too, so the deepest has the last word.
+        paths = sorted(owners, key=lambda path: (bool(path), path.count(".")))
+        owner = {id(weight): path for path in paths for weight in owners[path].weights}
+        unique = Namer(owners)
+        return {unique(f"{owner[id(w)]}.{w.name}".lstrip(".")): w for w in self.model.weights}
+
+    def parameters(self) -> dict[str, Any]:
+        return {path: keras.ops.convert_to_tensor(w) for path, w in self._variables().items()}
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.model.call)
+
+    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+        if self._declared:
+            return self._for_declared(inputs, keywords)
+        given = super().arguments(inputs, keywords)
+        if not all(layer.built for layer in (self.model, *self._layers().values())):
+            # Layers and weights exist only after the first call.
+            with self.failing(given):
+                self.model(*given.args, **given.kwargs)
+        return given
+
+    def _for_declared(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+        names, rest = list(self._declared), dict(keywords)
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            inputs, rest = (), {**inputs[0], **rest}
+        flat = [*keras.tree.flatten(inputs), *(rest.pop(name) for name in names if name in rest)]
+        if len(flat) != len(names):
+            raise InputError(f"{self.name} takes {listing(names)}. Give one array for each.")
+        tensors = [
+            keras.ops.cast(self.native(item), spec.dtype)
+            for item, spec in zip(flat, self._declared.values(), strict=True)
+        ]
+        return Arguments((tensors,), self.native(rest), names + self._tensor_names(rest))
+
+    def _tensor_names(self, keywords: Mapping[str, Any]) -> list[str]:
+        return [name for name, _ in nests.named(self.native(keywords), self.is_tensor, "")]
+
+    def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
+        if not self._declared:
+            return super().example(shapes)
+        declared = {
+            name: (
+                [size or (_OPEN_SIZE if axis else 2) for axis, size in enumerate(x.shape)],
+                x.dtype,
+            )
+            for name, x in self._declared.items()
+        }
+        return made_up(declared, shapes)
+
+    def free_axes(self, arrays: Sequence[Array]) -> Free:
+        if not self._declared:
+            return super().free_axes(arrays)
+        free = [_open_axes(spec.shape) for spec in self._declared.values()]
+        # Axes of one name are held to one size.
+        sizes: dict[str, int] = {}
+        for index, (axes, array) in enumerate(zip(free, arrays, strict=False)):
+            for axis, name in axes.items():
+                if sizes.setdefault(name, array.shape[axis]) != array.shape[axis]:
+                    axes[axis] = f"{name}_{index}"
+        return free + [{} for _ in arrays[len(free) :]]
+
+    def output_names(self, outputs: Any) -> list[str]:
+        usual = super().output_names(outputs)
+        if not self._declared or isinstance(outputs, Mapping):
+            return usual
+        paths = {id(layer): path for path, layer in self._layers().items()}
+        makers = [paths.get(id(y._keras_history.operation)) for y in self.model.outputs]
+        unique = Namer()
+        return [unique(path or name) for path, name in zip(makers, usual, strict=True)]
+
+    def exporter(self) -> Exporter:
+        if self._backend == "jax":
+            return exporters.for_jax("keras")
+        known = {"torch": exporters.for_torch, "tensorflow": exporters.for_tensorflow}
+        self.framework = "Keras" if self._backend in known else f"Keras on {self._backend}"
+        return known.get(self._backend, super().exporter)()
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
+    ) -> Any:
+        variables, layers = self._variables(), self._layers()
+        # A recurrent layer calls its cell in a loop, or not at all where it has a fused kernel.
+        loops = tuple(f"{p}." for p, layer in layers.items() if isinstance(layer, keras.layers.RNN))
+        watched = [(x, _info(path, x)) for path, x in layers.items() if not path.startswith(loops)]
+        if self._declared and not isinstance(self.model, keras.Sequential):
+            args = (keras.tree.pack_sequence_as(self.model.input, args[0]),)
+        elif self._declared:
+            args = (args[0][0] if len(args[0]) == 1 else args[0],)
+        if "training" in self.signature().parameters:
+            kwargs = {"training": False, **kwargs}
+        trace.carry = _carry_mask
+        mapping = [(variables[path], tensor) for path, tensor in state.items()]
+        # The scope also keeps a stateful layer's updates away from the model.
+        with (
+            self._reaching(trace),
+            keras.StatelessScope(mapping),
+            intercepting(watched, trace),
+        ):
+            return self.model(*args, **kwargs)
+
+    def _reaching(self, trace: Trace) -> contextlib.AbstractContextManager[Any]:
+        if self._backend == "jax":
+            return jax_reaching(trace)
+        if self._backend == "tensorflow":
+            import tensorflow as tf
+
+            graph = tf.compat.v1.get_default_graph()
+            trace.reachable = lambda: tf.compat.v1.get_default_graph() is graph
+        return contextlib.nullcontext()
+
+
+def _declared_inputs(model: Any) -> dict[str, Any]:
+    inputs = getattr(model, "inputs", None) or []
+    keyed = getattr(model, "input", None) if inputs else None
+    keys = {id(x): key for key, x in keyed.items()} if isinstance(keyed, Mapping) else {}
+    unique = Namer()
+    return {unique(keys.get(id(x)) or x._keras_history.operation.name): x for x in inputs}
+
+
+def _open_axes(shape: Sequence[int | None]) -> dict[int, str]:
+    first = 2 if keras.config.image_data_format() == "channels_first" else 1
+    usual = {first: "height", first + 1: "width"} if len(shape) == 4 else {}
+    usual = {1: "sequence"} if len(shape) < 4 else usual
+    return {a: usual.get(a, f"axis{a}") for a, size in enumerate(shape) if a and size is None}
+
+
+def _info(path: str, layer: Any) -> LayerInfo:
+    settings, scale = settings_of(layer), getattr(layer, "gamma", None)
+    if len(getattr(scale, "shape", ())) == 1:
+        settings = {"features": int(scale.shape[0]), **settings}  # type: ignore[union-attr]
+    return LayerInfo(path, type(layer).__name__, settings)
+
+
+def _carry_mask(old: Any, new: Any) -> None:
+    if (mask := get_keras_mask(old)) is not None:
+        set_keras_mask(new, mask)

@@ -1,0 +1,49 @@
+"""MLX modules. MLX has no ONNX exporter, so they can only be recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from graphtap.formats.frameworks.adapter import Adapter, intercepting, settings_of
+from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.graph.facts import Array
+
+
+class Mlx(Adapter):
+    framework = "MLX"
+
+    def is_tensor(self, item: Any) -> bool:
+        return isinstance(item, mx.array)
+
+    def tensor(self, array: Array) -> Any:
+        if array.dtype == ml_dtypes.bfloat16:
+            return mx.array(array.astype(np.float32)).astype(mx.bfloat16)
+        return mx.array(np.array(array, np.float32 if array.dtype == np.float64 else None))
+
+    def numpy(self, tensor: Any) -> Array:
+        if tensor.dtype == mx.bfloat16:
+            return np.array(tensor.astype(mx.float32)).astype(ml_dtypes.bfloat16)
+        return np.array(tensor)
+
+    def parameters(self) -> dict[str, Any]:
+        return dict(tree_flatten(self.model.parameters()))
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
+    ) -> Any:
+        modules = self.model.named_modules()
+        layers = [(m, LayerInfo(p, type(m).__name__, settings_of(m))) for p, m in modules if p]
+        with contextlib.ExitStack() as stack:
+            for _, module in modules:
+                stack.callback(setattr, module, "_training", module.training)
+                module._training = False
+            # MLX lists modules last first, and a shared one is to have its first name.
+            stack.enter_context(intercepting(reversed(layers), trace))
+            return self.model(*args, **kwargs)

@@ -1,0 +1,160 @@
+"""The backward views of a PyTorch recording.
+
+PyTorch's own backward hooks refuse layers that work in place. So each mark passes on a copy of its
+tensor instead, and autograd is asked for the gradient at the place where the copy was made.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from graphtap.errors import GradientError, listing
+from graphtap.formats.frameworks.adapter import Adapter, Arguments, gist
+from graphtap.formats.frameworks.naming import Naming
+from graphtap.formats.frameworks.pytorch import PyTorch
+from graphtap.formats.frameworks.trace import Trace
+from graphtap.graph.facts import Array
+from graphtap.graph.selection import Patterns
+from graphtap.recording.objective import Squashed, cotangents
+from graphtap.recording.recorder import Gradients, Recorder, same
+from graphtap.results import Result
+
+
+class Differentiator(Recorder):
+    def __init__(self, adapter: Adapter, given: Arguments) -> None:
+        super().__init__(adapter, given)
+        assert isinstance(adapter, PyTorch)
+        adapter.differentiable = True
+        # Places in autograd's graph: after each mark, and before those that met a new argument.
+        self._after: dict[int, Any] = {}
+        self._before: dict[int, Any] = {}
+        self._found: dict[tuple[str, Any], Array] = {}
+        self._leaves: dict[int, Any] = {}
+        self._squashed: dict[int, Squashed] = {}
+        self._copies: dict[int, Any] = {}
+        # Results that shared memory with an argument, with the count of writes to their copies.
+        self._aliases: list[tuple[str, Any, int]] = []
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[None]:
+        """Gradients pass through frozen layers too, as they do in a tap."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            for weight in self.adapter.parameters().values():
+                if weight.is_floating_point() and not weight.requires_grad:
+                    stack.callback(weight.requires_grad_, False)
+                    weight.requires_grad_(True)
+            yield
+
+    def passed_on(self, tensor: Any, number: int) -> Any:
+        if not tensor.is_floating_point() or not torch.is_grad_enabled():
+            return tensor
+        call, source = self.trace.marks[number], tensor
+        if not tensor.requires_grad:
+            first = self.origins.get(number, number)
+            if first not in self._leaves:
+                self._leaves[first] = tensor.detach().clone().requires_grad_()
+            source = self._leaves[first]
+        copy = self._copies[number] = source.clone()
+        self._after[number] = get_gradient_edge(copy)
+        if number in call.inputs and number not in self.origins:
+            self._before[number] = get_gradient_edge(source)
+        if squashed := _squashing(tensor) or self._squashed.get(self.origins.get(number, -1)):
+            self._squashed[number] = squashed
+        arguments = [self._copies[mark] for mark in call.inputs if mark in self._copies]
+        if number in call.outputs and any(_share(tensor, other) for other in arguments):
+            self._aliases.append((call.layer.path, copy, copy._version))
+        return copy
+
+    def run(self) -> None:
+        super().run()
+        written = [path for path, copy, writes in self._aliases if copy._version != writes]
+        self._copies.clear()
+        if not written:
+            return
+        # Such a write did not reach the argument. That matters only if it is read again.
+        plain = self.adapter.call(self.given, Trace(self.adapter.is_tensor))
+        for tensor, mark in zip(plain.values(), self.trace.calls[0].outputs, strict=True):
+            a, b = (x.astype(np.float64) for x in (self.adapter.numpy(tensor), self.arrays[mark]))
+            if not np.allclose(a, b, 1e-4, 1e-6, equal_nan=True):
+                raise GradientError(
+                    f"{self.adapter.name} writes to the result of {listing(written)}, and counts "
+                    "on that changing the input too, so its gradients by layer are not defined. "
+                    "Write `y = y + z` for `y += z` there, or record without `grad`."
+                )
+
+    def backward(self, forward: Result, grad: Any, labels: Any, weights: Patterns | None) -> None:
+        naming = self.naming()
+        marks = {name: mark for mark, name in naming.names.items()}
+        squashed = {name: self._squashed[m] for name, m in marks.items() if m in self._squashed}
+        seeds = cotangents(forward, grad, labels, squashed)
+        self.loss, self.notes = seeds.loss, seeds.notes
+        parameters = self.adapter.parameters()
+        chosen = [] if weights is None else forward.parameters[weights].keys()
+        places = {
+            **{("after", mark): edge for mark, edge in self._after.items()},
+            **{("before", mark): edge for mark, edge in self._before.items()},
+            **{("weight", p): parameters[p] for p in chosen if parameters[p].requires_grad},
+        }
+        ends = [self._before.get(marks[n]) or self._after.get(marks[n]) for n in seeds.grads]
+        if None in ends:
+            raise GradientError(
+                f"{listing(seeds.grads)} is computed under `torch.no_grad`, so it has no gradient."
+            )
+        starts = [self.adapter.tensor(seed) for seed in seeds.grads.values()]
+        try:
+            found = torch.autograd.grad(ends, list(places.values()), starts, allow_unused=True)
+        except RuntimeError as cause:
+            raise GradientError(
+                f"PyTorch cannot differentiate this model: {gist(cause)}"
+            ) from cause
+        for (kind, key), gradient in zip(places, found, strict=True):
+            if gradient is not None:
+                self._found[kind, key] = np.asarray(self.adapter.numpy(gradient), order="C")
+            else:
+                like = self.adapter.numpy(parameters[key]) if kind == "weight" else self.arrays[key]
+                self._found[kind, key] = np.zeros_like(like)
+
+    def _whole(self, mark: int) -> Array | None:
+        """The gradient of the tensor whose first mark this is."""
+        return self._found.get(("before", mark), self._found.get(("after", mark)))
+
+    def differs(self, number: int, naming: Naming) -> bool:
+        if number not in self.origins or number in self.trace.marks[number].inputs:
+            return False
+        own, met = self._whole(number), self._whole(naming.home[self.origins[number]])
+        return own is not None and (met is None or not same(own, met))
+
+    def gradients(self, naming: Naming) -> Gradients:
+        wholes = {naming.names[mark]: self._whole(mark) for mark in sorted(naming.names)}
+        grads = {name: gradient for name, gradient in wholes.items() if gradient is not None}
+        sent_back = {}
+        for mark, call in enumerate(self.trace.marks):
+            part, name = self._found.get(("after", mark)), naming.name(mark)
+            if part is not None and mark in call.inputs:
+                whole = grads.get(name)
+                shared = whole is not None and same(whole, part)
+                sent_back[naming.path(call), name] = grads[name] if shared else part
+        weights = {key: g for (kind, key), g in self._found.items() if kind == "weight"}
+        return grads | weights, sent_back
+
+
+def _squashing(tensor: Any) -> Squashed | None:
+    maker = tensor.grad_fn
+    op = {"SoftmaxBackward0": "Softmax", "LogSoftmaxBackward0": "LogSoftmax"}.get(
+        type(maker).__name__
+    )
+    # Autograd gives a negative axis as an unsigned number.
+    return None if op is None else Squashed(op, (maker._saved_dim + 2**63) % 2**64 - 2**63)
+
+
+def _share(a: Any, b: Any) -> bool:
+    dense = a.layout == b.layout == torch.strided
+    return bool(dense and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())

@@ -1,0 +1,67 @@
+"""Copies the tensor at each mark of a run."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphtap.formats.frameworks.adapter import Adapter, Arguments
+from graphtap.formats.frameworks.naming import Naming
+from graphtap.formats.frameworks.trace import Trace
+from graphtap.graph.facts import Array
+
+# By tensor, and what each layer sends back, by layer and tensor.
+Gradients: TypeAlias = tuple[dict[str, Array], dict[tuple[str, str], Array]]
+
+
+class Recorder:
+    def __init__(self, adapter: Adapter, given: Arguments) -> None:
+        self.adapter, self.given = adapter, given
+        self.trace = Trace(adapter.is_tensor, self.mark, eager=True)
+        # Marks that met the same numbers in the same tensor share an array.
+        self.arrays: list[Array] = []
+        self.origins: dict[int, int] = {}
+        self.outputs: list[str] = []
+        self.notes: list[str] = []
+        self.loss: Array | None = None
+        # The last mark of each tensor, by its id. The tensor is held so that its id stays its own.
+        self._seen: dict[int, tuple[Any, int]] = {}
+
+    def run(self) -> None:
+        with self.adapter.failing(self.given):
+            self.outputs = list(self.adapter.call(self.given, self.trace))
+        self._seen.clear()
+
+    def mark(self, tensor: Any, number: int) -> Any:
+        array = self.adapter.numpy(tensor)
+        _, earlier = self._seen.get(id(tensor), (None, None))
+        is_input = self.trace.marks[number].parent is None and number in self.trace.calls[0].inputs
+        if earlier is not None and not is_input and same(self.arrays[earlier], array):
+            self.origins[number] = earlier
+            self.arrays.append(self.arrays[earlier])
+        else:
+            # A later layer may write to the tensor.
+            self.arrays.append(np.array(array, order="C"))
+        marked = self.passed_on(tensor, number)
+        if number not in self.origins:
+            self._seen[id(tensor)] = tensor, number
+        self._seen[id(marked)] = marked, number
+        return marked
+
+    def passed_on(self, tensor: Any, number: int) -> Any:
+        return tensor
+
+    def differs(self, number: int, naming: Naming) -> bool:
+        return False
+
+    def naming(self) -> Naming:
+        taken = self.adapter.parameters()
+        return Naming(self.trace, self.origins, self.differs, self.given.names, self.outputs, taken)
+
+    def gradients(self, naming: Naming) -> Gradients:
+        return {}, {}
+
+
+def same(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and (np.array_equal(a, b) or a.tobytes() == b.tobytes())
