@@ -1,0 +1,102 @@
+"""`graphtap finetune`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphtap.cli import data_options, options, output, task_options
+
+# As a shell reports a command that Ctrl-C ended.
+_INTERRUPTED = 130
+
+
+@click.command()
+@click.argument("path", metavar="MODEL")
+@click.option(
+    "--train",
+    multiple=True,
+    metavar="PATTERN|auto",
+    help="A layer, weight, wildcard or FIRST..LAST. By default, auto: trials choose a block.",
+)
+@click.option(
+    "--output",
+    "-o",
+    "out",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="FILE",
+    help="A .onnx file, or for an MXNet model also NAME-symbol.json.",
+)
+@click.option("--epochs", type=click.IntRange(1), default=10, metavar="N", help="By default, 10.")
+@click.option("--lr", type=float, metavar="RATE", help="By default, one that suits the weights.")
+@click.option(
+    "--optimizer", type=click.Choice(["adamw", "sgd"]), default="adamw", help="By default, adamw."
+)
+@click.option("--weight-decay", type=float, metavar="X", help="By default, 0.01; 0 for SGD.")
+@click.option("--momentum", type=float, metavar="X", help="By default, 0.9; 0 for SGD.")
+@click.option(
+    "--validation",
+    type=float,
+    default=0.2,
+    metavar="SHARE",
+    help="The share of samples to hold out. By default, 0.2.",
+)
+@click.option("--save-metrics", metavar="FILE", help="Write a CSV row for each sample and epoch.")
+@click.option("--json", "as_json", is_flag=True, help="Print the record of training as JSON.")
+@data_options.reading
+@task_options.labels
+@task_options.learning
+@options.feeding
+@options.loading
+def command(
+    path: str,
+    train: Sequence[str],
+    out: Path,
+    save_metrics: str | None,
+    as_json: bool,
+    reading: data_options.Reading,
+    labels: str | None,
+    learning: task_options.Learning,
+    feeding: options.Feeding,
+    loading: options.Loading,
+    **settings: Any,
+) -> None:
+    """Train some of a model's weights on your data, and write the best epoch."""
+    from graphtap import callbacks, cutting
+    from graphtap.analysis.tuning import finetune
+    from graphtap.render import training
+
+    model = loading.load(path)
+    data = reading.open(model, feeding, labels)
+    chosen = [] if save_metrics is None else [callbacks.SaveMetrics(save_metrics)]
+    try:
+        with training.Status() as status:
+            tuned = finetune(
+                model,
+                data,
+                train="auto" if tuple(train) in ((), ("auto",)) else train,
+                out=out,
+                callbacks=[*chosen, status.epochs],
+                skip_bad=reading.skip_bad,
+                progress=status.show,
+                **vars(learning),
+                **settings,
+            )
+    except KeyboardInterrupt:
+        output.show_notes(["Stopped before an epoch was done, so nothing was written."], err=True)
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+    record = tuned.training
+    if as_json:
+        output.show_json(dataclasses.asdict(record))
+    else:
+        written = " and ".join(map(str, cutting.files(tuned._source, out)))
+        output.show_table(training.lines(record, written))
+        output.show_notes(record.notes)
+    if record.interrupted:
+        output.show_notes(["Stopped early."], err=True)
+        raise click.exceptions.Exit(_INTERRUPTED)

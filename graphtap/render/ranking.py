@@ -1,0 +1,112 @@
+"""A ranking of layers: as lines for a terminal, as JSON, and as a page."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from graphtap.analysis.tuning.results import Candidate, Ranking
+from graphtap.errors import listing
+from graphtap.render import html, terminal, words
+from graphtap.render.chart import chart
+
+MOST_ROWS = 14
+_TITLES = {
+    "logme": "LogME",
+    "hscore": "H-score",
+    "probe": "probe",
+    "trials": "skill",
+    "rgn": "relative gradient norm",
+    "snr": "gradient SNR",
+    "fisher": "Fisher",
+}
+
+
+def measure(value: float | None, metric: str) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1%}" if metric == "accuracy" else f"{value:.3f}"
+
+
+def _expected(item: Candidate, metric: str) -> str:
+    return f"{measure(item.expected, metric)} ± {measure(item.error, metric)}"
+
+
+def answer(ranking: Ranking) -> list[str]:
+    best, cheapest, metric = ranking[0], ranking.cheapest, ranking.metric
+    if best.expected is None:
+        return [f"{best.layer} has the highest {_TITLES[ranking.by]}."]
+    if ranking.purpose == "features":
+        said = [f"Best features: {best.layer}, with a probe {metric} of {_expected(best, metric)}."]
+        if cheapest is not best and cheapest.compute is not None:
+            said.append(
+                f"Cheapest that is as good: {cheapest.layer}, at {cheapest.compute:.0%} of the "
+                "model's compute."
+            )
+        return said if said[1:] or len(ranking) < 2 else [*said, "No cheaper layer is as good."]
+    said = [f"Fine-tune {best.layer}: expect a held-out {metric} of {_expected(best, metric)}."]
+    if ties := [item.layer for item in ranking[1:] if item.tied]:
+        said.append(f"It ties with {listing(ties, 4)}: these samples cannot tell them apart.")
+    return said
+
+
+def cells(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows, without the columns that do not apply."""
+    columns: list[tuple[str, str, Callable[[Any], str]]] = [
+        ("layer", "layer", lambda item: item.layer),
+        (_TITLES[ranking.by], "score", lambda item: f"{item.score:#.4g}"),
+        (ranking.metric, "expected", lambda item: _expected(item, ranking.metric)),
+        ("width", "width", lambda item: f"{item.width:,}"),
+        ("compute", "compute", lambda item: f"{item.compute:.0%}"),
+        ("weights", "parameters", lambda item: words.count(item.parameters)),
+        ("steps", "steps", lambda item: str(item.steps)),
+        ("lr", "lr", lambda item: f"{item.lr:g}"),
+        ("", "tied", lambda item: "best" if item is ranking[0] else "tie" * item.tied),
+    ]
+    columns = [c for c in columns if any(getattr(item, c[1]) is not None for item in ranking)]
+    rows = [
+        ["" if getattr(item, field) is None else text(item) for _, field, text in columns]
+        for item in ranking
+    ]
+    return [title for title, *_ in columns], rows
+
+
+def lines(ranking: Ranking, width: int | None = None, most: int | None = None) -> list[str]:
+    header, rows = cells(ranking)
+    shown = [
+        row
+        for index, (row, item) in enumerate(zip(rows, ranking, strict=True))
+        if most is None or index < most or item is ranking.cheapest
+    ]
+    table = terminal.table(header, shown, left=1, flexible=[0], width=width)
+    rest = [f"{len(rows) - len(shown)} more. `--all` shows them."] * (len(shown) < len(rows))
+    return [*map(terminal.safe, answer(ranking)), "", *table, *rest]
+
+
+def record(ranking: Ranking, command: str) -> dict[str, Any]:
+    return {**dataclasses.asdict(ranking), "cheapest": ranking.cheapest.layer, "next": command}
+
+
+def page(ranking: Ranking, model: str, command: str) -> str:
+    forward = sorted(ranking, key=lambda item: item.position)
+    labels, first = [item.layer for item in forward], [forward.index(ranking[0])]
+    plots: dict[str, dict[str, list[float | None]]] = {
+        "Score": {_TITLES[ranking.by]: [item.score for item in forward]}
+    }
+    if ranking[0].expected is not None:
+        plots[f"Held-out {ranking.metric}"] = {ranking.metric: [item.expected for item in forward]}
+    header, rows = cells(ranking)
+    return html.render(
+        "ranking.html",
+        title=f"Layers of {model}, ranked for {ranking.purpose.replace('finetune', 'fine-tuning')}",
+        answer=answer(ranking),
+        command=command,
+        charts={
+            title: chart(labels, series, across="layers, in forward order", marked=first, width=600)
+            for title, series in plots.items()
+        },
+        header=header,
+        rows=rows,
+        notes=[f"Ranked on {words.several(ranking.samples, 'sample')}.", *ranking.notes],
+    )
