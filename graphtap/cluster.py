@@ -133,7 +133,9 @@ class _Station:
     def __call__(self, chunk: Chunk) -> tuple[Done, dict[str, Any] | None]:
         with self._lock:
             if self._worker is None:
-                self._worker = self._orders.worker(self._runtime())
+                self._worker = self._orders.worker(
+                    placed(self._orders.runtime, self._name, self.held)
+                )
         ready = self._worker.read(chunk)
         # A worker's threads decode side by side, and take turns at the model.
         with self._lock:
@@ -141,12 +143,11 @@ class _Station:
         sent = None if done.batch is None else _packed(done.batch, self._orders.needs)
         return replace(done, batch=None), sent
 
-    def _runtime(self) -> Runtime:
-        runtime = self._orders.runtime
-        count = _gpu_count() if runtime.gpu is not None or _may_move(runtime) else 0
-        if not count:
-            return runtime
-        return replace(runtime, device=f"cuda:{claim_slot(self._name, self.held) % count}")
+
+def placed(runtime: Runtime, run: str, held: contextlib.ExitStack) -> Runtime:
+    """`runtime` on a GPU of its own, where there are any, until `held` is closed."""
+    count = _gpu_count() if runtime.gpu is not None or _may_move(runtime) else 0
+    return replace(runtime, device=f"cuda:{_claim_slot(run, held) % count}") if count else runtime
 
 
 def _may_move(runtime: Runtime) -> bool:
@@ -168,7 +169,7 @@ def _gpu_count() -> int:
     return sum(line.startswith("GPU ") for line in listed.stdout.splitlines())
 
 
-def claim_slot(run: str, held: contextlib.ExitStack) -> int:
+def _claim_slot(run: str, held: contextlib.ExitStack) -> int:
     """The lowest number that no live worker of this run has on this machine."""
     for slot in itertools.count():
         path = Path(tempfile.gettempdir(), f"{run}-{slot}.lock")
