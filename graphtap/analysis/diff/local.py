@@ -16,6 +16,7 @@ import numpy as np
 
 from graphtap.analysis.diff import measure, noise
 from graphtap.analysis.diff.align import Aligner
+from graphtap.analysis.diff.bridges import bridge
 from graphtap.analysis.diff.layouts import layouts, positions
 from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.running import Run
@@ -45,6 +46,7 @@ class Lesson:
         self._banned = set(pupil.ignored)
         self._errors: dict[str, float] = {}
         self._tried: set[tuple[Link, tuple[Link | None, ...]]] = set()
+        self._bridged: set[str] = set()
         self._trials = _TRIALS
 
     def settle(self) -> None:
@@ -94,7 +96,7 @@ class Lesson:
         own, theirs = self.values[link.tensor], self.teacher.values[link.partner]
         return measure.is_float(own) and measure.is_float(theirs) and own.size != theirs.size
 
-    def _food(self, link: Link) -> Any:
+    def food(self, link: Link) -> Any:
         """The teacher's value, with the pupil's own stand-in for minus infinity."""
         value, own = link.bring(self.teacher), self.values[link.tensor]
         if value.shape == own.shape and (low := measure.masked(value)) is not None:
@@ -113,7 +115,7 @@ class Lesson:
     def _feed(self, links: Mapping[str, Link]) -> None:
         """Run again only what reads something new."""
         fed = {
-            name: self.fed[name] if link == self.links.get(name) else self._food(link)
+            name: self.fed[name] if link == self.links.get(name) else self.food(link)
             for name, link in links.items()
             if (name in self.fed if link == self.links.get(name) else self._feeds(link))
         }
@@ -161,41 +163,10 @@ class Lesson:
         return bool(touched)
 
     def _bridge(self) -> bool:
-        """Find the way again in a recording that has no order, where the pairs have run out.
-
-        The tensor that belongs in a place is the one from which the pupil computes others.
-        """
-        teacher, pupil = self.teacher, self.pupil
-        claimed = {link.partner for link in self.links.values()}
-        spare = [name for name in teacher.computed if name not in claimed | teacher.ignored]
-        if teacher.ordered or not spare:
-            return False
-        sound = [pupil.family[name] for name in self.links if self.error(name) < noise.MOST]
-        done = {f for family in sound for f in nx.ancestors(pupil.flow, family)}.union(sound)
-        done |= {pupil.family[name] for name in self._pinned}
-        best: tuple[int, Link] | None = None
-        for tensor in [f for f in pupil.computed if f not in done][:_HORIZON]:
-            size = np.size(self.values[tensor])
-            options = [name for name in spare if np.size(teacher.values[name]) == size][:32]
-            if tensor in self.links and self.links[tensor].partner not in options:
-                options.insert(0, self.links[tensor].partner)
-            after = list(self._aligner.own.below(tensor))
-            if not options or not after or not self._trial():
-                continue
-            later = nx.descendants(pupil.flow, tensor) | {tensor}
-            given = self._known_outside(later, [n for n in self.fed if pupil.family[n] in later])
-            replay = pupil.compile(after, [*given, tensor])
-            for partner in options:
-                for layout in layouts(teacher.values[partner].shape, self.values[tensor].shape)[:3]:
-                    link = Link(tensor, partner, layout)
-                    found = Likeness(teacher, pupil, replay(given | {tensor: self._food(link)}))
-                    count = found.matched(name for name in spare if name != partner)
-                    if count > (best[0] if best else 0):
-                        best = count, link
-            if best is not None:
-                self._pinned[tensor] = best[1]
-                return True
-        return False
+        link = None if self.teacher.wired else bridge(self, self._bridged)
+        if link is not None:
+            self._pinned[link.tensor] = link
+        return link is not None
 
     def _before(self, tensor: str, among: Iterable[str]) -> list[str]:
         """Those of some tensors that `tensor` is computed from, the nearest first."""
@@ -206,7 +177,8 @@ class Lesson:
         found = [n for n in among if n != tensor and pupil.family[n] in near]
         return sorted(found, key=lambda name: near[pupil.family[name]])[:6]
 
-    def _trial(self) -> bool:
+    def trial(self) -> bool:
+        """Whether the budget allows one more experiment."""
         self._trials -= 1
         return self._trials >= 0
 
@@ -220,10 +192,10 @@ class Lesson:
         between: set[str] = set()
         for start in map(pupil.family.__getitem__, earlier):
             between |= above & (nx.descendants(pupil.flow, start) | {start})
-            if not self._trial():
+            if not self.trial():
                 break
             freed = [n for n in self.links if pupil.family[n] in between and n != name]
-            found = pupil.replay([name, *freed], self._known_outside(between, freed))
+            found = pupil.replay([name, *freed], self.known_outside(between, freed))
             left = measure.error(self.target(name), found[name])
             if left < 0.2 * self.error(name):
                 limit = 3 * max(left, noise.bound(step))
@@ -234,7 +206,7 @@ class Lesson:
                 return wrong and {name, *wrong}
         return set()
 
-    def _known_outside(self, families: set[str], freed: Iterable[str]) -> dict[str, Any]:
+    def known_outside(self, families: set[str], freed: Iterable[str]) -> dict[str, Any]:
         family = self.pupil.family
         known = {name: x for name, x in self.values.items() if family[name] not in families}
         return known | {name: self.fed[name] for name in self.fed.keys() - set(freed)}
@@ -247,13 +219,13 @@ class Lesson:
         inside = [n for n in stretch.made if pupil.family[n] == n != pupil.family[name]]
         for tensor in [*(n for n in earlier if n in stretch.sources), *reversed(inside)]:
             options = list(itertools.islice(self._partners(step, tensor), 16))
-            if not options or tensor in self._banned or not self._trial():
+            if not options or tensor in self._banned or not self.trial():
                 continue
             given = {n: x for n, x in self.values.items() if n not in stretch.made} | self.fed
             replay = pupil.compile([name], [*given, tensor])
             for link in options:
                 left = measure.error(
-                    self.target(name), replay(given | {tensor: self._food(link)})[name]
+                    self.target(name), replay(given | {tensor: self.food(link)})[name]
                 )
                 if left < max(noise.bound(step), 0.01 * min(self.error(name), 1)):
                     self._pinned[tensor] = link
