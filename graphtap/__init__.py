@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphtap.old_numpy import make_mxnet_importable
+
 if TYPE_CHECKING:
     from graphtap import callbacks as callbacks
     from graphtap import testing as testing
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from graphtap.tap import Tap as Tap
 
 __version__ = "0.1.0"
+
+make_mxnet_importable()
 
 # Each name is imported on first use, since importing onnx alone takes most of a second.
 _EXPORTS = {
