@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import re
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
@@ -44,6 +46,12 @@ def check_fits(size: int, what: str, hint: str = "") -> None:
             f"{what} needs about {byte_size(min(size, 10**30))} of memory, and "
             f"{byte_size(room)} is available. {hint}".strip()
         )
+
+
+def trim_heap() -> None:
+    """Hand back what was freed. glibc would keep the copies of weights that optimising leaves."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def as_bytes(size: Any) -> int:

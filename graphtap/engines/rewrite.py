@@ -157,6 +157,7 @@ def rewrite(
     tapped.loss = None if loss is None else exposer.add(loss, "loss")
     exposer.finish()
     prune(graph)
+    reducer.schedule()
     source.verify(graph)
     if not graph.outputs:
         raise ModelError(f"nothing that was asked of {source.name} can be read. {tapped.notes[0]}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.metadata
 import re
@@ -18,9 +19,10 @@ from graphtap.engines import Runtime
 from graphtap.engines.device_array import DeviceArray
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
 from graphtap.formats import onnx_write
-from graphtap.formats.onnx_weights import FileTensor, tensor_holders
+from graphtap.formats.onnx_weights import FileTensor, lending, tensor_holders
 from graphtap.graph.expose import is_native
 from graphtap.graph.infer import Oracle
+from graphtap.memory import trim_heap
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SWAP = "`pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
@@ -104,18 +106,22 @@ class Session:
         wanted = self._providers[0][0]
         if any(name == CUDA for name, _ in self._providers):
             _preload_cuda()
+        self._lent: dict[str, Any] = {}
         if onnx_write.stored_bytes(model, external=False) > onnx_write.INLINE_LIMIT:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 onnx_write.write(model, Path(folder, "model.onnx"))
                 self._session = self._open(str(Path(folder, "model.onnx")), None, optimise)
         else:
-            folders = (
-                t.base_dir for t, *_ in tensor_holders(model.graph) if isinstance(t, FileTensor)
-            )
-            content = onnx_write.to_proto(model).SerializeToString()
-            self._session = self._open(content, next(map(str, folders), None), optimise)
+            held = (tensor for tensor, *_ in tensor_holders(model.graph))
+            base = next((str(t.base_dir) for t in held if isinstance(t, FileTensor)), None)
+            # The runtime takes external weights from memory or from files, not from both.
+            lends = base is None and wanted == CPU
+            with lending(model.graph) if lends else contextlib.nullcontext({}) as self._lent:
+                content = onnx_write.to_proto(model).SerializeToString()
+            self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
             self._session._model_bytes = None
+        trim_heap()
         # The runtime falls back to the CPU with no more than a line in its log.
         if wanted not in self._session.get_providers():
             raise DeviceError(
@@ -129,6 +135,13 @@ class Session:
 
     def _open(self, model: bytes | str, folder: str | None, optimise: bool) -> Any:
         options = _options(self._runtime, optimise)
+        if self._lent:
+            arrays = list(self._lent.values())
+            options.add_external_initializers_from_files_in_memory(
+                list(self._lent), arrays, [array.nbytes for array in arrays]
+            )
+            key = "session.use_external_initializer_file_buffers_directly"
+            options.add_session_config_entry(key, "1")
         if folder is not None:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, folder)

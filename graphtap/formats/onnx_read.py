@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from graphtap.errors import ModelError, byte_size, root_cause
 from graphtap.formats.files import head
 from graphtap.formats.onnx_check import check_and_sort
-from graphtap.formats.onnx_weights import link_weights
+from graphtap.formats.onnx_weights import link_weights, take_weights
 from graphtap.formats.source import Source
 from graphtap.graph import topology
 from graphtap.graph.infer import Oracle, infer
@@ -93,9 +93,14 @@ def read_proto(
 
 
 def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle | None) -> Source:
-    foreign = _simplify(proto)
+    foreign, arrays = _simplify(proto), take_weights(proto.graph)
+    if arrays:
+        # A message frees its memory only as a whole, so nothing may refer to the old one.
+        proto = onnx.ModelProto.FromString(proto.SerializeToString())
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
+    for key, array in arrays.items():
+        graph.initializers[key].const_value = ir.Tensor(array, name=key)
     if "ai.onnx" in graph.opset_imports:
         graph.opset_imports[""] = graph.opset_imports.pop("ai.onnx")
     graph.opset_imports.setdefault("", 17)

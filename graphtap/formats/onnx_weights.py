@@ -1,18 +1,26 @@
-"""Weights in files beside an ONNX model."""
+"""Where the weights of an ONNX model are: in files beside it, or once in memory."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from graphtap.errors import ModelError, byte_size
 from graphtap.formats.files import head
+from graphtap.graph.expose import is_native
+from graphtap.graph.facts import Array
 from graphtap.graph.topology import all_graphs
+
+# Shape inference cannot read a weight that is lent, so small ones stay in the model.
+_SMALLEST_LENT = 2**14
 
 
 class FileTensor(ir.ExternalTensor):
@@ -42,6 +50,52 @@ def replace_tensor(holder: ir.Value | ir.Node, key: str, tensor: ir.TensorProtoc
         holder.const_value = tensor
     else:
         holder.attributes[key] = ir.AttrTensor(key, tensor)
+
+
+def take_weights(graph: onnx.GraphProto) -> dict[str, Array]:
+    """Move the large initializers out of a message, into read-only arrays."""
+    arrays = {}
+    for tensor in graph.initializer:
+        dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
+        inline = tensor.data_location != onnx.TensorProto.EXTERNAL and isinstance(tensor.name, str)
+        # One of the wrong size stays, for the check that names it.
+        if (
+            inline
+            and _lendable(dtype, count)
+            and len(raw := tensor.raw_data) == count * dtype.itemsize
+        ):
+            stored = dtype.numpy().newbyteorder("<")
+            arrays[tensor.name] = np.frombuffer(raw, stored).reshape(tensor.dims)
+            tensor.ClearField("raw_data")
+    return arrays
+
+
+def _lendable(dtype: ir.DataType, count: int) -> bool:
+    return count >= _SMALLEST_LENT and is_native(dtype) and dtype.numpy().kind in "fiu"
+
+
+@contextlib.contextmanager
+def lending(graph: ir.Graph) -> Iterator[dict[str, Array]]:
+    """Meanwhile, initializers that a runtime can read where they lie pass for these files."""
+    lent = {
+        name: tensor
+        for name, value in graph.initializers.items()
+        if type(tensor := value.const_value) is ir.Tensor
+        and _lendable(tensor.dtype, tensor.size)
+        and not value.is_graph_output()
+        and not (flags := tensor.numpy().flags).writeable
+        and flags.c_contiguous
+        and flags.aligned
+    }
+    files = {f"lent-{i}": tensor.numpy() for i, tensor in enumerate(lent.values())}
+    for file, (name, t) in zip(files, lent.items(), strict=True):
+        stand_in = ir.ExternalTensor(file, 0, t.nbytes, t.dtype, shape=t.shape, name=name)
+        graph.initializers[name].const_value = stand_in
+    try:
+        yield files
+    finally:
+        for name, tensor in lent.items():
+            graph.initializers[name].const_value = tensor
 
 
 def link_weights(graph: ir.Graph, path: Path | None, name: str) -> list[Path]:

@@ -30,6 +30,7 @@ class Reducer:
         self.b, self.how, self.channel_axis = builder, how, channel_axis
         self._guessed: dict[str, None] = {}
         self._unmasked: dict[str, None] = {}
+        self._reduced: dict[ir.Value, ir.Value] = {}
         if how is not None:
             self._axes = Axes(builder.root)
 
@@ -70,7 +71,22 @@ class Reducer:
                 result = self._known_rank(x, like, rank)
             else:
                 result = self._pool(self._widen(x).unsqueeze([rank]), [rank], None)
+        self._reduced[result.value] = value
         return result.value, f"{self.how}:{name}"
+
+    def schedule(self) -> None:
+        """Have each tensor reduced as soon as it is made, and so freed. Call it last.
+
+        The runtime works depth first from the nodes that nothing reads, starting with the last.
+        """
+        graph = self.b.root
+        place: dict[ir.Node | None, int] = {node: i for i, node in enumerate(graph)}
+        for result in sorted(
+            self._reduced, key=lambda r: -place.get(self._reduced[r].producer(), -1)
+        ):
+            ends = [result.producer(), *result.consumers()]
+            if result is not self._reduced[result] and all(node in place for node in ends):
+                graph.extend(node for node in ends if node is not None)
 
     def _widen(self, x: Tensor) -> Tensor:
         """Sums in a narrow type overflow, and most reductions have no kernel for one."""
