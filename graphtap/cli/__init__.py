@@ -42,6 +42,8 @@ class _Commands(click.Group):
         if name not in COMMANDS:
             return None
         command: click.Command = importlib.import_module(f"{__name__}.{name}").command
+        # Click would cut the summary off at the end of its line.
+        command.short_help = (command.help or "").partition("\n")[0]
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -58,12 +58,10 @@ def take_weights(graph: onnx.GraphProto) -> dict[str, Array]:
     for tensor in graph.initializer:
         dtype, count = ir.DataType(tensor.data_type), math.prod(tensor.dims)
         inline = tensor.data_location != onnx.TensorProto.EXTERNAL and isinstance(tensor.name, str)
-        # One of the wrong size stays, for the check that names it.
-        if (
-            inline
-            and _lendable(dtype, count)
-            and len(raw := tensor.raw_data) == count * dtype.itemsize
-        ):
+        if inline and _lendable(dtype, count) and tensor.HasField("raw_data"):
+            raw, needed = tensor.raw_data, count * dtype.numpy().itemsize
+            if len(raw) != needed:
+                raise ValueError(f"the weight {tensor.name!r} has {len(raw)} of {needed} bytes.")
             stored = dtype.numpy().newbyteorder("<")
             arrays[tensor.name] = np.frombuffer(raw, stored).reshape(tensor.dims)
             tensor.ClearField("raw_data")
