@@ -81,7 +81,7 @@ def _outcomes(
     try:
         replay = pupil.compile(after, [*given, tensor])
         for partner in [name for name in options if np.size(teacher.values[name]) == own.size][:32]:
-            # Hooks record one tensor under several names, and a place that passes it on says nothing.
+            # Hooks record one tensor under several names, and passing it on proves nothing.
             value = teacher.values[partner]
             others = [name for name in lost if not np.array_equal(teacher.values[name], value)]
             for layout in layouts(value.shape, own.shape)[:3]:

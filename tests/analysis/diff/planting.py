@@ -211,7 +211,7 @@ def wrong_input(site):
 
 
 def plant(model, kind, inputs, random, spared=()):
-    """A copy with one bug that moves the outputs, and its node's name. None if there is no place."""
+    """A copy with one bug that moves the outputs, and its node's name. None if it has no place."""
     operators, change = BUGS[kind]
     before = run_plain(model, inputs, optimise=False)
     data = _on_data(model.graph)

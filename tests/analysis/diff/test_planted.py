@@ -45,7 +45,9 @@ def test_the_planted_node_is_the_only_culprit():
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("kinds", [("transposed_weight", "epsilon"), ("activation", "scaled_weight")])
+@pytest.mark.parametrize(
+    "kinds", [("transposed_weight", "epsilon"), ("activation", "scaled_weight")]
+)
 def test_two_planted_bugs_are_both_found(name, kinds):
     planted, named = outcome(name, kinds, 0)
     assert planted == named
@@ -74,7 +76,12 @@ def hooked(module, inputs):
 
 @pytest.mark.parametrize(
     ("name", "path"),
-    [("cnn", "high.conv1"), ("cnn", "depthwise"), ("transformer", "blocks.0.value"), ("transformer", "blocks.1.out")],
+    [
+        ("cnn", "high.conv1"),
+        ("cnn", "depthwise"),
+        ("transformer", "blocks.0.value"),
+        ("transformer", "blocks.1.out"),
+    ],
 )
 def test_a_wrong_layer_is_found_with_what_hooks_record(name, path):
     module, inputs = networks.network(name)

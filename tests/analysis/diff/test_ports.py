@@ -180,7 +180,8 @@ def test_a_large_error_that_the_outputs_hardly_feel_is_found_and_ranked_last():
 
 def test_inputs_and_outputs_may_be_renamed_and_laid_out_anew():
     ends = "(float[N,6,6,4] pixels) => (scores)"
-    body = f"x = Transpose <perm = [0, 3, 1, 2]> (pixels) {CNN} scores = Transpose <perm = [0, 2, 3, 1]> (y)"
+    body = f"""x = Transpose <perm = [0, 3, 1, 2]> (pixels) {CNN}
+        scores = Transpose <perm = [0, 2, 3, 1]> (y)"""
     assert gt.diff(model(CNN), model(body, ends=ends), IMAGE).match
     assert named(gt.diff(model(CNN), model(body, ends=ends, k2=-K["k2"]), {"x": IMAGE})) == ["d"]
 
@@ -206,7 +207,8 @@ def test_a_lost_output_is_drift():
 
 
 def test_the_verdict_says_when_little_pairs_up():
-    other = "a = Sin (x) c = Concat <axis = 0> (a, x) d = Cos (c) e = Exp (d) f = Abs (e) y = ReduceMax (f, last)"
+    other = """a = Sin (x) c = Concat <axis = 0> (a, x) d = Cos (c) e = Exp (d) f = Abs (e)
+        y = ReduceMax (f, last)"""
     found = gt.diff(model(MLP), model(other), X)
     assert not found.match
     assert "Too little pairs up" in found.verdict
