@@ -204,8 +204,8 @@ class _Job:
 
     def _manifest(self) -> Manifest:
         tap, reader, count = self._tap, self._reader, self._data.count
-        # Outputs and edges are not stored.
-        plan = digests.settings(tap._plan, "edges", "outputs")
+        # Outputs and edges are not stored, and a seed may be drawn anew for each run.
+        plan = digests.settings(tap._plan, "edges", "outputs", "seed")
         values, grads = (list(dict.fromkeys(order.values())) for order in tap._order)
         names = set(values)
         return Manifest(

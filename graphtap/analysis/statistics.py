@@ -10,12 +10,14 @@ import numpy as np
 
 from graphtap.errors import listing
 from graphtap.graph.facts import Array
+from graphtap.memory import release
 from graphtap.model import Model
 from graphtap.results import Result
 
 # Bounds on a gradient's largest element. The objective's own is about 1.
 VANISHING, EXPLODING = 1e-7, 1e5
-_CHUNK = 2**18
+# As float64, this many numbers stay in the processor's cache.
+_CHUNK = 2**16
 
 
 @dataclass(frozen=True)
@@ -70,20 +72,29 @@ class Moments:
         self._mean, self._squares, self._low, self._high = 0.0, 0.0, np.inf, -np.inf
 
     def add(self, value: Any) -> None:
-        flat = (array.reshape(-1) for array in arrays_in(value) if array.dtype.kind not in "OUS")
+        flat = (array.ravel("K") for array in arrays_in(value) if array.dtype.kind not in "OUS")
         with np.errstate(all="ignore"):
             for array in flat:
-                # In chunks, so that float64 never doubles a large tensor.
                 for start in range(0, array.size, _CHUNK):
                     self._add(array[start : start + _CHUNK])
+                release(array)
 
     def _add(self, chunk: Array) -> None:
         x = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
-        self._low, self._high = np.minimum(self._low, x.min()), np.maximum(self._high, x.max())
-        self._zeros += int(np.count_nonzero(x == 0))
-        own, share = x.mean(), x.size / (self._count + x.size)
-        x -= own
-        self._squares += np.square(x, out=x).sum()
+        narrow = chunk if chunk.dtype == np.float32 else x
+        low, high = np.float64(narrow.min()), np.float64(narrow.max())
+        self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
+        if not (low > 0 or high < 0):
+            self._zeros += int(np.count_nonzero(narrow == 0))
+        own, share = x.sum() / x.size, x.size / (self._count + x.size)
+        # `dot` would wake the threads of BLAS, which then spin.
+        raw = np.einsum("i,i", x, x)
+        squares = raw - own * own * x.size
+        if not squares > raw * 1e-4:
+            # The spread is small beside the mean, so the subtraction lost digits.
+            x -= own
+            squares = np.einsum("i,i", x, x)
+        self._squares += squares
         if self._count:
             self._squares += (own - self._mean) ** 2 * self._count * share
         self._mean = self._mean * (1 - share) + own * share

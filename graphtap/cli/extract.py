@@ -37,6 +37,9 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--no-outputs", is_flag=True, help="Stop at the last selected tensor.")
 @click.option(
+    "--max-memory", metavar="2GB", help="Take several passes if the tensors exceed this size."
+)
+@click.option(
     "--patch",
     "patches",
     multiple=True,
@@ -72,6 +75,7 @@ def command(
     reduce: str | None,
     channel_axis: int | None,
     no_outputs: bool,
+    max_memory: str | None,
     patches: Sequence[str],
     grad_parameters: Sequence[str],
     show_all: bool,
@@ -103,6 +107,7 @@ def command(
         channel_axis=channel_axis,
         patch=_read_patches(model, patches),
         outputs=not no_outputs,
+        max_memory=max_memory,
     )
     loss: float | None
     if reading.data is None:

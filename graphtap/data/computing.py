@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ from graphtap.engines import Runtime
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
+from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.scores import class_axis
 from graphtap.plan import CrossEntropy, MeanSquaredError, Plan
 from graphtap.results import Context, Result
@@ -26,6 +28,7 @@ from graphtap.results import Context, Result
 SECTIONS = ("values", "grads", "outputs")
 # These scale a tensor by its range over the whole batch.
 _BATCH_WIDE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_SELECTING = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
 
 
 class Tapped(Protocol):
@@ -134,23 +137,52 @@ class Computer:
 
     def _probe(self, samples: Samples) -> list[tuple[Samples, Result]]:
         """The runs that `layouts.probed` compares, or none if the tap refuses their sizes."""
-        last = len(samples) - 1
         if None not in samples.axes.values():
             with contextlib.suppress(GraphtapError):
-                pair = samples.take([0, last]), samples.take([0, 0, last])
-                return [(few, self._run(few)) for few in pair]
+                two = self._unlike(samples.take([0, len(samples) - 1]))
+                return [(few, self._run(few)) for few in (two, two.take([0, 0, 1]))]
         return []
+
+    def _unlike(self, two: Samples) -> Samples:
+        """Two samples that differ. Equal ones would not show how an axis interleaves them."""
+        mask = self._source.axes.mask
+        for name, axis in two.axes.items():
+            first, second = np.moveaxis(two.inputs[name], axis or 0, 0)[:, None]
+            if not np.array_equal(first, second):
+                continue
+            if mask is not None and name == mask.name:
+                second[..., 1:][..., -1:] = 0
+            elif second.dtype.kind == "f":
+                second += np.random.default_rng(0).uniform(0, 0.1, second.shape)
+        return two
 
     def _learn(self, result: Result, pair: list[tuple[Samples, Result]]) -> None:
         two, three = [dict(tensors_of(probe)) for _, probe in pair] or ({}, {})
-        one_at_a_time = fixed_batch_size(self._source) == 1
+        fixed = fixed_batch_size(self._source)
         for key, value in tensors_of(result):
             if key in self.survey.layouts:
                 continue
-            if key in two and key in three:
-                self.survey.layouts[key] = layouts.probed(two[key], three[key], one_at_a_time)
+            if not fixed and key[1] in self._found_in_data:
+                self.survey.layouts[key] = None
+            elif key in two and key in three:
+                self.survey.layouts[key] = layouts.probed(two[key], three[key], fixed == 1)
             else:
                 self.survey.layouts[key] = self._proved(key, value)
+
+    @functools.cached_property
+    def _found_in_data(self) -> set[str]:
+        """Tensors such as lists of detections, whose length can match the samples' by chance."""
+        graph, axes = self._source.standard.graph, self._source.axes
+        kind, found = kinds(graph), set()
+        for node in topology.all_nodes(graph):
+            results = [value for inner in topology.subgraphs(node) for value in inner.outputs]
+            # Scattering puts what was picked back into a tensor of the first input's shape.
+            read = [*topology.inputs_of(node), *results][: 1 if "Scatter" in node.op_type else None]
+            selects = node.op_type in _SELECTING and any(kind[v] is Kind.DATA for v in read)
+            if selects or any(value.name in found for value in read):
+                made = topology.outputs_of(node)
+                found.update(topology.name_of(v) for v in made if axes.merged_batch(v) is None)
+        return found
 
     def _proved(self, key: Key, array: Any) -> Layout | None:
         """The layout that follows from the graph."""

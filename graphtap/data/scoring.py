@@ -96,7 +96,7 @@ class Scorer:
         if known is None or isinstance(known, list):
             known = batch.labels[0][None] if isinstance(batch.labels, list) else batch.labels
         rows = np.asarray(known[: max(_LOOKED_AT // max(np.size(known[0]), 1), 1)], float)
-        if rows[0].size != output.size:
+        if not _alike(rows[0], output):
             return False
         return not (np.isin(rows, (0, 1, IGNORED_LABEL)).all() or _sum_to_one(rows))
 
@@ -115,7 +115,7 @@ class Scorer:
             return Verdict(output.squeeze(), label, loss=error and float(error))
         axis = self._class_axis(output, label, is_mask)
         by_class = output[None] if axis is None else np.moveaxis(output, axis, 0)
-        if label is not None and axis is not None and label.size == output.size > 1 < len(by_class):
+        if label is not None and axis is not None and len(by_class) > 1 and _alike(label, output):
             label = np.moveaxis(label.reshape(output.shape), axis, 0)
             return self._against_shares(by_class, label)
         logs = self._logs(by_class)
@@ -205,6 +205,11 @@ def iou(predicted: Array, label: Array, binary: bool) -> float:
     classes = [c for c in np.union1d(predicted, label) if c or not binary]
     pairs = ((predicted == c, label == c) for c in classes)
     return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in pairs] or [1.0]))
+
+
+def _alike(label: Array, output: Array) -> bool:
+    """Whether there is a label for each number of the output. Sizes alone can coincide."""
+    return label.squeeze().shape == output.squeeze().shape
 
 
 def _confidence(logs: Array) -> float:

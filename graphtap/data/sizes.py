@@ -93,7 +93,7 @@ def candidate_sizes(source: Source, given: Mapping[str, int]) -> Iterator[dict[s
     """Sizes for every dynamic dimension, the likeliest first."""
     fixed, dynamic = required_sizes(source, given), dynamic_dims(source)
     usual = {name: _usual(name, *where) for name, where in dynamic.items() if name not in fixed}
-    free = [name for name in usual if "past" not in name.lower() and not _terms(name, dynamic)]
+    free = [name for name, size in usual.items() if size > 1 and not _terms(name, dynamic)]
     tried = []
     images = any(len(facts.shape_of(dynamic[name][0]) or ()) > 3 for name in free)
     for size in (None, *(_IMAGE_SIDES if images else _LENGTHS)):

@@ -54,7 +54,7 @@ def test_a_worker_killed_in_mid_run_changes_nothing(cnn, client):
     assert column("id") == list(data.ids)
     for ours, theirs in zip(seen, alone, strict=True):
         assert_array_equal(ours.inputs["image"], theirs.inputs["image"])
-        assert_array_equal(*(b.backward_input["block.conv1"].get_value() for b in (ours, theirs)))
+        assert_array_equal(*(b.backward_input["block.conv2"].get_value() for b in (ours, theirs)))
     client.wait_for_workers(2)
     assert victim not in client.run(os.getpid).values()
 

@@ -31,7 +31,7 @@ from tests.runs.helpers import (
 
 DATA = gt.dataset(X, labels=Y, batch_size=3)
 LOGITS = run_plain(CNN, {"image": X})["logits"]
-SAMPLE = Path(__file__).parent / "samples" / "store-v1"
+SAMPLE = Path(__file__).parents[1] / "data" / "store" / "v1"
 
 
 def test_values_gradients_and_losses_are_kept_by_sample(cnn):

@@ -134,7 +134,7 @@ def _labels(table: Table, name: str) -> Labels:
 
 def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
     """A table of labels. If it names the `files`, it may be in any order."""
-    table = tables.read_table(path, {*PATHS, *LABELS, *MASKS})
+    table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
     keys = list(table.columns)
     name = table.find((*MASKS, *LABELS)) or (keys[-1] if len(keys) <= 2 else None)
     if name is None:

@@ -15,7 +15,7 @@ import numpy as np
 from graphtap.data.batch import Key
 from graphtap.data.samples import joined
 from graphtap.data.store import manifest, shards
-from graphtap.data.store.shards import ShardFile
+from graphtap.data.store.shards import Form, ShardFile
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.graph.selection import Index
@@ -29,8 +29,7 @@ class _Seen:
     """What the shards hold of one tensor."""
 
     ways: set[str] = field(default_factory=set)
-    # Each type and shape that a shard has; None for a list.
-    forms: set[tuple[Any, tuple[int, ...]] | None] = field(default_factory=set)
+    forms: set[Form] = field(default_factory=set)
     shards: int = 0
 
 
@@ -59,11 +58,11 @@ class _Shards:
 
     def _note(self, file: ShardFile) -> None:
         for key, (by, _) in file.records.items():
-            seen, form = self.seen.setdefault(key, _Seen()), file.form(key)
+            seen = self.seen.setdefault(key, _Seen())
             seen.ways.add(by)
             seen.shards += 1
             if by != "once":
-                seen.forms.add(form and (form[0], form[1][by == "sample" :]))
+                seen.forms |= file.forms(key)
 
     def _open(self, number: int) -> ShardFile:
         return ShardFile(self._folder / shards.FOLDER / shards.name_of(number))

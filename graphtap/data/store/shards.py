@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,8 @@ CONSTANTS = f"{FOLDER}/constants.safetensors"
 _PREFIXES = {"values": "", "grads": GRAD}
 # What a shard holds beside the tensors.
 LABELS, LOSS = ("samples", "labels"), ("samples", "loss")
+# The type and shape of an array, or None for anything else.
+Form: TypeAlias = tuple[Any, tuple[int, ...]] | None
 
 
 def name_of(index: int) -> str:
@@ -180,10 +182,18 @@ class ShardFile(Mapping[str, Any]):
         whole = self.whole(key)
         return whole[rows] if isinstance(whole, np.ndarray) else [whole[row] for row in rows]
 
-    def form(self, key: Key) -> tuple[Any, tuple[int, ...]] | None:
-        """The type and shape of a tensor, without reading it if it is plain. None for a list."""
-        record = self.records[key][1]
-        if isinstance(record, dict) and "key" not in record:
+    def forms(self, key: Key) -> set[Form]:
+        """Those of a tensor's rows, which are not read if they are plain."""
+        by, record = self.records[key]
+        if by != "sample":
+            return {self._form(record)}
+        if isinstance(record, dict) and "list" in record:
+            return set(map(self._form, record["list"]))
+        form = self._form(record)
+        return {form and (form[0], form[1][1:])}
+
+    def _form(self, record: Any) -> Form:
+        if record is None or (isinstance(record, dict) and "key" not in record):
             return None
-        array = self.arrays[record] if isinstance(record, str) else self.whole(key)
-        return None if array is None else (array.dtype, array.shape)
+        array = self.arrays[record] if isinstance(record, str) else decode(record, self)
+        return array.dtype, array.shape
