@@ -62,3 +62,5 @@ def _oddities(formula: Formula, run: Run, node: ir.Node) -> Iterator[str]:
                 number = float(array.item())
                 if not any(math.isclose(number, x, rel_tol=1e-3) for x in allowed):
                     yield f"has the constant {number:.6g}"
+                elif node.op_type in ("Div", "Pow") and value is node.inputs[0] and number != 1:
+                    yield f"has the constant {number:.6g} as its first input"

@@ -20,7 +20,7 @@ from graphtap.graph.builder import origin_of
 from graphtap.graph.excerpt import FACTOR, GIVEN, excerpt, nodes_behind
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.outline import ROOT, Layer
+from graphtap.graph.outline import ROOT, Layer, Outline
 from graphtap.graph.shape_rules import operators
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
@@ -78,10 +78,10 @@ def _grid(value: ir.Value) -> _Grid | None:
 
 
 class Subject:
-    """A model, compiled once for every batch that it is compared on."""
+    """A model, compiled once for every batch that it is compared on. `outline` names it."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.source = model, model._source
+    def __init__(self, model: Model, outline: Outline) -> None:
+        self.model, self.source, self.outline = model, model._source, outline
         self.graph = self.source.standard.graph
         self.kinds = kinds(self.graph)
         live = topology.ancestors(self.graph.outputs)
@@ -94,7 +94,7 @@ class Subject:
             for value in made
             if self.kinds[value] is Kind.DATA
             and value not in inner
-            and value.name in self.source.outline.tensors
+            and value.name in self.outline.tensors
             and facts.is_tensor(value)
             and (facts.is_float(value) or value.name in self.grids)
         ]
@@ -145,11 +145,11 @@ class Subject:
 
     @functools.cached_property
     def _operators(self) -> dict[str, str]:
-        return {name_of(node): node.op_type for node in self.source.outline.scopes}
+        return {name_of(node): node.op_type for node in self.outline.scopes}
 
     @functools.cached_property
     def _layers(self) -> dict[str, str]:
-        scopes = self.source.outline.scopes
+        scopes = self.outline.scopes
         return {name_of(node): scope[-1].path for node, scope in scopes.items() if scope}
 
 
@@ -181,7 +181,7 @@ class Run(Side):
 
     @property
     def layers(self) -> Mapping[str, Layer]:
-        return self.subject.source.outline.layers
+        return self.subject.outline.layers
 
     def _follow(self, arrays: Mapping[str, Any]) -> None:
         """Add the tensors in `arrays`. The nodes that make any others count for the next one."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.diff import ports
+from graphtap.analysis.diff import branches, ports
 from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.mapping import Names, resolve
 from graphtap.analysis.diff.running import Run, Subject
@@ -95,16 +95,18 @@ class Stage:
         pairs = {key: value for key, value in names.items() if value is not None}
         # For each side, the other's name for some of its inputs.
         self._aliases = pairs, {value: key for key, value in pairs.items()}
-        self._subjects: dict[tuple[int, int], Subject] = {}
+        self._subjects: dict[tuple[int, int, branches.Route], Subject] = {}
         self.notes: list[str] = []
 
     def subject(self, model: Model, inputs: Batch) -> Subject:
         """An MXNet model is lowered anew for inputs of another shape."""
         source = model._source.refit(inputs) or model._source
-        key = id(model), id(source)
+        fitted = model if source is model._source else Model(source, model._runtime)
+        route = branches.route(fitted, inputs)
+        key = id(model), id(source), route
         if key not in self._subjects:
-            fitted = model if source is model._source else Model(source, model._runtime)
-            self._subjects[key] = Subject(fitted)
+            straight = branches.along(fitted, route) if route else fitted
+            self._subjects[key] = Subject(straight, source.outline)
         return self._subjects[key]
 
     def ways(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:

@@ -130,6 +130,7 @@ WRONG = [
     ),
     (FUSED_GELU, GELU.replace("Erf", "Tanh"), {}, "e", "is Tanh"),
     (FUSED_GELU, GELU, {"root": np.float32(1.5)}, "d", "constant 1.5"),
+    (FUSED_GELU, GELU.replace("(h, root)", "(root, h)"), {}, "d", "as its first input"),
     (FUSED_NORM, NORM, {"eps": np.float32(1e-6)}, "e", "epsilon is 1e-06, not 1e-05"),
     (
         MLP.replace("Tanh", "Softmax"),
@@ -255,3 +256,27 @@ def test_assert_same_names_the_culprit_unless_a_tolerance_allows_it():
     assert gt.testing.assert_same(a, b, X, tolerance=0.011).culprits
     with pytest.raises(AssertionError, match="beyond the tolerance"):
         gt.testing.assert_same(a, b, X, tolerance=0.009)
+
+
+def branched(condition, inner):
+    """MLP with its middle in a branch of a branch."""
+    return f"""h = MatMul (x, w1) {condition} s = If (c) <
+        then_branch = outer () => (o) {{ r = Tanh (h) o = If (c) <
+            then_branch = inner () => (i) {{ u = MatMul (r, w2) i = {inner} (u) }},
+            else_branch = never () => (n) {{ n = Neg (r) }}> }},
+        else_branch = other () => (e) {{ e = Abs (h) }}> y = MatMul (s, w3)"""
+
+
+def test_the_steps_of_the_branch_that_runs_are_compared_one_by_one():
+    condition, limit = "size = Size (x) c = Greater (size, few)", np.array(16)
+    right = model(branched(condition, "Relu"), few=limit)
+    wrong = model(branched(condition, "Elu"), few=limit, w2=W["w2"].T)
+    assert gt.diff(model(MLP), right, X).unpaired_a == []
+    for reference in (model(MLP), right):
+        assert {c.tensor for c in gt.diff(reference, wrong, X).culprits} == {"u", "i"}
+    assert gt.diff(right, wrong, X[:1]).match
+
+
+def test_a_branch_that_an_earlier_error_leads_into_is_not_blamed():
+    body = branched("sum = ReduceSum <keepdims = 0> (h) c = Greater (sum, eps)", "Relu")
+    assert named(gt.diff(model(body), model(body, w1=-W["w1"]), X)) == ["h"]
