@@ -81,6 +81,16 @@ def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
     return _changed(source, model)
 
 
+def with_separate_weights(source: Source) -> Source:
+    """The same model, in which training one layer cannot change another that was merely equal."""
+    merged = [] if source.native is not None else graphs.merged_weights(source.outline)
+    if not merged:
+        return source
+    model = source.model.clone()
+    graphs.separate_weights(model.graph, merged)
+    return _changed(source, model)
+
+
 def _changed(source: Source, model: ir.Model) -> Source:
     infer(model.graph, oracle(Runtime()))
     defaults = source.defaults.intersection(model.graph.initializers)

@@ -4,7 +4,7 @@ The truth is the accuracy of scikit-learn's logistic regression on each layer's 
 the samples that were ranked on and tested on others. It needs `transformers`, scikit-learn,
 Debian's `dataset-fashion-mnist` and a download of each model.
 
-    python tools/bench_rank_features.py CACHE
+    python tools/bench_rank_features.py build/tuning
 """
 
 from __future__ import annotations
@@ -14,9 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.stats import weightedtau
 from shifted_tasks import images
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import graphtap as gt
+from graphtap.analysis.tuning import transfer
+from graphtap.analysis.tuning.places import cut_points
+from graphtap.engines import Runtime
 
 MODELS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 
@@ -62,5 +69,59 @@ def _resized(vit: torch.nn.Module, size: int) -> torch.nn.Module:
 
 def prepared(x: np.ndarray, name: str, size: int) -> np.ndarray:
     large = torch.nn.functional.interpolate(torch.tensor(x), size, mode="bilinear").numpy()
-    mean, std = ([0.5] * 3,) * 2 if name == "vit" else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    mean, std = (
+        ([0.5] * 3,) * 2 if name == "vit" else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    )
     return ((large - np.reshape(mean, (3, 1, 1))) / np.reshape(std, (3, 1, 1))).astype(np.float32)
+
+
+def features(model: gt.Model, x: np.ndarray, path: Path) -> dict[str, np.ndarray]:
+    """The mean of each candidate, by layer. It is kept at `path`."""
+    if not path.exists():
+        tensors = cut_points(model._source)
+        tap = model.tap(list(tensors.values()), reduce="mean", outputs=False)
+        found = [tap(x[start : start + 16]).values for start in range(0, len(x), 16)]
+        np.savez(path, **{n: np.concatenate([f[t] for f in found]) for n, t in tensors.items()})
+    return dict(np.load(path))
+
+
+def accuracy(f: np.ndarray, y: np.ndarray, samples: int) -> float:
+    probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
+    return probe.fit(f[:samples], y[:samples]).score(f[samples:], y[samples:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cache", type=Path, help="A folder for the models and their features.")
+    parser.add_argument("--size", type=int, default=112, help="The side of the images.")
+    parser.add_argument("--samples", type=int, default=400, help="How many to rank on.")
+    parser.add_argument("--total", type=int, default=1200, help="With those to test on.")
+    args = parser.parse_args()
+    args.cache.mkdir(parents=True, exist_ok=True)
+    for name in MODELS:
+        source = gt.load(exported(name, args.size, args.cache))._source
+        model, count = gt.Model(source, Runtime(threads=1)), args.samples
+        for data in ("fashion", "digits"):
+            x, y = (array[: args.total] for array in images(data))
+            x = prepared(x, name, args.size)
+            found = features(model, x, args.cache / f"{name}-{args.size}-{data}-{len(x)}.npz")
+            ranking = gt.rank(model, gt.dataset(x[:count], labels=y[:count]))
+            truth = {item.layer: accuracy(found[item.layer], y, count) for item in ranking}
+            scores = {
+                "logme": [item.score for item in ranking],
+                # A ranking by these would take the same features, so they are not computed again.
+                "hscore": [transfer.hscore(found[n][:count], np.eye(10)[y[:count]]) for n in truth],
+                "probe": [item.expected for item in ranking],
+            }
+            taus = (f"{by} {weightedtau(s, [*truth.values()])[0]:.2f}" for by, s in scores.items())
+            print(f"{name}, {data}, {len(ranking)} layers. Weighted tau:", *taus)
+            for title, layer in {
+                "best": max(truth, key=truth.get),
+                "first": ranking[0].layer,
+                "cheapest": ranking.cheapest.layer,
+            }.items():
+                print(f"  {title}: {layer} {truth[layer]:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

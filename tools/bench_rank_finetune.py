@@ -68,7 +68,9 @@ def main() -> None:
     folder = parser.parse_args().cache
     folder.mkdir(exist_ok=True)
     torch.set_num_threads(1)
-    print("network, shift: best block, its accuracy | chosen | points lost by", *METHODS, "| seconds")
+    print(
+        "network, shift: best block, its accuracy | chosen | points lost by", *METHODS, "| seconds"
+    )
     rows = []
     for network, shift in CASES:
         truth, (x, y, *_) = brute_force(network, shift, folder), task(network, shift)
@@ -89,7 +91,10 @@ def main() -> None:
             flush=True,
         )
     *lost, ours, theirs = np.mean(rows, 0)
-    print("mean points lost:", *(f"{by} {points:.2f}" for by, points in zip(METHODS, lost, strict=True)))
+    print(
+        "mean points lost:",
+        *(f"{by} {points:.2f}" for by, points in zip(METHODS, lost, strict=True)),
+    )
     print(f"trials take {ours / theirs:.0%} of brute force's time")
 
 

@@ -28,7 +28,10 @@ def images(name: str) -> tuple[np.ndarray, np.ndarray]:
     else:
         x, y = (
             np.frombuffer(gzip.decompress((FASHION / file).read_bytes()), np.uint8, offset=header)
-            for file, header in (("train-images-idx3-ubyte.gz", 16), ("train-labels-idx1-ubyte.gz", 8))
+            for file, header in (
+                ("train-images-idx3-ubyte.gz", 16),
+                ("train-labels-idx1-ubyte.gz", 8),
+            )
         )
         x, y = x.reshape(-1, 28, 28)[:20_000] / 255, y[:20_000]
     order = np.random.default_rng(0).permutation(len(x))
@@ -171,7 +174,9 @@ def pretrained(network: str, folder: Path) -> nn.Module:
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
         for rows in np.random.default_rng(0).integers(count, size=(steps, 64)):
             optimiser.zero_grad()
-            nn.functional.cross_entropy(net(torch.tensor(x[rows])), torch.tensor(y[rows])).backward()
+            nn.functional.cross_entropy(
+                net(torch.tensor(x[rows])), torch.tensor(y[rows])
+            ).backward()
             optimiser.step()
             schedule.step()
         torch.onnx.export(

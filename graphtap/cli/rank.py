@@ -98,7 +98,9 @@ def command(
     record = ranking.record(found, following)
     if out is not None:
         is_page = out.suffix.lower() == ".html"
-        html.write(out, ranking.page(found, path, following) if is_page else json.dumps(record, indent=1))
+        html.write(
+            out, ranking.page(found, path, following) if is_page else json.dumps(record, indent=1)
+        )
     if as_json:
         output.show_json(record)
         return
@@ -131,7 +133,9 @@ def _given(names: set[str]) -> list[str]:
             continue
         value = context.params[name]
         if isinstance(value, dict):
-            sizes = {k: "x".join(map(str, v)) if isinstance(v, tuple) else v for k, v in value.items()}
+            sizes = {
+                k: "x".join(map(str, v)) if isinstance(v, tuple) else v for k, v in value.items()
+            }
             value = tuple(f"{key}={size}" for key, size in sizes.items())
         elif isinstance(value, list):
             value = ",".join(map(str, value))

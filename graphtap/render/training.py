@@ -42,7 +42,9 @@ def _epoch_line(epoch: Epoch) -> str:
     line = f"epoch {epoch.epoch + 1}: loss {epoch.train_loss:.4g}"
     if epoch.validation_loss is None:
         return line
-    return f"{line}, validation loss {epoch.validation_loss:.4g}, score {epoch.validation_score:.3f}"
+    return (
+        f"{line}, validation loss {epoch.validation_loss:.4g}, score {epoch.validation_score:.3f}"
+    )
 
 
 def lines(training: Training, path: str) -> list[str]:

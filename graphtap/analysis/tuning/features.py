@@ -12,7 +12,7 @@ from graphtap.analysis.compute import Compute, usual_sizes
 from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.places import feature_candidates
 from graphtap.analysis.tuning.results import Candidate
-from graphtap.analysis.tuning.task import Task, runs_of
+from graphtap.analysis.tuning.task import Task, runs_of, standard_error
 from graphtap.data import feeds
 from graphtap.errors import InputError
 from graphtap.graph import topology
@@ -105,7 +105,7 @@ def rank_features(
                 float(score),
                 index,
                 float(merit.mean()),
-                standard_error(merit),
+                task.error(merit),
                 width=features.shape[1],
                 compute=shares(name),
             )
@@ -113,10 +113,6 @@ def rank_features(
     items.sort(key=lambda item: -item.score)
     best = merits[items[0].layer]
     return [replace(item, tied=is_tied(merits[item.layer], best)) for item in items], len(rows)
-
-
-def standard_error(merits: Array) -> float:
-    return float(merits.std(ddof=1) / np.sqrt(len(merits))) if len(merits) > 1 else 1.0
 
 
 def is_tied(merits: Array, best: Array, errors: float = 1) -> bool:

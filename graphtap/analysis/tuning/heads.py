@@ -76,7 +76,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
     """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
-    source = model._source
+    source = cutting.with_separate_weights(model._source)
     end = _output(source, task, output)
     tail, old = _head(source, end)
     width, squashed = _width(source, end), [n for n in tail if n.op_type in _SQUASHING]
@@ -96,7 +96,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
                 f"{end!r} has {width} outputs and the labels need {wanted}, so the head cannot be "
                 "kept. Leave out `--head keep`."
             )
-        return Fitted(model, end if suits else logits)
+        return Fitted(Model(source, model._runtime), end if suits else logits)
     weights = _resized(source, old, wanted, seed) if old and old.plain else None
     new = weights and _swapped(source, weights, end if suits else logits, wanted, task)
     swapped = bool(new)

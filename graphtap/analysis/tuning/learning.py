@@ -185,12 +185,23 @@ class Learner:
     def _labels(self, run: Samples) -> Array:
         """Many models predict masks that are smaller than their images."""
         if not self._task.masks:
-            return np.asarray(run.labels)
+            return self._shaped(np.asarray(run.labels))
         source = self._source.refit(run.inputs) or self._source
         inputs = feeds.fit_inputs(source, run.inputs, list(run.inputs))
         shape = feeds.run_shape(source.values[self._fitted.scores], inputs) or []
         size = [n for axis, n in enumerate(shape) if n and axis not in (0, self._axis % len(shape))]
         return masks.resized(run.labels, size) if len(size) == 2 else np.asarray(run.labels)
+
+    def _shaped(self, labels: Array) -> Array:
+        """With the scores' axes of size 1. A tap without the model's inputs cannot add them."""
+        shape = list(facts.shape_of(self._value) or ())
+        if shape and self._task.classes is not None and not self._task.soft:
+            del shape[self._axis]
+        rest = [size for size in shape[1:] if isinstance(size, int)]
+        same = [size for size in rest if size != 1] == [n for n in labels.shape[1:] if n != 1]
+        return (
+            labels.reshape(len(labels), *rest) if same and len(rest) == len(shape) - 1 else labels
+        )
 
     @functools.cached_property
     def _axis(self) -> int:

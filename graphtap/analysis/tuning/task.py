@@ -86,6 +86,10 @@ class Task:
             return np.asarray(1 - (np.square(predictions - targets) / self.variance).mean(1))
         return np.asarray(predictions.argmax(1) == targets.argmax(1), np.float64)
 
+    def error(self, merits: Array) -> float:
+        """Of their mean. An accuracy gets one more hit and miss, or 8 of 8 would seem certain."""
+        return standard_error(merits if self.classes is None else np.append(merits, [0, 1]))
+
     @property
     def metric(self) -> str:
         return "R²" if self.classes is None else "accuracy"
@@ -285,6 +289,10 @@ class Task:
             self.skipped.update(samples.skipped)
             if len(samples):
                 yield samples
+
+
+def standard_error(merits: Array) -> float:
+    return float(merits.std(ddof=1) / np.sqrt(len(merits))) if len(merits) > 1 else 1.0
 
 
 def runs_of(samples: Samples) -> list[Samples]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphtap.analysis.tuning.features import is_tied, standard_error
+from graphtap.analysis.tuning.features import is_tied
 from graphtap.analysis.tuning.heads import Fitted
 from graphtap.analysis.tuning.learning import Arrays, Frozen, Learner
 from graphtap.analysis.tuning.optimisers import AdamW
@@ -203,7 +203,7 @@ class Race:
                 verdict.score,
                 position,
                 float(verdict.merits.mean()),
-                standard_error(verdict.merits),
+                self._task.error(verdict.merits),
                 is_tied(verdict.skill, top.skill, 2),
                 parameters=sizes[name],
                 lr=None if verdict.lr is None else float(f"{verdict.lr * _CALMER:.0e}"),
