@@ -156,6 +156,7 @@ MANIFESTS = {
     "title.csv": "My image list, 2024\n\nFile Name,CLASS\nphotos/cat/00.png,a\nphotos/dog/01.png,b",
     "case.csv": "label, path\na, PHOTOS/Cat/00.PNG\nb, photos/dog/01.png \n",
     "sep.csv": "sep=;\npath;label\nphotos/cat/00.png;a\nphotos/dog/01.png;b\n",
+    "fenced.csv": "```csv\npath,label\nphotos/cat/00.png,a\nSET/photos/dog/01.png,b\n```\n",
     "bare.csv": "photos/cat/00.png,a\nphotos/dog/01.png,b\n",
     "joined.csv": "path,label\nphotos/cat/00.png,a\npath,label\nphotos/dog/01.png,b\n",
     "tabs.TSV": "image\tlabel\nphotos/cat/00.png\ta\nphotos/dog/01.png\tb\n",
@@ -180,13 +181,19 @@ def test_manifests_as_they_are_really_saved(name, encoding):
         (["1,5", "-2,25", "NA"], [1.5, -2.25, np.nan]),
         (["TRUE", "false", "True"], [1, 0, 1]),
         (["dog", " cat ", "dog"], [1, 0, 1]),
+        (["dog", "Dog", "DOG\0", "cat"], [1, 1, 1, 0]),
+        (["caf\u00e9", "cafe\u0301", "tea"], [0, 0, 1]),
+        (["a", "A", "b"], [1, 0, 2]),
+        (["\N{FULLWIDTH DIGIT THREE}", "1"], [3, 1]),
+        (["1.200", "3.000"], [1.2, 3]),
+        (["1.200", "3"], "can be read in two ways"),
         (["1", "2", "thre"], "line 4: the label 'thre' is not a number"),
         (["1,234", "2,000", "1"], "can be read in two ways"),
     ],
 )
 def test_labels_are_numbers_or_names_and_never_a_guess(cells, expected):
     Path("m.csv").write_text(
-        "path;label\n" + "".join(f"{i}.png;{c}\n" for i, c in enumerate(cells))
+        "path;label\n" + "".join(f"{i}.png;{c}\n" for i, c in enumerate(cells)), "utf-8"
     )
     if isinstance(expected, str):
         with pytest.raises(gt.InputError, match=expected):

@@ -122,6 +122,18 @@ def test_a_size_that_depends_on_the_data_is_not_taken_for_samples():
     assert_array_equal(found[1], np.nonzero(x[2:]))
 
 
+def test_what_is_picked_by_the_data_and_put_back_has_samples_again():
+    model = parse(
+        """g (float[N,3] x) => (float[N,3] y) {
+            found = NonZero(x)  places = Transpose(found)  picked = GatherND(x, places)
+            negated = Neg(picked)  y = ScatterND(x, places, negated) }"""
+    )
+    x = np.float32([[1, 2, 0], [0, 3, 4], [5, 6, 7], [0, 0, 8]])
+    values = gt.load(model).tap().run(gt.dataset(x, batch_size=2), out="run").values
+    assert values["picked"][:].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert_array_equal(values["y"], -x)
+
+
 def test_ragged_batches():
     model = parse("g (float[N,T] x) => (float[N,T] y) { y = Neg(x) }")
     parts = [randn(2, 3), randn(1, 5), randn(2, 4)]

@@ -69,7 +69,11 @@ class Finder:
         for exact in (self._base / written, self._base / path, path):
             if os.path.exists(exact):
                 return str(exact)
-        found = Path(path.anchor) if path.anchor else self._base
+        beside, here = (self._in_any_case(base, path) for base in (self._base, Path()))
+        return here if os.path.exists(here) and not os.path.exists(beside) else beside
+
+    def _in_any_case(self, base: Path, path: Path) -> str:
+        found = Path(path.anchor) if path.anchor else base
         for part in path.parts[bool(path.anchor) :]:
             alike = self._names(found).get(folded(part), [])
             found /= alike[0] if len(alike) == 1 else part

@@ -129,7 +129,7 @@ def _labels(table: Table, name: str) -> Labels:
     if _are_files(table.column(name)):
         find = folders.Finder(table.path.parent)
         return Labels([find(cell.strip()) for cell in _filled(table, name)])
-    return from_cells(table.column(name), table.where)
+    return from_cells(table.column(name), table.where, typed=True)
 
 
 def read_labels(path: Path, files: Sequence[str] | None) -> Labels:

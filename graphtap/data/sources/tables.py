@@ -93,7 +93,11 @@ def _decoded(path: Path) -> tuple[str, list[str]]:
         if encoding != "utf-8-sig" or "\ufffd" in text or not valid.isascii():
             raise InputError(f"{path} is not valid UTF-8 ({cause}). Save it as UTF-8.") from cause
         notes.append(f"{path} is not UTF-8, so it was read as Windows-1252.")
-    return text.rstrip("\x1a\0"), notes
+    text = text.rstrip("\x1a\0")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        # It was copied from a page of Markdown, with its fence.
+        text = text[text.index("\n") : text.rindex("```")]
+    return text, notes
 
 
 def _json_lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
