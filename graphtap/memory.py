@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import re
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -46,6 +47,18 @@ def check_fits(size: int, what: str, hint: str = "") -> None:
             f"{what} needs about {byte_size(min(size, 10**30))} of memory, and "
             f"{byte_size(room)} is available. {hint}".strip()
         )
+
+
+@contextlib.contextmanager
+def paused_collector() -> Iterator[None]:
+    """While a graph grows, the garbage collector would walk all of it again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def trim_heap() -> None:

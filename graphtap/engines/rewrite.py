@@ -21,6 +21,7 @@ from graphtap.graph.prune import prune
 from graphtap.graph.reduce import Reducer, reduce_opset
 from graphtap.graph.seeding import seed_random_nodes
 from graphtap.graph.upgrade import upgrade
+from graphtap.memory import paused_collector
 from graphtap.plan import Edge, Plan
 
 K = TypeVar("K")
@@ -82,6 +83,7 @@ class Tapped:
         )
 
 
+@paused_collector()
 def rewrite(
     source: Source, plan: Plan, oracle: Oracle | None = None, on_cpu: bool = True
 ) -> Tapped:

@@ -22,6 +22,7 @@ from graphtap.graph.infer import Oracle, infer
 from graphtap.graph.inline import inline_functions
 from graphtap.graph.names import name_nodes, name_values
 from graphtap.graph.protos import FOREIGN_TYPE, is_foreign
+from graphtap.memory import paused_collector
 
 PROTOBUF_LIMIT = 2**31 - 1
 _MALFORMED = (
@@ -92,6 +93,7 @@ def read_proto(
         raise ModelError(f"{name} is malformed: {root_cause(error)}") from error
 
 
+@paused_collector()
 def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle | None) -> Source:
     foreign, arrays = _simplify(proto), take_weights(proto.graph)
     if arrays:

@@ -168,7 +168,14 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
         return unknown() if exact is None else exact
     whole = _collect((atoms, count // b) for atoms, count in _terms(a))
     rest = _collect((atoms, count % b) for atoms, count in _terms(a))
-    return whole if isinstance(rest, int) else whole + _atom("//", f"(({rest})//{b})", rest, b)
+    if isinstance(rest, int):
+        return whole
+    offset = dict(rest.terms).get((), 0)
+    match _arguments(rest - offset, "//"):
+        case (inner, int(by)):
+            # Or a size would nest once more at every stride.
+            return whole + floor_divide(inner + offset * by, by * b)
+    return whole + _atom("//", f"(({rest})//{b})", rest, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:

@@ -157,8 +157,11 @@ class Exposer:
         return self._stream(x, label, lambda records: records.op("SequenceInsert", x))
 
     def _named(self, x: Tensor, name: str) -> Tensor:
-        value = self.b.node("Identity", 1, x).outputs[0]
+        node = ir.Node("", "Identity", [x.value])
+        self.b.append(node)
+        value = node.outputs[0]
         value.name = self.b.name(name)
+        facts.copy_facts(x.value, value)
         return self.b[value]
 
     def _scan_output(self, loop: ir.Node, x: Tensor) -> ir.Value:

@@ -89,8 +89,10 @@ def fold(node: ir.Node) -> Array | None:
     """The contents of a node's one output, whose shape and type are inferred already."""
     output = node.outputs[0]
     shape = shape_of(output)
-    size = None if shape is None else dims.product(shape)
-    if shape is None or not isinstance(size, int) or not 0 <= size <= SMALL:
+    if shape is None or (0 not in shape and not all(isinstance(dim, int) for dim in shape)):
+        return None
+    size = dims.product(shape)
+    if not isinstance(size, int) or not 0 <= size <= SMALL:
         return None
     try:
         with np.errstate(all="ignore"):

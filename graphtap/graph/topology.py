@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The branches or body of a node."""
-    return [attr.value for attr in node.attributes.values() if type(attr.value) is ir.Graph]
+    if not (attributes := node.attributes):
+        return []
+    return [attr.value for attr in attributes.values() if type(attr.value) is ir.Graph]
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
