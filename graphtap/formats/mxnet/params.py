@@ -19,6 +19,8 @@ MAGIC = struct.pack("<Q", 0x112)
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _DENSE, _ROW_SPARSE, _CSR = 0, 1, 2
 _MOST_AXES = 32
+# Once dense, the sparse arrays of a file may take this much, or 1,000 times the file's size.
+_MOST_DENSE_BYTES = 2**31
 
 
 def read_params(path: Path) -> dict[str, Array]:
@@ -52,6 +54,7 @@ class _Reader:
 
     def __init__(self, content: bytes, name: str) -> None:
         self._rest, self._name = memoryview(content), name
+        self._dense_bytes_left = max(_MOST_DENSE_BYTES, 1000 * len(content))
 
     def _corrupt(self, why: str) -> ModelError:
         return ModelError(
@@ -124,7 +127,11 @@ class _Reader:
         indices = [self._data(size, kind) for kind, size in layouts]
         if not all(index.ndim == 1 and index.dtype.kind == "i" for index in indices):
             raise self._corrupt("the indices of a sparse array are not vectors of integers")
-        check_fits(math.prod(shape) * dtype.itemsize, f"a sparse array in {self._name}")
+        size = math.prod(shape) * dtype.itemsize
+        self._dense_bytes_left -= size
+        if self._dense_bytes_left < 0:
+            raise self._corrupt(f"a sparse array declares {byte_size(size)}, out of all proportion")
+        check_fits(size, f"a sparse array in {self._name}")
         dense = np.zeros(shape, dtype)
         if values.size:
             fill = self._fill_rows if storage == _ROW_SPARSE else self._fill_csr

@@ -80,7 +80,7 @@ CORRUPT = {
     "need a name each": params({"w": ONE})[:-17] + bytes(8),
     "rows of a sparse array": params({"w": sparse((2, 1), ONE, [2])}),
     "indices of a CSR array": params({"w": sparse((1, 1), ONE[0], [0, 1], [-1])}),
-    "sparse array in file needs": params({"w": sparse((2**50, 1), ONE, [0])}),
+    "sparse array declares 4.3 GB": params({"w": sparse((2**30, 1), ONE, [0])}),
 }
 
 
