@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from onnx import numpy_helper
 
 import graphtap as gt
@@ -34,7 +35,9 @@ class Network(torch.nn.Module):
         self.net = net
 
     def forward(self, x):
-        return self.net(x)[0]
+        # Without a mask, a decoder looks for packed sequences, which the tracer cannot export.
+        mask = {} if x.is_floating_point() else {"attention_mask": torch.ones_like(x)}
+        return self.net(x, **mask)[0]
 
 
 def with_folded_batch_norms(net):
@@ -241,16 +244,41 @@ def silence():
     return finite == len(grads)
 
 
+def quantised():
+    """Whether the quantised MiniLM's gradient at the embeddings points as the float model's does."""
+    text = "A backward graph gives the gradient at every node of a model."
+    feeds = transformers.AutoTokenizer.from_pretrained(ARCHITECTURES["MiniLM"].repository)([text])
+    feeds = {name: np.array(ids) for name, ids in feeds.items()}
+    cotangent = np.random.default_rng(0).standard_normal((*feeds["input_ids"].shape, 384), "f4")
+    a, b = (
+        gt.extract(
+            hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"),
+            feeds,
+            select="embeddings",
+            grad={"last_hidden_state": cotangent},
+        )
+        .backward_output["embeddings"]
+        .get_value()
+        for name in ("model", "model_quantized")
+    )
+    cosine = np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
+    print(f"\nQuantised MiniLM: a cosine of {cosine:.3f} with the float model's gradient.")
+    return cosine > 0.9
+
+
+OTHERS = {"silero-vad": silence, "quantised": quantised}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--exporter", choices=EXPORTERS)
-    parser.add_argument("models", nargs="*", help=", ".join([*ARCHITECTURES, "silero-vad"]))
+    parser.add_argument("models", nargs="*", help=", ".join([*ARCHITECTURES, *OTHERS]))
     arguments = parser.parse_args()
-    if unknown := set(arguments.models) - {*ARCHITECTURES, "silero-vad"}:
+    if unknown := set(arguments.models) - {*ARCHITECTURES, *OTHERS}:
         parser.error(f"there is no model {min(unknown)}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    models, passed = arguments.models or [*ARCHITECTURES, "silero-vad"], True
+    models, passed = arguments.models or [*ARCHITECTURES, *OTHERS], True
     print(
         f"| Model | Exporter | {' | '.join(map(str.title, KINDS))} | Tensors |\n|{' --- |' * 6}"
     )
@@ -267,8 +295,8 @@ def main():
             folded = f", {len(absent)} folded away" if absent else ""
             print(f"| {name} | {exporter} | {' | '.join(cells)} | {counts}{folded} |", flush=True)
             passed &= all(e.passes for e in errors.values())
-    if "silero-vad" in models:
-        passed &= silence()
+    for name in (name for name in models if name in OTHERS):
+        passed &= OTHERS[name]()
     return not passed
 
 

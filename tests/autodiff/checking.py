@@ -235,13 +235,17 @@ def _slopes(evaluator, name, cotangents, rng):
 
     centre = evaluator.run(evaluator.feeds)
     steps = evaluator.step * np.maximum(1, np.abs(x.ravel()[places]) / 100)
-    right, left = (
-        np.array([objective(p, side * h) / (side * h) for p, h in zip(places, steps, strict=True)])
-        for side in (1, -1)
-    )
+
+    def sides(share):
+        pairs = list(zip(places, steps * share, strict=True))
+        return (np.array([objective(p, s * h) / (s * h) for p, h in pairs]) for s in (1, -1))
+
+    right, left = sides(1)
     smooth = np.abs(right - left) <= evaluator.step * 1e3 * (1 + np.abs(right + left)) / 2
     if evaluator.step > 1e-4:
+        # So long a step can hide a kink, which shows as another slope over half of it.
         smooth = np.abs(right - left) <= 0.05 * np.abs(right + left)
+        smooth &= np.abs(sum(sides(0.5)) - right - left) <= evaluator.error * np.abs(right + left)
     middle, known = (right + left) / 2, np.isfinite(right + left)
     if evaluator.step < 1e-4:
         # Where the output jumps, there is no slope to compare with.

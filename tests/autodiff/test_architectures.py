@@ -1,5 +1,6 @@
 """Small versions of the models that tools/check_gradients.py compares with PyTorch."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -39,8 +40,8 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize("name", ARCHITECTURES)
+# Exports are slow, so the architectures take turns at the exporters.
+@pytest.mark.parametrize(("name", "exporter"), list(zip(ARCHITECTURES, itertools.cycle(EXPORTERS))))
 def test_input_inner_and_weight_gradients_match_pytorch(name, exporter, tmp_path):
     architecture = ARCHITECTURES[name]
 

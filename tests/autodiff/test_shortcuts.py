@@ -1,5 +1,7 @@
 """Written-out formulas, which the walk differentiates whole unless their parts are asked for."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -37,7 +39,11 @@ OTHERS = {
 
 
 def model(body):
-    return parse(f"g (float[n,3,3] x) => (float[] y) {{ {body} }}", 21, WEIGHTS)
+    proto = parse(f"g (float[n,3,3] x) => (float[] y) {{ {body} }}", 21, WEIGHTS)
+    # As layers of their own, the readers of x would each have to send back their own part.
+    for k, node in enumerate(proto.graph.node):
+        node.name = f"/layer/{node.op_type}_{k}"
+    return proto
 
 
 @pytest.mark.parametrize("name", [*WHOLE, *OTHERS])
@@ -52,7 +58,7 @@ def test_a_part_that_is_selected_has_its_gradient_and_only_then(name, tmp_path):
         tap = gt.load(model(WHOLE[name])).tap(select, grad={"y": X[::-1]})
         tap.save(path := tmp_path / f"{len(select)}.onnx")
         names = [node.name for node in onnx.load(path).graph.node]
-        walked.append(any(n.startswith(("grad/Erf", "grad/Sqrt", "grad/Softmax")) for n in names))
+        walked.append(any(re.match("grad//layer/(Erf|Sqrt|Softmax)", n) for n in names))
         grads.append(tap(X).grads)
     assert walked == [False, True]
     assert grads[1]["inner"].any()
