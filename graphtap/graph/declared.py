@@ -13,6 +13,8 @@ from typing import Any
 import onnx_ir as ir
 
 LAYERS, SCOPE, VERSION = "graphtap.layers", "graphtap.scope", 1
+# A node with this key passes no gradient back, as after `detach`.
+STOP = "graphtap.stops_gradient"
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 

@@ -228,7 +228,7 @@ def test_a_transformer_takes_keywords_and_any_length(way):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
-    net = transformers.BertModel(transformers.BertConfig(20, num_hidden_layers=1, **sizes))
+    net = transformers.BertModel(transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes))
     ids = np.arange(15).reshape(3, 5)
     given = {"input_ids": ids, "attention_mask": (ids % 5 < 4).astype(np.int64)}
     if way == "load":
@@ -316,7 +316,7 @@ def test_the_callers_arrays_and_later_training_do_not_touch_a_recording():
 def test_bfloat16_is_recorded_as_it_is():
     net, x = nn.Sequential(nn.Linear(4, 2)).bfloat16(), randn(3, 4)
     result = gt.record(net, x, grad="output")
-    assert result.values["0"].dtype.name == result.grads["x"].dtype.name == "bfloat16"
+    assert result.values["0"].dtype.name == result.grads["input"].dtype.name == "bfloat16"
     wanted = net(torch.tensor(x).bfloat16()).float().detach()
     assert np.array_equal(result.outputs["output"].astype(np.float32), wanted)
 

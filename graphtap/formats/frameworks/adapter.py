@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,11 +25,26 @@ from graphtap.graph.names import Namer
 Free: TypeAlias = list[dict[int, str]]
 # From flat inputs and a way to mark a tensor, to all the tensors that were marked.
 Function: TypeAlias = Callable[[Sequence[Any], Mark], list[Any]]
-# Gives a graph whose inputs are called `in0`, `in1`..., with a `graphtap::Mark` for each mark.
-Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], ir.Model]
-BATCH = "batch"
+Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], "Exported"]
+BATCH, DOMAIN = "batch", "graphtap"
 # Two threads that patched one class at once could leave a patch behind.
 _PATCHING = threading.RLock()
+
+
+@dataclass
+class Exported:
+    """A graph with `input_names`, and with two operators in `DOMAIN` that copy their input.
+
+    There is a `Mark` for each mark, and a `Stop` wherever the framework passes no gradient.
+    """
+
+    model: ir.Model
+    # Whether some of the model has a backward rule of its author's, which the graph lacks.
+    own_backward: bool
+
+
+def input_names(count: int) -> list[str]:
+    return [f"in{index}" for index in range(count)]
 
 
 @dataclass
@@ -199,6 +215,16 @@ def missing(what: str, extra: str, cause: ImportError) -> ModelError:
         f"{what} needs {cause.name or 'a package'}, which cannot be imported ({cause}). "
         f"Install graphtap with its extra `{extra}`: `pip install '.[{extra}]'` in its folder."
     )
+
+
+def exporter_for(backend: str, extra: str) -> Exporter:
+    """The usual ONNX exporter of `torch`, `jax` or `tensorflow`."""
+    try:
+        module = importlib.import_module(f"{__package__}.from_{backend}")
+    except ImportError as cause:
+        raise missing("exporting this model", extra, cause) from cause
+    export: Exporter = module.export
+    return export
 
 
 def settings_of(layer: Any) -> dict[str, int | float | str]:

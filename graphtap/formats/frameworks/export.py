@@ -155,7 +155,8 @@ class Export:
         # Exporters take a size of 1 for a constant.
         traced = self._resized(free, lambda name, size: 2 if name == BATCH else max(size, 2))
         tensors = [*map(adapter.tensor, traced), *state.values()]
-        model = adapter.exporter()(function, tensors, [*free, *({} for _ in state)])
+        exported = adapter.exporter()(function, tensors, [*free, *({} for _ in state)])
+        model = exported.model
         interface = Interface(
             dict(zip(self._given.names, self._arrays, strict=True)),
             free,
@@ -164,6 +165,11 @@ class Export:
             {path: adapter.numpy(tensor) for path, tensor in buffers.items()},
         )
         notes = label(model, traces[-1], interface)
+        if exported.own_backward:
+            notes.append(
+                f"Part of {adapter.name} has a backward rule of its own, which ONNX cannot hold. "
+                "Gradients through it are those of its forward code."
+            )
         if unused := [path for path in parameters if path not in model.graph.initializers]:
             notes.append(f"These weights are never read, and are left out: {listing(unused)}.")
         model.producer_name, model.producer_version = "graphtap", None

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
 from graphtap.errors import InputError
-from graphtap.formats.frameworks import exporters
 from graphtap.formats.frameworks.adapter import (
     Adapter,
     Exporter,
+    exporter_for,
     intercepting,
     jax_reaching,
     settings_of,
@@ -55,7 +55,7 @@ class _Flax(Adapter):
         return {name: value for name, value in _INFERENCE.items() if name in taken}
 
     def exporter(self) -> Exporter:
-        return exporters.for_jax("flax")
+        return exporter_for("jax", "flax")
 
 
 class Nnx(_Flax):

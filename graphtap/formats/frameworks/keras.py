@@ -9,15 +9,16 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks import exporters, nests
+from graphtap.formats.frameworks import nests
 from graphtap.formats.frameworks.adapter import (
     Adapter,
     Arguments,
     Exporter,
     Free,
+    exporter_for,
     intercepting,
     jax_reaching,
     made_up,
@@ -29,6 +30,7 @@ from graphtap.graph.names import Namer
 
 # A size for an axis that the model leaves open. Most strides and windows divide it.
 _OPEN_SIZE = 64
+_EXTRAS = {"jax": "keras", "torch": "torch", "tensorflow": "keras-tensorflow"}
 
 
 class Keras(Adapter):
@@ -139,11 +141,10 @@ class Keras(Adapter):
         return [unique(path or name) for path, name in zip(makers, usual, strict=True)]
 
     def exporter(self) -> Exporter:
-        if self._backend == "jax":
-            return exporters.for_jax("keras")
-        known = {"torch": exporters.for_torch, "tensorflow": exporters.for_tensorflow}
-        self.framework = "Keras" if self._backend in known else f"Keras on {self._backend}"
-        return known.get(self._backend, super().exporter)()
+        if self._backend in _EXTRAS:
+            return exporter_for(self._backend, _EXTRAS[self._backend])
+        self.framework = f"Keras on {self._backend}"
+        return super().exporter()
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from graphtap.formats.frameworks.adapter import Free
+from graphtap.formats.frameworks.adapter import DOMAIN, Free, input_names
 from graphtap.formats.frameworks.naming import Naming
 from graphtap.formats.frameworks.trace import Call, Trace
 from graphtap.graph import declared, topology
@@ -17,8 +17,6 @@ from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.names import Namer
 from graphtap.graph.prune import remove
-
-DOMAIN = "graphtap"
 
 
 @dataclass
@@ -35,7 +33,7 @@ class Interface:
 def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
     """Change `model` in place, and return notes for the user."""
     graph = model.graph
-    marks = {_number(node): node for node in graph if node.domain == DOMAIN}
+    marks = {_number(node): node for node in graph if node.domain == DOMAIN and node.op_type != "Stop"}
     graph.outputs[:] = [marks[number].outputs[0] for number in range(len(trace.marks))]
     _tidy(model)
     state = _bind(graph, interface)
@@ -77,21 +75,25 @@ def _tidy(model: ir.Model) -> None:
     for holder in (model, graph, *topology.all_nodes(graph), *topology.all_values(graph)):
         holder.metadata_props.clear()
         holder.doc_string = None
+    for node in topology.all_nodes(graph):
+        if (node.domain, node.op_type) == (DOMAIN, "Stop"):
+            node.domain, node.op_type = "", "Identity"
+            node.metadata_props[declared.STOP] = "true"
 
 
 def _bind(graph: ir.Graph, interface: Interface) -> dict[ir.Value, str]:
     """Make initializers of the weights. As inputs, they were neither folded nor transposed."""
     given = {topology.name_of(value): value for value in graph.inputs}
-    count = len(interface.inputs)
-    graph.inputs[:] = [given[f"in{index}"] for index in range(count)]
+    count, state = len(interface.inputs), {**interface.parameters, **interface.buffers}
+    names = input_names(count + len(state))
+    graph.inputs[:] = [given[name] for name in names[:count]]
     for value, array, free in zip(
         graph.inputs, interface.inputs.values(), interface.free, strict=True
     ):
         value.shape = ir.Shape([free.get(axis, size) for axis, size in enumerate(array.shape)])
     paths = {}
-    state = {**interface.parameters, **interface.buffers}
-    for index, (path, array) in enumerate(state.items(), count):
-        weight = given.get(f"in{index}")
+    for name, (path, array) in zip(names[count:], state.items(), strict=True):
+        weight = given.get(name)
         if weight is not None and weight.uses():
             weight.const_value = ir.Tensor(np.asarray(array, order="C"))
             graph.register_initializer(weight)

@@ -11,8 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks import exporters
-from graphtap.formats.frameworks.adapter import BATCH, Arguments, Exporter, Free, made_up
+from graphtap.formats.frameworks.adapter import BATCH, Arguments, Free, made_up
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
@@ -47,9 +46,6 @@ class Program(PyTorch):
 
     def unchanged(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
-
-    def exporter(self) -> Exporter:
-        return exporters.for_torch()
 
     def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
         declared = {
@@ -92,7 +88,7 @@ class Program(PyTorch):
             runner.env[node] = stored[spec.target] if spec.target else own
         weights = {node for node, spec in self._specs if spec.target}
         work = [node for node in self._nodes if node.op in ("call_function", "get_attr")]
-        with torch.set_grad_enabled(self.differentiable):
+        with torch.set_grad_enabled(self.differentiable or torch.compiler.is_exporting()):
             self._run_nodes(runner, work, 0, weights, trace)
         results = torch.fx.map_arg(self._nodes[-1].args[0], runner.env.__getitem__)
         kinds = [spec.kind.name for spec in self._signature.output_specs]

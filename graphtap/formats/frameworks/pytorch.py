@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from graphtap.errors import ModelError
-from graphtap.formats.frameworks import exporters, nests
-from graphtap.formats.frameworks.adapter import Adapter, Exporter, settings_of
+from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks.adapter import Adapter, Exporter, exporter_for, settings_of
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 
@@ -80,7 +80,7 @@ class PyTorch(Adapter):
             raise ModelError(
                 f"{self.name} has lazy layers with no weights yet. Call it once first."
             )
-        return exporters.for_torch()
+        return exporter_for("torch", "torch")
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:

@@ -1,0 +1,80 @@
+"""Exports a PyTorch function with `torch.export` and `torch.onnx`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from onnxscript.optimizer import fold_constants
+
+from graphtap.errors import ModelError
+from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
+
+_DETACHING = (
+    torch.detach,
+    torch.Tensor.detach,
+    torch.Tensor.data.__get__,  # type: ignore[attr-defined]
+    torch.ops.aten.detach.default,
+)
+
+
+def _through(op: str, x: Any, **attributes: int) -> Any:
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{op}", (x,), {**attributes}, dtype=x.dtype, shape=x.shape, version=1
+    )
+
+
+class _Stops(torch.overrides.TorchFunctionMode):
+    """Puts a node where PyTorch passes no gradient, since the exporter would leave no sign."""
+
+    own_backward = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.is_grad_enabled() and func not in _DETACHING:
+            return result
+        # Only inference mode and the `forward` of an `autograd.Function` turn this off.
+        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+            self.own_backward = True
+            return result
+
+        def is_new(item: Any) -> bool:
+            is_float = isinstance(item, torch.Tensor) and item.is_floating_point()
+            return is_float and not any(item is given for given in args)
+
+        if "onnx_symbolic" in str(func):
+            return result
+        return nests.replaced(result, is_new, lambda tensor: _through("Stop", tensor))
+
+
+def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
+    stops = _Stops()
+
+    class Whole(torch.nn.Module):
+        def forward(self, flat: list[Any]) -> list[Any]:
+            with stops:
+                return function(flat, lambda x, number: _through("Mark", x, number=number))
+
+    sizes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
+    with torch.inference_mode(False), torch.enable_grad():
+        flat = [tensor.detach() for tensor in tensors]
+        program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))
+    _refuse_narrow_batch(program, free)
+    exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
+    assert exported is not None
+    for value, name in zip(exported.model.graph.inputs, input_names(len(flat)), strict=True):
+        value.name = name
+    fold_constants(exported.model)
+    return Exported(exported.model, stops.own_backward)
+
+
+def _refuse_narrow_batch(program: Any, free: Free) -> None:
+    """After `if len(x) < 8`, PyTorch keeps one branch and a bound, and ONNX only the branch."""
+    nodes = {node.name: node for node in program.graph.nodes}
+    for name, axes in zip(program.graph_signature.user_inputs, free, strict=True):
+        for axis in (axis for axis, label in axes.items() if label == BATCH):
+            bounds = program.range_constraints.get(nodes[name].meta["val"].shape[axis].node.expr)
+            if bounds is not None and bounds.upper < 2**15:
+                raise ModelError(f"the model takes another path past {bounds.upper} samples.")
