@@ -279,9 +279,7 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     models, passed = arguments.models or [*ARCHITECTURES, *OTHERS], True
-    print(
-        f"| Model | Exporter | {' | '.join(map(str.title, KINDS))} | Tensors |\n|{' --- |' * 6}"
-    )
+    print(f"| Model | Exporter | {' | '.join(map(str.title, KINDS))} | Tensors |\n|{' --- |' * 6}")
     for name in (name for name in models if name in ARCHITECTURES):
         network = ARCHITECTURES[name].network()
         for exporter in [arguments.exporter] if arguments.exporter else EXPORTERS:

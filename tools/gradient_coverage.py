@@ -1,8 +1,10 @@
-"""Checks gradients on ONNX's own node test cases, and prints the table for the docs.
+"""Checks gradients on ONNX's own node test cases, and prints the tables for the docs.
 
 python -m tools.gradient_coverage [OPERATOR...]
 """
 
+import copy
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -11,34 +13,35 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphtap as gt
 from tests.autodiff.checking import NotRunnable, check_model, is_float
 
-COLUMNS = ["Right", "Needs ranks", "Left", "Not runnable"]
 # What the model declares of its inputs' shapes, and whether those without a gradient are constants.
 VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
 # These cases write out the body of another's function. They are long, so take one variant.
 BODIES = "(function bodies)"
 # Float inputs that are settings or indices, by position. The standard gives them no gradient.
 SETTINGS = {
+    "CastLike": {1},
     "Dropout": {1},
     "MelWeightMatrix": {3, 4},
     "OneHot": {0, 1},
     "Range": {1},
     "Resize": {1, 2},
     "Upsample": {1},
-    "CastLike": {1},
-    "RoiAlign": {1},
 }
-# Their outputs are random or constant almost everywhere, or use the straight-through estimator.
-NOT_DIFFERENTIABLE = {
-    *("Bernoulli", "RandomNormalLike", "RandomUniformLike", "EyeLike"),
-    *("Ceil", "Floor", "Round", "Sign", "Hardmax", "BitCast"),
-    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+NO_SLOPE = {
+    "Its result is random, or constant between jumps": (
+        "Bernoulli BitCast Ceil EyeLike Floor Hardmax RandomNormalLike RandomUniformLike Round Sign"
+    ),
+    "It quantises: the straight-through estimate is no slope": (
+        "DequantizeLinear DynamicQuantizeLinear QuantizeLinear"
+    ),
 }
+RIGHT, WRONG, REFUSED = "Right", "A wrong number", "Refused"
 
 
 @dataclass
@@ -48,34 +51,80 @@ class Case:
     model: onnx.ModelProto
     feeds: dict
     wrt: list
+    # Why there is no gradient to check, if there is none.
+    exempt: str | None
 
 
 def cases():
-    """The cases that have a float input and a float output, in the default domain."""
     with warnings.catch_warnings(action="ignore"):
-        loaded = load_model_tests(kind="node")
-    for case in loaded:
-        graph = case.model.graph
-        inputs, outputs = ([_array(x) for x in arrays] for arrays in case.data_sets[0])
-        feeds = {value.name: x for value, x in zip(graph.input, inputs, strict=False)}
-        node = graph.node[-1]
-        # An expanded case is another's function body, written out.
-        operator = BODIES if "_expanded" in case.name else node.op_type
-        settings = {x for n in graph.node for x in _settings(n)}
-        wrt = [name for name, x in feeds.items() if is_float(x) and name not in settings]
-        plain = not any(n.domain or n.op_type in NOT_DIFFERENTIABLE for n in graph.node)
-        if plain and wrt and any(map(is_float, outputs)):
-            yield Case(case.name, operator, case.model, feeds, wrt)
+        return [_case(loaded) for loaded in load_model_tests(kind="node")]
 
 
-def _settings(node):
-    return [x for i, x in enumerate(node.input) if i in SETTINGS.get(node.op_type, ())]
+def _case(loaded):
+    operator = loaded.model.graph.node[-1].op_type
+    model, feeds, outputs = _on_tensors(loaded)
+    nodes = loaded.model.graph.node
+    settings = {n.input[i] for n in nodes for i in SETTINGS.get(n.op_type, ()) if i < len(n.input)}
+    wrt = [name for name, x in feeds.items() if is_float(x) and name not in settings]
+    exempt = next((why for why, ops in NO_SLOPE.items() if operator in ops.split()), None)
+    if any(node.domain for node in nodes):
+        exempt = "It is outside the default domain"
+    elif not wrt or not any(map(is_float, outputs)):
+        exempt = "It has no input, or no output, of float16, float32 or float64"
+    elif any(n.op_type == "RandomUniformLike" for n in nodes):
+        exempt = next(iter(NO_SLOPE))
+    operator = BODIES if "_expanded" in loaded.name else operator
+    return Case(loaded.name, operator, model, feeds, wrt, exempt)
 
 
 def _array(x):
     if isinstance(x, onnx.TensorProto):
         return numpy_helper.to_array(x)
+    if isinstance(x, list):
+        return [_array(item) for item in x]
     return np.asarray(x) if isinstance(x, np.generic) else x
+
+
+def _on_tensors(loaded):
+    """The model, feeds and results, with sequences and optionals taken apart into tensors."""
+    model, feeds, outputs = copy.deepcopy(loaded.model), {}, []
+    graph, (given, expected) = model.graph, map(_array, map(list, loaded.data_sets[0]))
+    before, after = [], []
+    for value, x in zip(loaded.model.graph.input, given, strict=False):
+        name, optional = value.name, value.type.HasField("optional_type")
+        if not _is_composite(x, optional):
+            feeds[name] = x
+            continue
+        parts = {f"{name}[{k}]": part for k, part in enumerate(x if isinstance(x, list) else [x])}
+        feeds |= parts
+        graph.input.extend(onnx.ValueInfoProto(name=part) for part in parts)
+        join = "SequenceConstruct" if isinstance(x, list) else "Identity"
+        before.append(helper.make_node(join, list(parts), [f"{name}[]"]))
+        before.append(
+            helper.make_node("Optional" if optional else "Identity", [f"{name}[]"], [name])
+        )
+    del graph.output[:]
+    for value, y in zip(loaded.model.graph.output, expected, strict=False):
+        name, optional = value.name, value.type.HasField("optional_type")
+        if optional and y is not None:
+            after.append(helper.make_node("OptionalGetElement", [name], [name := f"{name}[]"]))
+        parts = {f"{name}[{k}]": part for k, part in enumerate(y)} if isinstance(y, list) else {}
+        for k, part in enumerate(parts):
+            place = numpy_helper.from_array(np.array(k))
+            after.append(helper.make_node("Constant", [], [f"{part}.k"], value=place))
+            after.append(helper.make_node("SequenceAt", [name, f"{part}.k"], [part]))
+        graph.output.extend(onnx.ValueInfoProto(name=part) for part in parts or [name])
+        outputs += parts.values() or [y]
+    del graph.node[:]
+    graph.node.extend([*before, *loaded.model.graph.node, *after])
+    if (before or after) and model.opset_import[0].version < 14:
+        # Identity takes sequences from opset 14, and no operator of these cases changes there.
+        model.opset_import[0].version = 14
+    return model, feeds, outputs
+
+
+def _is_composite(x, optional):
+    return bool(x) if isinstance(x, list) else optional and x is not None
 
 
 def check(case, variants=VARIANTS):
@@ -85,42 +134,45 @@ def check(case, variants=VARIANTS):
 
 
 def verdict(case):
-    """The case's column in the table, and its evaluator or else its error."""
+    """What came of a case, and the evaluator or the error."""
+    if case.exempt:
+        return case.exempt, ""
     try:
-        return "Right", check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
-    except NotRunnable:
-        return "Not runnable", ""
+        return RIGHT, check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
+    except NotRunnable as error:
+        if re.search(r"under development|[Uu]nsupported model IR", str(error)):
+            return "Its opset is newer than the runtime's", str(error)
+        return "The runtime cannot run its forward pass", str(error)
     except gt.GraphtapError as error:
-        reason = str(error)
+        return REFUSED, str(error)
     except AssertionError as error:
-        return "Left", f"a wrong number: {error}"
-    try:
-        check(case, VARIANTS[:-1])
-    except (gt.GraphtapError, AssertionError) as error:
-        return "Left", str(error)
-    return "Needs ranks", reason
+        return WRONG, str(error)
+
+
+def _named(counts):
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
 
 
 def main(operators):
-    counts, evaluators, remarks = defaultdict(Counter), Counter(), []
+    counts, evaluators, failures = defaultdict(Counter), Counter(), []
     for case in sorted(cases(), key=lambda case: case.operator == BODIES):
         if operators and case.operator not in operators:
             continue
-        column, detail = verdict(case)
-        print(case.name, case.operator, column, repr(detail[:300]), sep="\t", file=sys.stderr)
-        counts[case.operator][column] += 1
-        if column == "Right":
+        outcome, detail = verdict(case)
+        detail = " ".join(detail.split())[:300]
+        print(case.name, case.operator, outcome, detail, sep="\t", file=sys.stderr)
+        counts[outcome][case.operator] += 1
+        if outcome == RIGHT:
             evaluators[detail] += 1
-        elif detail:
-            remarks.append(f"- {column}, `{case.name}`: {' '.join(detail.split())[:240]}")
-    total = sum(counts.values(), Counter())
-    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}.", end=" ")
-    print("Evaluators:", "; ".join(f"{name}: {n}" for name, n in evaluators.most_common()))
-    print(f"\n| Operator | {' | '.join(COLUMNS)} |\n| --- |{' ---: |' * len(COLUMNS)}")
-    for name, row in [*sorted(counts.items()), ("**All**", total)]:
-        print(f"| {name} | {' | '.join(str(row[column] or '') for column in COLUMNS)} |")
-    print("", *remarks, sep="\n")
-    return bool(total["Left"])
+        elif outcome in (WRONG, REFUSED):
+            failures.append(f"- {outcome}, `{case.name}`: {detail}")
+    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}.")
+    print(f"Differences were taken by: {_named(evaluators)}.")
+    print("\n| Outcome | Cases | By operator |\n| --- | ---: | --- |")
+    for outcome in dict.fromkeys([RIGHT, WRONG, REFUSED, *sorted(counts)]):
+        print(f"| {outcome} | {counts[outcome].total()} | {_named(counts[outcome])} |")
+    print("", *failures, sep="\n")
+    return bool(failures)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from graphtap.autodiff import algebra, calls
 from graphtap.autodiff import rules as rules
 from graphtap.autodiff.hoisting import hoist_weights, hoisted
+from graphtap.autodiff.misinferred import guard_inference
 from graphtap.autodiff.notes import Notes
 from graphtap.autodiff.objectives import seed
 from graphtap.autodiff.registry import Op, rule
@@ -47,6 +48,7 @@ def prepare(model: ir.Model, plan: Plan) -> None:
     calls.mark_calls(model.graph)
     upgrade(model, GRADIENT_OPSET)
     scans_to_loops(model.graph)
+    guard_inference(model.graph)
     hoist_weights(model.graph, plan)
 
 

@@ -7,19 +7,13 @@ import onnx_ir as ir
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import END, Builder, Tensor
 from graphtap.graph.facts import attribute
-from graphtap.graph.upgrade import rewrite_node
+from graphtap.graph.upgrade import rewrite_nodes
 
 
 def scans_to_loops(graph: ir.Graph) -> None:
     """Rewrite in place. The tensors of each body keep their names."""
-    steps = {"Scan": [_scan], "SequenceMap": [_sequence_map]}
-    if not any(node.op_type in steps for node in topology.all_nodes(graph)):
-        return
-    b = Builder(graph)
-    for inner in list(topology.all_graphs(graph))[::-1]:
-        with b.inside(inner):
-            for node in list(inner):
-                rewrite_node(b, node, steps.get(node.op_type, []) if node.domain == "" else [])
+    steps = {"Scan": _scan, "SequenceMap": _sequence_map}
+    rewrite_nodes(graph, lambda node: steps.get(node.op_type))
 
 
 def _adopt(b: Builder, body: ir.Graph, arguments: list[Tensor]) -> list[Tensor]:

@@ -72,6 +72,19 @@ def rewrite_node(b: Builder, node: ir.Node, steps: Sequence[Step]) -> None:
     b.graph.append(node)
 
 
+def rewrite_nodes(graph: ir.Graph, step_for: Callable[[ir.Node], Step | None]) -> None:
+    """Apply each standard node's step, if it has one, in place and innermost graphs first."""
+    standard = (node for node in topology.all_nodes(graph) if node.domain == "")
+    steps = {node: [step] for node in standard if (step := step_for(node)) is not None}
+    if not steps:
+        return
+    b = Builder(graph)
+    for inner in list(topology.all_graphs(graph))[::-1]:
+        with b.inside(inner):
+            for node in list(inner):
+                rewrite_node(b, node, steps.get(node, []))
+
+
 def _step(version: int, *ops: str) -> Callable[[Step], Step]:
     def register(step: Step) -> Step:
         for op in ops:

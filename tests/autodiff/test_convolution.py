@@ -133,7 +133,9 @@ def test_wide_convolutions_with_fixed_weights_match_pytorch(seed):
         return torch.conv2d(padded, w, None, strides, 0, dilations, groups).relu()
 
     cotangent = d.normal(*forward(*map(torch.tensor, (x, stem, w))).shape)
-    grads = gt.extract(model, {"x": x}, select="x", grad={"y": cotangent}, grad_parameters="*").grads
+    grads = gt.extract(
+        model, {"x": x}, select="x", grad={"y": cotangent}, grad_parameters="*"
+    ).grads
     found = [grads[name] for name in ("x", "stem", "w")]
     assert max(map(relative_error, found, by_torch(forward, cotangent, x, stem, w))) < 1e-5
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import graphtap as gt
 from tests.autodiff.checking import check_model, check_op
 from tests.helpers import build, randn
 
@@ -74,3 +75,23 @@ def test_a_product_with_packed_weights(bits, zeros):
     inputs = [randn(2, 3, 40), weights, randn(5, 3, seed=1) / 2**bits, points, None, randn(5)]
     attrs = {"K": 40, "N": 5, "bits": bits, "block_size": 16}
     check_op("MatMulNBits", *inputs, domain="com.microsoft", **attrs)
+
+
+def test_counting_the_tokens_of_a_mask_is_no_stop():
+    embed = helper.make_node(
+        "EmbedLayerNormalization",
+        ["ids", "", "words", "places", "", "scale", "shift", "mask"],
+        ["h", "lengths"],
+        domain="com.microsoft",
+    )
+    attend = helper.make_node(
+        "Attention", ["h", "w", "b", "lengths"], ["y"], domain="com.microsoft", num_heads=2
+    )
+    weights = {"words": TABLES[0], "places": TABLES[1], "scale": SCALE, "shift": SHIFT}
+    weights |= {"w": randn(4, 12), "b": randn(12)}
+    inputs = dict.fromkeys(["ids", "mask"], (np.int32, [2, 3]))
+    model = build([embed, attend], inputs, ["y"], weights, com_microsoft=1)
+    feeds = {"ids": IDS, "mask": np.int32([[1, 1, 0], [1, 1, 1]])}
+    result = gt.extract(model, feeds, grad="y", grad_parameters="*")
+    assert result.grads["words"].any()
+    assert result.notes == []

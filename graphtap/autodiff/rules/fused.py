@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphtap.autodiff.registry import Op, rule, stand_in
 from graphtap.autodiff.rules.layer_norms import through_norm
 from graphtap.autodiff.rules.limits import refuse, unsupported
@@ -106,7 +108,8 @@ def matmul_n_bits(op: Op) -> list[Tensor]:
 
 def _unpacked(packed: Tensor, count: int, bits: int) -> Tensor:
     """`count` rows of the numbers in some bytes, where the first has the lowest bits."""
-    shifts = packed.b.const(list(range(0, 8, bits)), DataType.UINT8)
-    shifted = packed.reshape([1, -1]).op("BitShift", shifts.unsqueeze(1), direction="RIGHT")
-    levels = shifted.op("BitwiseAnd", packed.like(2**bits - 1))
+    # BitShift and BitwiseAnd have no CUDA kernel.
+    shifts = 0.5 ** np.arange(0, 8, bits)[:, None]
+    shifted = (packed.reshape([1, -1]).cast(DataType.FLOAT) * shifts).op("Floor")
+    levels = shifted - (shifted * 0.5**bits).op("Floor") * 2**bits
     return levels.transpose([1, 0]).reshape([count, -1])

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.movement import from_positions
 from graphtap.autodiff.rules.numerics import masked, nonzero, wide
-from graphtap.autodiff.rules.positions import add_at, positions, send_back, ungather
+from graphtap.autodiff.rules.positions import add_at, overwrites, positions, send_back, ungather
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
@@ -81,10 +81,8 @@ def _overwritten(
     _: str, targets: Tensor, grad: Tensor, data: Tensor, updates: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Of the updates to one element, only the last counts."""
-    order = positions(targets)
-    last = order.like(-1).expand(grad.shape).op("ScatterElements", targets, order, reduction="max")
-    won = last.op("Gather", targets).equal(order)
-    return masked(grad, last < 0), masked(grad.op("Gather", targets), won)
+    won, untouched = overwrites(targets, grad)
+    return masked(grad, untouched), masked(grad.op("Gather", targets), won)
 
 
 def _multiplied(

@@ -6,6 +6,7 @@ from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.numerics import wide
 from graphtap.autodiff.rules.positions import positions, rank, send_back
 from graphtap.graph.builder import Tensor
+from graphtap.graph.facts import DataType
 
 
 def _every_axis(op: Op) -> Tensor:
@@ -22,7 +23,9 @@ def _every_axis(op: Op) -> Tensor:
 def pad(op: Op, grad: Tensor) -> list[Tensor | None]:
     x, pads, mode = op[0], _every_axis(op), op.attr("mode", "constant")
     if mode != "constant":
-        dx = send_back(grad, positions(x).op("Pad", pads, mode=mode), x)
+        # CUDA's Pad takes no integers.
+        sources = positions(x).cast(DataType.DOUBLE).op("Pad", pads, mode=mode)
+        dx = send_back(grad, sources.cast(DataType.INT64), x)
         return [dx, None, op[2].zeros_like() if op.needs(2) else None]
     dx = grad.op("Pad", -pads)
     if not op.needs(2):

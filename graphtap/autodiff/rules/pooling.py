@@ -9,10 +9,9 @@ import numpy as np
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.normalisation_spatial import by_channel
 from graphtap.autodiff.rules.numerics import masked, wide
-from graphtap.autodiff.rules.positions import send_back
+from graphtap.autodiff.rules.positions import overwrites, send_back
 from graphtap.autodiff.rules.sizes import fixed, scalar
 from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
-from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
 
 
@@ -21,12 +20,7 @@ def _pool_axes(op: Op) -> list[Axis]:
     mode = op.attr("auto_pad", "")
     if not mode.startswith("SAME"):
         return axes
-    # The runtime pads a dilated pool as if it were not dilated, but infers its shape as if it were.
-    if any(a.dilation > 1 and fixed([a.kernel]) != [1] and fixed([a.size]) for a in axes):
-        raise GradientError(
-            f"the {op.node.op_type} node {op.node.name!r} has both `dilations` and `auto_pad`, and "
-            "ONNX Runtime infers another shape for it than it computes. Give it `pads` instead."
-        )
+    # The runtime pads a dilated pool as if it were not dilated.
     needed = [(a.size - 1) // a.stride * a.stride + a.kernel - a.size for a in axes]
     return [centred(a, n, mode == "SAME_LOWER") for a, n in zip(axes, needed, strict=True)]
 
@@ -109,11 +103,7 @@ def lp_pool(op: Op, grad: Tensor) -> Tensor:
 
 @rule("MaxUnpool")
 def max_unpool(op: Op, grad: Tensor) -> Tensor:
-    x, targets = op.input, op[1].reshape([-1])
+    flat, targets = grad.reshape([-1]), op[1].reshape([-1])
     # Overlapping windows can name one place twice, and then only the last value is kept.
-    order = op.b.arange(targets.size(0))
-    places = op.b.full([grad.op("Size")], -1, order.dtype)
-    last = places.op("ScatterElements", targets, order, reduction="max").op("Gather", targets)
-    return op.b.where(
-        last.equal(order), grad.reshape([-1]).op("Gather", targets), 0.0
-    ).reshape_like(x)
+    kept, _ = overwrites(targets, flat)
+    return masked(flat.op("Gather", targets), kept).reshape_like(op.input)

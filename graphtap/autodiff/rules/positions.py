@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphtap.autodiff.rules.numerics import wide
 from graphtap.graph.builder import Ints, Tensor
+from graphtap.graph.facts import DataType
 
 
 def rank(x: Tensor) -> int | Tensor:
@@ -72,6 +73,14 @@ def add_at(shape: Ints, indices: Tensor, grad: Tensor, axis: int = 0) -> Tensor:
         .op("ScatterElements", indices, terms, axis=axis, reduction="add")
     )
     return sums.cast(grad.dtype)
+
+
+def overwrites(targets: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
+    """Of writes to `targets` in a vector: those that no later one undoes, and the places left."""
+    # CUDA's ScatterElements goes by the size of a type alone, so a reduction needs floats.
+    order = positions(targets).cast(DataType.DOUBLE)
+    last = order.like(-1).expand(flat.shape).op("ScatterElements", targets, order, reduction="max")
+    return last.op("Gather", targets).equal(order), last < 0
 
 
 def send_back(grad: Tensor, sources: Tensor, x: Tensor) -> Tensor:
