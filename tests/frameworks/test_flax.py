@@ -59,7 +59,9 @@ def test_nnx_layers_have_their_paths_and_the_module_stays_in_training(way, cnn):
     normalised = net.norm(net.conv(X), use_running_average=True)
     assert relative_error(result.values["drop"], normalised) < 1e-5
     once = net.again(result.forward_output["head"].get_value())
-    assert relative_error(result.forward_output["again"].get_value(), [once, net.again(once)]) < 1e-5
+    assert (
+        relative_error(result.forward_output["again"].get_value(), [once, net.again(once)]) < 1e-5
+    )
     assert np.array_equal(result.parameters["norm.mean"].get_value(), mean)
 
 

@@ -57,7 +57,18 @@ def exported(tmp_path_factory):
 def test_layers_and_weights_have_kerass_names_and_values(way, exported):
     model, loaded = exported
     result = loaded.tap()(X) if way == "load" else gt.record(model, X)
-    paths = ["add", "block", "block.conv", "bn", "conv", "drop", "model", "pool", "scores", "shared"]
+    paths = [
+        "add",
+        "block",
+        "block.conv",
+        "bn",
+        "conv",
+        "drop",
+        "model",
+        "pool",
+        "scores",
+        "shared",
+    ]
     assert result.forward_output.keys() == result.forward_input.keys() == paths
     named = {name: model.get_layer(name).output for name in ("conv", "bn", "add", "drop", "scores")}
     for name, wanted in keras.Model(model.input, named)(X).items():
@@ -87,7 +98,8 @@ def test_gradients_pass_through_every_layers_own_output(exported):
     result = tap(X, labels=labels)
     error = numpy(model(X)) - np.eye(5)[labels]
     last, shared, inner = (
-        loaded.parameters[f"{path}.kernel"].get_value() for path in ("scores", "shared", "block.conv")
+        loaded.parameters[f"{path}.kernel"].get_value()
+        for path in ("scores", "shared", "block.conv")
     )
     at_drop = error @ last.T @ shared.T @ shared.T
     at_add = np.broadcast_to(at_drop[:, None, None] / 16, (3, 4, 4, 4))

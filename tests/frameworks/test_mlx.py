@@ -41,7 +41,9 @@ def test_every_call_is_recorded_for_inference_and_nothing_is_left_behind():
     net.eval()
     assert relative_error(result.outputs["output"], net(mx.array(X))) < 1e-6
     assert relative_error(result.values["norm"], net.norm(net.stem(mx.array(X)))) < 1e-6
-    assert np.array_equal(result.parameters["head.layers.1.bias"].get_value(), net.head.layers[1].bias)
+    assert np.array_equal(
+        result.parameters["head.layers.1.bias"].get_value(), net.head.layers[1].bias
+    )
     with pytest.raises(gt.ModelError, match=r"no ONNX exporter.*gt\.record"):
         gt.load(net, X)
 

@@ -71,9 +71,15 @@ def cross_entropy(logits):
 
 
 def state_of(net):
-    modules = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in net.modules()]
+    modules = [
+        (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in net.modules()
+    ]
     weights = [(p.requires_grad, p.grad) for p in net.parameters()]
-    return modules, weights, {k: (id(v), v.tolist()) for k, v in net.state_dict(keep_vars=True).items()}
+    return (
+        modules,
+        weights,
+        {k: (id(v), v.tolist()) for k, v in net.state_dict(keep_vars=True).items()},
+    )
 
 
 @pytest.fixture(scope="module")
@@ -228,7 +234,9 @@ def test_a_transformer_takes_keywords_and_any_length(way):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
-    net = transformers.BertModel(transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes))
+    net = transformers.BertModel(
+        transformers.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    )
     ids = np.arange(15).reshape(3, 5)
     given = {"input_ids": ids, "attention_mask": (ids % 5 < 4).astype(np.int64)}
     if way == "load":

@@ -50,7 +50,7 @@ class Export:
         failure: Exception | None = None
         for free in self._choices(expected):
             try:
-                variants = [(arrays, self._reference(arrays)) for arrays in self._variants(free)]
+                variants = list(self._variants(free))
                 with _quiet():
                     source = self._exported(free, list(expected))
                 self._check(source, [(self._arrays, expected), *variants])
@@ -59,9 +59,11 @@ class Export:
             except Exception as error:
                 failure = error
                 continue
-            if failure is not None and not any(BATCH in axes.values() for axes in free):
+            if failure is not None:
+                dynamic = any(BATCH in axes.values() for axes in free)
+                fixed = "Every size but the batch" if dynamic else "The batch size"
                 source.notes.append(
-                    f"The batch size is fixed, since another did not work: {_told(failure)}"
+                    f"{fixed} is fixed, since another did not work: {_told(failure)}"
                 )
             return source
         assert failure is not None
@@ -118,8 +120,8 @@ class Export:
             arrays.append(array)
         return arrays
 
-    def _variants(self, free: Free) -> list[list[Array]]:
-        """Inputs of other sizes, to find a size that the exporter took for a constant."""
+    def _variants(self, free: Free) -> Iterator[tuple[list[Array], Outputs]]:
+        """Runs at other sizes, to find a size that the exporter took for a constant."""
 
         def other(name: str, size: int) -> int:
             if name == BATCH:
@@ -131,7 +133,17 @@ class Export:
         def single(name: str, size: int) -> int:
             return 1 if name == BATCH else size
 
-        return [self._resized(free, other), self._resized(free, single)] if any(free) else []
+        def uneven(name: str, size: int) -> int:
+            return 1 if name == BATCH else size + 1
+
+        for size in (other, single) if any(free) else ():
+            arrays = self._resized(free, size)
+            yield arrays, self._reference(arrays)
+        if {name for axes in free for name in axes.values()} - {BATCH, "sequence"}:
+            # Strides round differently here, if the model takes such a size at all.
+            with contextlib.suppress(ModelError):
+                arrays = self._resized(free, uneven)
+                yield arrays, self._reference(arrays)
 
     def _exported(self, free: Free, outputs: list[str]) -> Source:
         adapter, count = self._adapter, len(self._arrays)

@@ -33,7 +33,9 @@ class Interface:
 def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
     """Change `model` in place, and return notes for the user."""
     graph = model.graph
-    marks = {_number(node): node for node in graph if node.domain == DOMAIN and node.op_type != "Stop"}
+    marks = {
+        _number(node): node for node in graph if node.domain == DOMAIN and node.op_type != "Stop"
+    }
     graph.outputs[:] = [marks[number].outputs[0] for number in range(len(trace.marks))]
     _tidy(model)
     state = _bind(graph, interface)
@@ -45,7 +47,8 @@ def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
     names = {values[home]: name for home, name in naming.names.items()}
     _rename(graph, names | state, calls, naming)
     weights = [path for path in interface.parameters if path in graph.initializers]
-    constants = [name for name in graph.initializers if name not in interface.parameters]
+    stored = (name for inner in topology.all_graphs(graph) for name in inner.initializers)
+    constants = [name for name in stored if name not in interface.parameters]
     declared.Declared(naming.layers(), weights, constants).store(graph)
     return naming.notes()
 
