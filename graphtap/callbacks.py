@@ -41,13 +41,14 @@ _LONGEST_LIST = 64
 class SaveMetrics:
     """Writes a row for each sample to a CSV file: label, prediction, confidence, loss and IoU."""
 
-    needs = ("predictions", "labels", "loss")
+    needs: Sequence[str] = ("predictions", "labels", "loss")
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
 
     def on_start(self, info: RunInfo) -> None:
         self._info, self._scorer = info, Scorer(info)
+        self.needs = [*SaveMetrics.needs, *["inputs"] * (self._scorer.mask is not None)]
         check_writable(self.path, _sources(info))
         with self._turn():
             batches: set[int] = set()

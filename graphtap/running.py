@@ -26,6 +26,8 @@ from graphtap.errors import InputError
 
 # What a sample's id and row take in a shard's header, and what each tensor does, about.
 _HEADER_BYTES = 120
+# Notes on the number of runs or passes, which hold for no other batch.
+_OF_ONE_BATCH = ("The model takes a batch", "To save memory")
 
 
 @dataclass
@@ -166,8 +168,7 @@ class _Job:
             raise InputError(f"no sample can be read. {why[0][1]}")
         batch = self._computer.explore(samples)
         constants = self._computer.survey.constants
-        # A note on the probe's number of runs would not hold for other batches.
-        notes = [note for note in batch.notes if not note.startswith("The model takes a batch")]
+        notes = [note for note in batch.notes if not note.startswith(_OF_ONE_BATCH)]
         alone = reader.batch_size == 1 and self._data.count
         info.notes = [*reader.notes, *notes, *([] if alone else batch_notes(self._tap._source))]
         kept = {

@@ -141,7 +141,8 @@ class Totals:
 
 def dead_notes(rows: list[Row]) -> list[str]:
     """The tensor with the largest share of dead channels."""
-    hit = [row for row in rows if row.dead]
+    # A tensor of one channel is mostly a mask, and its share of zeros says as much.
+    hit = [row for row in rows if row.dead and row.channels != 1]
     if not hit:
         return []
     worst = max(hit, key=lambda row: len(row.dead) / (row.channels or 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -21,14 +22,19 @@ class Future(Protocol[R_co]):
 
 
 def ahead(
-    items: Iterable[T], submit: Callable[[T], Future[R]], depth: Callable[[], int]
+    items: Iterable[T], submit: Callable[[T], Future[R]], depth: Callable[[], int], step: int = 1
 ) -> Generator[R, None, None]:
-    """The result of each item, with `depth()` more under way. A failure waits for its turn."""
+    """The result of each item, in order. A failure waits for its turn.
+
+    At least `depth()` more are under way, and `step` of them are started at a time.
+    """
     pending: deque[Future[R]] = deque()
     remaining, failure = iter(items), None
     try:
         while True:
-            while failure is None and len(pending) <= depth():
+            least = depth()
+            wanted = least + step if len(pending) <= least else 0
+            while failure is None and len(pending) < wanted:
                 try:
                     pending.append(submit(next(remaining)))
                 except Exception as error:
@@ -51,4 +57,7 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, N
     """Like `map`, with a few calls running ahead."""
     threads = min(max(cores(), 2), _MOST_THREADS)
     with ThreadPoolExecutor(threads, "graphtap") as pool:
-        yield from ahead(items, lambda item: pool.submit(function, item), lambda: threads)
+        # The model waits for its slowest thread, so it is cheaper to disturb all cores at once.
+        yield from ahead(
+            items, functools.partial(pool.submit, function), lambda: threads - 1, threads
+        )

@@ -62,11 +62,26 @@ class Scorer:
         if self._measures is None:
             self._measures = self._are_measurements(batch, np.asarray(outputs[0]))
         with np.errstate(all="ignore"):
-            found = [self.verdict(*pair) for pair in zip(outputs, labels, strict=True)]
+            samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
+            found = [self.verdict(*_unpadded(*sample)) for sample in samples]
         if batch.labels is not None and batch.loss is not None and len(batch.loss) == len(found):
             for verdict, loss in zip(found, batch.loss, strict=True):
                 verdict.loss = float(loss)
         return found
+
+    @property
+    def mask(self) -> str | None:
+        """The input that tells padding, if the output has an entry for each token."""
+        source, value = self._info._source, self._output
+        if source is None or value is None or source.axes.mask is None:
+            return None
+        axes = source.axes
+        by_token = axes.tokens(value) == [1] and axes.is_masked(value, 1)
+        return source.axes.mask.name if by_token and (facts.rank_of(value) or 0) > 2 else None
+
+    def _real_tokens(self, batch: Batch, outputs: Any) -> Any:
+        mask = (batch.inputs or {}).get(self.mask or "")
+        return [None] * len(outputs) if mask is None else mask
 
     @staticmethod
     def outputs(batch: Batch) -> Any:
@@ -205,6 +220,14 @@ def iou(predicted: Array, label: Array, binary: bool) -> float:
     classes = [c for c in np.union1d(predicted, label) if c or not binary]
     pairs = ((predicted == c, label == c) for c in classes)
     return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in pairs] or [1.0]))
+
+
+def _unpadded(output: Any, label: Any, mask: Array | None) -> tuple[Any, Any]:
+    """A sample's metrics must not depend on the longest text of its batch."""
+    if mask is None or not mask.any():
+        return output, label
+    by_token = np.shape(label)[:1] == mask.shape
+    return output[mask != 0], label[mask != 0] if by_token else label
 
 
 def _alike(label: Array, output: Array) -> bool:

@@ -4,10 +4,12 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import onnx
+import pytest
 from PIL import Image
 
 import graphtap as gt
-from tests.helpers import randn
+from tests.helpers import parse, randn
 
 CNN = Path(__file__).parents[2] / "models" / "cnn.onnx"
 X, Y = randn(11, 3, 32, 32), np.arange(11) % 10
@@ -25,6 +27,22 @@ def photos(count=6, folder="photos"):
     for path, image in zip(paths, pixels, strict=True):
         save_image(path, image)
     return paths, (pixels.transpose(0, 3, 1, 2) / 255).astype(np.float32)
+
+
+def text_model(folder="."):
+    """Saves a model that looks tokens up, beside its tokenizer. Gives its table."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: n for n, word in enumerate(["[UNK]", "a", "b", "c", "[PAD]"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[UNK]"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(f"{folder}/tokenizer.json")
+    model = parse(
+        """g (int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,3] y, float[N,T] m) {
+            y = Gather(table, input_ids)  m = Cast <to = 1> (attention_mask) }""",
+        weights={"table": (table := randn(5, 3))},
+    )
+    onnx.save(model, f"{folder}/text.onnx")
+    return table
 
 
 def batches(tap, data, **options):

@@ -23,6 +23,7 @@ from tests.runs.helpers import (
     read_csv,
     save_image,
     stop_at,
+    text_model,
 )
 
 DATA = gt.dataset(X, labels=Y, batch_size=4)
@@ -141,6 +142,14 @@ def test_iou_is_the_mean_over_classes_and_skips_void_pixels(axis, scale):
 def test_iou_of_a_binary_mask_is_the_foregrounds(shape):
     x = np.float32(PREDICTED == 1).reshape(shape) - 0.5
     close(metrics("Identity", x, (MASK == 1).astype(int))["iou"], [1 / 3])
+
+
+def test_padding_is_left_out_of_a_texts_metrics():
+    table = text_model()
+    gt.load("text.onnx").tap("y").run(["a b c", "c a"], callbacks=SaveMetrics("m.csv"))
+    scores = [np.exp(log_softmax(table[tokens])) for tokens in ([1, 2, 3], [3, 1])]
+    assert column("prediction") == [" ".join(map(str, rows.argmax(1))) for rows in scores]
+    close(column("confidence"), [rows.max(1).mean() for rows in scores])
 
 
 def test_text_stays_text_in_a_spreadsheet():

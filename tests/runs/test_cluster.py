@@ -72,6 +72,11 @@ def test_a_callback_is_sent_only_what_it_needs(tap, client):
     assert_array_equal(run.values["image"], X)
 
 
+def test_workers_keep_the_limit_on_memory(cnn, client):
+    first, *_ = batches(cnn.tap(max_memory="100kB"), DATA, scheduler=client)
+    assert any("passes" in note for note in first.notes)
+
+
 def test_a_model_in_memory_and_an_iterable_stop_and_resume(client):
     tap = gt.load(onnx.load(CNN)).tap("fc", patch={"relu1": gt.ZeroChannels([0])})
     data = [(X[start : start + 2], Y[start : start + 2]) for start in range(0, 11, 2)]

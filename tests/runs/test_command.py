@@ -11,8 +11,7 @@ import graphtap as gt
 from graphtap.cli import main
 from graphtap.render import progress
 from tests.helpers import parse, randn, run_plain
-from tests.runs.helpers import CNN, column, fail_at, photos
-from tests.runs.test_sources import text_model
+from tests.runs.helpers import CNN, column, fail_at, photos, text_model
 
 
 def extract(model, arguments, status=0):
@@ -79,6 +78,23 @@ def test_padding_is_left_out_of_the_statistics():
     with open("t.txt", "w") as file:
         file.write("a b c\nc\nb a\n")
     check(rows("text.onnx", "--data t.txt --batch-size 2")["y"], table[[1, 2, 3, 3, 2, 1]])
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e6, 1), (0, 1e37), (3, 0)])
+def test_statistics_keep_their_digits_whatever_the_size_of_the_numbers(offset, scale):
+    onnx.save(parse("g (float[N,K] x) => (float[N,K] y) { y = Neg(x) }"), "model.onnx")
+    x = np.float32(offset + scale * np.maximum(randn(3, 50_001), 0))
+    np.save("x.npy", x)
+    check(rows("model.onnx", "--data x.npy --batch-size 2")["y"], -x.astype(float))
+
+
+def test_max_memory_splits_a_batch_into_passes_with_the_same_numbers():
+    _, pixels = photos()
+    assert "passes" in extract(CNN, "--dim batch=6 --max-memory 250kB").stdout
+    extract(CNN, "--data photos -o run --max-memory 250kB")
+    logits = run_plain(CNN, {"image": pixels})["logits"]
+    assert_allclose(gt.open("run").values["logits"], logits, atol=1e-5)
+    assert "Nothing was left" in extract(CNN, "--data photos -o run").stdout
 
 
 def test_skipped_samples_are_reported():

@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
@@ -11,7 +10,7 @@ from PIL import Image
 import graphtap as gt
 from graphtap.data.sources import mapped
 from tests.helpers import parse, randn, run_plain
-from tests.runs.helpers import CNN, X, Y, batches, photos, save_image
+from tests.runs.helpers import CNN, X, Y, batches, photos, save_image, text_model
 
 
 def inputs_of(tap, data, name="image"):
@@ -219,22 +218,6 @@ def test_masks_are_fitted_as_their_images_are(tap, grey, expected):
         assert_array_equal(
             batches(tap, data)[0].labels, np.tile(np.repeat(expected, 16), (1, 32, 1))
         )
-
-
-def text_model(folder="."):
-    """Saves a model that looks tokens up, beside its tokenizer. Gives its table."""
-    tokenizers = pytest.importorskip("tokenizers")
-    words = {word: n for n, word in enumerate(["[UNK]", "a", "b", "c", "[PAD]"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[UNK]"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(f"{folder}/tokenizer.json")
-    model = parse(
-        """g (int64[N,T] input_ids, int64[N,T] attention_mask) => (float[N,T,3] y, float[N,T] m) {
-            y = Gather(table, input_ids)  m = Cast <to = 1> (attention_mask) }""",
-        weights={"table": (table := randn(5, 3))},
-    )
-    onnx.save(model, f"{folder}/text.onnx")
-    return table
 
 
 def test_text_goes_through_the_models_tokenizer():
