@@ -153,7 +153,7 @@ def rewrite(
     tapped.notes += reducer.notes()
 
     graph.outputs.clear()
-    exposer = Exposer(b)
+    exposer = Exposer(b, tensors)
     for probes, items in wanted:
         probes.update({key: exposer.add(*item) for key, item in items.items()})
     tapped.loss = None if loss is None else exposer.add(loss, "loss")

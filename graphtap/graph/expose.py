@@ -8,7 +8,7 @@ which iteration and branch each record belongs to.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -122,8 +122,8 @@ class Exposer:
     Nested values must lie in If and Loop nodes only, in a model of at least `NESTED_OPSET`.
     """
 
-    def __init__(self, builder: Builder) -> None:
-        self.b = builder
+    def __init__(self, builder: Builder, kept_names: Container[str]) -> None:
+        self.b, self._kept_names = builder, kept_names
         self._owners = topology.owners(builder.root)
         self._streams: list[_Stream] = []
         self._controls: dict[ir.Node, Probe] = {}
@@ -157,11 +157,14 @@ class Exposer:
         return self._stream(x, label, lambda records: records.op("SequenceInsert", x))
 
     def _named(self, x: Tensor, name: str) -> Tensor:
-        node = ir.Node("", "Identity", [x.value])
-        self.b.append(node)
-        value = node.outputs[0]
+        value = x.value
+        # The runtime copies at an Identity whose input has other readers, so rename where we may.
+        if value.producer() is None or value.is_graph_output() or value.name in self._kept_names:
+            node = ir.Node("", "Identity", [value])
+            self.b.append(node)
+            value = node.outputs[0]
+            facts.copy_facts(x.value, value)
         value.name = self.b.name(name)
-        facts.copy_facts(x.value, value)
         return self.b[value]
 
     def _scan_output(self, loop: ir.Node, x: Tensor) -> ir.Value:

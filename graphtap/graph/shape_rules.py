@@ -364,6 +364,14 @@ def _conv_transpose(node: ir.Node) -> Shape:
     return shape[0], weight[1] * attribute(node, "group", 1), *sizes
 
 
+@_rule("DFT")
+def _dft(node: ir.Node) -> Shape:
+    """ONNX keeps the input's length where the stated one is known only at run time."""
+    if int_argument(node, 1, default=[]) is not None:
+        raise Unknown
+    return _unknowns(len(_shape(node)))
+
+
 def _scaled(size: Dim, scale: Any) -> Dim:
     if scale is None:
         return dims.unknown()
