@@ -15,7 +15,7 @@ from graphtap.formats.mxnet.ops import RULES
 ZOO = {
     "alexnet": 64,
     "densenet121": 224,
-    "inceptionv3": 299,
+    "inceptionv3": 75,
     "mobilenet0.25": 64,
     "mobilenetv2_0.25": 64,
     "resnet18_v1": 64,
@@ -43,7 +43,10 @@ def errors(prefixes: list[str]) -> None:
     print("| Network | Values | Gradients | Across a kink |\n| --- | --- | --- | --- |")
     for name in prefixes or ZOO:
         if name in ZOO:
-            network = seeded(vision.get_model(name), (1, 3, ZOO[name], ZOO[name]))
+            block = vision.get_model(name)
+            # Inception's last pool needs 299 pixels, at which every input meets some kink.
+            block = block.features[:-2] if name == "inceptionv3" else block
+            network = seeded(block, (1, 3, ZOO[name], ZOO[name]))
         else:
             network = checkpoint(name)
         values, grads = zip(*distances(*network), strict=True)
