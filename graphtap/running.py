@@ -22,6 +22,7 @@ from graphtap.data.store.reading import Run
 from graphtap.data.store.shards import Entry
 from graphtap.data.store.writing import Store
 from graphtap.data.working import Done, Worker
+from graphtap.engines import Runtime
 from graphtap.errors import InputError
 
 # What a sample's id and row take in a shard's header, and what each tensor does, about.
@@ -133,12 +134,17 @@ class _Job:
         if options.scheduler is not None or options.workers:
             needs = self._callbacks.needs
             yield from cluster.run(worker, chunks, needs, options.scheduler, options.workers)
-        elif self._data.count is None:
+            return
+        if self._data.count is None:
             # An iterable may not be safe in another thread, and a DataLoader reads ahead itself.
-            yield from (worker.run(*worker.read(chunk)) for chunk in chunks)
+            ready = (worker.read(chunk) for chunk in chunks)
         else:
-            with contextlib.closing(prefetch.in_threads(worker.read, chunks)) as ready:
-                yield from itertools.starmap(worker.run, ready)
+            ready = prefetch.in_threads(worker.read, chunks)
+        with contextlib.closing(ready):
+            # The first batch may compile a variant of the plan, so it has the tap to itself.
+            alone = 1 if _overlaps(self._tap._runtime) else None
+            yield from itertools.starmap(worker.run, itertools.islice(ready, alone))
+            yield from prefetch.in_pairs(lambda read: worker.run(*read), ready)
 
     def _left(self) -> Iterator[Chunk]:
         """This job's batches that are not stored. The others are checked before any work."""
@@ -230,6 +236,11 @@ class _Job:
                 if not names.isdisjoint(layer.outputs)
             },
         )
+
+
+def _overlaps(runtime: Runtime) -> bool:
+    """Whether two batches run at once, so that a GPU computes one while the other is copied."""
+    return runtime.gpu is not None and runtime.engine == "onnxruntime" and not runtime.max_memory
 
 
 def _arrays(given: Mapping[str, Any]) -> dict[str, Any]:

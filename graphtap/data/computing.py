@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -81,7 +82,7 @@ def batch_notes(source: Source) -> list[str]:
 class Computer:
     def __init__(self, tap: Tapped, survey: Survey, has_masks: bool = False) -> None:
         self.tap, self.survey, self.has_masks = tap, survey, has_masks
-        self._source = tap._source
+        self._source, self._surveying = tap._source, threading.Lock()
 
     def __call__(self, samples: Samples) -> Batch:
         parts = [samples.take([i]) for i in range(len(samples))] if samples.apart else [samples]
@@ -124,10 +125,11 @@ class Computer:
         return masks.resized(samples.labels, size) if len(size) == 2 else samples.labels
 
     def _batch(self, samples: Samples, result: Result) -> Batch:
-        if any(key not in self.survey.layouts for key, _ in tensors_of(result)):
-            # This batch took a branch that none before it did.
-            self._learn(result, self._probe(samples))
-        known = self.survey.layouts
+        with self._surveying:
+            if any(key not in self.survey.layouts for key, _ in tensors_of(result)):
+                # This batch took a branch that none before it did.
+                self._learn(result, self._probe(samples))
+            known = dict(self.survey.layouts)
         if None in samples.axes.values():
             whole = Layout(runs=True)
             known = {key: None if key in self.survey.constants else whole for key in known}

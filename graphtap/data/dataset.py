@@ -190,6 +190,8 @@ def _from_object(source: Any) -> Any:
             return listings.from_list(source)
         if all(map(_is_numbers, source)):
             return Arrays.of({"": source})
+        if _is_labelled(source):
+            return Arrays.of({"": source[0], "labels": source[1]})
     if isinstance(source, bytes) or not any(
         hasattr(source, f"__{n}__") for n in ("iter", "getitem")
     ):
@@ -198,6 +200,14 @@ def _from_object(source: Any) -> Any:
             "texts, or an iterable of batches."
         )
     return source
+
+
+def _is_labelled(items: Sequence[Any]) -> bool:
+    """Whether this is `(samples, labels)`. Two batches would have as many axes as each other."""
+    if len(items) != 2 or not all(hasattr(item, "shape") for item in items):
+        return False
+    x, y = (tuple(item.shape) for item in items)
+    return x[:1] == y[:1] and len(x) > len(y)
 
 
 def _is_numbers(item: Any) -> bool:

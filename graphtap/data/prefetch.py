@@ -61,3 +61,9 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, N
         yield from ahead(
             items, functools.partial(pool.submit, function), lambda: threads - 1, threads
         )
+
+
+def in_pairs(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Like `map`, with two calls running at a time."""
+    with ThreadPoolExecutor(2, "graphtap") as pool:
+        yield from ahead(items, functools.partial(pool.submit, function), lambda: 2)

@@ -110,7 +110,7 @@ class Scorer:
         known = self._info.data._labels.values
         if known is None or isinstance(known, list):
             known = batch.labels[0][None] if isinstance(batch.labels, list) else batch.labels
-        rows = np.asarray(known[: max(_LOOKED_AT // max(np.size(known[0]), 1), 1)], float)
+        rows = np.asarray(known[: max(_LOOKED_AT // max(np.size(known[0]), 1), 1)])
         if not _alike(rows[0], output):
             return False
         return not (np.isin(rows, (0, 1, IGNORED_LABEL)).all() or _sum_to_one(rows))
@@ -184,6 +184,9 @@ class Scorer:
         if found.label is None or found.prediction.dtype.kind in "OUS":
             return found
         found.label = label = found.label.squeeze()
+        if label.dtype.kind in "OUS":
+            self.notes["Labels are names without numbers, so some metrics are left blank."] = None
+            return found
         known, classes = label[label != IGNORED_LABEL], found.classes
         if classes and self.names and len(self.names) != classes:
             why = f"The data has {len(self.names)} classes, and the model {classes}"
@@ -232,7 +235,7 @@ def _unpadded(output: Any, label: Any, mask: Array | None) -> tuple[Any, Any]:
 
 def _alike(label: Array, output: Array) -> bool:
     """Whether there is a label for each number of the output. Sizes alone can coincide."""
-    return label.squeeze().shape == output.squeeze().shape
+    return label.dtype.kind not in "OUS" and label.squeeze().shape == output.squeeze().shape
 
 
 def _confidence(logs: Array) -> float:

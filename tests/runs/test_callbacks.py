@@ -118,6 +118,11 @@ def test_classes_are_named_and_compared_only_if_the_model_has_as_many():
     assert (found["prediction"], found["loss"]) == (["1", "0", "1"], [""] * 3)
 
 
+def test_names_from_an_iterable_are_written_as_they_are(tap):
+    tap.run([(X[:2], ["cat", "=dog"])], callbacks=SaveMetrics("m.csv"))
+    assert (column("label"), column("loss")) == (["cat", "'=dog"], ["", ""])
+
+
 def test_a_model_that_gives_class_numbers():
     assert metrics("ArgMax <axis = 1>", x := randn(3, 4))["prediction"] == [
         str(n) for n in x.argmax(1)

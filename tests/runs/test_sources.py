@@ -88,6 +88,17 @@ def test_any_iterable_of_batches(tap, item):
     assert run.complete
 
 
+def test_a_pair_of_arrays_is_samples_and_labels_or_else_two_batches(tap):
+    assert_array_equal(tap.run((X, Y), out="labelled").labels, Y)
+    assert_array_equal(inputs_of(tap, (X[:3], X[3:6])), X[:6])
+
+
+def test_an_iterable_of_paths_is_told_to_be_a_list(tap):
+    photos()
+    with pytest.raises(gt.InputError, match="as a list"):
+        tap.run(Path("photos").rglob("*.png"))
+
+
 def test_a_torch_data_loader(tap):
     torch = pytest.importorskip("torch")
     pairs = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))

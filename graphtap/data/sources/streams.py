@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ from graphtap.formats.source import Source
 def unpack(item: Any, source: Source, needed: Sequence[str]) -> tuple[Any, Any, Any]:
     """The inputs, labels and ids of one item."""
     names = [value.name for value in source.model.graph.inputs]
+    if isinstance(item, str | os.PathLike):
+        raise InputError(
+            f"an iterable gives batches, and this gave {item!r:.60}. Give files or texts as a "
+            "list, as in `sorted(...)`."
+        )
     if isinstance(item, Mapping):
         labels, ids = (_first(item, keys, names) for keys in (LABEL_KEYS, ID_KEYS))
         rest = {key: value for key, value in item.items() if key not in (labels, ids)}
