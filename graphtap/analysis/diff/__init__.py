@@ -112,7 +112,7 @@ def _examine(found: Diff, a: Side, b: Side, prescribed: list[tuple[str, str]]) -
         return
     likeness = Likeness(a, b, b.values)
     fixed, ends = _fixed(likeness, prescribed)
-    jumps.fill(found, a, b, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
+    jumps.fill(found, likeness, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
 
 
 def _fixed(likeness: Likeness, pairs: list[tuple[str, str]]) -> tuple[list[Link], list[Link]]:

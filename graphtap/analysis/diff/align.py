@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import functools
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 
 import networkx as nx
 import numpy as np
 
+from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.layouts import layouts, transposition
 from graphtap.analysis.diff.likeness import RELATED, SAME, Likeness, Link
 from graphtap.analysis.diff.sides import Mark, Side
@@ -27,6 +28,10 @@ _WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
 _ENOUGH = 0.55
 # Values this close are paired whatever the graphs say.
 _CLOSE = 1e-3
+# Further apart than this, a wrong layout can fit best by chance.
+_TELLING = 0.1
+# Agreement to this many digits is no chance.
+_RESEMBLING = 0.4
 # A wrong attribute of these changes the size of their result.
 _RESIZING = operators("Conv ConvTranspose MaxPool AveragePool Resize Upsample Pad")
 
@@ -154,23 +159,31 @@ class _Matching:
 
     def wake_idle(self, pinned: Collection[str]) -> bool:
         """A step that does nothing, such as adding zeros, looks like the one before it. It belongs
-        with a step of its kind that comes next on the other side, if that has no partner."""
+        with a step of its kind that comes next on the other side, unless that has a partner."""
         moved = False
-        for family, partner in list(self.partners.items()):
+        for family in list(self.partners):
+            partner, kind = self.partners.get(family), self.pupil.places[family].kind
             before = [self.partners.get(near) for near in self.own.flow.pred[family]]
-            kind = self.pupil.places[family].kind
-            if kind and partner in before and family not in pinned:
-                for near in self.theirs.flow.succ[partner]:
-                    free = near not in self.claimed and near not in self.teacher.ignored
-                    if (
-                        free
-                        and self.teacher.places[near].kind == kind
-                        and self.distance(family, near) < math.inf
-                    ):
-                        self.accept(family, near)
-                        moved = True
-                        break
+            if partner is None or not kind or partner not in before or family in pinned:
+                continue
+            for near in self.theirs.flow.succ[partner]:
+                rivals = [other for other, taken in self.partners.items() if taken == near]
+                if (
+                    self.teacher.places[near].kind == kind
+                    and near not in self.teacher.ignored
+                    and self.distance(family, near) < math.inf
+                    and all(self._is_guess(x, near) and x not in pinned for x in rivals)
+                ):
+                    for rival in rivals:
+                        del self.partners[rival]
+                    self.accept(family, near)
+                    moved = True
+                    break
         return moved
+
+    def _is_guess(self, family: str, partner: str) -> bool:
+        other_kind = self.pupil.places[family].kind != self.teacher.places[partner].kind
+        return other_kind and self.distance(family, partner) > _TELLING
 
     def _best(self, family: str) -> tuple[float, str]:
         above, below = self._nearest_paired(family, up=True), self._nearest_paired(family, up=False)
@@ -191,9 +204,17 @@ class _Matching:
         for score, partner in sorted(scored, key=lambda item: -item[0]):
             if score < _ENOUGH:
                 break
-            if self.distance(family, partner) < _CLOSE or self._in_order(family, partner):
+            if self._needs_no_order(family, partner, above) or self._in_order(family, partner):
                 return score, partner
         return 0.0, ""
+
+    def _needs_no_order(self, family: str, partner: str, above: Mapping[str, int]) -> bool:
+        distance = self.distance(family, partner)
+        if self.pupil.wired and self.teacher.wired:
+            return distance < _CLOSE
+        # A recording puts parallel branches in an order that the other side need not keep.
+        next_in_line = self._agreement(above, self.theirs.above(partner)) == 1
+        return next_in_line or self._digits(family, distance) > _RESEMBLING
 
     def _is_sure(self, family: str, partner: str) -> bool:
         """Whether the values agree so well that no partner with other values could do better."""
@@ -281,23 +302,34 @@ class _Matching:
         return not crossed.any()
 
     def link(self, family: str, partner: str, earlier: Mapping[str, Link]) -> Link:
-        link = self.likeness.link(family, partner)
-        if self.distance(family, partner) < RELATED:
-            return link
-        return self._in_usual_layout(link, earlier)
-
-    def _in_usual_layout(self, link: Link, earlier: Mapping[str, Link]) -> Link:
         """Where the values cannot tell, a tensor is laid out like the ones before it."""
-        own, theirs = self.likeness.values[link.tensor], self.teacher.values[link.partner]
-        if not isinstance(own, np.ndarray) or not isinstance(theirs, np.ndarray):
+        link, distance = self.likeness.link(family, partner), self.distance(family, partner)
+        if distance < _TELLING or (usual := self._usual(family, partner, earlier)) is None:
             return link
-        for near in self.own.above(self.pupil.family[link.tensor]):
-            layout = earlier[near].layout if near in earlier else None
+        errors = [
+            measure.error(x.bring(self.teacher), self.likeness.values[x.tensor])
+            for x in (link, usual)
+        ]
+        return link if distance < RELATED and errors[0] < 0.5 * errors[1] else usual
+
+    def _usual(self, family: str, partner: str, earlier: Mapping[str, Link]) -> Link | None:
+        own, theirs = self.likeness.values[family], self.teacher.values[partner]
+        if not isinstance(own, np.ndarray) or not isinstance(theirs, np.ndarray):
+            return None
+        operands = (
+            self.likeness.between(x, y)
+            for x in self.pupil.reads[family]
+            for y in self.teacher.reads[partner]
+            if self.partners.get(self.pupil.original(x)) == self.teacher.original(y)
+            and self.distance(self.pupil.family[x], self.teacher.family[y]) < RELATED
+        )
+        before = (earlier[near] for near in self.own.above(family) if near in earlier)
+        for layout in (link.layout for link in itertools.chain(operands, before)):
             if layout is not None and len(layout.axes) == theirs.ndim == own.ndim:
                 usual = transposition(theirs.shape, layout.axes)
                 if usual.shape == own.shape or not layouts(theirs.shape, own.shape):
-                    return replace(link, layout=usual)
-        return link
+                    return Link(family, partner, usual)
+        return None
 
     def for_copy(self, copy: str) -> Link | None:
         """A cast or a quantise pair stands for the tensor that it copies, unless it clips it as

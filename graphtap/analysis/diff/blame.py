@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from graphtap.analysis.diff.likeness import Link
 from graphtap.analysis.diff.local import Lesson
 from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
 from graphtap.analysis.diff.sides import Side
-from graphtap.analysis.diff.steps import Step, Stretch
+from graphtap.analysis.diff.steps import Step, Stretch, with_idle
 from graphtap.graph.shape_rules import operators
 from graphtap.graph.topology import name_of
 
@@ -45,10 +45,15 @@ class Blame:
         shares, method = effects(lesson, [step.link.tensor for step in guilty], ends)
         culprits: dict[str, Culprit] = {}
         floats: dict[str, float] = defaultdict(float)
+        # A node that B leaves out shows in every step that should have read from it.
+        lacks: dict[ir.Node, str] = {}
         ranked = zip(guilty, shares, strict=True)
         for step, share in sorted(ranked, key=lambda x: (-x[1], -lesson.error(x[0].link.tensor))):
-            culprit = self._culprit(step, pairs[step.link.tensor], share)
-            if (known := culprits.get(culprit.node)) is not None:
+            case, findings = self._explained(step)
+            culprit = self._culprit(case, findings, pairs[step.link.tensor], share)
+            lacking = findings[0].lacking if findings else None
+            key = culprit.node if lacking is None else lacks.setdefault(lacking, culprit.node)
+            if (known := culprits.get(key)) is not None:
                 culprit = replace(known, effect=known.effect + share)
             culprits[culprit.node] = culprit
             if (name := self._left_in_float(step)) is not None:
@@ -91,24 +96,35 @@ class Blame:
             if name in names or (lesson.error(name) and other_epsilon(*self._stretches(step)))
         ]
 
+    def _explained(self, step: Step) -> tuple[Case, list[Finding]]:
+        """Where B seems to lack a node, it may have one just before that does nothing."""
+        case = self._case(step)
+        findings = explain(case)
+        if findings and findings[0].lacking is not None and not self.reversed:
+            longer = self._case(with_idle(step, self.lesson.steps))
+            if (better := explain(longer)) and better[0].node is not None:
+                return longer, better
+        return case, findings
+
     def _case(self, step: Step) -> Case:
         lesson, name = self.lesson, step.link.tensor
         a, b = self._stretches(step)
         links = [lesson.links[source] for source in step.pupil.sources if source in lesson.links]
         values = lesson.target(name), lesson.values[name]
+        fed = {source: lesson.fed[source] for source in step.pupil.sources if source in lesson.fed}
         same_layout = not any(x.layout and x.layout.reorders for x in (step.link, *links))
+        tensors = lesson.teacher.values, ChainMap(fed, lesson.values)
         if not self.reversed:
             partners = {link.tensor: self.a.original(link.partner) for link in links}
-            return Case(a, b, *values, partners, same_layout)
+            return Case(a, b, *values, partners, tensors, same_layout)
         claims = {
             self.b.family[x.partner]: self.a.original(x.tensor) for x in lesson.links.values()
         }
         partners = {n: claims[self.b.family[n]] for n in b.sources if self.b.family[n] in claims}
-        return Case(a, b, *values[::-1], partners, same_layout)
+        return Case(a, b, *values[::-1], partners, tensors[::-1], same_layout)
 
-    def _culprit(self, step: Step, pair: Pair, share: float) -> Culprit:
-        case, b = self._case(step), self.b
-        findings = explain(case)
+    def _culprit(self, case: Case, findings: list[Finding], pair: Pair, share: float) -> Culprit:
+        b = self.b
         cause = "; ".join(finding.text for finding in findings)
         if not isinstance(b, Run) or not case.b.nodes:
             place = b.places[pair.tensor]

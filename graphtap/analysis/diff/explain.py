@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,11 @@ from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.quantised import is_quantised_op
 from graphtap.graph.shape_rules import operators
+from graphtap.graph.topology import name_of
 
 # Constants of more elements than this are weights, too long to print.
 _FEW = 8
+_ALIKE = 0.01
 _SETTINGS = {"scales", "roi", "min", "max", "constant_value", "exponent"}
 _QUANTISER_PARTS = CONVERSIONS | operators("DynamicQuantizeLinear")
 
@@ -41,14 +43,16 @@ class Finding:
 class Case:
     """A step with A's part and B's, and their results in one layout.
 
-    `partners` gives, for each of B's sources, A's family that it is paired with.
+    `partners` gives, for each of B's sources, A's family that it is paired with. `values` are
+    A's tensors and B's, from a run of the step on the same sources.
     """
 
     a: Stretch
     b: Stretch
     expected: Any
     found: Any
-    partners: Mapping[str, str]
+    partners: Mapping[str, str] = field(default_factory=dict)
+    values: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
     same_layout: bool = True
 
 
@@ -89,7 +93,8 @@ class _Graphs:
         self.case = case
         self.a, self.b = list(with_bodies(a, case.a.nodes)), list(with_bodies(b, case.b.nodes))
         self.runs = a, b
-        self._traits: dict[tuple[Run | None, ir.Node], dict[str, Any]] = {}
+        theirs = {name: a.original(name) for name in case.a.sources}
+        self._origins = _origins(self.a, theirs), _origins(self.b, case.partners)
 
     def findings(self) -> Iterator[Finding]:
         case = self.case
@@ -104,15 +109,28 @@ class _Graphs:
         )
         folded = self._folded()
         for theirs, own in twins:
-            yield from self._differences(
-                folded.get(theirs) or traits(self.runs[0], theirs), own, bool(odd)
-            )
+            expected = folded.get(theirs) or traits(self.runs[0], theirs)
+            if not (case.same_layout or self._reads_the_same(theirs, own)):
+                expected = {name: x for name, x in expected.items() if name not in ("axis", "axes")}
+            yield from self._differences(expected, own, bool(odd))
+        if not odd:
+            yield from (finding for pair in twins for finding in self._order(*pair))
         odd = [([n for n in theirs if n not in folded], own) for theirs, own in odd]
         yield from self._loose_weights(odd)
         yield from self._overflow()
         yield from (self._operators(theirs, own) for theirs, own in odd if theirs or own)
         yield from self._wiring()
-        yield from self._movement()
+        if not (twins and self._reads_the_same(*twins[-1]) and twins[-1][1] is self.b[-1]):
+            for theirs_, own_ in self._strands():
+                yield from self._movement(theirs_, own_)
+
+    def _reads_the_same(self, theirs: ir.Node, own: ir.Node) -> bool:
+        """Whether two nodes get equal activations in one layout, whatever came before them."""
+        expected, found = (
+            [values[name] for name in map(name_of, topology.inputs_of(node)) if name in values]
+            for node, values in zip((theirs, own), self.case.values, strict=True)
+        )
+        return bool(found) and all(any(_alike(x, y) for x in expected) for y in found)
 
     def _quantisation(self) -> Finding:
         case = self.case
@@ -151,8 +169,7 @@ class _Graphs:
     ) -> Iterator[Finding]:
         """`partly` is whether other nodes of the step may do some of this one's work."""
         own = traits(self.runs[1], node)
-        skipped = {"epsilon"} | (set() if self.case.same_layout else {"axis", "axes"})
-        for name in (name for name in own if name in theirs and name not in skipped):
+        for name in (name for name in own if name in theirs and name != "epsilon"):
             expected, found = theirs[name], own[name]
             if _is_weight(name, expected) and _is_weight(name, found):
                 if change := weights.change(expected, found):
@@ -200,7 +217,7 @@ class _Graphs:
         if idle:
             return Finding(f"is {idle[0].op_type} where A has {expected}", idle[0])
         where = "after it" if theirs[-1] is self.a[-1] else "before it"
-        return Finding(f"lacks the {expected} that A has {where}", lacking=theirs[0])
+        return Finding(f"lacks the {expected} that A has {where}", lacking=theirs[-1])
 
     def _wiring(self) -> Iterator[Finding]:
         case = self.case
@@ -211,17 +228,36 @@ class _Graphs:
             if partner not in theirs:
                 node = next(n for n in self.b if any(v.name == name for v in topology.reads(n)))
                 yield Finding(f"reads {name}, where A reads its {listing(missing or theirs)}", node)
-        ordered = [n for n in self.b if n.op_type not in COMMUTATIVE and len(n.inputs) > 1]
         if missing and len(own) < len(theirs):
             yield Finding(f"does not read what A calls {listing(missing)}")
-        elif ordered and sorted(own.values()) == sorted(theirs) and list(own.values()) != theirs:
-            if [node.op_type for node in self.a] == [node.op_type for node in self.b]:
-                return
-            yield Finding("may take its inputs in another order")
 
-    def _movement(self) -> Iterator[Finding]:
+    def _order(self, theirs: ir.Node, own: ir.Node) -> Iterator[Finding]:
+        expected, found = (
+            [sorted(origins.get(value, ())) for value in topology.inputs_of(node)]
+            for node, origins in zip((theirs, own), self._origins, strict=True)
+        )
+        swapped = found != expected and sorted(found) == sorted(expected)
+        if swapped and own.op_type not in COMMUTATIVE:
+            yield Finding("takes its inputs in another order", own)
+
+    def _strands(self) -> list[tuple[list[ir.Node], list[ir.Node]]]:
+        """The nodes of both sides by the sources that they work on, but for those that agree."""
+        found: dict[frozenset[str], tuple[list[ir.Node], list[ir.Node]]] = {}
+        for index, nodes in enumerate((self.a, self.b)):
+            for node in nodes:
+                found.setdefault(self._origins[index][node.outputs[0]], ([], []))[index].append(
+                    node
+                )
+        theirs, own = self.case.values
+        return [
+            (a, b)
+            for a, b in found.values()
+            if not (a and b) or not _alike(theirs.get(_result(a)), own.get(_result(b)))
+        ]
+
+    def _movement(self, a: list[ir.Node], b: list[ir.Node]) -> Iterator[Finding]:
         """Reshaping and transposing never change a value, so they come under suspicion last."""
-        twins, odd = _match(self.a, self.b)
+        twins, odd = _match(a, b)
         for theirs, own in twins:
             arrays = [
                 run.values.get(n.outputs[0].name or "")
@@ -237,17 +273,39 @@ class _Graphs:
                 yield self._operators(nodes, others)
 
 
+def _alike(a: Any, b: Any) -> bool:
+    return a is not None and measure.error(a, b) < _ALIKE
+
+
+def _result(nodes: list[ir.Node]) -> str:
+    return name_of(nodes[-1].outputs[0])
+
+
+def _origins(nodes: list[ir.Node], names: Mapping[str, str]) -> dict[ir.Value, frozenset[str]]:
+    """For each tensor of a step, the `names` of the sources that it is computed from."""
+    found: dict[ir.Value, frozenset[str]] = {}
+    for node in nodes:
+        read = topology.reads(node)
+        found |= {value: frozenset([names[value.name]]) for value in read if value.name in names}
+        origins = frozenset(name for value in read for name in found.get(value, ()))
+        found |= dict.fromkeys(node.outputs, origins)
+    return found
+
+
 def _match(
     a: list[ir.Node], b: list[ir.Node]
 ) -> tuple[list[tuple[ir.Node, ir.Node]], list[tuple[list[ir.Node], list[ir.Node]]]]:
     """The nodes that do the same on both sides, and the runs of nodes that do not."""
     twins, odd = [], []
+    # The two end at the same tensor, so in doubt the later nodes belong together.
+    a, b = a[::-1], b[::-1]
     matcher = difflib.SequenceMatcher(None, list(map(kind_of, a)), list(map(kind_of, b)), False)
-    for tag, a_from, a_to, b_from, b_to in matcher.get_opcodes():
+    for tag, a_from, a_to, b_from, b_to in reversed(matcher.get_opcodes()):
+        theirs, own = a[a_from:a_to][::-1], b[b_from:b_to][::-1]
         if tag == "equal":
-            twins += zip(a[a_from:a_to], b[b_from:b_to], strict=True)
+            twins += zip(theirs, own, strict=True)
         else:
-            odd.append((a[a_from:a_to], b[b_from:b_to]))
+            odd.append((theirs, own))
     return twins, odd
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.explain import Case, explain
 from graphtap.analysis.diff.found import Culprit, Diff, Pair
-from graphtap.analysis.diff.likeness import Link
+from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.noise import MOST
 from graphtap.analysis.diff.sides import Side
 from graphtap.analysis.diff.steps import Stretch
@@ -23,26 +24,24 @@ _JUMP, _BIG_JUMP = 8, 100
 _ULPS, _HALF_ULPS = 16, 4
 # Until an error is this many times the noise, an ill-conditioned layer can be its cause.
 _CERTAIN = 10
+# So many right layers, of a parallel branch, may lie between a wrong one and the jump.
+_BRANCH = 24
 
 
-def fill(found: Diff, a: Side, b: Side, links: Mapping[str, Link], ends: Sequence[Link]) -> None:
-    pairs = {}
-    for name, link in links.items():
-        place, error = b.places[name], measure.error(link.bring(a), b.values[name])
-        pairs[name] = Pair(name, link.partner, place.node, place.layer, error)
-    noise = {name: _noise(a.values[link.partner], b.values[name]) for name, link in links.items()}
-    order = _order(a, b, pairs, noise, found.notes)
+def fill(found: Diff, likeness: Likeness, links: dict[str, Link], ends: Sequence[Link]) -> None:
+    a, b = likeness.teacher, likeness.pupil
+    jumps = _compare(found, a, b, links)
+    if jumps and (strays := _strays(likeness, links, jumps[0])):
+        links = {name: link for name in b.values if (link := strays.get(name, links.get(name)))}
+        jumps = _compare(found, a, b, links)
+    pairs = {pair.tensor: pair for pair in found.pairs}
     found.outputs = [pairs[end.tensor] for end in ends]
-    found.pairs = [pairs[name] for name in order]
-    # A float32 tensor that is computed from float16 ones is no finer than they are.
-    floors = np.maximum.accumulate([noise[name] for name in order]).tolist()
-    jumps = list(_jumps(found.pairs, floors, a, b, links))
     if not jumps:
         return
     pair = jumps[0]
     expected = links[pair.tensor].bring(a)
     case = Case(
-        Stretch(a, pair.reference), Stretch(b, pair.tensor), expected, b.values[pair.tensor], {}
+        Stretch(a, pair.reference), Stretch(b, pair.tensor), expected, b.values[pair.tensor]
     )
     cause = "; ".join(finding.text for finding in explain(case))
     if pair.tensor in b.inputs:
@@ -51,6 +50,58 @@ def fill(found: Diff, a: Side, b: Side, links: Mapping[str, Link], ends: Sequenc
     found.culprits = [Culprit(pair.node, pair.layer, pair.tensor, kind, cause, 1.0, pair)]
     if jumps[1:]:
         found.notes.append(f"The error jumps again at {jumps[1].layer}.")
+
+
+def _compare(found: Diff, a: Side, b: Side, links: Mapping[str, Link]) -> list[Pair]:
+    """Set the pairs, and return those at which the error jumps."""
+    pairs = {}
+    for name, link in links.items():
+        place, error = b.places[name], measure.error(link.bring(a), b.values[name])
+        pairs[name] = Pair(name, link.partner, place.node, place.layer, error)
+    noise = {name: _noise(a.values[link.partner], b.values[name]) for name, link in links.items()}
+    order = _order(a, b, pairs, noise, found.notes)
+    found.pairs = [pairs[name] for name in order]
+    # A float32 tensor that is computed from float16 ones is no finer than they are.
+    floors = np.maximum.accumulate([noise[name] for name in order]).tolist()
+    return list(_jumps(found.pairs, floors, a, b, links))
+
+
+def _strays(likeness: Likeness, links: Mapping[str, Link], jump: Pair) -> dict[str, Link]:
+    """Partners for B's tensors shortly before a jump that are too wrong to have found one.
+
+    They get one only if the sides seem to record the same layers. A layer that does nothing is a
+    stray too, since it has the partner of the one before it.
+    """
+    a, b = likeness.teacher, likeness.pupil
+    if not (a.ordered and b.ordered):
+        return {}
+    own = _before(b, jump.tensor)
+    strays = [name for name in own if name not in links and name not in b.ignored]
+    for earlier, name in reversed(list(itertools.pairwise(n for n in own if n in links))):
+        if measure.error(b.values[earlier], b.values[name]):
+            break
+        strays.append(name)
+    strays.sort(key=own.index)
+    if not strays or len(own) - own.index(strays[0]) - len(strays) > _BRANCH:
+        return {}
+    taken = {a.family[links[name].partner] for name in own if name in links} | a.ignored
+    left = [name for name in _before(a, jump.reference) if name not in taken]
+    if _sizes(a, left) != _sizes(b, strays) and _sizes(a, a.members) != _sizes(b, b.members):
+        return {}
+    found, free = {}, [name for name in a.members if name not in taken]
+    for name in strays:
+        if fitting := [x for x in free if np.size(a.values[x]) == np.size(b.values[name])]:
+            found[name] = likeness.between(name, fitting[0])
+            free.remove(fitting[0])
+    return found
+
+
+def _before(side: Side, end: str) -> list[str]:
+    return list(itertools.takewhile(side.family[end].__ne__, side.members))
+
+
+def _sizes(side: Side, names: Iterable[str]) -> list[int]:
+    return sorted(np.size(side.values[name]) for name in names)
 
 
 def _noise(*arrays: object) -> float:
@@ -71,7 +122,7 @@ def _jumps(
         if healed and pair.tensor not in b.outputs:
             continue
         if error > floor and (error > ratio * level or (ratio == _JUMP and error > 500 * floor)):
-            _, left = 0.0, 1.0
+            left = 1.0
             if error < _CERTAIN * floor and measure.is_float(b.values[pair.tensor]):
                 _, left = measure.gain(links[pair.tensor].bring(a), b.values[pair.tensor])
             if error >= min(_CERTAIN * floor, MOST) or left < 0.7:

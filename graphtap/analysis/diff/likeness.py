@@ -140,7 +140,9 @@ class Likeness:
     def link(self, family: str, partner: str) -> Link:
         """The members of two families that correspond best, and of those the earliest."""
         block = self._block(family, partner)
-        limit = block.min() * 1.1 if block.min() < RELATED else np.finfo(np.float32).max
+        # Each layout is sampled at other elements, so equal members differ a little.
+        least = block.min()
+        limit = 1.1 * least + min(least, 0.01) if least < RELATED else np.finfo(np.float32).max
         options = [
             self.between(self.pupil.members[family][i], self.teacher.members[partner][j])
             for i, j in np.argwhere(block <= limit)

@@ -46,6 +46,8 @@ class Side:
     places: dict[str, Place] = field(default_factory=dict)
     family: dict[str, str] = field(default_factory=dict)
     flow: nx.DiGraph[str] = field(default_factory=nx.DiGraph)
+    # For each family, the very tensors that its first member is computed from.
+    reads: dict[str, list[str]] = field(default_factory=dict)
     marks: dict[str, set[Mark]] = field(default_factory=dict)
     # Casts and quantise pairs: the family that each is a coarser copy of.
     copies: dict[str, str] = field(default_factory=dict)
@@ -61,8 +63,9 @@ class Side:
     def add(self, name: str, value: Any, place: Place, parents: Iterable[str] = ()) -> None:
         """Add a tensor that starts a family."""
         self.values[name], self.places[name], self.family[name] = value, place, name
+        self.reads[name] = list(parents)
         self.flow.add_node(name)
-        self.flow.add_edges_from((self.family[parent], name) for parent in parents)
+        self.flow.add_edges_from((self.family[parent], name) for parent in self.reads[name])
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -82,3 +82,10 @@ def steps(teacher: Side, pupil: Side, links: Mapping[str, Link]) -> dict[str, St
             theirs = _stretch(teacher, link.partner, claimed if repeated else claimed - {family})
         found[name] = Step(link, theirs, own)
     return found
+
+
+def with_idle(step: Step, every: Mapping[str, Step]) -> Step:
+    """The step, with the pupil's steps just before it for which the teacher does nothing."""
+    busy = {name for name, other in every.items() if other.teacher.nodes}
+    side = step.pupil.side
+    return replace(step, pupil=_stretch(side, step.pupil.tensor, busy | set(side.inputs)))
