@@ -8,7 +8,7 @@ import functools
 import importlib
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -243,24 +243,27 @@ def settings_of(layer: Any) -> dict[str, int | float | str]:
 
 
 @contextlib.contextmanager
-def intercepting(layers: Iterable[tuple[Any, LayerInfo]], trace: Trace) -> Iterator[None]:
+def intercepting(
+    layers: Iterable[tuple[Any, LayerInfo]], trace: Trace, key: Callable[[Any], Hashable] = id
+) -> Iterator[None]:
     """Sends the calls of some objects through `trace`, for frameworks that have no hooks.
 
     Python looks `__call__` up on the class, so that is what has to be replaced for a while.
+    `key` tells which layer an object is.
     """
     layers = list(layers)
-    infos = {id(layer): info for layer, info in reversed(layers)}
+    infos = {key(layer): info for layer, info in reversed(layers)}
     inside: set[int] = set()
 
     def wrap(original: Any) -> Any:
         def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             bound = original.__get__(layer, type(layer))
             # A subclass's call of its base's `__call__` is no second call.
-            if id(layer) not in infos or id(layer) in inside or not trace.in_thread():
+            if key(layer) not in infos or id(layer) in inside or not trace.in_thread():
                 return bound(*args, **kwargs)
             inside.add(id(layer))
             try:
-                return trace.call(infos[id(layer)], bound, args, kwargs)
+                return trace.call(infos[key(layer)], bound, args, kwargs)
             finally:
                 inside.discard(id(layer))
 
@@ -289,7 +292,7 @@ def jax_reaching(trace: Trace) -> Iterator[None]:
 
     outermost = get_opaque_trace_state()
     trace.reachable = lambda: get_opaque_trace_state() == outermost
-    with jax.disable_jit(trace.eager):
+    with jax.disable_jit() if trace.eager else contextlib.nullcontext():
         yield
 
 

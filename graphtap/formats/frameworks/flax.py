@@ -30,6 +30,7 @@ _INFERENCE = {
     "deterministic": True,
     "use_running_average": True,
 }
+_PATH = "_graphtap_path"
 
 
 def _dotted(path: Sequence[Any]) -> str:
@@ -84,7 +85,10 @@ class Nnx(_Flax):
         for path, tensor in state.items():
             variables[path].set_value(tensor)
         modules = [(m, _info(path, m)) for path, m in nnx.iter_modules(model) if path]
-        with jax_reaching(trace), intercepting(modules, trace):
+        for module, info in modules:
+            # NNX's transformations call copies of the modules, which keep their attributes.
+            setattr(module, _PATH, info.path)
+        with jax_reaching(trace), intercepting(modules, trace, lambda m: vars(m).get(_PATH)):
             return model(*args, **kwargs)
 
 

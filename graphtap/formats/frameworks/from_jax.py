@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ import jax2onnx
 import numpy as np
 import onnx_ir as ir
 from jax.extend import core
+from jax.interpreters import partial_eval
 from jax2onnx.plugins import plugin_system
 
 from graphtap.formats.frameworks import jaxprs
@@ -50,17 +52,25 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
         sizes = ", ".join(str(axes.get(axis, size)) for axis, size in enumerate(tensor.shape))
         shape = jax.export.symbolic_shape(sizes, scope=scope)
         specs.append(jax.ShapeDtypeStruct(shape, tensor.dtype))
-    traced = jax.make_jaxpr(lambda *flat: function(flat, mark))(*specs)
+
+    def trace() -> Any:
+        return jax.make_jaxpr(lambda *flat: function(flat, mark))(*specs)
+
+    traced = trace()
+    if not _primitives(traced.jaxpr) & {"scan", "while"}:
+        # This brings out the layers inside `jit`. It would also unroll a loop.
+        with jax.disable_jit():
+            traced = trace()
     with _plugins_for_jax():
         model = jax2onnx.to_onnx(
-            core.jaxpr_as_fun(jaxprs.rewritten(traced)),
+            core.jaxpr_as_fun(_pruned(jaxprs.rewritten(traced))),
             specs,
             opset=21,
             return_mode="ir",
             input_names=input_names(len(specs)),
             enable_double_precision=any(tensor.dtype == "float64" for tensor in tensors),
         )
-    return Exported(model, _has_own_backward(traced.jaxpr))
+    return Exported(model, "custom_vjp_call" in _primitives(traced.jaxpr))
 
 
 @contextlib.contextmanager
@@ -77,6 +87,14 @@ def _plugins_for_jax() -> Iterator[None]:
         plugin_system._already_imported_plugins = before
 
 
-def _has_own_backward(jaxpr: Any) -> bool:
-    here = any(equation.primitive.name == "custom_vjp_call" for equation in jaxpr.eqns)
-    return here or any(map(_has_own_backward, core.subjaxprs(jaxpr)))
+def _primitives(jaxpr: Any) -> set[str]:
+    own = {equation.primitive.name for equation in jaxpr.eqns}
+    return own.union(*map(_primitives, core.subjaxprs(jaxpr)))
+
+
+def _pruned(closed: Any) -> Any:
+    """Without what no result needs, such as random keys, which ONNX has no type for."""
+    everything = [True] * len(closed.jaxpr.outvars)
+    keep = [False] * len(closed.consts) + [True] * len(closed.jaxpr.invars)
+    jaxpr, used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, everything, keep)
+    return core.ClosedJaxpr(jaxpr, list(itertools.compress(closed.consts, used)))

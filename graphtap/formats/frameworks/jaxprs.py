@@ -56,7 +56,7 @@ def _replacement(equation: Any, makers: Mapping[int, Any]) -> _Replacement | Non
     match equation.primitive.name:
         case "div":
             return _softmax(equation, makers)
-        case "stop_gradient":
+        case "stop_gradient" if not _only_steadies(equation):
             function = functools.partial(node, "Stop", domain=DOMAIN)
         case "custom_jvp_call":
             source = params["call_jaxpr"].jaxpr.debug_info
@@ -80,6 +80,13 @@ _ACTIVATIONS: dict[str, Any] = {
     "relu": lambda x: node("Relu", x),
     "relu6": lambda x: jnp.minimum(node("Relu", x), 6),
 }
+
+
+def _only_steadies(stop: Any) -> bool:
+    """JAX stops the gradient of the maximum that it subtracts in these, which changes nothing."""
+    callers = getattr(stop.source_info.traceback, "frames", ())
+    own = (frame.function_name for frame in callers if "_src" in frame.file_name)
+    return any("softmax" in name or "logsumexp" in name for name in own)
 
 
 def _choose(which: Any, no: Any, yes: Any) -> Any:
