@@ -133,6 +133,15 @@ NETWORKS = {
         "fashion",
         lambda: _blocks(_dense(784, 128), _dense(128, 128), _dense(128, 64), nn.Linear(64, 10)),
     ),
+    "lenet": (
+        "fashion",
+        lambda: _blocks(
+            _conv(1, 8, nn.MaxPool2d(2)),
+            _conv(8, 16, nn.MaxPool2d(2)),
+            _dense(784, 64),
+            nn.Linear(64, 10),
+        ),
+    ),
     "residual": (
         "fashion",
         lambda: _blocks(

@@ -32,7 +32,12 @@ _INTERRUPTED = 130
     metavar="FILE",
     help="A .onnx file, or for an MXNet model also NAME-symbol.json.",
 )
-@click.option("--epochs", type=click.IntRange(1), default=10, metavar="N", help="By default, 10.")
+@click.option(
+    "--epochs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="By default, 10; up to 40 for few samples.",
+)
 @click.option("--lr", type=float, metavar="RATE", help="By default, one that suits the weights.")
 @click.option(
     "--optimizer", type=click.Choice(["adamw", "sgd"]), default="adamw", help="By default, adamw."
@@ -71,6 +76,8 @@ def command(
     from graphtap.analysis.tuning import finetune
     from graphtap.render import training
 
+    if save_metrics is not None and Path(save_metrics).resolve() == out.resolve():
+        raise click.UsageError(f"the model and the metrics need two files, and both name {out}.")
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
     chosen = [] if save_metrics is None else [callbacks.SaveMetrics(save_metrics)]

@@ -7,14 +7,10 @@ from types import SimpleNamespace
 
 from graphtap.analysis.tuning.results import Epoch, Training
 from graphtap.errors import listing
-from graphtap.render.progress import Progress
+from graphtap.render.progress import _QUIET_SECONDS, Progress
 from graphtap.render.ranking import measure
 from graphtap.render.terminal import safe
 from graphtap.render.words import several
-
-
-# Between the lines of a log, where there is no terminal to redraw.
-_QUIET_SECONDS = 30
 
 
 class Status(Progress):

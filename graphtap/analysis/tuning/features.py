@@ -22,6 +22,8 @@ from graphtap.memory import check_fits
 from graphtap.model import Model
 
 METHODS = ("logme", "hscore", "probe")
+# A lead that nobody would pay for, however sure it is.
+_NEGLIGIBLE = 0.002
 
 
 def pooled(
@@ -117,7 +119,8 @@ def rank_features(
 
 def is_tied(merits: Array, best: Array, errors: float = 1) -> bool:
     """Whether a candidate is behind by no more than some standard errors of the difference."""
-    return bool((best - merits).mean() <= errors * standard_error(best - merits) + 1e-12)
+    behind = best - merits
+    return bool(behind.mean() <= max(errors * standard_error(behind), _NEGLIGIBLE))
 
 
 def _distinct(found: dict[str, Array], task: Task) -> Array:

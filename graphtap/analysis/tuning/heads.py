@@ -39,6 +39,7 @@ _PASSING = operators(
 )
 # Enough to fit a linear layer, which training then refines.
 _MOST_FITTED = 4096
+_SURE_LOGIT = 2.0
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Fitted:
     scores: str
     # The first values of a new head, by tensor name. The model does not hold them yet.
     fresh: dict[str, Array] = field(default_factory=dict)
+    # A new head has a scale of its own, and steps that suit other weights could wreck it.
+    head_rate: float = np.inf
 
     @property
     def source(self) -> Source:
@@ -96,7 +99,14 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
                 f"{end!r} has {width} outputs and the labels need {wanted}, so the head cannot be "
                 "kept. Leave out `--head keep`."
             )
-        return Fitted(Model(source, model._runtime), end if suits else logits)
+        if task.classes and width and task.classes < width:
+            task.note(f"The labels are taken as some of the model's own {width:,} classes.")
+        fitted = Fitted(Model(source, model._runtime), end if suits else logits)
+        if head == "auto" and old and (untrained := _untrained(source, old)):
+            task.note(f"The head {_layer(source, old.weight)} is new, so it is trained too.")
+            fitted.fresh = untrained
+            _start_as_probe(fitted, old, task, rows, seed)
+        return fitted
     weights = _resized(source, old, wanted, seed) if old and old.plain else None
     new = weights and _swapped(source, weights, end if suits else logits, wanted, task)
     swapped = bool(new)
@@ -106,7 +116,8 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
     elif task.dense:
         raise InputError(
             f"the labels have {wanted} classes for each pixel or token, and {end!r} does not end "
-            "in a layer that can be given as many. Name another output with `--scores`."
+            "in a layer that can be given as many. Name another output with `--scores`, or if they "
+            "are the model's own classes, add `--head keep`."
         )
     else:
         features = old.features if old else logits
@@ -120,7 +131,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
     fitted = Fitted(Model(new, model._runtime), end, weights)
     task.note(f"{what}, with {wanted} output{'s' * (wanted != 1)}, and is trained too.")
     if not task.dense and not (sigmoid and suits and swapped):
-        fitted.fresh |= _probed(fitted, old, task, rows, seed)
+        _start_as_probe(fitted, old, task, rows, seed)
     return fitted
 
 
@@ -167,11 +178,9 @@ def _same(source: Source, task: Task, end: str, width: int | None) -> bool:
         )
     if width is None:
         return squashing(value) is not None or not shape
-    # Numbers with gaps are some of the model's own classes.
-    some = (
-        task.numbered and task.classes < width and (task.dense or len(task.present) < task.classes)
-    )
-    own = width == task.classes or (some and _head(source, end)[1] is not None)
+    # Numbers with gaps are some of the model's own classes, unless they just count from 1.
+    gaps = task.numbered and task.classes < width and (np.diff(task.present, prepend=0) > 1).any()
+    own = width == task.classes or bool(gaps and _head(source, end)[1] is not None)
     return own and task.dense == (len(long) > 1)
 
 
@@ -210,6 +219,15 @@ def _layer(source: Source, weight: str) -> str:
     )
 
 
+def _untrained(source: Source, head: Head) -> dict[str, Array]:
+    """The weights of a head that is still as `cut` made it."""
+    held = {weight.name: weight for weight in source.outline.parameters.values()}
+    if not head.plain or not head.bias or held[head.bias].numpy().any():
+        return {}
+    made = _resized(source, head, held[head.weight].numpy().shape[head.axis], 0)
+    return made if np.array_equal(made[head.weight], held[head.weight].numpy()) else {}
+
+
 def _resized(source: Source, head: Head, outputs: int, seed: int) -> dict[str, Array]:
     held = {weight.name: weight.tensor for weight in source.outline.parameters.values()}
     rest = list(held[head.weight].shape.numpy())
@@ -244,7 +262,7 @@ def _swapped(
     return new if _width(new, end) == outputs and batch and task.dense == (len(long) > 1) else None
 
 
-def _probed(fitted: Fitted, head: Head, task: Task, rows: Array, seed: int) -> dict[str, Array]:
+def _start_as_probe(fitted: Fitted, head: Head, task: Task, rows: Array, seed: int) -> None:
     """A random head sends back gradients that undo the features, so it starts as a linear probe."""
     weight = np.moveaxis(fitted.fresh[head.weight], head.axis, 0)
     chosen = np.sort(task.spread(rows, np.random.default_rng(seed))[:_MOST_FITTED])
@@ -256,7 +274,7 @@ def _probed(fitted: Fitted, head: Head, task: Task, rows: Array, seed: int) -> d
     )
     features = found[head.features].reshape(len(chosen), -1)
     if features.shape[1] != weight[0].size or len(chosen) < 3:
-        return {}
+        return
     targets = task.targets(chosen, task.classes)
     probe, scale = transfer.probe(features, targets), 1.0
     if task.classes is not None:
@@ -268,4 +286,12 @@ def _probed(fitted: Fitted, head: Head, task: Task, rows: Array, seed: int) -> d
     arrays = {head.weight: np.moveaxis(scale * probe.weight.reshape(weight.shape), 0, head.axis)}
     if head.bias is not None:
         arrays[head.bias] = scale * probe.bias.reshape(fitted.fresh[head.bias].shape)
-    return {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    fitted.fresh |= {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    # The probe is near zero if the features say nothing yet, and must be able to grow.
+    spread = _SURE_LOGIT if task.classes else np.sqrt(task.variance.mean())
+    needed = spread / (np.sqrt(features.shape[1]) * (typical_size(features) or 1))
+    fitted.head_rate = 0.02 * max(typical_size(arrays[head.weight]), needed)
+
+
+def typical_size(array: Array) -> float:
+    return float(np.sqrt(np.square(array, dtype=np.float64).mean()))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphtap import memory
-from graphtap.analysis.tuning.heads import Fitted
+from graphtap.analysis.tuning.heads import Fitted, typical_size
 from graphtap.analysis.tuning.task import Task, runs_of
 from graphtap.analysis.tuning.transfer import log_softmax
 from graphtap.data import feeds, masks
@@ -135,15 +135,14 @@ class Learner:
         old = [w for name, w in self.start().items() if name not in self._fitted.fresh]
         arrays = old or list(self._fitted.fresh.values())
         matrices = [array for array in arrays if array.squeeze().ndim > 1] or arrays
-        return float(np.median([_size(array) for array in matrices])) or 0.05, len(matrices)
+        return float(np.median([typical_size(array) for array in matrices])) or 0.05, len(matrices)
 
     @property
     def caps(self) -> dict[str, float]:
-        """A new head has a scale of its own, and steps that suit the others could wreck it."""
+        """The most that the learning rate may be, for some weights."""
         fresh = self._fitted.fresh
-        if self._task.dense or self._held.keys() <= fresh.keys() or not fresh:
-            return {}
-        return dict.fromkeys(fresh, 0.02 * _size(next(iter(fresh.values()))))
+        alone = self._held.keys() <= fresh.keys()
+        return {} if alone else dict.fromkeys(fresh, self._fitted.head_rate)
 
     def _compile(self, **options: Any) -> Tap:
         shapes = {
@@ -287,10 +286,6 @@ class Learner:
         own = np.take_along_axis(log_p, np.where(kept, labels, 0)[..., None], -1)[..., 0]
         right = (logits.argmax(-1) == labels).sum(1) / np.maximum(kept.sum(1), 1)
         return -np.where(kept, own, 0).sum(1), right
-
-
-def _size(array: Array) -> float:
-    return float(np.sqrt(np.square(array, dtype=np.float64).mean()))
 
 
 def _joined(parts: Sequence[Array]) -> Any:

@@ -44,8 +44,10 @@ def rank(
         raise InputError(f"purpose is one of {listing(METHODS)}, not {purpose!r:.60}.")
     by = by or METHODS[purpose][0]
     if by not in METHODS[purpose]:
+        others = [f" That is for `--purpose {p}`." for p, known in METHODS.items() if by in known]
         raise InputError(
             f"the purpose {purpose!r} is scored by {listing(METHODS[purpose])}, not by {by!r:.60}."
+            + "".join(others)
         )
     deadline, seed = deadline_of(budget), whole_number(seed, "seed", 0)
     opened, task = open_task(model, data, loss, skip_bad, progress)

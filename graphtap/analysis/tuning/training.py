@@ -28,6 +28,8 @@ from graphtap.results import Result
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
 _BLOWN_UP = 1000
+# Ten epochs of a few hundred samples are too few steps to learn from, so small sets get more.
+_LEAST_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 10, 40, 300
 
 
 def finetune(
@@ -36,7 +38,7 @@ def finetune(
     *,
     train: Patterns = "auto",
     out: str | os.PathLike[str] | None = None,
-    epochs: int = 10,
+    epochs: int | None = None,
     lr: float | None = None,
     optimizer: str = "adamw",
     weight_decay: float | None = None,
@@ -55,7 +57,8 @@ def finetune(
 
     With `auto`, trials of at most `budget` seconds choose a block. Each new best epoch is written
     to `out`. `validation` is the share of samples to hold out. `head` is auto, new or keep, `loss`
-    cross-entropy or mse, and `scores` the tensor that the loss reads.
+    cross-entropy or mse, and `scores` the tensor that the loss reads. By default there are 10
+    `epochs`, and for a small data set up to 40, while they help.
     """
     if str(optimizer).lower() not in OPTIMISERS:
         raise InputError(f"optimizer is one of {listing(OPTIMISERS)}, not {optimizer!r:.60}.")
@@ -65,7 +68,8 @@ def finetune(
     if momentum is not None:
         settings["momentum"] = number(momentum, "momentum", 1, zero=True)
     lr = None if lr is None else number(lr, "lr")
-    epochs, seed = whole_number(epochs, "epochs", 1), whole_number(seed, "seed", 0)
+    epochs = None if epochs is None else whole_number(epochs, "epochs", 1)
+    seed = whole_number(seed, "seed", 0)
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     listeners = Callbacks(callbacks)
     opened, task = open_task(model, data, loss, skip_bad, progress)
@@ -124,8 +128,10 @@ class _Run:
             _picture=task._reader.prepare.picture,
         )
 
-    def train(self, rows: Array, held_out: Array, epochs: int, seed: int) -> Tuned:
+    def train(self, rows: Array, held_out: Array, epochs: int | None, seed: int) -> Tuned:
         task, record, info = self._task, self._record, self._info
+        patience, enough = epochs or _LEAST_EPOCHS, -(-_ENOUGH_STEPS // len(task.groups(rows)))
+        epochs = epochs or min(max(enough, _LEAST_EPOCHS), _MOST_EPOCHS)
         rng, validation = np.random.default_rng([seed, 1]), task.groups(held_out)
         info.batches = epochs * (len(task.groups(rows)) + len(validation))
         task.note(f"{len(rows):,} samples were trained on, and {len(held_out):,} held out.")
@@ -135,8 +141,9 @@ class _Run:
         info.stopped = self._callbacks.send("on_start", info)
         try:
             for epoch in range(epochs):
-                if not info.stopped:
-                    self._epoch(epoch, epochs, task.groups(rng.permutation(rows)), validation)
+                if info.stopped or (record.best and epoch - record.best.epoch > patience):
+                    break
+                self._epoch(epoch, epochs, task.groups(rng.permutation(rows)), validation)
         except KeyboardInterrupt:
             if record.best is None:
                 raise

@@ -64,7 +64,7 @@ def pictures(count=48, classes=3, shape=(2, 6, 6)):
     """Noise around a pattern for each class."""
     labels = np.arange(count) % classes
     patterns = randn(classes, shape[0], *[1] * len(shape[1:]), seed=1)
-    return randn(count, *shape) + patterns[labels], labels
+    return randn(count, *shape) + 2 * patterns[labels], labels
 
 
 def stored(model):

@@ -227,7 +227,7 @@ def test_the_best_epoch_is_kept_when_later_ones_overfit(model, tmp_path):
     tuned = gt.finetune(model, noise, train="*", lr=0.05, out=out, callbacks=batches.append)
     tuned.save(tmp_path / "saved.onnx")
     losses = [epoch.validation_loss for epoch in tuned.training.epochs]
-    assert tuned.training.best.epoch == np.argmin(losses) < 9
+    assert tuned.training.best.epoch == np.argmin(losses) == len(losses) - 11
     assert validation_loss(out, batches) == pytest.approx(min(losses), abs=1e-5)
     assert not changed(out, tmp_path / "saved.onnx")
 
@@ -251,6 +251,12 @@ def test_an_interrupted_run_leaves_its_best_epoch(model, signal, tmp_path):
     best = min(epoch.validation_loss for epoch in epochs)
     assert validation_loss(out, batches) == pytest.approx(best, abs=1e-5)
     assert os.listdir(tmp_path) == ["out.onnx"]
+
+
+@pytest.mark.parametrize(("batch_size", "epochs"), [(1, 10), (4, 25), (48, 40)])
+def test_few_steps_in_an_epoch_give_more_epochs(model, batch_size, epochs):
+    data = gt.dataset(X, labels=Y, batch_size=batch_size)
+    assert len(gt.finetune(model, data, train="fc", validation=0).training.epochs) == epochs
 
 
 def test_a_callback_can_stop_the_run(model):
