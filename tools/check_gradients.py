@@ -245,7 +245,7 @@ def silence():
 
 
 def quantised():
-    """Whether the quantised MiniLM's gradient at the embeddings points as the float model's does."""
+    """Whether quantised MiniLM's gradient at the embeddings points as the float model's does."""
     text = "A backward graph gives the gradient at every node of a model."
     feeds = transformers.AutoTokenizer.from_pretrained(ARCHITECTURES["MiniLM"].repository)([text])
     feeds = {name: np.array(ids) for name, ids in feeds.items()}

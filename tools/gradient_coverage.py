@@ -4,7 +4,6 @@ python -m tools.gradient_coverage [OPERATOR...]
 """
 
 import copy
-import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -17,7 +16,7 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphtap as gt
-from tests.autodiff.checking import NotRunnable, check_model, is_float
+from tests.autodiff.checking import NEWEST_OPSET, NoSlope, NotRunnable, check_model, is_float
 
 # What the model declares of its inputs' shapes, and whether those without a gradient are constants.
 VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
@@ -42,6 +41,7 @@ NO_SLOPE = {
     ),
 }
 RIGHT, WRONG, REFUSED = "Right", "A wrong number", "Refused"
+RIGHT_IF_OLDER = "Right at an older opset; the runtime has no kernel at its own"
 
 
 @dataclass
@@ -55,17 +55,12 @@ class Case:
     exempt: str | None
 
 
-def cases():
-    with warnings.catch_warnings(action="ignore"):
-        return [_case(loaded) for loaded in load_model_tests(kind="node")]
-
-
-def _case(loaded):
+def as_case(loaded):
     operator = loaded.model.graph.node[-1].op_type
     model, feeds, outputs = _on_tensors(loaded)
     nodes = loaded.model.graph.node
-    settings = {n.input[i] for n in nodes for i in SETTINGS.get(n.op_type, ()) if i < len(n.input)}
-    wrt = [name for name, x in feeds.items() if is_float(x) and name not in settings]
+    unread = {x.name for x in loaded.model.graph.input} - set(_reads(nodes))
+    wrt = [name for name, x in feeds.items() if is_float(x) and name not in unread]
     exempt = next((why for why, ops in NO_SLOPE.items() if operator in ops.split()), None)
     if any(node.domain for node in nodes):
         exempt = "It is outside the default domain"
@@ -75,6 +70,14 @@ def _case(loaded):
         exempt = next(iter(NO_SLOPE))
     operator = BODIES if "_expanded" in loaded.name else operator
     return Case(loaded.name, operator, model, feeds, wrt, exempt)
+
+
+def _reads(nodes):
+    """The tensors that nodes read, nested ones too, other than as settings."""
+    for node in nodes:
+        yield from (x for i, x in enumerate(node.input) if i not in SETTINGS.get(node.op_type, ()))
+        for attribute in node.attribute:
+            yield from _reads(attribute.g.node)
 
 
 def _array(x):
@@ -137,16 +140,23 @@ def verdict(case):
     """What came of a case, and the evaluator or the error."""
     if case.exempt:
         return case.exempt, ""
-    try:
-        return RIGHT, check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
-    except NotRunnable as error:
-        if re.search(r"under development|[Uu]nsupported model IR", str(error)):
-            return "Its opset is newer than the runtime's", str(error)
-        return "The runtime cannot run its forward pass", str(error)
-    except gt.GraphtapError as error:
-        return REFUSED, str(error)
-    except AssertionError as error:
-        return WRONG, str(error)
+    own = case.model.opset_import[0].version
+    for opset in [own, *(older for older in (NEWEST_OPSET, 21) if older < own)]:
+        case.model.opset_import[0].version = opset
+        try:
+            evaluator = check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
+            return RIGHT if opset == own else RIGHT_IF_OLDER, evaluator
+        except NoSlope as error:
+            return "Its result jumps, or is no number, wherever differences were taken", str(error)
+        except NotRunnable as error:
+            reason = str(error)
+        except gt.GraphtapError as error:
+            return REFUSED, str(error)
+        except AssertionError as error:
+            return WRONG, str(error)
+    if own > NEWEST_OPSET:
+        return f"It needs opset {own}, which the runtime does not have", reason
+    return "The runtime cannot run its forward pass", reason
 
 
 def _named(counts):
@@ -155,21 +165,23 @@ def _named(counts):
 
 def main(operators):
     counts, evaluators, failures = defaultdict(Counter), Counter(), []
-    for case in sorted(cases(), key=lambda case: case.operator == BODIES):
+    with warnings.catch_warnings(action="ignore"):
+        cases = [as_case(loaded) for loaded in load_model_tests(kind="node")]
+    for case in sorted(cases, key=lambda case: case.operator == BODIES):
         if operators and case.operator not in operators:
             continue
         outcome, detail = verdict(case)
         detail = " ".join(detail.split())[:300]
         print(case.name, case.operator, outcome, detail, sep="\t", file=sys.stderr)
         counts[outcome][case.operator] += 1
-        if outcome == RIGHT:
+        if outcome in (RIGHT, RIGHT_IF_OLDER):
             evaluators[detail] += 1
         elif outcome in (WRONG, REFUSED):
             failures.append(f"- {outcome}, `{case.name}`: {detail}")
     print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}.")
     print(f"Differences were taken by: {_named(evaluators)}.")
     print("\n| Outcome | Cases | By operator |\n| --- | ---: | --- |")
-    for outcome in dict.fromkeys([RIGHT, WRONG, REFUSED, *sorted(counts)]):
+    for outcome in dict.fromkeys([RIGHT, RIGHT_IF_OLDER, WRONG, REFUSED, *sorted(counts)]):
         print(f"| {outcome} | {counts[outcome].total()} | {_named(counts[outcome])} |")
     print("", *failures, sep="\n")
     return bool(failures)

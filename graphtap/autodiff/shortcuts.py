@@ -136,7 +136,7 @@ def _layer_norm(y: ir.Value) -> Shortcut:
 
 
 def _attention(y: ir.Value) -> Shortcut:
-    """`softmax(logits) @ values`. The softmax's sum over keys equals a shorter one over features."""
+    """`softmax(logits) @ values`. The softmax's sum over keys equals one over features."""
     m = _Match()
     weights, values = m.operands(y, "MatMul")
     (logits,) = m.operands(weights, "Softmax")

@@ -36,12 +36,17 @@ TOLERANCE = {np.float16: 1e-2, np.float32: 1e-4, np.float64: 1e-6}
 # What rounding leaves of terms near 1 that cancel, however small the slope: in a float32 gradient,
 # and in the differences that a float64 one is compared with.
 ROUNDING = (1e-6, 2e-9)
+NEWEST_OPSET = 28
 # Larger inputs are checked on this many random elements.
 SAMPLED = 48
 
 
 class NotRunnable(Exception):
     """The runtime cannot run the forward pass, so there is nothing to check."""
+
+
+class NoSlope(NotRunnable):
+    """Differences give no slope at any element that was tried."""
 
 
 def is_float(x):
@@ -87,6 +92,8 @@ def check_model(model, feeds, wrt=None, variants=VARIANTS):
         if is_float(y)
     }
     slopes = {name: _slopes(evaluator, name, cotangents, rng) for name in wrt}
+    if any(y.size for y in cotangents.values()) and not any(p.size for p, *_ in slopes.values()):
+        raise NoSlope("there is no slope to compare with")
     floor = 0.01 * max(np.abs(bounds).max(initial=1e-2) for _, *bounds in slopes.values())
     checked = 0
     for dtype, shapes, constants in variants:
@@ -242,12 +249,14 @@ def _slopes(evaluator, name, cotangents, rng):
 
     right, left = sides(1)
     smooth = np.abs(right - left) <= evaluator.step * 1e3 * (1 + np.abs(right + left)) / 2
-    if evaluator.step > 1e-4:
-        # So long a step can hide a kink, which shows as another slope over half of it.
-        smooth = np.abs(right - left) <= 0.05 * np.abs(right + left)
-        smooth &= np.abs(sum(sides(0.5)) - right - left) <= evaluator.error * np.abs(right + left)
     middle, known = (right + left) / 2, np.isfinite(right + left)
-    if evaluator.step < 1e-4:
+    if evaluator.step > 1e-4:
+        # So long a step can hide a kink or a jump, which shows as another slope over half of it.
+        change = np.abs(sum(sides(0.5)) / 2 - middle)
+        smooth = np.abs(right - left) <= 0.1 * np.abs(middle)
+        smooth &= change <= evaluator.error * np.abs(middle)
+        known &= change <= 0.5 * np.abs(middle) + 1
+    else:
         # Where the output jumps, there is no slope to compare with.
         known &= (np.abs(right) + np.abs(left)) * steps < 0.01
     low = np.where(smooth, middle, np.minimum(left, right))

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from tests.autodiff.checking import VARIANTS, NotRunnable, check_op, gradients
+from tests.autodiff.checking import NEWEST_OPSET, VARIANTS, NotRunnable, check_op, gradients
 from tests.helpers import randn, relative_error
 
 
@@ -46,10 +46,13 @@ def case(op_type, *inputs, **options):
 def check_drawn(make, seed):
     """Check the first case from `make(draw)` that runs. Seeds take turns at variants."""
     draw = Draw(seed)
-    for _ in range(50):
+    for attempt in range(50):
         op_type, inputs, options = make(draw)
+        # A rule's own operators need kernels at the newest opset too. Some forward ones have none.
+        opset = NEWEST_OPSET if seed % 2 and attempt < 10 else 21
+        usual = {"variants": VARIANTS[seed % 3 :: 3], "opset": opset}
         try:
-            check_op(op_type, *inputs, **{"variants": VARIANTS[seed % 2 :: 2], **options})
+            check_op(op_type, *inputs, **usual | options)
         except NotRunnable:
             continue
         except Exception as error:

@@ -17,8 +17,10 @@ BRANCH = """g (float[3,2] x, float[3,2] w, bool c) => (float[] y, float[] z) {
       u = Mul(x, k) r = Sin(u) s = Identity(k) }>
 }"""
 RECURRENCE = """g (float[3,2] x, float[3,2] w, int64 n) => (float[] y, float[] ys) {
-  y, ys = Loop (n, , x) <body = b (int64 i, bool go, float[] h) => (bool on, float[] new, float[] o) {
-    on = Identity(go)  f = Cast<to=1>(i)  m = Mul(h, w)  a = Add(m, f)  new = Sin(a)  o = Mul(new, h)
+  y, ys = Loop (n, , x) <body = b (int64 i, bool go, float[] h)
+    => (bool on, float[] new, float[] o) {
+    on = Identity(go)  f = Cast<to=1>(i)  m = Mul(h, w)  a = Add(m, f)  new = Sin(a)
+    o = Mul(new, h)
   }>
 }"""
 EARLY_EXIT = """g (float[3,2] x, float[3,2] w) => (float[] y) <bool yes = {1}, float top = {30}> {
@@ -52,7 +54,8 @@ NESTED = """g (float[3,2] x, float[3,2] w, int64 n) => (float[] y) <int64 two = 
 }"""
 APPENDING = """g (float[3,2] x, float[3,2] w, int64 n) => (float[] y) <int64 last = {-1}> {
   first = SequenceConstruct(x)
-  all = Loop (n, , first) <body = b (int64 i, bool go, seq(float[]) s) => (bool on, seq(float[]) t) {
+  all = Loop (n, , first) <body = b (int64 i, bool go, seq(float[]) s)
+    => (bool on, seq(float[]) t) {
     on = Identity(go)  h = SequenceAt(s, last)  m = Mul(h, w)  v = Sin(m)  t = SequenceInsert(s, v)
   }>
   y = ConcatFromSequence<axis=-1>(all)
@@ -69,9 +72,11 @@ MAP = """g (float[3,2] x, float[3,2] w) => (float[] y) <int64[2] sizes = {1, 2}>
     m = Mul(p, q)  r = Sin(m) }>
   y = ConcatFromSequence<axis=0>(mapped)
 }"""
-EDITING = """g (float[3,2] x, float[3,2] w) => (float[] y, float[] z) <int32 a = {-2}, int64 b = {0}> {
+EDITING = """g (float[3,2] x, float[3,2] w) => (float[] y, float[] z)
+  <int32 a = {-2}, int64 b = {0}> {
   rows = SplitToSequence<keepdims=0>(x)  v = SequenceAt(rows, a)  u = Sin(v)
-  longer = SequenceInsert(rows, u, a)  fewer = SequenceErase(longer, b)  least = SequenceErase(fewer)
+  longer = SequenceInsert(rows, u, a)  fewer = SequenceErase(longer, b)
+  least = SequenceErase(fewer)
   y = ConcatFromSequence<axis=-1, new_axis=1>(least)
   columns = SplitToSequence<axis=1>(w)  z = SequenceAt(columns, b)
 }"""
@@ -209,7 +214,8 @@ def test_a_body_that_draws_numbers_is_refused_until_they_are_fixed():
 @pytest.mark.parametrize("lengths", ["", "lengths"])
 def test_the_batched_scan_of_opset_8(lengths):
     model = parse(
-        f"""g (float[2,2] h0, float[2,3,2] x) => (float[] y, float[] ys) <int64[2] lengths = {{2, 3}}> {{
+        f"""g (float[2,2] h0, float[2,3,2] x) => (float[] y, float[] ys)
+      <int64[2] lengths = {{2, 3}}> {{
       last, ys = Scan ("{lengths}", h0, x) <num_scan_inputs=1, directions=[1],
         body = b (float[2] h, float[2] p) => (float[2] new, float[2] o) {{
           m = Mul(h, p)  new = Tanh(m)  o = Add(new, p) }}>

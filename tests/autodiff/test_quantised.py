@@ -74,7 +74,8 @@ RECURRENT = (
     (3, 2, 4),
 )
 ATTENTION = (
-    """g (float[2,3,8] x) => (float[2,3,8] y) { y = com.microsoft.Attention<num_heads=2>(x, w, b) }""",
+    """g (float[2,3,8] x) => (float[2,3,8] y) {
+  y = com.microsoft.Attention<num_heads=2>(x, w, b) }""",
     weights(w=(8, 24), b=(24,)),
     (2, 3, 8),
 )

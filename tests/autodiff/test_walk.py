@@ -127,7 +127,8 @@ CALLING = """g (float[N,3] x, bool c) => (float[] y) {
   y = If (c) <then_branch = t () => (float[] p) { p, unused = my.Snap(s) },
               else_branch = e () => (float[] q) { q = Identity(s) }> }
 <domain: "my", opset_import: ["": 18]>
-Snap <gain: float = 5.0> (v) => (snapped, same) { inner = Sin(v)  snapped = Round(inner)  same = Identity(v) }
+Snap <gain: float = 5.0> (v) => (snapped, same) {
+  inner = Sin(v)  snapped = Round(inner)  same = Identity(v) }
 """
 
 

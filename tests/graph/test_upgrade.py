@@ -3,16 +3,18 @@
 import itertools
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from onnx import helper
 
 import graphtap as gt
+from graphtap.autodiff import GRADIENT_OPSET
 from graphtap.engines import Runtime
 from graphtap.engines.session import oracle
 from graphtap.formats.onnx_read import read_proto
 from graphtap.formats.onnx_write import to_proto
-from graphtap.graph.upgrade import upgrade
+from graphtap.graph.upgrade import _STEPS, upgrade
 from tests.helpers import build, parse, randn, run_plain
 
 X, C = randn(2, 4, 5, 7), randn(4, seed=1)
@@ -135,6 +137,20 @@ def test_results_are_unchanged(opset, op, inputs, outputs, attrs, known):
     weights = {k: x for k, x in arrays.items() if k not in feeds}
     node = helper.make_node(op, list(arrays), results, **attrs)
     assert_same(build([node], declared, results, weights, opset), feeds)
+
+
+def test_every_version_that_drops_an_attribute_or_changes_a_default_has_a_step():
+    schemas = [s for s in onnx.defs.get_all_schemas_with_history() if not s.domain]
+    schemas.sort(key=lambda schema: (schema.name, schema.since_version))
+    changed = {
+        (new.name, new.since_version)
+        for old, new in itertools.pairwise(schemas)
+        if old.name == new.name and 7 < new.since_version <= GRADIENT_OPSET
+        for name, attr in old.attributes.items()
+        if name not in new.attributes or attr.default_value != new.attributes[name].default_value
+    }
+    assert ("Softmax", 13) in changed
+    assert changed <= {(op, version) for op, steps in _STEPS.items() for version, _ in steps}
 
 
 def test_nodes_in_branches_are_upgraded():
