@@ -252,6 +252,8 @@ def _client(scheduler: Any, workers: int | None) -> Iterator[Any]:
                     # Dask's even share of memory may be less than one model needs.
                     memory_limit=0,
                     silence_logs=logging.CRITICAL,
+                    # Ctrl-C reaches every process of a terminal, and the client closes the others.
+                    preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],
                 )
             )
         try:

@@ -68,6 +68,11 @@ class Preparer:
         """What was done to the samples so far."""
         return list(self._notes)
 
+    @property
+    def recipe(self) -> images.Recipe | None:
+        """How images were prepared, if any were so far."""
+        return self._fitter[1].recipe if "_fitter" in vars(self) else None
+
     def __call__(self, chunk: Chunk) -> Samples:
         if self.how.kind == "batches" and isinstance(chunk.items, dict):
             axes: dict[str, int | None] = {name: self.axis(name) for name in chunk.items}
@@ -103,7 +108,7 @@ class Preparer:
         """`how`, for a process that has the model without the files beside it."""
         how = self.how
         if how.preprocess is None and how.kind in ("files", "images"):
-            if images.beside(self._source, images.CONFIG) and "_fitter" in vars(self):
+            if images.beside(self._source, images.CONFIG) and self.recipe is not None:
                 return replace(how, preprocess=images.recipe_for(self._source))
         elif how.preprocess is None and "_tokenizer" in vars(self):
             return replace(how, preprocess=text.find_tokenizer(self._source))

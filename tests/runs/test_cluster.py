@@ -101,19 +101,25 @@ def test_a_workers_errors_reach_the_client(client):
 
 
 SCRIPT = """
-import numpy as np, psutil, graphtap as gt
+import signal, numpy as np, psutil, graphtap as gt
 
 def listening(batch):
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     print({{c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}})
 
-data = gt.dataset(np.ones((2, 3, 32, 32)), preprocess=lambda x: x * 2)
+def double(x):
+    assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN or psutil.Process().pid == client
+    return x * 2
+
+client = psutil.Process().pid
+signal.signal(signal.SIGINT, signal.default_int_handler)
+data = gt.dataset(np.ones((2, 3, 32, 32)), preprocess=double)
 run = gt.load({model!r}).tap("image").run(data, out="run", workers=1, callbacks=listening)
 print(run.values["image"][:].mean())
 """
 
 
-def test_local_workers_listen_only_here_and_need_no_guard_in_the_script():
+def test_local_workers_listen_only_here_ignore_ctrl_c_and_need_no_guard_in_the_script():
     Path("script.py").write_text(SCRIPT.format(model=str(CNN)))
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["{'127.0.0.1'}", "2.0"], done.stderr
