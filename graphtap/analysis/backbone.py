@@ -73,14 +73,14 @@ def is_convolutional(tree: Tree) -> bool:
 
 def backbone(tree: Tree, sizes: Mapping[str, int]) -> list[Run]:
     steps, ends = _steps(tree, sizes)
-    line = _main_line(steps, list(ends.values()))
+    line = _main_line(steps, [end.sources[0] for end in ends])
     _attach_arms(line, ends)
     runs = _folded(line)
     return runs if sum(len(run.steps) for run in runs) <= _MOST_STEPS else _by_resolution(line)
 
 
-def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], dict[str, Step]]:
-    """Every step in forward order, and the one that gives each output."""
+def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], list[Step]]:
+    """Every step in forward order, and the outputs."""
     source, graph = tree.source, tree.source.model.graph
 
     def shape(value: ir.Value) -> Sizes:
@@ -103,7 +103,11 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], dict[str, 
                 step.family, step.label, step.sources = "attention", "SE", [gated]
             sources = [step]
         made.update(zip(node.outputs, itertools.cycle(sources), strict=False))
-    ends = {topology.name_of(value): made[value] for value in graph.outputs if value in made}
+    ends = [
+        Step("output", topology.name_of(value), shape(value), sources=[made[value]])
+        for value in dict.fromkeys(graph.outputs)
+        if value in made
+    ]
     return list(dict.fromkeys(made.values())), ends
 
 
@@ -156,7 +160,7 @@ def _main_line(steps: Sequence[Step], ends: Sequence[Step]) -> list[Step]:
     return line[::-1]
 
 
-def _attach_arms(line: list[Step], ends: Mapping[str, Step]) -> None:
+def _attach_arms(line: list[Step], ends: Sequence[Step]) -> None:
     place = {step: index for index, step in enumerate(line)}
 
     def trace(starts: Iterable[Step]) -> tuple[list[Step], list[Step]]:
@@ -180,11 +184,11 @@ def _attach_arms(line: list[Step], ends: Mapping[str, Step]) -> None:
         for root, all_ways in ways.items():
             via = _via(all_ways[0]) if len(all_ways) == 1 else f"{len(all_ways)} branches"
             (step.skips if root in place else step.inputs).append(Arm(root, via))
-    for name, end in ends.items():
-        roots, between = trace([end])
+    for end in ends:
+        roots, between = trace(end.sources)
         fork = max((root for root in roots if root in place), key=place.__getitem__, default=None)
         if fork is not None:
-            fork.outputs.append(Arm(replace(end, label=name), _via(between)))
+            fork.outputs.append(Arm(end, _via(between)))
 
 
 def _via(steps: Sequence[Step]) -> str:

@@ -18,7 +18,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 
-_FILES = (*IMAGE_SUFFIXES, ".npy", ".npz", ".safetensors")
+_FILES = (*IMAGE_SUFFIXES, ".npy", ".npz", ".safetensors", ".txt")
 
 
 @dataclass
@@ -32,6 +32,8 @@ class Example:
     tokenizer: Any = None
     # For texts: true at the tokens that the tokenizer added, such as [CLS] and padding.
     added: Array | None = None
+    # The tokens of the first text.
+    tokens: list[str] = field(default_factory=list)
 
 
 def example(source: Source, given: Any, preprocess: Any = None) -> Example:
@@ -76,10 +78,26 @@ def from_files(
     sizes: dict[str, int],
     tokenizer: Any = None,
 ) -> Example:
+    """Arrays and images as `--input` names them, or text files, which hold one text each."""
+    if are_texts(arguments):
+        return from_texts(source, list(map(Path, arguments)), tokenizer)
     read = input_files.read_inputs(source, arguments, _names(source), lambda: recipe, sizes)
     # Only an image gets a note.
     found = Example(read.inputs, read.notes, read.files, recipe if read.notes else None)
     return _with_tokenizer(source, found, tokenizer)
+
+
+def are_texts(arguments: Sequence[str]) -> bool:
+    return bool(arguments) and all(argument.lower().endswith(".txt") for argument in arguments)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig").strip()
+    except OSError as cause:
+        raise InputError(f"cannot read {path}: {cause.strerror}.") from cause
+    except UnicodeDecodeError as cause:
+        raise InputError(f"{path} is not text in UTF-8. Convert it to that.") from cause
 
 
 def _with_tokenizer(source: Source, found: Example, given: Any) -> Example:
@@ -88,7 +106,8 @@ def _with_tokenizer(source: Source, found: Example, given: Any) -> Example:
     return replace(found, tokenizer=text.TextFitter(source, _names(source), given).tokenizer)
 
 
-def from_texts(source: Source, texts: Sequence[str], tokenizer: Any = None) -> Example:
+def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = None) -> Example:
+    texts = [_text(item) if isinstance(item, Path) else item for item in given]
     if all(facts.is_float(value) for value in source.standard.graph.inputs):
         raise InputError(
             f"{texts[0]!r:.60} is not an image file, and the model takes no text.\n"
@@ -102,10 +121,10 @@ def from_texts(source: Source, texts: Sequence[str], tokenizer: Any = None) -> E
         if len({row.shape for row in rows}) > 1:
             raise InputError(f"{source.name} takes no mask for padding. Give one text at a time.")
         inputs[name] = np.stack(rows, source.axes.batch(source.values[name]) or 0)
-    encodings = fitter.tokenizer.encode_batch(list(texts))
+    encodings = fitter.tokenizer.encode_batch(texts)
     added = np.array([encoding.special_tokens_mask for encoding in encodings], bool)
     notes = [fitter.about] if any(encoding.overflowing for encoding in encodings) else []
-    return Example(inputs, notes, tokenizer=fitter.tokenizer, added=added)
+    return Example(inputs, notes, tokenizer=fitter.tokenizer, added=added, tokens=encodings[0].tokens)
 
 
 def _from_images(source: Source, given: Sequence[Any], recipe: images.Recipe) -> Example:

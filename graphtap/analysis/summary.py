@@ -16,9 +16,9 @@ from graphtap.analysis import compute, statistics
 from graphtap.analysis.compute import Sizes
 from graphtap.analysis.operations import Settings
 from graphtap.analysis.tree import Module, Tree
-from graphtap.errors import InputError
+from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts
+from graphtap.graph import facts, topology
 from graphtap.graph.names import public_name
 from graphtap.graph.parameters import Parameter
 from graphtap.graph.selection import Index, Patterns, as_patterns
@@ -172,7 +172,7 @@ def summarise(
         sum(weight.count for weight in weights.values() if _is_statistic(source, weight)),
         *products.total(),
         *memory.total(),
-        tuple(source.notes),
+        (*source.notes, *_sharing(tree)),
         depth is not None or select is not None,
     )
 
@@ -180,13 +180,18 @@ def summarise(
 def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[Module]:
     modules = list(tree.root.walk())
     if select is None:
-        yield from (m for m in modules[1:] or modules if depth is None or m.depth <= depth)
+        yield from [m for m in modules[1:] if depth is None or m.depth <= depth] or [tree.root]
         return
     operators: dict[str, list[str]] = {}
+    # A node or a tensor stands for the layer that holds it.
+    inside: dict[str, list[str]] = {}
     for module in modules:
         for node in module.own:
             operators.setdefault(node.op_type, []).append(module.path)
-    index = Index([m.path for m in modules], (), operators, "layer", f" in {tree.source.name}")
+            for name in (topology.name_of(node), *map(public_name, topology.outputs_of(node))):
+                inside.setdefault(name, []).append(module.path)
+    paths = [module.path for module in modules]
+    index = Index(paths, [inside], operators, "layer", f" in {tree.source.name}")
     matched = set(index.find(select))
     # A layer that is named exactly is wanted with its inside.
     opened = matched.intersection(as_patterns(select))
@@ -198,6 +203,15 @@ def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[
         if inner.depth - module.depth <= (int(module.path in opened) if depth is None else depth)
     }
     yield from (module for module in modules if module in wanted)
+
+
+def _sharing(tree: Tree) -> Iterator[str]:
+    """Says why the layers' counts add up to more than the total, if they do."""
+    home = {topology.name_of(node): module for module in tree.root.walk() for node in module.own}
+    weights = tree.source.outline.parameters.values()
+    shared = [w.path for w in weights if len({home.get(name) for name in w.readers}) > 1]
+    if shared:
+        yield f"The total counts once what several layers share: {listing(shared, 3)}."
 
 
 def release(weight: Parameter) -> None:

@@ -16,6 +16,8 @@ from graphtap.graph.outline import ROOT, Layer
 
 # In a model without modules, a transformer's block is about this many layers at most.
 _LONGEST_UNIT = 160
+# The type of a layer whose class neither the file nor its operators tell.
+UNNAMED = "Module"
 
 
 @dataclass(eq=False)
@@ -68,6 +70,8 @@ class Tree:
         below = {node for child in children for node in child.work}
         own = [node for node in work if node not in below]
         kind, family, settings = self._describe(layer, own, children)
+        if said := self._outline.declared.layers.get(path):
+            settings = settings | said.settings
         weights = tuple(self._outline.parameters[p].tensor.shape.numpy() for p in layer.parameters)
         form = (
             kind,
@@ -103,14 +107,17 @@ class Tree:
                 return declared or "Attention", "attention", kept
         if children or layer.path == ROOT:
             family = leading([*families, *(child.family for child in children)])
-            return declared or "Module", family, {}
+            return declared or UNNAMED, family, {}
         family = leading(families)
         if declared.startswith("BatchNorm") and family in ("conv", "upsample", "dense"):
             # The exporter has folded the normalisation into the layer before it.
             return f"{ops[families.index(family)]}+{declared}", family, settings
         if spelled := _spelled_out(own, family):
             family, kind = spelled
-            settings = _norm_settings(own) if family == "norm" else settings
+            if kind == "GroupNorm":
+                settings = _group_settings(own, settings)
+            elif family == "norm":
+                settings = _norm_settings(own)
             generic = not declared or declared in ops
             return (kind if generic else declared), family, settings
         telling = [op for op, f in zip(ops, families, strict=True) if f != "movement"] or ops
@@ -118,7 +125,7 @@ class Tree:
         if sum(f in ("conv", "upsample", "dense", "recurrent") for f in families) > 1:
             # The settings of the first would pass for those of all.
             settings = {}
-        return declared or ("+".join(names) if 0 < len(names) <= 3 else "Module"), family, settings
+        return declared or ("+".join(names) if 0 < len(names) <= 3 else UNNAMED), family, settings
 
 
 def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | None:
@@ -131,6 +138,8 @@ def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | Non
     if family == "dense" and len(products) == 1:
         rest = kinds - {*products, "Add", "Mul", "QuantizeLinear", "DynamicQuantizeLinear"}
         return None if rest - {"DequantizeLinear"} else (family, "Linear")
+    if ops[:3] == ["Reshape", "InstanceNormalization", "Reshape"] and len(ops) <= 5:
+        return "norm", "GroupNorm"
     kinds -= {"Add", "Mul", "Div", "Pow", "Transpose", "Reciprocal"}
     if kinds == {"ReduceMean", "Sub", "Sqrt"}:
         return "norm", "LayerNorm"
@@ -141,6 +150,15 @@ def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | Non
     if ops == ["Sigmoid", "Mul"] and set(nodes[1].inputs) == {*nodes[0].inputs, *nodes[0].outputs}:
         return "activation", "SiLU"
     return None
+
+
+def _group_settings(nodes: Sequence[ir.Node], inner: Settings) -> Settings:
+    """PyTorch writes each group as one channel of an instance normalisation."""
+    found: Settings = {"groups" if k == "features" else k: v for k, v in inner.items()}
+    match facts.shape_of(topology.inputs_of(nodes[0])[0]):
+        case (_, int(channels), *_):
+            return {"features": channels} | found
+    return found
 
 
 def _norm_settings(nodes: Sequence[ir.Node]) -> Settings:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphtap.cli import data_options, options, output
-from graphtap.errors import GradientError, GraphtapError, InputError, byte_size
+from graphtap.errors import GradientError, GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
     from graphtap.analysis.survey import Survey
@@ -57,7 +57,7 @@ def command(
         raise InputError("give one of `--input`, `--text` and `--data`.")
     if samples is not None and reading.data is None:
         raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
-    from graphtap.analysis.examples import from_texts
+    from graphtap.analysis import examples
     from graphtap.analysis.survey import Survey
     from graphtap.data.sizes import chosen_sizes
     from graphtap.formats.files import check_writable
@@ -67,18 +67,21 @@ def command(
     check_writable(out, model._source.files)
     chosen_sizes(model._source, feeding.dims)
     survey = Survey(model, differentiating.objective())
+    tokens: list[str] = []
     if reading.data is not None:
         notes = _run_data(
             survey, model, feeding, reading, differentiating.labels, samples or _SAMPLES
         )
-    elif text is not None:
-        example = from_texts(model._source, [text], reading.tokenizer)
+    elif text is not None or examples.are_texts(feeding.inputs):
+        given = [*map(Path, feeding.inputs)] if text is None else [text]
+        example = examples.from_texts(model._source, given, reading.tokenizer)
         survey.run(example.inputs, differentiating.read_labels())
-        notes = [f"The input is the text {text!r:.300}", *example.notes]
+        about = listing(feeding.inputs) if text is None else f"the text {text!r:.300}"
+        notes, tokens = [f"The input is {about}.", *example.notes], example.tokens
     else:
         notes = _run_inputs(survey, model, feeding, differentiating)
     found = report.Report(survey, feeding.dims)
-    html.write(out, found.page(notes), model._source.files)
+    html.write(out, found.page(notes, tokens), model._source.files)
     output.show_notes(map(report.headline, found.alerts), "yellow")
     wrote = f"Wrote {out} ({byte_size(out.stat().st_size)})."
     output.show_notes(dict.fromkeys([*notes, *survey.notes, wrote]))
@@ -120,10 +123,8 @@ def _run_data(
     rows = np.linspace(0, len(data) - 1, min(most, len(data))).round().astype(int)
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:
-            fitter = vars(reader.prepare).get("_fitter")
-            survey.run(
-                part.inputs, part.labels if survey.has_labels else None, fitter and fitter[1].recipe
-            )
+            wanted = part.labels if survey.has_labels else None
+            survey.run(part.inputs, wanted, reader.prepare.recipe)
     if not survey.samples:
         raise InputError(f"none of the {len(rows)} samples that were tried could be read.")
     return [

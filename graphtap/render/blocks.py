@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphtap.analysis.diagram import Block, Frame
+from graphtap.analysis.tree import UNNAMED
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, Point, colour, shortened, text_width
 from graphtap.render.trees import span
@@ -76,10 +77,15 @@ def _tidy_signs(centres: Mapping[Block, Point], wires: list[list[Point]]) -> Non
             if len(wire) < 4 or len(above) < 2 or abs(far := wire[-3][0] - x) < 2.5 * _SIGN:
                 continue
             side = x + math.copysign(_SIGN, far), y
-            way = [wire[-3], (x + far, y), side]
-            others = (b for b in centres if b is not sign)
-            taken = any(math.dist(w[-1], side) < 3 for w in wires)
-            if taken or any(_crosses(way, centres[b], *_size(b)) for b in others):
+            # Where a block is in the way, the arrow comes down close to the sign.
+            near = side[0] + math.copysign(11, far)
+            ways = [
+                [wire[-3], (x + far, y), side],
+                [wire[-3], wire[-3], (near, wire[-3][1]), (near, y), side],
+            ]
+            others = [(centres[b], *_size(b)) for b in centres if b is not sign]
+            way = next((w for w in ways if not any(_crosses(w, *box) for box in others)), None)
+            if way is None or any(math.dist(w[-1], side) < 3 for w in wires):
                 continue
             wire[-3:] = way[1:]
             above.remove(wire)
@@ -142,7 +148,7 @@ def _lines(block: Block) -> tuple[str, str]:
     settings = words.settings({k: v for k, v in block.settings.items() if k in _SETTINGS})
     name = shortened(block.name, 34)
     # A layer whose class is unknown is better told by its name.
-    title, name = (name or "Block", "") if block.type == "Module" else (block.type, name)
+    title, name = (name or "Block", "") if block.type == UNNAMED else (block.type, name)
     shape = words.shape(block.shape) if block.shape else ""
     return f"{shortened(title, 34)} {settings}".strip(), " · ".join(filter(None, (name, shape)))
 

@@ -54,7 +54,8 @@ def as_html(item: object) -> str:
 def _tree(item: Model | Collection | Tensors | Result | Run, most: int | None = None) -> Line:
     if isinstance(item, Model):
         root = trees.layers(Tree(item._source).root)
-        return replace(root, name=item._source.name, about=item.layers["model"].type)
+        name, kind = item._source.name, item.layers["model"].type
+        return replace(root, name=name, about="" if kind == name else kind)
     if isinstance(item, Collection):
         entries = {path: _entry(get) for path, get in item._getters.items()}
         return Line(f"Collection ({len(item)})", below=trees.by_path(entries))

@@ -16,7 +16,7 @@ from graphtap.analysis.survey import Probe, Survey
 from graphtap.analysis.survey.alerts import Alert
 from graphtap.analysis.survey.spread import Spread
 from graphtap.analysis.survey.tiles import Tiles
-from graphtap.analysis.tree import Module
+from graphtap.analysis.tree import UNNAMED, Module
 from graphtap.graph import topology
 from graphtap.graph.names import public_name
 from graphtap.graph.outline import ROOT
@@ -37,7 +37,7 @@ class Report:
     def __init__(self, survey: Survey, dims: Mapping[str, int]) -> None:
         self._survey, self._tree = survey, survey.tree
         self._sizes = survey.counted_at(dims)
-        self._summary: Summary = summarise(survey.tree, self._sizes)
+        self._summary: Summary = summarise(survey.tree, self._sizes, select="*")
         self._macs = Compute(survey.tree.source, self._sizes)
         self._weights = survey.weights()
         self.alerts: list[Alert] = survey.alerts(self._weights)
@@ -49,7 +49,8 @@ class Report:
         self._place = {node: at for at, node in enumerate(survey.tree.root.work)}
         self._add_module(survey.tree.root, -1)
 
-    def page(self, notes: Sequence[str]) -> Markup:
+    def page(self, notes: Sequence[str], tokens: Sequence[str] = ()) -> Markup:
+        """`tokens` are those of the first sample, if it is a text."""
         survey, probes = self._survey, self._survey.probes
         steps = [name for name in probes if name in self._steps and probes[name].is_float]
         canvas = figure(self._tree, self._sizes)
@@ -78,9 +79,11 @@ class Report:
             home=self._home,
             picture=canvas.svg(title(self._tree.source)),
             tall=tall,
+            differentiated=survey.objective is not None,
             charts=self._charts(steps, 640 if tall else 610),
             data={
                 "rows": self._rows,
+                "tokens": list(map(safe, tokens)),
                 "steps": [self._home[name] for name in steps],
                 "tensors": [
                     [safe(name), _probe(p) | pictures.get(name, {}), troubles.get(name, [])]
@@ -108,12 +111,9 @@ class Report:
         self._home.update(dict.fromkeys(kept, index))
 
     def _add_module(self, module: Module, parent: int) -> None:
-        layer, own = module.layer, self._summary.layers.get(module.path)
-        facts = {}
-        if own is not None:
-            cells = summary_table.cells([own])[0]
-            facts = dict(zip(summary_table.HEADER[2:], cells[2:], strict=True))
-        about = words.signature(module.type, module.settings)
+        layer, (cells,) = module.layer, summary_table.cells([self._summary.layers[module.path]])
+        facts = dict(zip(summary_table.HEADER[2:], cells[2:], strict=True))
+        about = "" if module.type == UNNAMED else words.signature(module.type, module.settings)
         index = self._add_row(parent, module.path, module.name, about, facts)
         maps = [n for n in module.own if self._tree.operations.family(n) == "attention"]
         inputs = layer.inputs if module.path == ROOT else ()

@@ -11,12 +11,19 @@ from graphtap.analysis.tree import Module, folded, repeats, stem
 from graphtap.render import words
 from graphtap.render.terminal import safe
 
+# Folding hides names. Unless they are a list's numbers, it must save this many lines.
+_LEAST_SAVED = 6
+
 
 @dataclass(frozen=True)
 class Line:
     name: str
     about: str = ""
     below: tuple[Line, ...] = ()
+
+    @property
+    def height(self) -> int:
+        return 1 + sum(line.height for line in self.below)
 
 
 def text(line: Line) -> str:
@@ -40,17 +47,22 @@ def span(names: Sequence[str]) -> str:
 
 
 def layers(module: Module) -> Line:
-    below = []
+    below: list[Line] = []
     for run in folded(module.children):
         first = tuple(map(layers, run[0]))
         name = span([child.name for unit in run for child in unit])
-        if len(run) == 1:
-            below += first
+        if not _worth_folding(first, len(run)):
+            below += [*first, *(layers(child) for unit in run[1:] for child in unit)]
         elif len(first) == 1:
             below.append(Line(name, f"{len(run)} × {first[0].about}", first[0].below))
         else:
             below.append(Line(name, f"{len(run)} × these {len(first)} layers", first))
     return Line(module.name, words.signature(module.type, module.settings), tuple(below))
+
+
+def _worth_folding(unit: Sequence[Line], count: int) -> bool:
+    listed = len(unit) == 1 and unit[0].name.rpartition(".")[2].isdecimal()
+    return count > 1 and (listed or (count - 1) * sum(x.height for x in unit) >= _LEAST_SAVED)
 
 
 def by_path(items: Mapping[str, str], depth: int = 0) -> tuple[Line, ...]:
@@ -70,10 +82,11 @@ def by_path(items: Mapping[str, str], depth: int = 0) -> tuple[Line, ...]:
     keys: list[Hashable] = [(stem(line.name), line.about, line.below) for line in lines]
     found = []
     for start, _, count in repeats(keys, lambda start, length, count: length == 1):
-        line, name = lines[start], span([line.name for line in lines[start : start + count]])
-        found.append(
-            line if count == 1 else Line(name, f"{count} × {line.about}".strip(), line.below)
-        )
+        run = lines[start : start + count]
+        if _worth_folding(run[:1], count):
+            about = f"{count} × {run[0].about}".strip()
+            run = [Line(span([line.name for line in run]), about, run[0].below)]
+        found += run
     return tuple(found)
 
 

@@ -96,9 +96,9 @@ class Places:
         return None if last_map is None else last_map.name
 
     def _keeps_places(self, value: ir.Value) -> bool:
-        """Whether the scores are a map as large as `value`."""
+        """Whether the scores have something for each place of the map `value`."""
         own, scores = (math.prod(n or 1 for n in self._shape(v)) for v in (value, self._scores))
-        return scores >= own
+        return scores >= own or self._places(self._scores) == self._places(value)
 
     def _shape(self, value: ir.Value) -> tuple[int | None, ...]:
         return shape_at(value, self._sizes) or ()
@@ -111,12 +111,16 @@ class Places:
         )
 
     def _is_map(self, value: ir.Value) -> bool:
+        spread = any(size != 1 for size in self._places(value))
+        return spread and value is not self._scores and self._is_named(value)
+
+    def _places(self, value: ir.Value) -> list[int | None]:
+        """The sizes of the axes that hold neither samples nor channels."""
         shape, axes = self._shape(value), self._source.axes
         aside = (axes.batch(value), axes.channel(value))
-        if len(shape) < 3 or aside[1] is None or not self._is_named(value):
-            return False
-        places = [size for axis, size in enumerate(shape) if axis not in aside]
-        return value is not self._scores and any(size != 1 for size in places)
+        if len(shape) < 3 or aside[1] is None:
+            return []
+        return [size for axis, size in enumerate(shape) if axis not in aside]
 
     def _attended(self, node: ir.Node) -> ir.Value | None:
         """What the values of an attention are projected from."""

@@ -51,7 +51,7 @@ class Survey:
     """`run` each batch. With no run, it knows the structure and the weights."""
 
     def __init__(self, model: Model, grad: Any = None) -> None:
-        self._model, self._grad = model, grad
+        self._model, self.objective = model, grad
         self.tree = Tree(model._source)
         self.probes: dict[str, Probe] = {}
         self.samples = 0
@@ -64,19 +64,19 @@ class Survey:
 
     @property
     def has_labels(self) -> bool:
-        return isinstance(self._grad, CrossEntropy | MeanSquaredError)
+        return isinstance(self.objective, CrossEntropy | MeanSquaredError)
 
     def run(
         self, inputs: Mapping[str, Any], labels: Any = None, recipe: Recipe | None = None
     ) -> None:
         """A run that fails leaves nothing behind."""
         if not self.samples and (other := self._model._source.refit(inputs)) is not None:
-            vars(self).update(vars(Survey(Model(other, self._model._runtime), self._grad)))
+            vars(self).update(vars(Survey(Model(other, self._model._runtime), self.objective)))
         source = self.tree.source
         if self._tap is None:
             outputs = self._model.outputs
             names = [n for n, t in self._model.tensors.items() if t.kind == "data" or n in outputs]
-            self._tap = self._model.tap(names, grad=self._grad)
+            self._tap = self._model.tap(names, grad=self.objective)
         result = self._tap._call(inputs, labels, any_batch=True)
         self.notes += [note for note in result.notes if note not in self.notes]
         source = source.refit(inputs) or source

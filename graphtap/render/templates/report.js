@@ -40,7 +40,7 @@ function drawTree() {
   const list = document.createDocumentFragment();
   for (const row of visible) {
     const name = element("span", "name", hits || !row.name ? row.path : row.name);
-    const about = element("span", "faint", row.about === "Module" || (row.node && row.name.startsWith(row.about)) ? "" : row.about);
+    const about = element("span", "faint", row.node && row.name.startsWith(row.about) ? "" : row.about);
     const line = element("div", row.node ? "row node" : "row", element("span", "toggle"), name, about);
     Object.assign(line.dataset, {index: row.index, trouble: row.trouble});
     Object.assign(line, {role: "treeitem", title: row.path, ariaSelected: row === selected});
@@ -50,6 +50,8 @@ function drawTree() {
   }
   if (hits && !hits.length) list.append(element("p", "faint", "Nothing matches."));
   if (hits?.length > MOST_HITS) list.append(element("p", "faint", `and ${hits.length - MOST_HITS} more`));
+  // Rows out of sight are then not laid out, and so are blank in print.
+  tree.classList.toggle("long", visible.length > MOST_HITS);
   tree.replaceChildren(list);
 }
 
@@ -81,15 +83,20 @@ function thumbnails({url, kind, numbers, size: [high, wide], caption}) {
   const zoom = (kind === "attention" ? 104 : 78) / Math.max(high, wide);
   const [width, height] = kind === "sequence"
     ? [Math.min(wide * 16, 512), Math.min(high * 12, 96)] : [wide, high].map(n => Math.max(Math.round(n * zoom), 8));
+  const named = kind === "attention" && high === wide && wide === data.tokens.length;
   const tiles = numbers.map((number, i) => {
     const tile = element("div", "tile");
     Object.assign(tile.style, {
       width: `${width}px`, height: `${height}px`,
       background: `url("${url}") ${-i * width}px 0 / ${numbers.length * width}px ${height}px`,
     });
+    if (named) tile.addEventListener("mousemove", ({offsetX, offsetY}) => {
+      tile.title = `${data.tokens[Math.floor(offsetY * high / height)]} → ${data.tokens[Math.floor(offsetX * wide / width)]}`;
+    });
     return element("figure", "", tile, element("figcaption", "", kind === "sequence" ? "" : number));
   });
-  return [element("div", `tiles ${kind}`, ...tiles), element("p", "caption", caption)];
+  const captions = named ? [caption, `Tokens: ${data.tokens.join(" ")}`] : [caption];
+  return [element("div", `tiles ${kind}`, ...tiles), ...captions.map(text => element("p", "caption", text))];
 }
 
 function card(name, probe, title) {
