@@ -84,6 +84,8 @@ def _options(runtime: Runtime, optimise: bool) -> Any:
     options.intra_op_num_threads = runtime.threads or 0
     # Threads that spin on after a run take the cores from whatever handles its results.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # From the second run, this would take one large block beside what the first run left free.
+    options.enable_mem_pattern = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     for library in runtime.custom_ops:

@@ -45,3 +45,11 @@ def test_the_engines_agree_on_a_zoo_family(make, shape):
 @pytest.mark.parametrize("path", sorted(SHARED.glob("*/*.params")), ids=lambda p: p.parent.name)
 def test_the_engines_agree_on_a_public_checkpoint(path):
     assert_near(checkpoint(path.with_name("model")))
+
+
+def test_the_engines_agree_where_channels_join_inside_a_block_of_eight():
+    def network(x):
+        parts = [mx.sym.Convolution(x, kernel=(1, 1), num_filter=n) for n in (13, 19)]
+        return mx.sym.Convolution(mx.sym.concat(*parts), kernel=(3, 3), num_filter=32)
+
+    assert_near(seeded(network, (1, 16, 8, 8)))

@@ -43,6 +43,10 @@ def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry], dtype: str)
     if _trips_mkldnn(node):
         wide = [w.add("Cast", f"{node.name}/wide", x, dtype="float64") for x in inputs]
         return [w.add("Cast", f"{node.name}/narrow", *w.copy(node, wide), dtype=dtype)]
+    if node.op == "Concat":
+        # MKLDNN cannot split a blocked gradient at every channel. This hands it a plain one.
+        (joined,) = w.copy(replace(node, name=f"{node.name}/joined"), inputs)
+        return [w.add("_plus_scalar", node.name, joined, scalar=0)]
     if node.op in _COPIES:
         op = "sigmoid" if node.op == "LogisticRegressionOutput" else "_copy"
         return [w.add(op, node.name, inputs[0])]
