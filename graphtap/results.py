@@ -175,6 +175,8 @@ class Context:
     files: Sequence[Path] = ()
     # Whether a saved result holds the weights, as that of a recording does.
     keeps_parameters: bool = False
+    # Other names that layers answer to.
+    fused: Aliases = field(default_factory=dict)
 
 
 class Result(Shown):
@@ -242,7 +244,7 @@ class Result(Shown):
             items = tensors(layer)
             if any(item is not None for item in items):
                 getters[path] = _Given(items[0]) if len(items) == 1 else _Several(tuple(items))
-        return Collection(getters)
+        return Collection(getters, [self._context.fused])
 
     def _selection(self) -> Result:
         """The same with only what was selected: the values and their gradients."""

@@ -289,6 +289,7 @@ class Tap:
             index,
             self._plan.reduce,
             self._source.files,
+            fused=outline.fused,
         )
 
 

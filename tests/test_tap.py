@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
 
 import graphtap as gt
-from tests.helpers import build, parse, randn, run_plain
+from tests.helpers import build, parse, randn, relative_error, run_plain
 
 CNN = Path(__file__).parent.parent / "models" / "cnn.onnx"
 IMAGE, X = randn(2, 3, 32, 32), randn(2, 3)
@@ -242,3 +242,15 @@ def test_a_deep_graph_meets_no_recursion_limit():
 
 def test_every_public_name_imports():
     assert all(getattr(gt, name) is not None for name in gt.__all__)
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [(gt.CrossEntropy(), np.array([3, 7])), (gt.MeanSquaredError(), randn(2, 10))],
+)
+def test_a_saved_tap_with_labels_passes_the_checker_and_runs(loss, labels, tmp_path):
+    x, tap = randn(2, 3, 32, 32), gt.load(CNN).tap("relu1", grad=loss)
+    tap.save(tmp_path / "tap.onnx")
+    onnx.checker.check_model(tmp_path / "tap.onnx", full_check=True)
+    plain = run_plain(tmp_path / "tap.onnx", {tap.inputs[0]: x, "labels": labels})
+    assert relative_error(plain["grad:relu1"], tap(x, labels=labels).grads["relu1"]) < 1e-5

@@ -12,7 +12,6 @@ from graphtap.engines import Feeds, Fetched, Runtime
 from graphtap.engines.rewrite import rewrite
 from graphtap.engines.session import CPU, Session, oracle, providers
 from graphtap.errors import InputError, listing
-from graphtap.formats import onnx_write
 from graphtap.formats.source import Source
 from graphtap.graph.quantised import is_quantised
 from graphtap.plan import Plan
@@ -46,4 +45,4 @@ class OnnxProgram:
         return self._tapped.host_only()
 
     def save(self, path: Path) -> None:
-        onnx_write.write(self._tapped.model, path)
+        self._tapped.save(path)

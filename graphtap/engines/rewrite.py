@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from graphtap.engines import Feeds, Fetched
 from graphtap.errors import GradientError, ModelError, listing
+from graphtap.formats import onnx_write
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder
@@ -55,6 +57,16 @@ class Tapped:
         }
         needed = map(topology.name_of, self.model.graph.inputs)
         return {name: given[name] for name in needed if given.get(name) is not None}
+
+    def save(self, path: Path) -> None:
+        """A run takes labels of any rank, but ONNX's checker wants one declared."""
+        model = self.model.clone()
+        for value in model.graph.inputs:
+            for node in value.consumers() if value.name == self.labels else ():
+                if node.op_type == "Reshape" and (rank := facts.rank_of(node.outputs[0])):
+                    # Class numbers lack the axis of classes.
+                    value.shape = ir.Shape([None] * (rank - (value.dtype == ir.DataType.INT64)))
+        onnx_write.write(model, path)
 
     def host_only(self) -> list[str]:
         """The tensors that are put together after the run, or that DLPack cannot carry."""

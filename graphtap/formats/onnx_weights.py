@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 import onnx
@@ -28,6 +29,12 @@ class FileTensor(ir.ExternalTensor):
 
     onnx_ir's own check refuses the links that model caches and package stores are made of.
     """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A memory map cannot be pickled, so the copy finds its file anew."""
+        named = {"shape": self.shape, "name": self.name, "base_dir": self.base_dir}
+        where = self.location, self.offset, self.length, self.dtype
+        return functools.partial(FileTensor, **named), where
 
     def _check_path_containment(self) -> None:
         pass

@@ -168,6 +168,16 @@ class Outline:
             )
         return layers
 
+    @functools.cached_property
+    def fused(self) -> dict[str, list[str]]:
+        """Convolutions that an exporter folded into a batch normalisation, and that layer."""
+        return {
+            owner: [weight.layer]
+            for weight in self.parameters.values()
+            if weight.layer and "BatchNorm" in self.layers[weight.layer].type
+            if (owner := weight.path.rpartition(".")[0]) and owner not in self.layers
+        }
+
     def _end_names(
         self, path: str, nodes: list[ir.Node]
     ) -> tuple[tuple[str, ...], tuple[str, ...]]:

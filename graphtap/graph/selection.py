@@ -102,6 +102,7 @@ def tensor_index(outline: Outline, model: str) -> Index:
         nodes[call.name] = list(call.outputs)
         operators.setdefault(call.op_type, []).extend(call.outputs)
     layers = {path: layer.outputs for path, layer in outline.layers.items()}
+    layers |= {path: layers[kept] for path, (kept,) in outline.fused.items()}
     hint = f" `graphtap extract {model} --all` lists them all."
     return Index(list(outline.tensors), [layers, nodes], operators, where=f" in {model}", hint=hint)
 
@@ -118,6 +119,7 @@ def parameter_index(outline: Outline, model: str) -> Index:
             operators.setdefault(op_of[reader], []).append(weight.path)
     names = {weight.name: [weight.path] for weight in weights}
     layers = {path: layer.parameters for path, layer in outline.layers.items()}
+    layers |= {path: layers[kept] for path, (kept,) in outline.fused.items()}
     return Index(
         list(outline.parameters), [names, layers, nodes], operators, "weight", f" in {model}"
     )

@@ -1,5 +1,7 @@
 """Layers, weights and tensors, under the names that a model's author knows."""
 
+import pickle
+
 import networkx as nx
 import numpy as np
 import pytest
@@ -103,6 +105,21 @@ def test_resnets_inner_values_equal_pytorchs_hooks(dynamo, tmp_path):
     assert len(found.keys() & expected.keys()) > 50
     assert found.keys() - expected.keys() <= {"model", "resnet", "resnet.encoder"}
     assert all(relative_error(found[p], expected[p]) < 1e-5 for p in found.keys() & expected.keys())
+
+
+@exporters
+def test_a_fused_convolution_answers_to_its_name_and_the_result_pickles(dynamo, tmp_path):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(), randn(2, 32, 8, 8)
+    net.conv1, net.bn1 = nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)
+    net.bn1.running_mean.fill_(3)
+    result = export(net.eval(), x, tmp_path / "net.onnx", dynamo).tap("conv1")(x)
+    weight = result.parameters["conv1.weight"].get_value()
+    copy = pickle.loads(pickle.dumps(result))
+    assert (
+        relative_error(copy.forward_output["conv?"].get_value(), hooked(net, x)[1]["bn1"][0]) < 1e-5
+    )
+    assert np.array_equal(copy.parameters["conv1.weight"].get_value(), weight)
 
 
 def test_weights_that_the_tracer_merged_for_being_equal_stay_apart(tmp_path):

@@ -14,7 +14,6 @@ from graphtap.engines.mxnet.executor import Executor
 from graphtap.engines.mxnet.rewrite import Rewrite
 from graphtap.engines.mxnet.sidecars import Objective, Reduction
 from graphtap.errors import InputError
-from graphtap.formats import onnx_write
 from graphtap.formats.files import atomic
 from graphtap.formats.source import Source
 from graphtap.graph import facts
@@ -100,4 +99,4 @@ class MXNetProgram:
         else:
             from graphtap.engines.rewrite import rewrite
 
-            onnx_write.write(rewrite(self._source, self._plan).model, path)
+            rewrite(self._source, self._plan).save(path)
