@@ -175,7 +175,8 @@ class Computer:
     def _found_in_data(self) -> set[str]:
         """Tensors such as lists of detections, whose length can match the samples' by chance."""
         graph, axes = self._source.standard.graph, self._source.axes
-        kind, found = kinds(graph), set()
+        kind = kinds(graph)
+        found: set[str] = set()
         for node in topology.all_nodes(graph):
             results = [value for inner in topology.subgraphs(node) for value in inner.outputs]
             # Scattering puts what was picked back into a tensor of the first input's shape.

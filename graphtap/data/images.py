@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import struct
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 CONFIG = "preprocessor_config.json"
 _BILINEAR = 2
+# What Pillow's readers raise on a damaged file.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -174,13 +177,15 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, str | None]]:
     try:
         with Image.open(path, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
             file.load()
-            ImageOps.exif_transpose(file, in_place=True)
+            # Pillow turns the image, and then fails to write back tags that a camera got wrong.
+            with contextlib.suppress(*_DAMAGE):
+                ImageOps.exif_transpose(file, in_place=True)
             yield file, file.format
     except UnidentifiedImageError as cause:
         raise InputError(
             f"{path} is not an image, or a .npy, .npz or .safetensors file."
         ) from cause
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as cause:
+    except (*_DAMAGE, Image.DecompressionBombError) as cause:
         raise InputError(f"{path} cannot be read as an image: {cause}") from cause
 
 

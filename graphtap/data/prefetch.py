@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -59,11 +58,11 @@ def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, N
     with ThreadPoolExecutor(threads, "graphtap") as pool:
         # The model waits for its slowest thread, so it is cheaper to disturb all cores at once.
         yield from ahead(
-            items, functools.partial(pool.submit, function), lambda: threads - 1, threads
+            items, lambda item: pool.submit(function, item), lambda: threads - 1, threads
         )
 
 
 def in_pairs(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Like `map`, with two calls running at a time."""
     with ThreadPoolExecutor(2, "graphtap") as pool:
-        yield from ahead(items, functools.partial(pool.submit, function), lambda: 2)
+        yield from ahead(items, lambda item: pool.submit(function, item), lambda: 2)

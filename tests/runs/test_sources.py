@@ -143,6 +143,14 @@ def test_images_as_they_are_really_saved(tap):
     assert_allclose(found[-1], upright, atol=1e-3)
 
 
+def test_a_photo_with_a_malformed_tag_is_still_turned_upright(tap):
+    upright, exif = np.random.default_rng(0).integers(0, 256, (32, 32, 3)), Image.Exif()
+    exif[0x0112], exif[0x0131] = 6, "abc"
+    # The software's name becomes the resolution, which must be a number.
+    save_image("p/a.png", np.rot90(upright), exif=exif.tobytes().replace(b"\1\x31", b"\1\x1a"))
+    assert_allclose(inputs_of(tap, "p")[0].transpose(1, 2, 0) * 255, upright, atol=1e-3)
+
+
 def test_images_of_several_sizes_run_one_by_one():
     model = parse("g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Neg(x) }")
     for name, shape in {"a": (4, 6, 3), "b": (5, 3, 3)}.items():

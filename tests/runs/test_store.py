@@ -10,6 +10,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
+from graphtap.data.store import reading
 from tests.helpers import parse, randn, run_plain
 from tests.runs.helpers import (
     CNN,
@@ -60,6 +61,15 @@ def test_a_column_is_indexed_as_numpy_indexes(tap):
     assert_array_equal(list(images), X)
     with pytest.raises(IndexError, match="no row 11"):
         images[11]
+
+
+def test_part_of_every_row_is_read_where_the_whole_would_not_fit(tap, monkeypatch):
+    images, sizes = tap.run(DATA, out="run").values["image"], []
+    monkeypatch.setattr(reading, "_BLOCK", X[:2].nbytes)
+    monkeypatch.setattr(reading, "check_fits", lambda size, *words: sizes.append(size))
+    assert_array_equal(images[::-1, 1, 4:6], X[::-1, 1, 4:6])
+    assert_array_equal(images[..., 3], X[..., 3])
+    assert max(sizes) == X[:2].nbytes
 
 
 def test_reading_a_row_opens_only_its_shard(tap):

@@ -23,6 +23,8 @@ from graphtap.memory import check_fits
 from graphtap.results import Tensors
 from graphtap.shown import Shown
 
+_BLOCK = 2**26
+
 
 @dataclass
 class _Seen:
@@ -129,12 +131,19 @@ class Column:
 
     def __getitem__(self, index: Any) -> Any:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if first is ... and len(rest) < self.ndim and _is_basic(rest):
+            first, rest = slice(None), [..., *rest]
         if first is ... or first is None or (isinstance(first, tuple) and not first):
             return np.asarray(self)[index]
         rows = self._rows(first)
         if not rows.ndim:
             (row,) = self._read(rows[None])
             return row[tuple(rest)] if rest else row
+        if rest and _is_basic(rest) and len(rows) and None not in self.shape:
+            # One channel of every sample fits in memory where the samples do not.
+            step = max(_BLOCK // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1), 1)
+            blocks = np.split(rows, range(step, len(rows), step))
+            return np.concatenate([self._read(block)[:, *rest].copy() for block in blocks])
         found = self._read(rows)
         if not rest:
             return found
@@ -182,6 +191,10 @@ class Column:
             return file.rows(key, rows)
         once = file.records[key][0] == "once"
         return [self._files.constant(key) if once else file.whole(key)] * len(rows)
+
+
+def _is_basic(index: list[Any]) -> bool:
+    return all(item is ... or isinstance(item, int | np.integer | slice) for item in index)
 
 
 class _BadIndex(InputError, IndexError):
