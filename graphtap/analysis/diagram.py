@@ -203,7 +203,7 @@ class _Wiring:
     def _ends(
         self, values: Sequence[ir.Value], family: str
     ) -> Iterator[tuple[Block, list[ir.Value]]]:
-        """Inputs or outputs. Those that are numbered, like a cache for each layer, share a block."""
+        """Inputs or outputs. Numbered ones, like a cache for each layer, share a block."""
         groups: dict[str, list[ir.Value]] = {}
         for value in values:
             name = topology.name_of(value)

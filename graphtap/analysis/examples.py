@@ -124,7 +124,9 @@ def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = Non
     encodings = fitter.tokenizer.encode_batch(texts)
     added = np.array([encoding.special_tokens_mask for encoding in encodings], bool)
     notes = [fitter.about] if any(encoding.overflowing for encoding in encodings) else []
-    return Example(inputs, notes, tokenizer=fitter.tokenizer, added=added, tokens=encodings[0].tokens)
+    return Example(
+        inputs, notes, tokenizer=fitter.tokenizer, added=added, tokens=encodings[0].tokens
+    )
 
 
 def _from_images(source: Source, given: Sequence[Any], recipe: images.Recipe) -> Example:

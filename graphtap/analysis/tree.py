@@ -131,14 +131,15 @@ class Tree:
 def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | None:
     """The family and name of a well-known layer that an exporter has written as its formula."""
     ops = [node.op_type for node in nodes]
-    kinds = set(ops) - {"Cast", "Reshape", "Identity"}
+    kinds = set(ops) - {"Cast", "CastLike", "Reshape", "Identity"}
     if family == "embedding" and kinds <= {"Gather", "DequantizeLinear"}:
         return family, "Embedding"
     products = [op for op in ops if "MatMul" in op or "Gemm" in op]
     if family == "dense" and len(products) == 1:
         rest = kinds - {*products, "Add", "Mul", "QuantizeLinear", "DynamicQuantizeLinear"}
         return None if rest - {"DequantizeLinear"} else (family, "Linear")
-    if ops[:3] == ["Reshape", "InstanceNormalization", "Reshape"] and len(ops) <= 5:
+    grouped = ops[:3] == ["Reshape", "InstanceNormalization", "Reshape"]
+    if grouped and kinds <= {"InstanceNormalization", "Mul", "Add"}:
         return "norm", "GroupNorm"
     kinds -= {"Add", "Mul", "Div", "Pow", "Transpose", "Reciprocal"}
     if kinds == {"ReduceMean", "Sub", "Sqrt"}:

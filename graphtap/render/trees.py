@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,8 @@ def text(line: Line) -> str:
 
 def span(names: Sequence[str]) -> str:
     """`layer.0-5` for names that count up in one place, and else the first and the last."""
-    start = os.path.commonprefix(list(names)).rstrip("0123456789")
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    start = "".join(letters[0] for letters in alike).rstrip("0123456789")
     match = re.fullmatch("([0-9]{1,9})(.*)", names[0][len(start) :], re.DOTALL)
     if match:
         first, end = int(match[1]), match[2]

@@ -63,12 +63,21 @@ def test_a_layer_after_the_last_attention_gets_a_warning():
     assert "choose a layer before the last attention" in str(found)
 
 
-def test_gradcam_of_a_detector_looks_before_its_scores():
-    model = parse(
-        """g (float[N,3,8,8] x) => (y) { c = Conv(x, w) features = Relu(c) s = Conv(features, v)
-        p = Softmax<axis=1>(s) y = Slice(p, zero, one, one) }""",
-        weights={"w": randn(4, 3, 3, 3), "v": randn(2, 4, 1, 1), "zero": [0], "one": [1]},
-    )
+@pytest.mark.parametrize(
+    "head",
+    [
+        "y = Conv(features, v)",
+        "s = Conv(features, v) p = Softmax<axis=1>(s) y = Slice(p, zero, one, one)",
+        's = Conv(features, v) y = Resize<mode="linear">(s, , twice)',
+        "p = GlobalAveragePool(features) s = Conv(p, v) y = Flatten(s)",
+    ],
+    ids=["segmenter", "detector", "enlarged", "classifier"],
+)
+def test_gradcam_looks_at_the_last_features_and_not_at_scores(head):
+    body = "a = Conv(x, u) b = Relu(a) c = Conv(b, w) features = Relu(c)"
+    weights = {"u": randn(4, 3, 1, 1), "w": randn(4, 4, 3, 3), "v": randn(2, 4, 1, 1)}
+    weights |= {"zero": [0], "one": [1], "twice": np.float32([1, 1, 2, 2])}
+    model = parse(f"g (float[N,3,8,8] x) => (y) {{ {body} {head} }}", weights=weights)
     assert gt.explain(model, randn(1, 3, 8, 8)).layer == "features"
 
 

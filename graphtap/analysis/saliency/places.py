@@ -84,21 +84,23 @@ class Places:
             if family == "attention" and (tokens := self._attended(node)) is not None:
                 return tokens.name
             out = node.outputs[0]
-            if family in ("pool", "movement") or not self._is_map(out):
-                continue
-            last_map = last_map or out
-            if family in ("conv", "upsample"):
-                if not self._keeps_places(out):
-                    return last_map.name
-                # These are the scores already, with one channel for each class.
+            if family not in ("pool", "movement") and self._is_map(out):
+                last_map = last_map or out
+            if family == "conv" or node.op_type == "ConvTranspose":
                 source = topology.inputs_of(node)[0]
-                return (source if self._is_map(source) else last_map).name
+                if self._keeps_places(out) and self._is_map(source):
+                    # These are the scores already, with one channel for each class.
+                    return source.name
+                if self._is_map(out):
+                    break
         return None if last_map is None else last_map.name
 
     def _keeps_places(self, value: ir.Value) -> bool:
         """Whether the scores have something for each place of the map `value`."""
         own, scores = (math.prod(n or 1 for n in self._shape(v)) for v in (value, self._scores))
-        return scores >= own or self._places(self._scores) == self._places(value)
+        places = self._places(value)
+        same = scores >= own or places == self._places(self._scores)
+        return same and any(size != 1 for size in places)
 
     def _shape(self, value: ir.Value) -> tuple[int | None, ...]:
         return shape_at(value, self._sizes) or ()

@@ -66,7 +66,7 @@ def units_of(value: ir.Value) -> Units | None:
 
 
 def _gates_itself(node: ir.Node) -> bool:
-    """In SiLU and GELU, a squasher multiplies what it was given, and is meant to reach its bounds."""
+    """In SiLU and GELU, a squasher multiplies its own input, and is meant to reach its bounds."""
     arithmetic = ("Add", "Mul", "Div", "Pow")
     before, after = topology.inputs_of(node)[:1], [node.outputs[0]]
     for _ in range(3):

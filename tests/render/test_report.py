@@ -1,0 +1,172 @@
+"""The report, driven in headless Chromium."""
+
+import numpy as np
+import pytest
+from onnx import helper
+from PIL import Image
+
+from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
+from tests.helpers import CNN, build, randn, run_plain
+from tests.render.commands import IMAGE, SCRIPT, hostile, written
+
+
+def names(page):
+    return page.locator("#tree .name").all_inner_texts()
+
+
+def row(page, path):
+    return page.locator(f'#tree [title="{path}"]')
+
+
+def selected(page):
+    return page.inner_text("#detail h3")
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    np.save(folder / "x.npy", randn(2, 3, 32, 32))
+    return written("report", CNN, folder / "cnn.html", "-i", folder / "x.npy", "--grad", "logits")
+
+
+def test_the_tree_folds_and_unfolds(report, visit):
+    page = visit(report)
+    page.click("#fold")
+    assert names(page) == ["model", "stem", "block", "pool", "fc"]
+    row(page, "stem").locator(".toggle").click()
+    assert names(page) == ["model", "stem", "conv", "relu", "block", "pool", "fc"]
+    row(page, "stem").locator(".toggle").click()
+    assert "conv" not in names(page)
+    page.click("#unfold")
+    assert {"conv", "conv1", "relu2"} < set(names(page))
+
+
+def test_search_finds_layers_by_path_type_and_tensor(report, visit):
+    page = visit(report)
+    for words, found in [
+        ("BLOCK conv", ["block.conv1", "block.conv2"]),
+        ("linear", ["fc"]),
+        ("conv0", ["stem.conv"]),
+        ("(", ["stem.conv", "block.conv1", "block.conv2", "fc"]),
+        ("nothing", []),
+    ]:
+        page.fill("#search", words)
+        assert names(page) == found
+    assert "Nothing matches" in page.inner_text("#tree")
+    page.fill("#search", "block.conv2")
+    page.press("#search", "Enter")
+    assert selected(page) == "block.conv2"
+
+
+def test_a_selected_layer_shows_its_numbers_histograms_and_feature_maps(report, visit):
+    page = visit(report)
+    row(page, "stem.relu").click()
+    assert selected(page) == "stem.relu"
+    assert page.locator("#detail .tiles.features .tile").count() == 8
+    row(page, "fc").click()
+    values, gradient = page.locator("#detail .card").first.locator(".histogram").all()
+    logits = run_plain(CNN, {"image": randn(2, 3, 32, 32)})["logits"]
+    assert f"std {logits.std():.3f}" in values.inner_text()
+    bars = values.locator(".bars div").evaluate_all("bars => bars.map(bar => bar.title)")
+    assert sum(int(bar.rpartition(": ")[2]) for bar in bars) == logits.size
+    assert "mean 1" in gradient.inner_text()
+    assert "fc.weight" in page.inner_text("#detail")
+    page.keyboard.press("ArrowUp")
+    assert selected(page) == "pool"
+
+
+def test_the_picture_and_the_charts_lead_to_layers(report, visit):
+    page = visit(report)
+    headings = page.locator("#charts h2").all_inner_texts()
+    assert headings == ["Activations against depth", "Gradients against depth"]
+    page.locator('#picture [data-layer="fc"] text').first.click()
+    assert selected(page) == "fc"
+    page.locator(".chart rect").first.click()
+    assert selected(page) == "stem.conv"
+
+
+def test_it_fits_a_phone(report, visit):
+    page = visit(report)
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_attention_maps_name_their_tokens(tmp_path, visit):
+    networks = pytest.importorskip("tests.analysis.networks")
+    networks.write_tokenizer(tmp_path / "tokenizer.json")
+    text = "a <script>alert(1)</script> film"
+    page = visit(written("report", networks.exported("text"), tmp_path / "r.html", "--text", text))
+    page.fill("#search", "layers.1.attention")
+    page.press("#search", "Enter")
+    heads = page.locator("#detail .tiles.attention .tile")
+    assert heads.count() == 3
+    assert f"Tokens: [CLS] {text} [SEP]" in page.inner_text("#detail")
+    heads.first.hover(position={"x": 100, "y": 30})
+    assert heads.first.get_attribute("title") == "a → [SEP]"
+    assert page.locator("#warnings .good").count() == 1
+
+
+def test_names_stay_text_and_a_warning_leads_to_its_layer(tmp_path, visit):
+    page = visit(written("report", hostile(), tmp_path / "r.html"))
+    assert page.inner_text("#warnings .bad").startswith(f"NaN in {SCRIPT}: ")
+    page.click("#warnings .bad a")
+    assert SCRIPT in page.inner_text("#detail")
+    page.click("#unfold")
+    for line in page.locator("#tree .row").all()[::-1]:
+        line.click()
+    page.fill("#search", "onerror")
+    page.press("#search", "Enter")
+    assert IMAGE in page.inner_text("#detail")
+    assert "<script>" in page.locator("#picture svg").text_content()
+    assert page.locator("script").count() == 2
+    assert page.locator("img[onerror]").count() == 0
+
+
+def test_tokens_stay_text_in_an_explanation(tmp_path, visit):
+    networks = pytest.importorskip("tests.analysis.networks")
+    networks.write_tokenizer(tmp_path / "tokenizer.json")
+    text = "good <script>alert(1)</script>"
+    options = "--text", text, "--method", "gradient"
+    page = visit(written("explain", networks.exported("text"), tmp_path / "e.html", *options))
+    assert page.locator("span").all_inner_texts() == ["[CLS]", *text.split(), "[SEP]"]
+
+
+def test_a_data_set_is_summed_up_with_the_gradients_of_its_loss(tmp_path, visit):
+    for shade, name in enumerate(("cat/0", "cat/1", "dog/0")):
+        (path := tmp_path / "photos" / f"{name}.png").parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (32, 32), (51 * shade,) * 3).save(path)
+    options = "--data", tmp_path / "photos", "--loss", "cross-entropy"
+    page = visit(written("report", CNN, tmp_path / "r.html", *options))
+    assert "over 3 of the 3 samples" in page.inner_text("body")
+    values, gradient = page.locator("#detail .card").first.locator(".histogram").all_inner_texts()
+    assert "mean 0.200" in values and "max 0.400" in values
+    assert gradient.startswith("Gradient")
+
+
+@pytest.mark.parametrize("weights", [WEIGHTS, None], ids=["checkpoint", "symbol"])
+def test_an_mxnet_model_has_a_report_even_without_weights(tmp_path, visit, weights):
+    model = checkpoint(tmp_path, classifier(), weights)
+    page = visit(written("report", model, tmp_path / "r.html", "--shape", "data=1x2x5x5"))
+    assert names(page) == ["model", "conv", "bn", "relu", "fc", "prob"]
+    row(page, "conv").click()
+    assert "output 1×3×5×5 · parameters 9" in page.inner_text("#detail")
+    assert page.locator("#detail .histogram").count() == (3 if weights else 0)
+    assert ("was not run" in page.inner_text("body")) == (weights is None)
+
+
+def test_6000_nodes_make_a_small_page_that_builds_only_what_is_seen(tmp_path, visit):
+    nodes = [
+        helper.make_node(
+            ("Sin", "Neg")[i % 2], [f"t{i}"], [f"t{i + 1}"], f"/part.{i // 300}/unit{i // 20}/n{i}"
+        )
+        for i in range(6000)
+    ]
+    out = written("report", build(nodes, {"t0": [1, 8]}, ["t6000"]), tmp_path / "r.html")
+    assert out.stat().st_size < 5e6
+    page = visit(out)
+    assert page.locator("#explorer *").count() < 500
+    page.fill("#search", "n")
+    assert page.locator("#tree .row").count() == 300
+    page.fill("#search", "n5999")
+    page.press("#search", "Enter")
+    assert "t6000" in page.inner_text("#detail")
