@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from graphtap.analysis import attention
 from graphtap.errors import listing
 from graphtap.graph.facts import Array
+from graphtap.graph.kinds import kinds
 from graphtap.memory import release
 from graphtap.model import Model
 from graphtap.results import Result
@@ -52,6 +54,8 @@ class Row:
     # Over a data set: how many channels there are, and which of them were always zero.
     channels: int | None = None
     dead: tuple[int, ...] = ()
+    # An attention's mask is multiplied by the lowest float, so its gradient means nothing.
+    is_mask: bool = False
 
 
 def arrays_in(value: Any) -> Iterator[Array]:
@@ -136,10 +140,20 @@ def _dtype(value: Any) -> str:
 
 def rows(model: Model, result: Result) -> list[Row]:
     """One for each value and each weight with a gradient, in forward order."""
-    return [
+    found = [
         replace(row, value=stats(value), grad=stats(result.grads.get(row.tensor)))
         for row, value in described(model, result)
     ]
+    return with_masks(model, found)
+
+
+def with_masks(model: Model, every: list[Row]) -> list[Row]:
+    """The rows with `is_mask` set, if that could spare a warning."""
+    if not any(map(gradient_trouble, every)):
+        return every
+    kind = kinds(model._source.standard.graph)
+    scored = attention.masked(attention.attentions(model._source, kind), kind)
+    return [replace(row, is_mask=not scored.get(row.tensor, True)) for row in every]
 
 
 def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
@@ -183,7 +197,7 @@ def first_fault(every: list[Row]) -> Row | None:
 
 
 def gradient_trouble(row: Row) -> str | None:
-    if row.grad is None or row.kind not in ("data", "weight"):
+    if row.grad is None or row.is_mask or row.kind not in ("data", "weight"):
         return None
     if row.grad.fault:
         return "non-finite"

@@ -55,7 +55,7 @@ class Totals:
         self.needs = ["values", "grads", "loss", *["inputs"] * (self._source.axes.mask is not None)]
 
     def rows(self) -> list[Row]:
-        return [tensor.total() for tensor in self._tensors.values()]
+        return statistics.with_masks(self._model, [t.total() for t in self._tensors.values()])
 
     def on_batch(self, batch: Batch) -> None:
         if batch.loss is not None:

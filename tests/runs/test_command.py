@@ -97,6 +97,22 @@ def test_max_memory_splits_a_batch_into_passes_with_the_same_numbers():
     assert "Nothing was left" in extract(CNN, "--data photos -o run").stdout
 
 
+@pytest.mark.parametrize("source", ["--input", "--data"])
+def test_the_huge_gradient_of_an_attention_mask_is_no_warning(source):
+    model = parse(
+        """g (float[N,3,4] x, float[N,1,3] keep) => (float[N,3,4] y) {
+            barred = Sub(one, keep)  penalty = Mul(barred, lowest)
+            keys = Transpose <perm = [0, 2, 1]> (x)  scores = MatMul(x, keys)
+            both = Add(scores, penalty)  weights = Softmax(both)  y = MatMul(weights, x) }""",
+        weights={"one": np.float32(1), "lowest": np.float32(-1e30)},
+    )
+    onnx.save(model, "model.onnx")
+    np.savez("in.npz", x=randn(2, 3, 4), keep=np.ones((2, 1, 3), np.float32))
+    found = rows("model.onnx", f"{source} in.npz --grad y")
+    assert found["barred"]["grad"]["max"] > 1e20
+    assert not any(row["grad"]["trouble"] for row in found.values())
+
+
 def test_skipped_samples_are_reported():
     paths, _ = photos()
     os.truncate(paths[2], 0)
