@@ -141,7 +141,8 @@ class Column:
             return row[tuple(rest)] if rest else row
         if rest and _is_basic(rest) and len(rows) and None not in self.shape:
             # One channel of every sample fits in memory where the samples do not.
-            step = max(_BLOCK // max(math.prod(self.shape[1:]) * self.dtype.itemsize, 1), 1)
+            each = math.prod(size or 1 for size in self.shape[1:]) * self.dtype.itemsize
+            step = max(_BLOCK // each, 1)
             blocks = np.split(rows, range(step, len(rows), step))
             return np.concatenate([self._read(block)[:, *rest].copy() for block in blocks])
         found = self._read(rows)
