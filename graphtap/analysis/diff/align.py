@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import heapq
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -17,9 +16,8 @@ from collections.abc import Collection, Iterable, Mapping
 import networkx as nx
 import numpy as np
 
-from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.layouts import layouts, transposition
-from graphtap.analysis.diff.likeness import RELATED, SAME, Likeness, Link
+from graphtap.analysis.diff.likeness import SAME, Likeness, Link
+from graphtap.analysis.diff.orient import TELLING, laid_out
 from graphtap.analysis.diff.sides import Mark, Side
 from graphtap.graph.facts import Array
 from graphtap.graph.shape_rules import operators
@@ -28,8 +26,6 @@ _WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
 _ENOUGH = 0.55
 # Values this close are paired whatever the graphs say.
 _CLOSE = 1e-3
-# Further apart than this, a wrong layout can fit best by chance.
-_TELLING = 0.1
 # Agreement to this many digits is no chance.
 _RESEMBLING = 0.4
 # A wrong attribute of these changes the size of their result.
@@ -93,10 +89,17 @@ class Aligner:
                 self.by_mark[mark].append(family)
 
     def align(
-        self, likeness: Likeness, pinned: Iterable[Link], banned: Collection[str] = ()
+        self,
+        likeness: Likeness,
+        pinned: Iterable[Link],
+        banned: Collection[str],
+        fed: Iterable[str] = (),
     ) -> dict[str, Link]:
-        """One link for each family that has a partner, and the `pinned` ones, by tensor."""
-        matching = _Matching(self, likeness, banned)
+        """One link for each family that has a partner, and the `pinned` ones, by tensor.
+
+        `fed` are the tensors whose readers got the teacher's values, in the run of `likeness`.
+        """
+        matching = _Matching(self, likeness, banned, {self.pupil.original(name) for name in fed})
         links = {link.tensor: link for link in pinned}
         for link in links.values():
             if link.tensor in self.own.index or self.pupil.family[link.tensor] in self.own.index:
@@ -104,9 +107,9 @@ class Aligner:
         matching.grow()
         if matching.wake_idle(links):
             matching.grow()
-        for family, partner in matching.partners.items():
-            if family not in links:
-                link = matching.link(family, partner, links)
+        for family in self.own.flow:
+            if family not in links and (partner := matching.partners.get(family)) is not None:
+                link = laid_out(likeness, family, partner, links, self.own.above(family))
                 links.setdefault(link.tensor, link)
         for copy in self.pupil.copies:
             if copy not in links and copy not in banned and (link_ := matching.for_copy(copy)):
@@ -115,10 +118,12 @@ class Aligner:
 
 
 class _Matching:
-    def __init__(self, aligner: Aligner, likeness: Likeness, banned: Collection[str]) -> None:
+    def __init__(
+        self, aligner: Aligner, likeness: Likeness, banned: Collection[str], fed: set[str]
+    ) -> None:
         self.teacher, self.pupil = aligner.teacher, aligner.pupil
         self.own, self.theirs, self.by_mark = aligner.own, aligner.theirs, aligner.by_mark
-        self.likeness, self.banned = likeness, banned
+        self.likeness, self.banned, self.fed = likeness, banned, fed
         self.distance = functools.cache(likeness.distance)
         self.partners: dict[str, str] = {}
         self.claimed: set[str] = set()
@@ -183,7 +188,7 @@ class _Matching:
 
     def _is_guess(self, family: str, partner: str) -> bool:
         other_kind = self.pupil.places[family].kind != self.teacher.places[partner].kind
-        return other_kind and self.distance(family, partner) > _TELLING
+        return other_kind and self.distance(family, partner) > TELLING
 
     def _best(self, family: str) -> tuple[float, str]:
         above, below = self._nearest_paired(family, up=True), self._nearest_paired(family, up=False)
@@ -262,7 +267,8 @@ class _Matching:
             resized = kinds[0] == kinds[1] and (kinds[0] in _RESIZING or weights or named)
             resized = resized or (named and not comparable)
             return structure - 0.2 if resized and parents == 1 else 0.0
-        if self._heals(distance, below) and not (named or (same_kind == 1 and parents == 1)):
+        vouched = named or family in self.fed or (same_kind == 1 and parents == 1)
+        if not vouched and self._heals(distance, below):
             return 0.0
         return self._digits(family, distance) + structure - 0.5 * (partner in self.claimed)
 
@@ -300,36 +306,6 @@ class _Matching:
         rows, columns = self._cells
         crossed = (own[i, rows] & theirs[columns, j]) | (own[rows, i] & theirs[j, columns])
         return not crossed.any()
-
-    def link(self, family: str, partner: str, earlier: Mapping[str, Link]) -> Link:
-        """Where the values cannot tell, a tensor is laid out like the ones before it."""
-        link, distance = self.likeness.link(family, partner), self.distance(family, partner)
-        if distance < _TELLING or (usual := self._usual(family, partner, earlier)) is None:
-            return link
-        errors = [
-            measure.error(x.bring(self.teacher), self.likeness.values[x.tensor])
-            for x in (link, usual)
-        ]
-        return link if distance < RELATED and errors[0] < 0.5 * errors[1] else usual
-
-    def _usual(self, family: str, partner: str, earlier: Mapping[str, Link]) -> Link | None:
-        own, theirs = self.likeness.values[family], self.teacher.values[partner]
-        if not isinstance(own, np.ndarray) or not isinstance(theirs, np.ndarray):
-            return None
-        operands = (
-            self.likeness.between(x, y)
-            for x in self.pupil.reads[family]
-            for y in self.teacher.reads[partner]
-            if self.partners.get(self.pupil.original(x)) == self.teacher.original(y)
-            and self.distance(self.pupil.family[x], self.teacher.family[y]) < RELATED
-        )
-        before = (earlier[near] for near in self.own.above(family) if near in earlier)
-        for layout in (link.layout for link in itertools.chain(operands, before)):
-            if layout is not None and len(layout.axes) == theirs.ndim == own.ndim:
-                usual = transposition(theirs.shape, layout.axes)
-                if usual.shape == own.shape or not layouts(theirs.shape, own.shape):
-                    return Link(family, partner, usual)
-        return None
 
     def for_copy(self, copy: str) -> Link | None:
         """A cast or a quantise pair stands for the tensor that it copies, unless it clips it as

@@ -23,21 +23,24 @@ if TYPE_CHECKING:
 
 # The places that are tried for a tensor, and how many tensors are computed from each.
 _PLACES, _AHEAD = 24, 80
+_EXACT = 1e-3
 
 
 def bridge(lesson: Lesson, settled: set[str]) -> Link | None:
     """A link for one recorded tensor. `settled` gains those that were tried."""
     teacher, pupil = lesson.teacher, lesson.pupil
-    sound = {x.partner: n for n, x in lesson.links.items() if lesson.error(n) < noise.MOST}
+    partners = {name: teacher.family[link.partner] for name, link in lesson.links.items()}
+    # Of two tensors with one partner, the later may be a step that wrongly does nothing.
+    sound = {partners[n]: n for n in reversed(partners) if lesson.error(n) < noise.MOST}
     ends = {pupil.family[name] for name in pupil.outputs}
-    if len(sound) == len({x.partner for x in lesson.links.values()}) and ends <= {
-        pupil.family[name] for name in lesson.links
-    }:
+    if len(sound) == len(set(partners.values())) and ends <= {pupil.family[n] for n in partners}:
         return None
     lost = [name for name in teacher.computed if name not in sound and name not in teacher.ignored]
-    for options, before in _gaps(lesson, lost, sound, settled):
+    for options, before, after in _gaps(lesson, lost, sound, settled):
         done = {pupil.family[name] for name in before}
         done |= {family for start in done for family in nx.ancestors(pupil.flow, start)}
+        later = [pupil.family[name] for name in after]
+        done |= {family for start in later for family in nx.descendants(pupil.flow, start)}
         sizes = {np.size(teacher.values[name]) for name in options}
         places = [f for f in pupil.computed if f not in done and np.size(lesson.values[f]) in sizes]
         best: tuple[int, Link] | None = None
@@ -52,19 +55,21 @@ def bridge(lesson: Lesson, settled: set[str]) -> Link | None:
 
 def _gaps(
     lesson: Lesson, lost: list[str], sound: dict[str, str], settled: set[str]
-) -> Iterator[tuple[list[str], list[str]]]:
-    """Recorded tensors to find a place for, with the pupil's tensors that must come before it."""
+) -> Iterator[tuple[list[str], list[str], list[str]]]:
+    """Recorded tensors to find a place for, with the pupil's tensors before and after it."""
     if not lesson.teacher.ordered:
         pinned = [name for name, link in lesson.links.items() if link.partner in settled]
-        yield [name for name in lost if name not in settled], [*sound.values(), *pinned]
+        yield [name for name in lost if name not in settled], [*sound.values(), *pinned], []
         return
-    before: list[str] = []
-    for name, following in itertools.pairwise(lesson.teacher.computed):
+    before, computed = list[str](), lesson.teacher.computed
+    for name, following in itertools.pairwise(computed):
         if name in sound:
             before.append(sound[name])
         elif name not in settled and name in lost and following in lost:
             settled.add(name)
-            yield [name], before
+            rest = computed[computed.index(name) :]
+            exact = (sound[n] for n in rest if n in sound)
+            yield [name], before, [n for n in exact if lesson.error(n) < _EXACT][:_AHEAD]
 
 
 def _outcomes(
@@ -81,10 +86,8 @@ def _outcomes(
     try:
         replay = pupil.compile(after, [*given, tensor])
         for partner in [name for name in options if np.size(teacher.values[name]) == own.size][:32]:
-            # Hooks record one tensor under several names, and passing it on proves nothing.
-            value = teacher.values[partner]
-            others = [name for name in lost if not np.array_equal(teacher.values[name], value)]
-            for layout in layouts(value.shape, own.shape)[:3]:
+            others = [name for name in lost if name != partner]
+            for layout in layouts(teacher.values[partner].shape, own.shape)[:3]:
                 link = Link(tensor, partner, layout)
                 found = Likeness(teacher, pupil, replay(given | {tensor: lesson.food(link)}))
                 yield found.matched(others), link

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.diff import measure, weights
+from graphtap.analysis.diff import measure, symptoms, weights
 from graphtap.analysis.diff.formulas import odd_one_out
 from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
 from graphtap.analysis.diff.steps import Stretch
@@ -37,6 +38,8 @@ class Finding:
     text: str
     node: ir.Node | None = None
     lacking: ir.Node | None = None
+    # Whether this may be just another way to compute the same.
+    vague: bool = False
 
 
 @dataclass
@@ -63,8 +66,11 @@ def explain(case: Case) -> list[Finding]:
     else:
         found = list(_recorded_weights(case))
     kept = [finding for finding in found if finding.node is found[0].node][:3]
-    if not kept or measure.error(case.expected, case.found) == math.inf:
-        symptom = _symptom(case.expected, case.found)
+    if (
+        all(finding.vague for finding in kept)
+        or measure.error(case.expected, case.found) == math.inf
+    ):
+        symptom = symptoms.describe(case.expected, case.found)
         kept += [Finding(symptom)] if symptom else []
     return kept
 
@@ -118,11 +124,21 @@ class _Graphs:
         odd = [([n for n in theirs if n not in folded], own) for theirs, own in odd]
         yield from self._loose_weights(odd)
         yield from self._overflow()
-        yield from (self._operators(theirs, own) for theirs, own in odd if theirs or own)
+        odd = [runs for runs in odd if any(runs) and not self._only_adds_bias(*runs)]
+        yield from itertools.starmap(self._operators, odd)
         yield from self._wiring()
         if not (twins and self._reads_the_same(*twins[-1]) and twins[-1][1] is self.b[-1]):
-            for theirs_, own_ in self._strands():
-                yield from self._movement(theirs_, own_)
+            for strands in self._strands():
+                yield from self._movement(*strands)
+            yield from self._flattening(twins)
+
+    def _only_adds_bias(self, theirs: list[ir.Node], own: list[ir.Node]) -> bool:
+        """Whether one side has an Add for the bias that the other gives to its Gemm or Conv."""
+        if [node.op_type for node in theirs + own] != ["Add"]:
+            return False
+        run, others = (self.runs[0], self.a) if own else (self.runs[1], self.b)
+        products = [node for node in others if kind_of(node) in ("MatMul", "Conv")]
+        return bool(products) and _is_weight("bias", traits(run, products[-1]).get("bias"))
 
     def _reads_the_same(self, theirs: ir.Node, own: ir.Node) -> bool:
         """Whether two nodes get equal activations in one layout, whatever came before them."""
@@ -171,6 +187,8 @@ class _Graphs:
         own = traits(self.runs[1], node)
         for name in (name for name in own if name in theirs and name != "epsilon"):
             expected, found = theirs[name], own[name]
+            if partly and name in ("beta", "bias") and not (np.any(expected) and np.any(found)):
+                continue
             if _is_weight(name, expected) and _is_weight(name, found):
                 if change := weights.change(expected, found):
                     yield Finding(f"the {name.replace('constant', 'weight')} {change}", node)
@@ -192,7 +210,9 @@ class _Graphs:
         theirs = [w for node in self.a for w in held(self.runs[0], node)] if nodes else []
         for node in nodes:
             for weight in held(self.runs[1], node):
-                if change := _nearest_change(theirs, weight):
+                change = _nearest_change(theirs, weight)
+                # Vectors get folded into each other, as in a normalisation that is spelled out.
+                if change and (weight.squeeze().ndim > 1 or not change.startswith("differs by")):
                     yield Finding(f"the weight {change}", node)
 
     def _overflow(self) -> Iterator[Finding]:
@@ -210,7 +230,9 @@ class _Graphs:
         if len(theirs) == 1 and (odd := odd_one_out(theirs[0], self.runs[1], own)):
             return Finding(*odd)
         if own and theirs:
-            return Finding(f"is {found} where A has {expected}", own[-1])
+            return Finding(
+                f"is {found} where A has {expected}", own[-1], vague=len(theirs + own) > 2
+            )
         if own:
             return Finding(f"has {found}, which A does not", own[0])
         idle = [node for node in self.b if node.op_type in ("Identity", "Dropout")]
@@ -239,6 +261,23 @@ class _Graphs:
         swapped = found != expected and sorted(found) == sorted(expected)
         if swapped and own.op_type not in COMMUTATIVE:
             yield Finding("takes its inputs in another order", own)
+
+    def _flattening(self, twins: list[tuple[ir.Node, ir.Node]]) -> Iterator[Finding]:
+        for theirs, own in twins[:1]:
+            expected, found = (
+                values.get(name_of(topology.inputs_of(node)[0]))
+                for node, values in zip((theirs, own), self.case.values, strict=True)
+            )
+            if kind_of(own) == "MatMul" and measure.is_float(expected) and measure.is_float(found):
+                ordered = (np.sort(measure.wide(x), axis=None) for x in (expected, found))
+                if (
+                    expected.shape == found.shape
+                    and not _alike(expected, found)
+                    and _alike(*ordered)
+                ):
+                    yield Finding(
+                        "gets its input in another order than its weight is made for", own
+                    )
 
     def _strands(self) -> list[tuple[list[ir.Node], list[ir.Node]]]:
         """The nodes of both sides by the sources that they work on, but for those that agree."""
@@ -330,26 +369,3 @@ def _recorded_weights(case: Case) -> Iterator[Finding]:
         # Frameworks disagree on which way round a weight is stored.
         if change and not change.startswith(("is transposed", "has the same numbers")):
             yield Finding(f"the {name.split('.')[-1].split()[0]} {change}")
-
-
-def _symptom(expected: Any, found: Any) -> str | None:
-    """What the error looks like, where its cause cannot be seen."""
-    if not measure.is_float(expected) or not measure.is_float(found):
-        return None
-    if expected.shape != found.shape:
-        return f"gives the shape {list(found.shape)}, not {list(expected.shape)}"
-    gap = measure.difference(expected, found)
-    if not np.isfinite(gap).all():
-        return "A has NaN or infinity here" if np.isfinite(found).all() else "gives NaN or infinity"
-    factor, left = measure.gain(expected, found)
-    if left < 0.05:
-        return f"the result is scaled by {factor:.6g}"
-    if left < 0.85 and abs(factor - 1) < 0.02:
-        size = "large" if factor > 1 else "small"
-        return f"the result is {weights.percent(abs(factor - 1))} too {size}, as by another epsilon"
-    if measure.norm(gap - gap.mean()) < 0.05 * measure.norm(gap) and gap.size > 1:
-        return f"the result is shifted by {gap.mean():.6g}"
-    wrong = np.abs(gap) > 0.01 * np.abs(gap).max()
-    if 0 < wrong.mean() < 0.3:
-        return f"only {weights.percent(float(wrong.mean()))} of the elements are off"
-    return None

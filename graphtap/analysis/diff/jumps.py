@@ -77,10 +77,13 @@ def _strays(likeness: Likeness, links: Mapping[str, Link], jump: Pair) -> dict[s
         return {}
     own = _before(b, jump.tensor)
     strays = [name for name in own if name not in links and name not in b.ignored]
+    following = dict(itertools.pairwise(a.values))
     for earlier, name in reversed(list(itertools.pairwise(n for n in own if n in links))):
+        partner = links[name].partner
         if measure.error(b.values[earlier], b.values[name]):
             break
-        strays.append(name)
+        if partner == links[earlier].partner and _goes_on(a, partner, following.get(partner), jump):
+            strays.append(name)
     strays.sort(key=own.index)
     if not strays or len(own) - own.index(strays[0]) - len(strays) > _BRANCH:
         return {}
@@ -94,6 +97,13 @@ def _strays(likeness: Likeness, links: Mapping[str, Link], jump: Pair) -> dict[s
             found[name] = likeness.between(name, fitting[0])
             free.remove(fitting[0])
     return found
+
+
+def _goes_on(a: Side, name: str, following: str | None, jump: Pair) -> bool:
+    """Whether A does something between a tensor and the jump."""
+    if following is None or following == jump.reference:
+        return False
+    return 0 < measure.error(a.values[name], a.values[following]) < math.inf
 
 
 def _before(side: Side, end: str) -> list[str]:

@@ -29,6 +29,8 @@ from graphtap.graph.topology import name_of
 _ROUNDS, _REPAIRS, _TRIALS = 12, 8, 120
 # How many steps apart two differences may be and still be tried as one that cancels.
 _HORIZON = 10
+# A guess can end a few steps early, as before the bias that belongs to a layer.
+_AHEAD = 2
 
 
 class Lesson:
@@ -77,7 +79,7 @@ class Lesson:
         seen: list[dict[str, Link]] = []
         while len(seen) < _ROUNDS:
             pinned = (self._pinned | self._fixed).values()
-            links = self._aligner.align(self.likeness, pinned, self._banned)
+            links = self._aligner.align(self.likeness, pinned, self._banned, self.fed)
             if links in seen:
                 break
             try:
@@ -157,7 +159,11 @@ class Lesson:
                 continue
             self._tried.add(case)
             try:
-                touched |= self._release(step, earlier) or self._reseat(step, earlier)
+                touched |= (
+                    self._release(step, earlier)
+                    or self._reseat(step, earlier)
+                    or self._advance(step)
+                )
             except ModelError:
                 continue
         return bool(touched)
@@ -229,6 +235,29 @@ class Lesson:
                 )
                 if left < max(noise.bound(step), 0.01 * min(self.error(name), 1)):
                     self._pinned[tensor] = link
+                    return {name, tensor}
+        return set()
+
+    def _advance(self, step: Step) -> set[str]:
+        """Move a pair on to a tensor just after it, if that is the one which agrees."""
+        name, pupil, theirs = step.link.tensor, self.pupil, self.teacher.values[step.link.partner]
+        family, paired = pupil.family[name], {pupil.family[other] for other in self.links}
+        if step.quantises or name in self._fixed or not measure.is_float(theirs):
+            return set()
+        near = nx.single_source_shortest_path_length(pupil.flow, family, _AHEAD)
+        options = [f for f in near if f not in paired and np.size(self.values[f]) == theirs.size]
+        options = [f for f in options if f not in self._banned]
+        if not options or not self.trial():
+            return set()
+        found = pupil.replay(options, self.known_outside(set(near), [name]))
+        for tensor in options:
+            for layout in layouts(theirs.shape, found[tensor].shape)[:4]:
+                if measure.error(layout.apply(theirs), found[tensor]) < 0.01 * min(
+                    self.error(name), 0.1
+                ):
+                    self._pinned.pop(name, None)
+                    self._pinned[tensor] = Link(tensor, step.link.partner, layout)
+                    self._banned.add(family)
                     return {name, tensor}
         return set()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from graphtap.analysis.diff.measure import is_float
+from graphtap.analysis.diff.measure import is_float, wide
 from graphtap.graph.facts import Array
 from graphtap.graph.outline import ROOT, Layer, natural
 from graphtap.results import Result
@@ -135,6 +136,23 @@ class Recording(Side):
                 previous = [tensor] * ordered
         self.declared_inputs = [tensor for tensor in inputs if tensor in self.given]
         self.inputs = [tensor for tensor in inputs if tensor in self.values]
+
+    def merge_repeats(self) -> None:
+        """Put a tensor in the family of an earlier one with the same elements."""
+        firsts: dict[bytes, str] = {}
+        values, previous = self.values, list[str]()
+        self.values, self.flow = {}, nx.DiGraph()
+        vars(self).pop("members", None)
+        for name, value in values.items():
+            first = name
+            if is_float(value) and value.size > 1 and value.min() < value.max():
+                elements = np.sort(wide(value), axis=None).tobytes()
+                first = firsts.setdefault(hashlib.sha256(elements).digest(), name)
+            if first == name:
+                self.add(name, value, self.places[name], previous)
+                previous = [name] * self.ordered
+            else:
+                self.values[name], self.family[name] = value, first
 
     @property
     def layers(self) -> Mapping[str, Layer]:

@@ -174,6 +174,7 @@ class Stage:
             ) from error
         recording.inputs += [o for o in run.origins.values() if o in recording.values and not given]
         if recording.reduce is None:
+            recording.merge_repeats()
             return run
         tap = run.subject.model.tap(run.subject.watched, reduce=recording.reduce)
         return Recording(tap(run.feeds), run.name)

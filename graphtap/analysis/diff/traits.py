@@ -60,6 +60,8 @@ def _normalised(node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
     for name in ("axis", "axes"):
         if rank and name in found and node.op_type != "Unsqueeze":
             found[name] = np.sort(found[name].ravel() % rank).reshape(found[name].shape)
+    if node.op_type == "Gemm" and facts.input_at(node, 2) is None:
+        found.pop("beta", None)
     if rank and kind_of(node) in _WINDOWED:
         ones = np.ones(max(rank - 2, 0), np.int64)
         found = {"strides": ones, "dilations": ones} | found

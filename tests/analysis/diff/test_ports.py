@@ -54,6 +54,7 @@ LAST = CNN.replace(
 )
 FOLDING = f"c = Conv {SAME} (x, k1, shift) r = Relu (c) y = Conv (r, k2)"
 MOVED = "h = MatMul (x, w1) u = MatMul (h, w2) s = Mul (u, half) y = Tanh (s)"
+JOINED = "h = MatMul (x, w1) r = Tanh (h) d = Sub (r, h) y = MatMul (d, w2)"
 EQUAL = {
     "itself": (MLP, MLP, {}),
     "names that mislead": (
@@ -103,6 +104,7 @@ WRONG = [
         "which A does not",
     ),
     (MLP, MLP.replace("r = Tanh (h) u = MatMul (r", "u = MatMul (h"), {}, "u", "lacks the Tanh"),
+    (JOINED, JOINED.replace("(r, h)", "(h, r)"), {}, "d", "its inputs in another order"),
     (CNN, LAST, {"k2": K["k2"][:, :, ::-1, ::-1]}, "d", "flipped on axes 2 and 3"),
     (
         CNN,
@@ -201,6 +203,14 @@ def test_the_fused_form_matches_and_has_fewer_tensors():
     assert found.unpaired_a == ["c", "n"]
 
 
+def test_a_lost_node_with_two_readers_is_one_culprit():
+    body = "h = MatMul (x, w1) r = Tanh (h) u = MatMul (r, w2) y = Add (u, r)"
+    [culprit] = gt.diff(
+        model(body), model("h = MatMul (x, w1) u = MatMul (h, w2) y = Add (u, h)"), X
+    ).culprits
+    assert "lacks the Tanh" in culprit.cause
+
+
 def test_a_lost_output_is_drift():
     found = gt.diff(model(MLP + " z = Exp (y)", ends="(float[N,8] x) => (y, z)"), model(MLP), X)
     assert not found.match
@@ -256,6 +266,34 @@ def test_assert_same_names_the_culprit_unless_a_tolerance_allows_it():
     assert gt.testing.assert_same(a, b, X, tolerance=0.011).culprits
     with pytest.raises(AssertionError, match="beyond the tolerance"):
         gt.testing.assert_same(a, b, X, tolerance=0.009)
+
+
+def channels_last():
+    """A network as Keras writes it: each bias is a node, and only Conv has channels first."""
+    there, back = "Transpose <perm = [0, 3, 1, 2]>", "Transpose <perm = [0, 2, 3, 1]>"
+    return f"""t = {there} (x) c = Conv <pads = [0, 0, 2, 2]> (t, k1) u = {back} (c)
+        a = Add (u, shift) n = Mul (a, scale) r = Relu (n) v = {there} (r)
+        d = Conv {SAME} (v, k2) w = {back} (d) m = Add (w, mean) f = Flatten (m)
+        p = MatMul (f, wide) y = Add (p, b)"""
+
+
+@pytest.mark.parametrize(
+    ("pads", "reordered", "culprits"),
+    [("0, 0, 2, 2", True, []), ("1, 1, 1, 1", True, ["c"]), ("0, 0, 2, 2", False, ["y"])],
+)
+def test_a_port_from_channels_last_is_followed_where_all_sizes_are_equal(pads, reordered, culprits):
+    wide, x = randn(64, 8, seed=7), randn(2, 4, 4, 4)
+    a = model(channels_last(), ends="(float[N,4,4,4] x) => (y)", wide=wide)
+    if reordered:
+        wide = wide.reshape(4, 4, 4, 8).transpose(2, 0, 1, 3).reshape(64, 8)
+    body = f"""t = Transpose <perm = [0, 3, 1, 2]> (x) c = Conv <pads = [{pads}]> (t, k1, shift)
+        n = Mul (c, column) r = Relu (n) d = Conv {SAME} (r, k2, mean) f = Flatten (d)
+        y = Gemm (f, wide, b)"""
+    column = K["scale"][:, None, None]
+    b = model(body, ends="(float[N,4,4,4] x) => (y)", wide=wide, column=column)
+    found = gt.diff(a, b, x)
+    assert named(found) == culprits
+    assert all(("pads" if reordered else "another order") in c.cause for c in found.culprits)
 
 
 def branched(condition, inner):

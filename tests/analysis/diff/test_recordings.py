@@ -60,6 +60,25 @@ def test_channels_last_pairs_with_channels_first():
     assert named(gt.diff(first, last)) == ["b3"]
 
 
+@pytest.mark.parametrize("wrong", ["side", "main0"])
+def test_parallel_branches_may_be_recorded_in_another_order(wrong):
+    names = ["stem", "main0", "main1", "main2", "side", "sum", "head"]
+    right = {name: randn(4, 32, seed=i) for i, name in enumerate(names)}
+    spoiled = [wrong] if wrong == "side" else names[1:4]
+    port = right | {name: randn(4, 32, seed=20 + i) for i, name in enumerate(spoiled)}
+    port |= {name: right[name] + randn(4, 32, seed=9) / 20 for name in ("sum", "head")}
+    order = ["stem", "side", *names[1:4], "sum", "head"]
+    assert named(gt.diff(right, {f"b/{name}": port[name] for name in order})) == [f"b/{wrong}"]
+
+
+def test_a_layer_that_wrongly_does_nothing_is_named_and_one_that_repeats_is_not():
+    h, u = X @ W["w1"], X @ W["w1"] @ W["w2"]
+    lazy = {"a": h, "b": h, "c": u, "d": np.maximum(u, 0), "e": np.maximum(u, 0) @ W["w3"]}
+    assert named(gt.diff(activations(), lazy)) == ["b"]
+    a, b, *rest = activations("abcde", w2=-W["w2"]).items()
+    assert named(gt.diff(activations(), dict([a, b, ("dropout", b[1]), *rest]))) == ["c"]
+
+
 def test_safetensors_are_put_back_in_order(tmp_path):
     names = ["stem.conv", "stem.act", "body.dense", "body.relu", "a_head"]
     paths = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
