@@ -25,6 +25,10 @@ _GENERATED = re.compile(
     r"|permute|transpose|t|p2o\.\w+|helper\.constant)[_.]?\w*\d|const_fold|ReadVariableOp|^graphtap/",
     re.IGNORECASE,
 )
+_FOLDED = re.compile(
+    r"(add|sub|rsub|mul|div|pow|neg|exp|log|r?sqrt|reciprocal|clamp|clone|detach|_to_copy|full|ones"
+    r"|zeros|view|expand|unsqueeze|lift_fresh_copy|lifted_tensor|scalar_tensor)(_default)?(_\d+)?"
+)
 # Operators whose inputs after the first are settings.
 _TAKE_SETTINGS = operators(
     "Resize Upsample Clip Pad Dropout Range NonMaxSuppression OneHot STFT Reshape Slice Expand Tile"
@@ -95,8 +99,15 @@ def _may_be_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
             is_quantised_op(use.node.op_type) for use in value.uses()
         )
     named = value.is_initializer() and not _GENERATED.search(topology.name_of(value))
+    named = named and not _is_folded(value)
     in_role = any(use.node.op_type in _ROLES and use.node.op_type != "Add" for use in value.uses())
     return tensor.size > 1 or (tensor.size == 1 and (named or in_role))
+
+
+def _is_folded(value: ir.Value) -> bool:
+    """PyTorch's newer exporter names a constant that it has computed after the last operator."""
+    exported = any("pkg.torch.onnx.fx_node" in use.node.metadata_props for use in value.uses())
+    return exported and _FOLDED.fullmatch(topology.name_of(value)) is not None
 
 
 def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:
@@ -118,6 +129,11 @@ def _is_setting(node: ir.Node, index: int) -> bool:
     # Scales and zero points describe a weight, and are none.
     if op.endswith("uantizeLinear") or op in _TAKE_SETTINGS or op == "Pow":
         return index > 0
+    if op == "InstanceNormalization" and index > 0 and value is not None:
+        # PyTorch writes a group normalisation as this, with ones and zeros, between two reshapes.
+        around = [topology.inputs_of(node)[0].producer(), *node.outputs[0].consumers()]
+        if all(other is not None and other.op_type == "Reshape" for other in around):
+            return bool(_GENERATED.search(topology.name_of(value))) or not value.is_initializer()
     named = value is not None and _ABOUT_QUANTISING.search(topology.name_of(value)) is not None
     peers = [other.producer() for other in topology.inputs_of(node)]
     scales = op == "Mul" and any(

@@ -18,7 +18,6 @@ from graphtap.errors import GradientError, listing
 from graphtap.formats.frameworks.adapter import Adapter, Arguments, gist
 from graphtap.formats.frameworks.naming import Naming
 from graphtap.formats.frameworks.pytorch import PyTorch
-from graphtap.formats.frameworks.trace import Trace
 from graphtap.graph.facts import Array
 from graphtap.graph.selection import Patterns
 from graphtap.recording.objective import Squashed, cotangents
@@ -80,7 +79,7 @@ class Differentiator(Recorder):
         if not written:
             return
         # Such a write did not reach the argument. That matters only if it is read again.
-        plain = self.adapter.call(self.given, Trace(self.adapter.is_tensor))
+        plain = self.adapter.outputs(self.given)
         for tensor, mark in zip(plain.values(), self.trace.calls[0].outputs, strict=True):
             a, b = (x.astype(np.float64) for x in (self.adapter.numpy(tensor), self.arrays[mark]))
             if not np.allclose(a, b, 1e-4, 1e-6, equal_nan=True):

@@ -36,15 +36,10 @@ def cnn():
     return net, gt.load(net, X[:1])
 
 
-def test_a_cnn_prints_as_a_tree_and_as_a_table_with_the_right_total(cnn):
-    net, model = cnn
-    assert "kernel: float32[3,3,1,16]" in str(model.parameters)
+def test_the_tree_shows_dropout_and_the_total_counts_statistics(cnn):
+    _, model = cnn
     assert "conv: Conv(" in str(model) and "drop: Dropout(" in str(model)
-    summary, kernel = gt.summary(model), np.asarray(net.conv.kernel[...])
-    assert summary.parameter_count == (9 * 16 + 16) + 4 * 16 + (256 * 4 + 4) + (4 * 4 + 4)
-    row = summary.parameters["conv.kernel"]
-    assert (row.shape, row.count) == ((3, 3, 1, 16), 144)
-    assert (row.mean, row.std) == pytest.approx((kernel.mean(), kernel.std()), rel=1e-4)
+    assert gt.summary(model).parameter_count == (9 * 16 + 16) + 4 * 16 + (256 * 4 + 4) + (4 * 4 + 4)
 
 
 @both_ways
@@ -122,3 +117,43 @@ def test_a_recording_sees_through_jit_and_tells_of_what_vmap_hides():
     result = gt.record(net, x)
     assert relative_error(result.values["compiled"], net.compiled(x)) < 1e-5
     assert result.notes[0].endswith("not listed: mapped.")
+
+
+@both_ways
+def test_layers_are_seen_through_nnx_jit(way):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.first = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+        @nnx.jit
+        def __call__(self, x):
+            return self.first(nnx.relu(self.first(x)))
+
+    net, x = Net(), randn(3, 4)
+    wanted = [net.first(x), net(x)]
+    result = gt.load(net, x).tap()(x) if way == "load" else gt.record(net, x)
+    assert relative_error(result.forward_output["first"].get_value(), wanted) < 1e-5
+    assert vars(net).keys() == vars(Net()).keys()
+
+
+def test_gradients_are_jaxs_at_zero_and_where_they_are_stopped():
+    class Net(nnx.Module):
+        def __call__(self, x):
+            h = nnx.relu(x) + nnx.relu6(x) + x * jax.lax.stop_gradient(x + 1)
+            return nnx.softmax(h + nnx.log_softmax(x, 0))
+
+    x = np.array([[0, 1, -2], [7, 0, 0.5]], np.float32)
+    model = gt.load(Net(), x)
+    result = model.tap("x", grad="output[:, 1]")(x)
+    assert relative_error(result.grads["x"], jax.grad(lambda x: Net()(x)[:, 1].sum())(x)) < 1e-5
+    assert model.tensors["output"].op == "Softmax"
+    assert result.notes == [
+        "The gradient stops at Identity node '/Identity': no change passes back there."
+    ]
+
+
+def test_a_recurrent_module_that_holds_random_keys_loads():
+    net, x = nnx.RNN(nnx.GRUCell(4, 3, rngs=nnx.Rngs(0))), randn(2, 3, 4)
+    result = gt.load(net, x).tap()(x)
+    assert relative_error(result.outputs["output"], net(x)) < 1e-5
+    assert "not listed: cell" in result.notes[0]

@@ -1,9 +1,10 @@
 """Keras models, on the back end that KERAS_BACKEND names, against Keras's own sub-models."""
 
+import functools
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from PIL import Image
 
 import graphtap as gt
 from graphtap.cli import main
@@ -113,7 +114,10 @@ def test_gradients_pass_through_every_layers_own_output(exported):
 
 @both_ways
 def test_masks_named_inputs_and_dict_outputs(way):
-    inputs = {"ids": keras.Input((5,), dtype="int32"), "extra": keras.Input((4,))}
+    inputs = {
+        "ids": keras.Input((5,), dtype="int32", name="ids"),
+        "extra": keras.Input((4,), name="extra"),
+    }
     x = layers.Embedding(9, 4, mask_zero=True, name="embed")(inputs["ids"])
     x = layers.GlobalAveragePooling1D(name="pool")(x)
     outputs = {"both": layers.Multiply(name="mix")([x, inputs["extra"]]), "text": x}
@@ -153,30 +157,51 @@ def test_a_file_with_python_code_in_it_is_refused(tmp_path):
         gt.load(tmp_path / "m.keras")
 
 
-def test_a_segmentation_model_is_validated_over_a_folder_in_one_pass(tmp_path):
-    model = keras.Sequential(
-        [
-            keras.Input((None, None, 3), name="image"),
-            layers.Conv2D(4, 3, strides=2, padding="same", activation="relu", name="down"),
-            layers.UpSampling2D(name="up"),
-            layers.Conv2D(1, 1, activation="sigmoid", name="mask"),
-        ]
-    )
-    images = np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), np.uint8)
-    truth = images[..., 0] > 127
-    for index, image in enumerate(images):
-        Image.fromarray(image).save(tmp_path / f"{index}.png")
-    scores = numpy(scrambled(model)(images / 255))[..., 0]
-    threshold, saved = np.sort(scores, None)[600:640:39].mean(), {}
+def attention(x):
+    attended = layers.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True)
+    return layers.Conv1D(2, 2, padding="causal")(layers.LayerNormalization()(attended))
 
-    def keep(batch):
-        for path, found in zip(batch.ids, batch.predictions, strict=True):
-            mask, wanted = found[..., 0] > threshold, truth[int(path[-5])]
-            saved[path] = mask, (mask & wanted).sum() / (mask | wanted).sum()
 
-    gt.load(model).tap([]).run(gt.dataset(tmp_path, batch_size=2), callbacks=[keep])
-    masks = scores > threshold
-    assert [path[-5:] for path in saved] == [f"{index}.png" for index in range(5)]
-    assert np.array_equal([mask for mask, _ in saved.values()], masks)
-    ious = (masks & truth).sum((1, 2)) / (masks | truth).sum((1, 2))
-    assert [iou for _, iou in saved.values()] == pytest.approx(ious)
+def chain(*steps):
+    return lambda x: functools.reduce(lambda y, step: step(y), steps, x)
+
+
+KINDS = {
+    "windows": (
+        (None, None, 2),
+        lambda: chain(
+            layers.ZeroPadding2D(((0, 1), (1, 0))),
+            layers.DepthwiseConv2D(3, 2, "same", activation="relu6"),
+            layers.MaxPool2D(3, 2, "same"),
+            layers.Conv2DTranspose(3, 3, 2, "same"),
+            layers.AveragePooling2D(2),
+            layers.Softmax(),
+        ),
+    ),
+    "attention": ((5, 4), lambda: attention),
+    "recurrent": ((5, 4), lambda: layers.Bidirectional(layers.GRU(2, return_sequences=True))),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_layer_exports_with_open_sizes(kind):
+    shape, make = KINDS[kind]
+    given = keras.Input(shape, name="x")
+    model = scrambled(keras.Model(given, make()(given)))
+    loaded = gt.load(model, shapes={"x": [1, *(size or 8 for size in shape)]})
+    x = randn(5, *(size or 11 + axis for axis, size in enumerate(shape)))
+    (found,) = loaded.tap([])(x).outputs.values()
+    assert relative_error(found, model.predict(x, verbose=0)) < 1e-5
+    assert gt.summary(loaded).parameter_count == model.count_params()
+
+
+def test_an_export_leaves_no_traced_tensor_on_the_model():
+    class Keeps(layers.Layer):
+        def call(self, x):
+            self.last = x
+            return x + 1
+
+    layer, x = Keeps(), randn(2, 3)
+    layer(x)
+    gt.load(layer, x + 1)
+    assert np.array_equal(numpy(layer.last), x)

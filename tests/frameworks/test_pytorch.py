@@ -1,5 +1,6 @@
 """PyTorch modules, through `load` and `record`, against PyTorch's own hooks."""
 
+
 import numpy as np
 import pytest
 
@@ -15,6 +16,7 @@ from tests.frameworks.hooks import (  # noqa: E402
     assert_views_equal,
     hooked,
 )
+from tests.frameworks.networks import Calling, ResNet  # noqa: E402
 
 both_ways = pytest.mark.parametrize("way", ["load", "record"])
 
@@ -24,43 +26,6 @@ def through(way, net, *inputs, labels=None, **options):
         return gt.record(net, *inputs, labels=labels, **options)
     given = inputs if len(inputs) > 1 else inputs[0]
     return gt.load(net, given).tap(**options)(given, labels=labels)
-
-
-class Block(nn.Module):
-    """As torchvision writes it: one ReLU, in place, called twice."""
-
-    def __init__(self, before, after, stride):
-        super().__init__()
-        self.conv1 = nn.Conv2d(before, after, 3, stride, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(after)
-        self.relu = nn.ReLU(inplace=True)
-        self.conv2 = nn.Conv2d(after, after, 3, 1, 1, bias=False)
-        self.bn2 = nn.BatchNorm2d(after)
-        self.downsample = nn.Identity()
-        if stride > 1:
-            self.downsample = nn.Sequential(nn.Conv2d(before, after, 1, stride, bias=False))
-
-    def forward(self, x):
-        out = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
-        return self.relu(out + self.downsample(x))
-
-
-class ResNet(nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.conv1 = nn.Conv2d(3, 4, 3, 1, 1)
-        self.maxpool = nn.MaxPool2d(3, 2, 1)
-        self.layer1 = nn.Sequential(Block(4, 4, 1), Block(4, 8, 2))
-        self.avgpool = nn.AdaptiveAvgPool2d(1)
-        self.dropout = nn.Dropout(0.25)
-        self.fc = nn.Linear(8, 5)
-        # Gives the normalisations statistics of their own.
-        self(torch.randn(4, 3, 12, 12))
-
-    def forward(self, x):
-        x = self.avgpool(self.layer1(self.maxpool(self.conv1(x))))
-        return self.fc(self.dropout(torch.flatten(x, 1)))
 
 
 X, LABELS = randn(3, 3, 12, 12), np.array([4, 0, 2])
@@ -137,7 +102,7 @@ def test_a_recording_is_in_call_order_and_survives_a_file(resnet, tmp_path):
 
 
 class Tangle(nn.Module):
-    """Tied weights, one tensor passed twice, a layer fed itself, a dead end, and several outputs."""
+    """Tied weights, one tensor passed twice, a layer fed itself, and several outputs."""
 
     class Pair(nn.Module):
         def __init__(self):
@@ -258,18 +223,6 @@ def test_a_recordings_cross_entropy_knows_logits_from_probabilities(last):
     assert relative_error(result.loss, -np.log(p[range(3), LABELS])) < 1e-5
 
 
-class Calling(nn.Module):
-    def __init__(self, function, **layers):
-        super().__init__()
-        self.function, self.calls = function, []
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-
-    def forward(self, x):
-        self.calls.append(x)
-        return self.function(self, x)
-
-
 @pytest.mark.parametrize(
     "function",
     [lambda _, x: x.reshape(2, 2, 2), lambda _, x: x * 2 if x.shape[0] < 8 else x],
@@ -286,6 +239,38 @@ def test_a_batch_that_cannot_vary_is_fixed_and_said_to_be(function):
 def test_the_batch_of_a_model_with_time_first_is_found():
     net = Calling(lambda m, x: m.attend(x, x, x)[0], attend=nn.MultiheadAttention(4, 2))
     assert gt.load(net, randn(5, 2, 4)).inputs["x"].shape == (5, "batch", 4)
+
+
+def test_a_recurrent_layer_with_time_first_does_not_move_the_batch_of_images():
+    layers = {"conv": nn.Conv1d(3, 4, 1), "attend": nn.MultiheadAttention(2, 1)}
+    net = Calling(lambda m, x: m.attend(*[m.conv(x)] * 3)[0], **layers)
+    assert gt.load(net, randn(2, 3, 2)).inputs["x"].shape == ("batch", 3, 2)
+
+
+def test_gradients_stop_where_pytorchs_do_even_after_a_file(tmp_path):
+    def function(m, ids):
+        h = m.embed(ids)
+        with torch.no_grad():
+            gate = m.gate(h).sigmoid()
+        return m.gate(h * h.detach() + h.data) * gate
+
+    net = Calling(function, embed=nn.Embedding(4, 3, padding_idx=1), gate=nn.Linear(3, 3))
+    ids = np.array([[0, 1, 2], [3, 1, 1]])
+    gt.load(net, ids).save(tmp_path / "net.onnx")
+    grads = gt.extract(tmp_path / "net.onnx", ids, [], grad="output", grad_parameters="*").grads
+    net(torch.tensor(ids)).sum().backward()
+    assert all(relative_error(grads[path], w.grad) < 1e-5 for path, w in net.named_parameters())
+
+
+def test_a_backward_rule_of_the_authors_is_recorded_and_an_export_says_it_is_lost():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, grad: -grad)
+
+    net, x = Calling(lambda _, x: Reversed.apply(x)), randn(2, 4)
+    assert np.all(gt.record(net, x, grad="output").grads["x"] == -1)
+    result = gt.load(net, x).tap(grad="output")(x)
+    assert np.all(result.grads["x"] == 2) and "backward rule of its own" in result.notes[0]
 
 
 def test_a_model_that_will_not_export_is_pointed_to_record_which_runs_it_once():

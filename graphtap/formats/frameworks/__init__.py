@@ -94,10 +94,14 @@ def read(
     adapter = adapt(source, weights)
     # A missing exporter is to be told of before the model runs.
     adapter.exporter()
+    arbitrary = example is None and not shapes and adapter.framework == "Keras"
     if example is None:
         example = adapter.example(shapes or {})
     given = adapter.arguments(example if isinstance(example, tuple) else (example,), {})
     result = Export(adapter, given, oracle, opener).source()
+    if arbitrary:
+        # Images would be scaled to the size that happened to be traced.
+        result.sizes.clear()
     if isinstance(source, str | os.PathLike):
         result.files.append(Path(source))
     return result

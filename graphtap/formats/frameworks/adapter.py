@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import importlib
 import inspect
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,8 +25,6 @@ Free: TypeAlias = list[dict[int, str]]
 Function: TypeAlias = Callable[[Sequence[Any], Mark], list[Any]]
 Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], "Exported"]
 BATCH, DOMAIN = "batch", "graphtap"
-# Two threads that patched one class at once could leave a patch behind.
-_PATCHING = threading.RLock()
 
 
 @dataclass
@@ -184,6 +180,10 @@ class Adapter(abc.ABC):
             )
         return dict(zip(self.output_names(outputs), tensors, strict=True))
 
+    def outputs(self, given: Arguments) -> Mapping[str, Any]:
+        """A run that watches no layer."""
+        return self.call(given, Trace(self.is_tensor))
+
     @contextlib.contextmanager
     def failing(self, given: Arguments) -> Iterator[None]:
         """Turns the model's own exception into one of graphtap's."""
@@ -240,60 +240,6 @@ def settings_of(layer: Any) -> dict[str, int | float | str]:
                 found[shown] = value
     activation = getattr(vars(layer).get("activation"), "__name__", "linear")
     return found if activation in ("linear", "<lambda>") else {**found, "activation": activation}
-
-
-@contextlib.contextmanager
-def intercepting(
-    layers: Iterable[tuple[Any, LayerInfo]], trace: Trace, key: Callable[[Any], Hashable] = id
-) -> Iterator[None]:
-    """Sends the calls of some objects through `trace`, for frameworks that have no hooks.
-
-    Python looks `__call__` up on the class, so that is what has to be replaced for a while.
-    `key` tells which layer an object is.
-    """
-    layers = list(layers)
-    infos = {key(layer): info for layer, info in reversed(layers)}
-    inside: set[int] = set()
-
-    def wrap(original: Any) -> Any:
-        def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            bound = original.__get__(layer, type(layer))
-            # A subclass's call of its base's `__call__` is no second call.
-            if key(layer) not in infos or id(layer) in inside or not trace.in_thread():
-                return bound(*args, **kwargs)
-            inside.add(id(layer))
-            try:
-                return trace.call(infos[key(layer)], bound, args, kwargs)
-            finally:
-                inside.discard(id(layer))
-
-        return call
-
-    owners = {
-        next((base for base in type(layer).__mro__ if "__call__" in vars(base)), None)
-        for layer, _ in layers
-    }
-    originals = {owner: vars(owner)["__call__"] for owner in owners if owner is not None}
-    with _PATCHING:
-        try:
-            for owner, original in originals.items():
-                owner.__call__ = functools.wraps(original)(wrap(original))  # type: ignore[method-assign]
-            yield
-        finally:
-            for owner, original in originals.items():
-                owner.__call__ = original  # type: ignore[method-assign]
-
-
-@contextlib.contextmanager
-def jax_reaching(trace: Trace) -> Iterator[None]:
-    """No tensor can leave one of JAX's transformations. A recording does without `jit`."""
-    import jax
-    from jax.extend.core import get_opaque_trace_state
-
-    outermost = get_opaque_trace_state()
-    trace.reachable = lambda: get_opaque_trace_state() == outermost
-    with jax.disable_jit() if trace.eager else contextlib.nullcontext():
-        yield
 
 
 def made_up(

@@ -83,7 +83,7 @@ class Export:
         adapter = self._adapter
         given = self._with([adapter.tensor(array) for array in arrays])
         with adapter.failing(given), adapter.unchanged():
-            outputs = adapter.call(given, Trace(adapter.is_tensor))
+            outputs = adapter.outputs(given)
         return {name: np.array(adapter.numpy(tensor)) for name, tensor in outputs.items()}
 
     def _choices(self, expected: Outputs) -> list[Free]:
@@ -91,13 +91,19 @@ class Export:
         arrays, others = self._arrays, self._adapter.free_axes(self._arrays)
         if self._adapter.declares_batch:
             return [others]
-        axis = int(self._adapter.time_first and not self._holds_samples(expected))
-        sizes = [array.shape[axis] if array.ndim > axis else None for array in arrays]
-        first = next((size for size in sizes if size), -1)
-        batch: Free = [{axis: BATCH} if size == first else {} for size in sizes]
+        batch = self._batch_on(0)
+        if self._adapter.time_first and not self._holds_samples(expected):
+            with contextlib.suppress(ModelError):
+                self._reference(self._resized(self._batch_on(1), lambda _, size: size + 1))
+                batch = self._batch_on(1)
         both = [more | own for more, own in zip(others, batch, strict=True)]
         choices: list[Free] = [both, batch, [{} for _ in arrays]]
         return [free for index, free in enumerate(choices) if free not in choices[:index]]
+
+    def _batch_on(self, axis: int) -> Free:
+        sizes = [array.shape[axis] if array.ndim > axis else None for array in self._arrays]
+        first = next((size for size in sizes if size), -1)
+        return [{axis: BATCH} if size == first else {} for size in sizes]
 
     def _holds_samples(self, expected: Outputs) -> bool:
         """Whether the last row of the inputs alone gives the last row of the first output."""
@@ -138,7 +144,8 @@ class Export:
 
         for size in (other, single) if any(free) else ():
             arrays = self._resized(free, size)
-            yield arrays, self._reference(arrays)
+            if any(a.shape != b.shape for a, b in zip(arrays, self._arrays, strict=True)):
+                yield arrays, self._reference(arrays)
         if {name for axes in free for name in axes.values()} - {BATCH, "sequence"}:
             # Strides round differently here, if the model takes such a size at all.
             with contextlib.suppress(ModelError):

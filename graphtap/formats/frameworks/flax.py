@@ -12,13 +12,13 @@ from flax import linen, nnx, traverse_util
 from graphtap.errors import InputError
 from graphtap.formats.frameworks.adapter import (
     Adapter,
+    Arguments,
     Exporter,
     exporter_for,
-    intercepting,
-    jax_reaching,
     settings_of,
 )
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.watching import intercepting, jax_outputs, jax_reaching
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
@@ -54,6 +54,9 @@ class _Flax(Adapter):
     def inference(self, given: Iterable[str]) -> dict[str, Any]:
         taken = self.signature().parameters.keys() - set(given)
         return {name: value for name, value in _INFERENCE.items() if name in taken}
+
+    def outputs(self, given: Arguments) -> Mapping[str, Any]:
+        return jax_outputs(self, given)
 
     def exporter(self) -> Exporter:
         return exporter_for("jax", "flax")

@@ -33,6 +33,9 @@ class _Stops(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.embedding and (row := kwargs["padding_idx"]) is not None:
+            padding = (args[0] == row % len(args[1])).unsqueeze(-1)
+            result = torch.where(padding, _through("Stop", result), result)
         if torch.is_grad_enabled() and func not in _DETACHING:
             return result
         # Only inference mode and the `forward` of an `autograd.Function` turn this off.

@@ -19,12 +19,11 @@ from graphtap.formats.frameworks.adapter import (
     Exporter,
     Free,
     exporter_for,
-    intercepting,
-    jax_reaching,
     made_up,
     settings_of,
 )
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.watching import intercepting, jax_outputs, jax_reaching, restoring
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
@@ -112,7 +111,7 @@ class Keras(Adapter):
             return super().example(shapes)
         declared = {
             name: (
-                [size or (_OPEN_SIZE if axis else 2) for axis, size in enumerate(x.shape)],
+                [size or (_OPEN_SIZE if axis else 1) for axis, size in enumerate(x.shape)],
                 x.dtype,
             )
             for name, x in self._declared.items()
@@ -139,6 +138,12 @@ class Keras(Adapter):
         makers = [paths.get(id(y._keras_history.operation)) for y in self.model.outputs]
         unique = Namer()
         return [unique(path or name) for path, name in zip(makers, usual, strict=True)]
+
+    def outputs(self, given: Arguments) -> Mapping[str, Any]:
+        return jax_outputs(self, given) if self._backend == "jax" else super().outputs(given)
+
+    def unchanged(self) -> contextlib.AbstractContextManager[Any]:
+        return restoring([self.model, *self._layers().values()])
 
     def exporter(self) -> Exporter:
         if self._backend in _EXTRAS:

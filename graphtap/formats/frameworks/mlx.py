@@ -11,8 +11,9 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from graphtap.formats.frameworks.adapter import Adapter, intercepting, settings_of
+from graphtap.formats.frameworks.adapter import Adapter, settings_of
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.watching import intercepting
 from graphtap.graph.facts import Array
 
 

@@ -16,6 +16,7 @@ from graphtap.errors import ModelError
 from graphtap.formats.frameworks import nests
 from graphtap.formats.frameworks.adapter import Adapter, Exporter, exporter_for, settings_of
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.watching import restoring
 from graphtap.graph.facts import Array
 
 
@@ -84,18 +85,10 @@ class PyTorch(Adapter):
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Modules count their calls and cache tensors, and an export would leave fake ones."""
-        holders = [vars(module) for module in self.model.modules()]
-        holders += [v for held in holders for v in held.values() if type(v) in (dict, list)]
-        saved = [(holder, holder.copy()) for holder in holders]
-        try:
+        with restoring(self.model.modules()):
             if not torch.compiler.is_exporting():
                 self._swap({path: buffer.clone() for path, buffer in self.buffers().items()})
             yield
-        finally:
-            for holder, content in saved:
-                holder.clear()
-                holder.update(content) if isinstance(holder, dict) else holder.extend(content)
 
     def _swap(self, state: Mapping[str, Any]) -> None:
         """Tied weights have one path, and are replaced under all their names."""
