@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from onnx import helper
 from torch.nn import functional
 
+import graphtap as gt
 from tests.autodiff.drawing import case, check_against, check_drawn
-from tests.helpers import randn
+from tests.helpers import build, randn
 
 
 def pool(d, op_type, **attrs):
@@ -89,3 +91,13 @@ def test_the_first_of_equal_maxima_takes_the_gradient_as_in_pytorch(size, ceil):
     x = np.maximum(randn(2, 16, size, size).round(), 0)
     attrs = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": ceil}
     check_against(lambda x: functional.max_pool2d(x, 3, 2, 1, 1, ceil), "MaxPool", x, **attrs)
+
+
+@pytest.mark.parametrize("shape", [[2, 8, 4, 3], ["n", 8, "h", "w"]])
+def test_a_kernel_far_larger_than_the_image_is_never_written_out(shape):
+    """EfficientNet pools so. This kernel would take a terabyte."""
+    sizes = [2**17] * 2
+    attrs = {"kernel_shape": sizes, "strides": sizes, "ceil_mode": 1, "count_include_pad": 1}
+    model = build([helper.make_node("AveragePool", ["x"], ["y"], **attrs)], {"x": shape}, ["y"])
+    grads = gt.extract(model, randn(2, 8, 4, 3), grad="y").grads
+    np.testing.assert_allclose(grads["x"], np.full((2, 8, 4, 3), 1 / 12), 1e-6)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,19 +11,33 @@ from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.normalisation_spatial import by_channel
 from graphtap.autodiff.rules.numerics import masked, wide
 from graphtap.autodiff.rules.positions import overwrites, send_back
-from graphtap.autodiff.rules.sizes import fixed, scalar
+from graphtap.autodiff.rules.sizes import fixed, scalar, settled
 from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
 from graphtap.graph.builder import Tensor
+
+
+# Up to this size, a kernel is not worth trimming to an image whose size only the run will tell.
+_SMALL_KERNEL = 32
 
 
 def _pool_axes(op: Op) -> list[Axis]:
     axes = stated_axes(op, op.input, op.output, op.attr("kernel_shape"))
     mode = op.attr("auto_pad", "")
-    if not mode.startswith("SAME"):
-        return axes
-    # The runtime pads a dilated pool as if it were not dilated.
-    needed = [(a.size - 1) // a.stride * a.stride + a.kernel - a.size for a in axes]
-    return [centred(a, n, mode == "SAME_LOWER") for a, n in zip(axes, needed, strict=True)]
+    if mode.startswith("SAME"):
+        # The runtime pads a dilated pool as if it were not dilated.
+        needed = [(a.size - 1) // a.stride * a.stride + a.kernel - a.size for a in axes]
+        axes = [centred(a, n, mode == "SAME_LOWER") for a, n in zip(axes, needed, strict=True)]
+    return [_trimmed(axis) for axis in axes] if op.attr("ceil_mode") else axes
+
+
+def _trimmed(axis: Axis) -> Axis:
+    """Without the taps past the image's end. Some models pool globally with a far larger kernel."""
+    assert isinstance(axis.kernel, int)
+    inside = settled((axis.size + axis.before - 1) // axis.dilation + 1)
+    if isinstance(inside, int):
+        return replace(axis, kernel=min(axis.kernel, inside))
+    large = axis.kernel > _SMALL_KERNEL
+    return replace(axis, kernel=inside.op("Min", axis.kernel)) if large else axis
 
 
 def _pooled(op: Op, x: Tensor, axes: Sequence[Axis]) -> Tensor:
