@@ -22,7 +22,7 @@ from jax.interpreters import partial_eval
 from jax2onnx.plugins import plugin_system
 
 from graphtap.formats.frameworks import jaxprs
-from graphtap.formats.frameworks.adapter import DOMAIN, Exported, Free, Function, input_names
+from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
 
 
 @plugin_system.register_primitive(jaxpr_primitive=jaxprs.NODE.name)
@@ -32,10 +32,12 @@ class _Lowering(plugin_system.PrimitiveLeafPlugin):
         shape = ir.Shape([size if isinstance(size, int) else str(size) for size in params["shape"]])
         y = ir.Value(name=context.fresh_name(params["op"]), type=inputs[0].type, shape=shape)
         attributes = dict(params["attrs"])
-        if "integers" in attributes:
-            integers = np.array(attributes.pop("integers"), np.int64)
-            name = context.fresh_name("integers")
-            inputs.insert(1, context.builder.add_initializer_from_array(name, integers))
+        inputs[1:1] = [
+            context.builder.add_initializer_from_array(
+                context.fresh_name("integers"), np.array(integers, np.int64)
+            )
+            for integers in attributes.pop("integers", ())
+        ]
         context.add_node(
             ir.node(params["op"], inputs, attributes, domain=params["domain"], outputs=[y])
         )
@@ -43,24 +45,23 @@ class _Lowering(plugin_system.PrimitiveLeafPlugin):
 
 
 def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
-    def mark(x: Any, number: int) -> Any:
-        return jaxprs.node("Mark", x, domain=DOMAIN, number=number)
-
-    scope = jax.export.SymbolicScope()
-    specs = []
-    for tensor, axes in zip(tensors, free, strict=True):
-        sizes = ", ".join(str(axes.get(axis, size)) for axis, size in enumerate(tensor.shape))
-        shape = jax.export.symbolic_shape(sizes, scope=scope)
-        specs.append(jax.ShapeDtypeStruct(shape, tensor.dtype))
-
-    def trace() -> Any:
-        return jax.make_jaxpr(lambda *flat: function(flat, mark))(*specs)
-
-    traced = trace()
-    if not _primitives(traced.jaxpr) & {"scan", "while"}:
-        # This brings out the layers inside `jit`. It would also unroll a loop.
-        with jax.disable_jit():
-            traced = trace()
+    sizes = [
+        tensor.shape[axis]
+        for tensor, axes in zip(tensors, free, strict=True)
+        for axis, name in axes.items()
+        if name != BATCH
+    ]
+    # A U-Net's halves fit together only if the image is a multiple of its whole stride.
+    multiple = 1
+    while True:
+        try:
+            traced = _traced(function, tensors, free, multiple)
+            break
+        except (TypeError, ValueError, core.InconclusiveDimensionOperation):
+            multiple *= 2
+            if not sizes or any(size % multiple for size in sizes):
+                raise
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in traced.in_avals]
     with _plugins_for_jax():
         model = jax2onnx.to_onnx(
             core.jaxpr_as_fun(_pruned(jaxprs.rewritten(traced))),
@@ -71,6 +72,42 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
             enable_double_precision=any(tensor.dtype == "float64" for tensor in tensors),
         )
     return Exported(model, "custom_vjp_call" in _primitives(traced.jaxpr))
+
+
+def _traced(function: Function, tensors: Sequence[Any], free: Free, multiple: int) -> Any:
+    """A jaxpr in which each dynamic size but the batch is `multiple` times a variable."""
+    scope, specs = jax.export.SymbolicScope(), []
+    for tensor, axes in zip(tensors, free, strict=True):
+        named = {a: name if name == BATCH else f"{multiple}*{name}" for a, name in axes.items()}
+        sizes = ", ".join(str(named.get(axis, size)) for axis, size in enumerate(tensor.shape))
+        shape = jax.export.symbolic_shape(sizes, scope=scope)
+        specs.append(jax.ShapeDtypeStruct(shape, tensor.dtype))
+
+    def whole(*flat: Any) -> list[Any]:
+        # jax2onnx can read a variable only from a tensor that has it as a size.
+        rulers = [
+            _thinned(x, axis, multiple)
+            for x, axes in zip(flat, free, strict=True)
+            for axis, name in axes.items()
+            if name != BATCH and multiple > 1
+        ]
+        return function(flat, _mark) + rulers
+
+    traced = jax.make_jaxpr(whole)(*specs)
+    if _primitives(traced.jaxpr) & {"scan", "while"}:
+        return traced
+    # This brings out the layers inside `jit`. It would also unroll a loop.
+    with jax.disable_jit():
+        return jax.make_jaxpr(lambda *flat: whole(*flat))(*specs)
+
+
+def _mark(x: Any, number: int) -> Any:
+    return jaxprs.node("Mark", x, domain=DOMAIN, number=number)
+
+
+def _thinned(x: Any, axis: int, step: int) -> Any:
+    shape = [size // step if index == axis else size for index, size in enumerate(x.shape)]
+    return jaxprs.node("Slice", x, shape=shape, integers=((0,), (2**62,), (axis,), (step,)))
 
 
 @contextlib.contextmanager

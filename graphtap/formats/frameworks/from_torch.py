@@ -12,12 +12,7 @@ from graphtap.errors import ModelError
 from graphtap.formats.frameworks import nests
 from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
 
-_DETACHING = (
-    torch.detach,
-    torch.Tensor.detach,
-    torch.Tensor.data.__get__,  # type: ignore[attr-defined]
-    torch.ops.aten.detach.default,
-)
+_DETACHING = (torch.detach, torch.Tensor.detach, torch.ops.aten.detach.default)
 
 
 def _through(op: str, x: Any, **attributes: int) -> Any:
@@ -26,16 +21,27 @@ def _through(op: str, x: Any, **attributes: int) -> Any:
     )
 
 
+def _padding(func: Any, args: Any, kwargs: Any) -> Any:
+    """Where an embedding looks up its `padding_idx`, a row that gets no gradient."""
+    if func is torch.nn.functional.embedding and kwargs["padding_idx"] is not None:
+        return args[0] == kwargs["padding_idx"] % len(args[1])
+    if func is torch.ops.aten.embedding.default and len(args) > 2 and args[2] >= 0:
+        return args[1] == args[2]
+    return None
+
+
 class _Stops(torch.overrides.TorchFunctionMode):
     """Puts a node where PyTorch passes no gradient, since the exporter would leave no sign."""
 
     own_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            # It means the same, and cannot be exported.
+            func = torch.detach
         result = func(*args, **(kwargs or {}))
-        if func is torch.nn.functional.embedding and (row := kwargs["padding_idx"]) is not None:
-            padding = (args[0] == row % len(args[1])).unsqueeze(-1)
-            result = torch.where(padding, _through("Stop", result), result)
+        if (padding := _padding(func, args, kwargs)) is not None:
+            result = torch.where(padding.unsqueeze(-1), _through("Stop", result), result)
         if torch.is_grad_enabled() and func not in _DETACHING:
             return result
         # Only inference mode and the `forward` of an `autograd.Function` turn this off.

@@ -23,7 +23,7 @@ _Replacement: TypeAlias = tuple[Callable[..., Any], Sequence[Any]]
 def node(op: str, *inputs: Any, shape: Any = None, domain: str = "", **attributes: Any) -> Any:
     """The result has the first input's type, and by default its shape.
 
-    The attribute `integers` becomes the second input, since JAX has no int64 by default.
+    The tuples in `integers` become inputs after the first, since JAX has no int64 by default.
     """
     shape = tuple(inputs[0].shape if shape is None else shape)
     return NODE.bind(*inputs, op=op, domain=domain, shape=shape, attrs=tuple(attributes.items()))
@@ -97,7 +97,7 @@ def _choose(which: Any, no: Any, yes: Any) -> Any:
 def _pad(equation: Any, x: Any, value: Any) -> Any:
     """jax2onnx pads only tensors of a fixed size."""
     pads = tuple(int(sides[side]) for side in (0, 1) for sides in equation.params["padding_config"])
-    return node("Pad", x, value, shape=equation.outvars[0].aval.shape, integers=pads)
+    return node("Pad", x, value, shape=equation.outvars[0].aval.shape, integers=(pads,))
 
 
 def _softmax(division: Any, makers: Mapping[int, Any]) -> _Replacement | None:
