@@ -96,7 +96,10 @@ def _plot(found: Diff, most: int) -> list[str]:
     if len(pairs) < 3:
         return []
     columns = min(most, 3 * len(pairs))
-    series = {_TOTAL: [p.total_error for p in pairs], _LOCAL: [p.local_error for p in pairs]}
+    series: dict[str, list[float | None]] = {
+        _TOTAL: [pair.total_error for pair in pairs],
+        _LOCAL: [pair.local_error for pair in pairs],
+    }
     peaks: dict[tuple[str, int], float] = {}
     for mark, errors in series.items():
         for index, error in enumerate(errors):

@@ -68,7 +68,7 @@ def compare(
         survey = batches.of_batch(stage, staging.named(a, b, inputs))
     elif not any(recorded):
         survey = batches.of_batch(stage, stage.made_up(dims or {}))
-    sides = stage.sides(survey and survey.worst)
+    sides = stage.sides(survey.worst if survey else None)
     found = Diff(sides[0].name, sides[1].name)
     _examine(found, *sides, mapping.resolve(names, *sides))
     if survey is not None:

@@ -108,13 +108,15 @@ class _Graphs:
             yield self._quantisation()
             return
         yield from (Finding("draws random numbers", n) for n in self.b if "Random" in n.op_type)
-        if finding := other_epsilon(case.a, case.b):
-            yield finding
+        if epsilon := other_epsilon(case.a, case.b):
+            yield epsilon
         twins, odd = _match(
             *([n for n in x if n.op_type not in MOVES | CONVERSIONS] for x in (self.a, self.b))
         )
         folded = self._folded()
         for theirs, own in twins:
+            if epsilon and epsilon.node is own and own.op_type == "Add":
+                continue
             expected = folded.get(theirs) or traits(self.runs[0], theirs)
             if not (case.same_layout or self._reads_the_same(theirs, own)):
                 expected = {name: x for name, x in expected.items() if name not in ("axis", "axes")}
@@ -125,6 +127,8 @@ class _Graphs:
         yield from self._loose_weights(odd)
         yield from self._overflow()
         odd = [runs for runs in odd if any(runs) and not self._only_adds_bias(*runs)]
+        if len(odd) > 1 and not any(own for _, own in odd):
+            odd = [([node for theirs, _ in odd for node in theirs], [])]
         yield from itertools.starmap(self._operators, odd)
         yield from self._wiring()
         if not (twins and self._reads_the_same(*twins[-1]) and twins[-1][1] is self.b[-1]):
@@ -191,7 +195,8 @@ class _Graphs:
                 continue
             if _is_weight(name, expected) and _is_weight(name, found):
                 if change := weights.change(expected, found):
-                    yield Finding(f"the {name.replace('constant', 'weight')} {change}", node)
+                    role = "bias" if node.op_type == "Add" and found.ndim == 1 else "weight"
+                    yield Finding(f"the {name.replace('constant', role)} {change}", node)
             elif not _is_weight(name, found) and shown(expected) != shown(found):
                 numbers = measure.is_float(expected) and measure.is_float(found)
                 if not (numbers and weights.equal(expected, found)):
@@ -298,14 +303,13 @@ class _Graphs:
         """Reshaping and transposing never change a value, so they come under suspicion last."""
         twins, odd = _match(a, b)
         for theirs, own in twins:
-            arrays = [
-                run.values.get(n.outputs[0].name or "")
+            sizes = [
+                list(np.shape(run.values.get(name_of(n.outputs[0]), ())))
                 for run, n in zip(self.runs, (theirs, own), strict=True)
             ]
             if own.op_type == "Transpose":
                 yield from self._differences(traits(self.runs[0], theirs), own, partly=True)
-            elif own.op_type in MOVES and np.shape(arrays[0]) != np.shape(arrays[1]):
-                sizes = [list(np.shape(array)) for array in arrays]
+            elif own.op_type in MOVES and sizes[0] != sizes[1]:
                 yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", own)
         for nodes, others in odd:
             if any(node.op_type == "Transpose" for node in (*nodes, *others)):
@@ -325,7 +329,7 @@ def _origins(nodes: list[ir.Node], names: Mapping[str, str]) -> dict[ir.Value, f
     found: dict[ir.Value, frozenset[str]] = {}
     for node in nodes:
         read = topology.reads(node)
-        found |= {value: frozenset([names[value.name]]) for value in read if value.name in names}
+        found |= {v: frozenset([names[name_of(v)]]) for v in read if v.name in names}
         origins = frozenset(name for value in read for name in found.get(value, ()))
         found |= dict.fromkeys(node.outputs, origins)
     return found
@@ -335,7 +339,8 @@ def _match(
     a: list[ir.Node], b: list[ir.Node]
 ) -> tuple[list[tuple[ir.Node, ir.Node]], list[tuple[list[ir.Node], list[ir.Node]]]]:
     """The nodes that do the same on both sides, and the runs of nodes that do not."""
-    twins, odd = [], []
+    twins: list[tuple[ir.Node, ir.Node]] = []
+    odd = []
     # The two end at the same tensor, so in doubt the later nodes belong together.
     a, b = a[::-1], b[::-1]
     matcher = difflib.SequenceMatcher(None, list(map(kind_of, a)), list(map(kind_of, b)), False)

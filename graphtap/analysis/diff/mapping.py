@@ -47,7 +47,7 @@ def _from_file(path: Path) -> Any:
 
 def resolve(names: Names, a: Side, b: Side) -> list[tuple[str, str]]:
     """Pairs of tensors, A's first. A tensor that is mapped to None is marked as ignored."""
-    found = []
+    found: list[tuple[str, str]] = []
     for key, value in names.items():
         if value is None:
             sides = [side for side in (a, b) if side.named(key)][:1] or [a]

@@ -21,7 +21,7 @@ def is_float(value: Any) -> TypeGuard[Array]:
 
 def spacing(dtype: np.dtype[Any]) -> float:
     """The gap between 1 and the next number of a floating-point type."""
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def wide(x: Array) -> Array:

@@ -69,9 +69,8 @@ def _grid(value: ir.Value) -> _Grid | None:
     node = value.producer()
     if node is None or (at := _GRID_AT.get(node.op_type)) is None or facts.is_float(value):
         return None
-    scale, zero = (
-        v and facts.constant_of(v) for v in (facts.input_at(node, at + i) for i in (0, 1))
-    )
+    parts = facts.input_at(node, at), facts.input_at(node, at + 1)
+    scale, zero = (None if part is None else facts.constant_of(part) for part in parts)
     if scale is None or zero is None or scale.size != 1:
         return None
     return _Grid(scale.reshape(()), zero.reshape(()))
@@ -208,8 +207,7 @@ class Run(Side):
     ) -> None:
         place = self.subject.place(node)
         source = self.values[parents[0]] if parents else None
-        alike = measure.is_float(array) and measure.is_float(source)
-        alike = alike and np.size(source) == array.size
+        alike = measure.is_float(array) and measure.is_float(source) and source.size == array.size
         on_grid = alike and parents[0] in self.subject.grids and "QuantizeLinear" not in kinds
         if alike and (kinds <= MOVES or (on_grid and kinds <= MOVES | CONVERSIONS)):
             self.values[name], self.places[name] = array, place

@@ -223,7 +223,7 @@ def _feeding_notes(run: Run, given: Batch) -> Iterator[str]:
 
 def _sizes_of(b: Model, a: Model) -> dict[str, int]:
     """Sizes that A leaves open, and B has fixed."""
-    found = {}
+    found: dict[str, int] = {}
     for own, theirs in zip(a.inputs.values(), b.inputs.values(), strict=False):
         theirs = b.inputs.get(own.name, theirs)
         if own.shape and theirs.shape and len(own.shape) == len(theirs.shape):
