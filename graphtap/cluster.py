@@ -196,7 +196,8 @@ def _packed(batch: Batch, needs: Collection[str]) -> dict[str, Any]:
 
 
 def _unpacked(sent: dict[str, Any], context: Context) -> Batch:
-    batch = Batch(Result(*map(sent.pop, SECTIONS), context=context), sent["index"], sent["ids"])
+    result = Result(*map(sent.pop, SECTIONS), loss=sent.pop("loss"), context=context)
+    batch = Batch(result, sent["index"], sent["ids"])
     vars(batch).update(sent)
     return batch
 

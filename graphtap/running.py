@@ -16,6 +16,7 @@ from graphtap.data.batch import Callbacks, Key, RunInfo, Shard
 from graphtap.data.computing import Computer, Survey, Tapped, batch_notes, storage_type, tensors_of
 from graphtap.data.dataset import dataset
 from graphtap.data.samples import Chunk
+from graphtap.data.scoring import Scorer
 from graphtap.data.store import shards, writing
 from graphtap.data.store.manifest import Manifest
 from graphtap.data.store.reading import Run
@@ -87,6 +88,7 @@ class _Job:
             _objective=tap._plan.objective,
             _picture=self._reader.prepare.picture,
         )
+        self._scorer = Scorer(self._info)
         self._store: Store | None = None
         # An iterable can be read only once.
         self._rest = self._reader.chunks()
@@ -121,6 +123,7 @@ class _Job:
         if done.batch is not None:
             count = len(done.batch.ids)
             done.batch.notes = list(dict.fromkeys([*info.notes, *done.batch.notes]))
+            done.batch._score = self._scorer.losses
             info.stopped = self._callbacks.send("on_batch", done.batch)
             info.samples_done += count
         if self._store is not None:
@@ -133,6 +136,8 @@ class _Job:
         worker = Worker(self._reader.prepare, self._computer, writer)
         if options.scheduler is not None or options.workers:
             needs = self._callbacks.needs
+            if "loss" in needs:
+                needs |= self._scorer.needs_for_losses
             yield from cluster.run(worker, chunks, needs, options.scheduler, options.workers)
             return
         if self._data.count is None:

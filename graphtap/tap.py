@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -58,6 +59,7 @@ class Tap:
             patch=patch,
             outputs=outputs,
         )
+        self._compiling = threading.Lock()
         self._refitted: dict[int, Tap] = {}
         self._request = Request(source)
         plan = self._request.plan(select, grad, grad_parameters, reduce, channel_axis, outputs)
@@ -146,8 +148,9 @@ class Tap:
     ) -> Result:
         source = self._source
         if (other := source.refit(given)) is not None:
-            if id(other) not in self._refitted:
-                self._refitted[id(other)] = self._on(other)
+            with self._compiling:
+                if id(other) not in self._refitted:
+                    self._refitted[id(other)] = self._on(other)
             return self._refitted[id(other)]._call(
                 given, labels, grad, patch, any_batch, keep_on_device
             )
@@ -178,10 +181,11 @@ class Tap:
 
     def _compiled(self, plan: Plan) -> Program:
         """A call can need a variant of the plan, as for labels that are probabilities."""
-        program = next((program for known, program in self._programs if known == plan), None)
-        if program is None:
-            program = compile_plan(self._source, plan, self._runtime)
-            self._programs.append((plan, program))
+        with self._compiling:
+            program = next((program for known, program in self._programs if known == plan), None)
+            if program is None:
+                program = compile_plan(self._source, plan, self._runtime)
+                self._programs.append((plan, program))
         return program
 
     def _check_memory(self, inputs: feeds.Inputs) -> None:

@@ -58,8 +58,8 @@ class Totals:
         return statistics.with_masks(self._model, [t.total() for t in self._tensors.values()])
 
     def on_batch(self, batch: Batch) -> None:
-        if batch.loss is not None:
-            self.loss = (self.loss or 0) + float(batch.loss.sum(dtype=np.float64))
+        if batch._own_loss is not None:
+            self.loss = (self.loss or 0) + float(batch._own_loss.sum(dtype=np.float64))
         for row, whole in statistics.described(self._model, batch):
             name = row.tensor
             tensor = self._tensors.setdefault(name, _Tensor(row))

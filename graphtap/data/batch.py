@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphtap.data.layouts import Layout
 from graphtap.errors import InputError, listing
+from graphtap.graph.facts import Array
 from graphtap.plan import Objective
 from graphtap.results import Result
 
@@ -60,6 +61,20 @@ class Batch(Result):
         self.predictions = next(iter(result.outputs.values()), None)
         self._first_output = next(iter(result.outputs), "")
         self._layouts = layouts or {}
+        self._own_loss = result.loss
+        # Works out losses from the labels, for a tap that has none. It is called only if asked.
+        self._score: Callable[[Batch], Array | None] | None = None
+
+    @property
+    def loss(self) -> Array | None:
+        return self._score(self) if self._own_loss is None and self._score else self._own_loss
+
+    @loss.setter
+    def loss(self, loss: Array | None) -> None:
+        self._own_loss = loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_own_loss": self.loss, "_score": None}
 
     def __repr__(self) -> str:
         return f"Batch {self.index} of {len(self.ids)} samples: {super().__repr__()}"

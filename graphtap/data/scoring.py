@@ -64,10 +64,24 @@ class Scorer:
         with np.errstate(all="ignore"):
             samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
             found = [self.verdict(*_unpadded(*sample)) for sample in samples]
-        if batch.labels is not None and batch.loss is not None and len(batch.loss) == len(found):
-            for verdict, loss in zip(found, batch.loss, strict=True):
+        own = batch._own_loss
+        if batch.labels is not None and own is not None and len(own) == len(found):
+            for verdict, loss in zip(found, own, strict=True):
                 verdict.loss = float(loss)
         return found
+
+    @property
+    def needs_for_losses(self) -> set[str]:
+        if self._own_loss:
+            return set()
+        return {"labels", "predictions", *(["inputs"] if self.mask else [])}
+
+    def losses(self, batch: Batch) -> Array | None:
+        """Each sample's, or NaN where its label gives none. None if no label does."""
+        if batch.labels is None or batch._by_sample("outputs", batch._first_output) is None:
+            return None
+        found = np.array([verdict.loss for verdict in self(batch)], np.float32)
+        return None if np.isnan(found).all() else found
 
     @property
     def mask(self) -> str | None:

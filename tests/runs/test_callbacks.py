@@ -29,6 +29,14 @@ from tests.runs.helpers import (
 DATA = gt.dataset(X, labels=Y, batch_size=4)
 
 
+def test_labels_give_losses_without_an_objective(cnn):
+    expected = -log_softmax(run_plain(CNN, {"image": X})["logits"])[range(len(X)), Y]
+    found = np.concatenate([batch.loss for batch in batches(cnn.tap("block"), DATA)])
+    assert_allclose(found, expected, atol=1e-5)
+    assert batches(cnn.tap("block"), X)[0].loss is None
+    assert batches(cnn.tap("block", outputs=False), DATA)[0].loss is None
+
+
 def test_a_batch_has_paths_inputs_labels_predictions_and_losses(cnn):
     paths, pixels = photos(5)
     logits = run_plain(CNN, {"image": pixels})["logits"]

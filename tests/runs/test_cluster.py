@@ -5,17 +5,19 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import psutil
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap import cluster
 from graphtap.engines import Runtime
-from tests.runs.helpers import CNN, X, Y, batches, column, files_in, photos, stop_at
+from tests.helpers import run_plain
+from tests.runs.helpers import CNN, X, Y, batches, column, files_in, log_softmax, photos, stop_at
 
 distributed = pytest.importorskip("distributed")
 DATA = gt.dataset(X, labels=Y, batch_size=2)
@@ -70,6 +72,15 @@ def test_a_callback_is_sent_only_what_it_needs(tap, client):
     assert_array_equal(np.concatenate([batch.labels for batch in seen]), Y)
     assert all(not (b.values or b.inputs or b.outputs) and b.predictions is None for b in seen)
     assert_array_equal(run.values["image"], X)
+
+
+@pytest.mark.parametrize("grad", [None, gt.CrossEntropy()])
+def test_a_callback_that_needs_the_loss_gets_it(grad, cnn, client):
+    seen = []
+    callback = SimpleNamespace(needs="loss", on_batch=lambda batch: seen.extend(batch.loss))
+    cnn.tap("block", grad=grad).run(DATA, scheduler=client, callbacks=callback)
+    expected = -log_softmax(run_plain(CNN, {"image": X})["logits"])[range(len(X)), Y]
+    assert_allclose(seen, expected, atol=1e-5)
 
 
 def test_workers_keep_the_limit_on_memory(cnn, client):
