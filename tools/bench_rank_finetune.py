@@ -4,7 +4,7 @@ Brute force trains every block in PyTorch, for 300 steps at each of two learning
 on up to 2,000 other samples. It too computes the frozen part only once. Both sides run on one
 thread, and are timed in CPU seconds. It needs scikit-learn and Debian's `dataset-fashion-mnist`.
 
-    python tools/bench_rank_finetune.py CACHE
+    python tools/bench_rank_finetune.py build/tuning
 """
 
 from __future__ import annotations
@@ -17,10 +17,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shifted_tasks import REPORTED_SHIFTS, pretrained, task
+from shifted_tasks import REPORTED_SHIFTS, TUNING_SHIFTS, pretrained, task
+
+import graphtap as gt
+from graphtap.engines import Runtime
 
 RATES, STEPS, BATCH = (1e-3, 1e-2), 300, 32
-METHODS = ("trials", "rgn", "snr", "fisher")
+TUNING_CASES = [(net, shift) for net in ("mlp", "lenet", "plain") for shift in TUNING_SHIFTS]
 # The digits network meets every shift, and the two costlier ones take turns.
 CASES = [("digits", shift) for shift in REPORTED_SHIFTS] + [
     (("residual", "transformer")[turn % 2], shift) for turn, shift in enumerate(REPORTED_SHIFTS)
@@ -59,43 +62,36 @@ def brute_force(network: str, shift: str, folder: Path) -> dict:
     return json.loads(path.read_text())
 
 
-def main() -> None:
-    import graphtap as gt
-    from graphtap.engines import Runtime
+def compared(network: str, shift: str, folder: Path) -> dict[str, float]:
+    """The points that each method loses, and more on the trials. Prints a line."""
+    truth, (x, y, test_x, test_y) = brute_force(network, shift, folder), task(network, shift)
+    accuracy = {block: max(scores) for block, scores in truth["accuracy"].items()}
+    best, data, row = max(accuracy, key=accuracy.get), gt.dataset(x, labels=y), {}
+    for by in ("rgn", "snr", "fisher", "trials"):
+        start = time.process_time()
+        model = gt.Model(gt.load(folder / f"{network}.onnx")._source, Runtime(threads=1))
+        first = gt.rank(model, data, purpose="finetune", by=by)[0]
+        row[f"points lost by {by}"] = accuracy[best] - accuracy[first.layer]
+    row |= {"seconds of trials": time.process_time() - start, "of brute force": truth["seconds"]}
+    tuned = gt.finetune(model, data, train=first.layer, lr=first.lr)
+    reached = 100 * (tuned.tap("logits")(test_x).outputs["logits"].argmax(1) == test_y).mean()
+    row |= {"best": accuracy[best], "expected": 100 * first.expected, "finetune reaches": reached}
+    row["share within two errors"] = abs(100 * first.expected - reached) <= 200 * first.error
+    print(f"{network}, {shift}: {first.layer} for {best} |", *(f"{n:.1f}" for n in row.values()))
+    return row
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", type=Path, help="A folder for the networks and brute force.")
-    folder = parser.parse_args().cache
-    folder.mkdir(exist_ok=True)
+    parser.add_argument("--tuning", action="store_true", help="Run the cases it was tuned on.")
+    args = parser.parse_args()
+    args.cache.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    print(
-        "network, shift: best block, its accuracy | chosen | points lost by", *METHODS, "| seconds"
-    )
-    rows = []
-    for network, shift in CASES:
-        truth, (x, y, *_) = brute_force(network, shift, folder), task(network, shift)
-        best = {block: max(scores) for block, scores in truth["accuracy"].items()}
-        data, chosen, seconds = gt.dataset(x, labels=y), [], []
-        for by in METHODS:
-            start = time.process_time()
-            model = gt.Model(gt.load(folder / f"{network}.onnx")._source, Runtime(threads=1))
-            chosen.append(gt.rank(model, data, purpose="finetune", by=by)[0].layer)
-            seconds.append(time.process_time() - start)
-        top = max(best, key=best.get)
-        lost = [best[top] - best[block] for block in chosen]
-        rows.append([*lost, seconds[0], truth["seconds"]])
-        print(
-            f"{network}, {shift}: {top} {best[top]:.1f} | {chosen[0]} |",
-            *(f"{points:.1f}" for points in lost),
-            f"| {seconds[0]:.1f} against {truth['seconds']:.1f}",
-            flush=True,
-        )
-    *lost, ours, theirs = np.mean(rows, 0)
-    print(
-        "mean points lost:",
-        *(f"{by} {points:.2f}" for by, points in zip(METHODS, lost, strict=True)),
-    )
-    print(f"trials take {ours / theirs:.0%} of brute force's time")
+    rows = [compared(*case, args.cache) for case in (TUNING_CASES if args.tuning else CASES)]
+    print("The means of those columns:")
+    for title in rows[0]:
+        print(f"  {title}: {np.mean([row[title] for row in rows]):.2f}")
 
 
 if __name__ == "__main__":

@@ -114,6 +114,11 @@ class Encoder(nn.Module):
         return x + self.mlp(x)
 
 
+class TokenMean(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.mean(1)
+
+
 def _pooled(pool: nn.Module, width: int) -> nn.Module:
     return nn.Sequential(pool, nn.Flatten(), nn.Linear(width, 10))
 
@@ -155,7 +160,7 @@ NETWORKS = {
     "transformer": (
         "fashion",
         lambda: _blocks(
-            Patches(48), Encoder(48), Encoder(48), Encoder(48), _pooled(nn.AvgPool2d((16, 1)), 48)
+            Patches(48), Encoder(48), Encoder(48), Encoder(48), _pooled(TokenMean(), 48)
         ),
     ),
     "digits": (
@@ -188,6 +193,9 @@ def pretrained(network: str, folder: Path) -> nn.Module:
             ).backward()
             optimiser.step()
             schedule.step()
+        torch.save(net.state_dict(), path)
+    net.load_state_dict(torch.load(path))
+    if not path.with_suffix(".onnx").exists():
         torch.onnx.export(
             net.eval(),
             (torch.tensor(x[:2]),),
@@ -197,8 +205,6 @@ def pretrained(network: str, folder: Path) -> nn.Module:
             output_names=["logits"],
             dynamic_axes={"x": {0: "batch"}},
         )
-        torch.save(net.state_dict(), path)
-    net.load_state_dict(torch.load(path))
     return net.eval()
 
 

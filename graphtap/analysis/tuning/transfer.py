@@ -45,21 +45,26 @@ def logme(features: Array, targets: Array) -> float:
 
 
 def hscore(features: Array, targets: Array) -> float:
-    """The variance that the targets explain, over the whitened features.
+    """The variance that the targets explain, over the whitened features (Bao et al., 2019).
 
-    The covariance is shrunk by Ledoit and Wolf's rule, as Ibrahim et al. (2022) propose.
+    Unregularised, any layer that is wider than the samples are many has the full score. So the
+    covariance gets a ridge of width / samples, and what chance explains is taken off, as for an
+    adjusted R². Ledoit and Wolf's shrinkage would give uncorrelated features a score of zero.
     """
-    f, y = (a - a.mean(0) for a in (np.asarray(features, np.float64), targets))
-    (count, width), (vectors, squares) = f.shape, _spectrum(f)
-    if not squares.size:
-        return 0.0
-    variances = squares / count
-    mean, total = variances.sum() / width, np.square(variances).sum()
-    distance = total - width * mean**2
-    error = (np.square(np.square(f).sum(1)).mean() - total) / count
-    shrink = np.clip(error / distance, 0, 1) if distance > total * 1e-12 else 0.0
-    explained = np.square(vectors.T @ _spectrum(y)[0]).sum(1) * variances
-    return float((1 - shrink) * (explained / ((1 - shrink) * variances + shrink * mean)).sum())
+    (count, width), (vectors, squares) = features.shape, _spectrum(_standardised(features)[0])
+    directions = _spectrum(targets - targets.mean(0))[0]
+    kept = squares / (squares + width)
+    explained, chance = kept @ np.square(vectors.T @ directions).sum(1), kept.sum() / (count - 1)
+    return float((explained - chance * directions.shape[1]) / (1 - chance))
+
+
+def _standardised(features: Array) -> tuple[Array, Array, Array]:
+    """The features less their centre and over their spread, and then those two."""
+    f = np.asarray(features, np.float64)
+    centre, spread = f.mean(0), f.std(0)
+    # A channel that is nearly dead here would be blown up for the sample where it is not.
+    spread = np.maximum(spread, 0.05 * np.median(spread[spread > 0]) if spread.any() else 1)
+    return (f - centre) / spread, centre, spread
 
 
 @dataclass
@@ -73,22 +78,18 @@ class Probe:
 
 def probe(features: Array, targets: Array) -> Probe:
     """Ridge regression on standardised features, with its penalty chosen by leaving one out."""
-    f, y = np.asarray(features, np.float64), np.asarray(targets, np.float64)
-    centre, spread = f.mean(0), f.std(0)
-    # A channel that is nearly dead here would be blown up for the sample where it is not.
-    spread = np.maximum(spread, 0.05 * np.median(spread[spread > 0]) if spread.any() else 1)
-    standard = (f - centre) / spread
+    (standard, centre, spread), y = _standardised(features), np.asarray(targets, np.float64)
     vectors, squares = _spectrum(standard)
     along, leverage = vectors.T @ (y - y.mean(0)), np.square(vectors)
 
     def errors(penalty: float) -> Array:
         kept = squares / (squares + penalty)
         fitted = vectors @ (kept[:, None] * along) + y.mean(0)
-        free = np.maximum(1 - 1 / len(f) - leverage @ kept, 1e-12)
+        free = np.maximum(1 - 1 / len(y) - leverage @ kept, 1e-12)
         return np.asarray((y - fitted) / free[:, None])
 
     scale = np.maximum(y.var(0), 1e-300) if not np.isin(y, (0, 1)).all() else 1
-    penalty = min(_PENALTIES * f.shape[1], key=lambda p: (np.square(errors(p)) / scale).sum())
+    penalty = min(_PENALTIES * len(centre), key=lambda p: (np.square(errors(p)) / scale).sum())
     weight = (standard.T @ (vectors @ (along / (squares + penalty)[:, None]))).T / spread
     return Probe(weight, y.mean(0) - weight @ centre, y - errors(penalty))
 

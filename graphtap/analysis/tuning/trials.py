@@ -29,7 +29,7 @@ from graphtap.graph.facts import Array
 _RATES = (0.12, 0.03, 0.008, 0.002)
 _FIRST_STEPS = 8
 # How far each later round trains, and how many blocks at most go into it.
-_ROUNDS = ((16, 16), (32, 6), (64, 3), (96, 2))
+_ROUNDS = ((16, 16), (32, 6), (64, 3))
 _HELD_OUT, _MOST_HELD_OUT = 1 / 3, 256
 _TEMPERATURES = np.geomspace(1 / 16, 4, 13)
 # A long run has no averaging to calm it, and takes this share of a trial's rate.

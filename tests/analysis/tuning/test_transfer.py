@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from scipy import optimize, stats
-from sklearn.covariance import ledoit_wolf
 from sklearn.linear_model import Ridge, RidgeCV
 
 from graphtap.analysis.tuning import transfer
@@ -63,13 +62,21 @@ def test_the_unit_of_the_features_does_not_matter(score, scale):
 
 
 @sizes
-def test_the_hscore_uses_the_shrunk_covariance(count, width):
+def test_the_hscore_is_the_regularised_trace_less_what_chance_gives(count, width):
     features, targets = task(count, width)
-    covariance, shrinkage = ledoit_wolf(features)
-    means = targets @ (targets.T @ features / targets.sum(0)[:, None])
-    between = np.cov(means, rowvar=False, bias=True)
-    expected = (1 - shrinkage) * np.trace(np.linalg.solve(covariance, between))
-    assert transfer.hscore(features, targets) == pytest.approx(expected)
+    standard = stats.zscore(features)
+    covariance = np.cov(standard, rowvar=False, bias=True)
+    inverse = np.linalg.inv(covariance + width / count * np.eye(width))
+    means = targets @ (targets.T @ standard / targets.sum(0)[:, None])
+    trace = np.trace(inverse @ np.cov(means, rowvar=False, bias=True))
+    chance = np.trace(inverse @ covariance) / (count - 1)
+    assert transfer.hscore(features, targets) == pytest.approx((trace - 2 * chance) / (1 - chance))
+
+
+@pytest.mark.parametrize("score", [transfer.logme, transfer.hscore])
+def test_a_few_useful_features_beat_much_noise(score):
+    useful, noise = randn(60, 4), randn(60, 300, seed=1)
+    assert score(useful, useful[:, :1] + 0.5 * noise[:, :1]) > score(noise[:, 1:], useful[:, :1])
 
 
 @sizes
