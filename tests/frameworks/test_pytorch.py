@@ -262,6 +262,12 @@ def test_gradients_stop_where_pytorchs_do_even_after_a_file(tmp_path):
     assert all(relative_error(grads[path], w.grad) < 1e-5 for path, w in net.named_parameters())
 
 
+def test_relu6_passes_no_gradient_at_zero():
+    x = np.array([[-1, 0, 1, 7]], np.float32)
+    grads = gt.load(nn.ReLU6(inplace=True), x).tap(grad="output")(x).grads
+    assert grads["input"].tolist() == [[0, 0, 1, 0]]
+
+
 def test_a_backward_rule_of_the_authors_is_recorded_and_an_export_says_it_is_lost():
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda _, x: 2 * x)

@@ -10,6 +10,9 @@ import tensorflow as tf
 import tf2onnx
 
 from graphtap.formats.frameworks.adapter import DOMAIN, Exported, Free, Function, input_names
+from graphtap.graph import topology
+
+_OWN = {"PreventGradient": "Mark", "StopGradient": "Stop"}
 
 
 def _mark(x: Any, number: int) -> Any:
@@ -22,8 +25,33 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
         tf.TensorSpec([None if i in axes else n for i, n in enumerate(t.shape)], t.dtype, name)
         for t, axes, name in zip(tensors, free, input_names(len(tensors)), strict=True)
     ]
-    whole = tf.function(lambda *flat: function(flat, _mark), autograph=False)
+
+    def whole(*flat: Any) -> list[Any]:
+        # This inlines the functions that are called, such as Keras's for a grouped convolution.
+        eagerly = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            return function(flat, _mark)
+        finally:
+            tf.config.run_functions_eagerly(eagerly)
+
     proto, _ = tf2onnx.convert.from_function(
-        whole, specs, opset=18, custom_ops={"PreventGradient": DOMAIN}
+        tf.function(whole, autograph=False), specs, opset=18, custom_ops=dict.fromkeys(_OWN, DOMAIN)
     )
-    return Exported(ir.from_proto(proto), False)
+    model = ir.from_proto(proto)
+    for node in list(topology.all_nodes(model.graph)):
+        node.op_type = _OWN.get(node.op_type, node.op_type)
+        if node.op_type == "Erfc":
+            _lower_erfc(node)
+    return Exported(model, False)
+
+
+def _lower_erfc(node: ir.Node) -> None:
+    """Keras's GELU has this operator, which tf2onnx leaves as it is."""
+    one = ir.node("Constant", [], {"value_float": 1.0})
+    erf = ir.node("Erf", node.inputs)
+    cast = ir.node("CastLike", [*one.outputs, *erf.outputs])
+    rest = ir.node("Sub", [*cast.outputs, *erf.outputs])
+    ir.convenience.replace_nodes_and_values(
+        topology.graph_of(node), node, [node], [one, erf, cast, rest], node.outputs, rest.outputs
+    )

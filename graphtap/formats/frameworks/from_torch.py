@@ -69,7 +69,12 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
     sizes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
     with torch.inference_mode(False), torch.enable_grad():
         flat = [tensor.detach() for tensor in tensors]
-        program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))
+        try:
+            program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))
+        except torch._dynamo.exc.UserError as cause:
+            if "specialized it to be a constant" not in str(cause):
+                raise
+            raise ModelError("the model's code takes that size for a constant.") from cause
     _refuse_narrow_batch(program, free)
     exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
     assert exported is not None

@@ -33,11 +33,10 @@ class Interface:
 def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
     """Change `model` in place, and return notes for the user."""
     graph = model.graph
-    marks = {
-        _number(node): node for node in graph if node.domain == DOMAIN and node.op_type != "Stop"
-    }
+    marks = {_number(node): node for node in graph if node.op_identifier()[:2] == (DOMAIN, "Mark")}
     graph.outputs[:] = [marks[number].outputs[0] for number in range(len(trace.marks))]
     _tidy(model)
+    _start_relu6_with_relu(graph)
     state = _bind(graph, interface)
     calls = _calls(graph, trace, marks)
     naming = _naming(trace, marks, interface)
@@ -82,6 +81,19 @@ def _tidy(model: ir.Model) -> None:
         if (node.domain, node.op_type) == (DOMAIN, "Stop"):
             node.domain, node.op_type = "", "Identity"
             node.metadata_props[declared.STOP] = "true"
+
+
+def _start_relu6_with_relu(graph: ir.Graph) -> None:
+    """A Clip passes the gradient at exactly zero, where a ReLU6 passes none."""
+    for node in [node for node in topology.all_nodes(graph) if node.op_type == "Clip"]:
+        bounds = [bound.const_value for bound in topology.inputs_of(node)[1:]]
+        numbers = [
+            b.numpy().item() for b in bounds if b is not None and b.dtype.is_floating_point()
+        ]
+        if numbers == [0, 6]:
+            relu = ir.node("Relu", [_source(node)])
+            topology.graph_of(node).insert_before(node, relu)
+            node.replace_input_with(0, relu.outputs[0])
 
 
 def _bind(graph: ir.Graph, interface: Interface) -> dict[ir.Value, str]:
