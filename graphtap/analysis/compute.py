@@ -137,7 +137,7 @@ def _iterations(node: ir.Node) -> dims.Dim:
         return 1
     if node.op_type == "Scan":
         first = len(node.inputs) - attribute(node, "num_scan_inputs")
-        return _input(node, first)[attribute(node, "scan_input_axes", [0])[0]]
+        return _input(node, first)[int(attribute(node, "scan_input_axes", [0])[0])]
     limit = facts.argument(node, 0) if node.op_type == "Loop" and runs_out(node) else None
     return limit[0] if limit and limit[0] is not None else dims.unknown()
 

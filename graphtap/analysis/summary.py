@@ -6,10 +6,11 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis import compute, statistics
@@ -20,7 +21,7 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.names import public_name
-from graphtap.graph.parameters import Parameter
+from graphtap.graph.parameters import Parameter, folded_from
 from graphtap.graph.selection import Index, Patterns, as_patterns
 from graphtap.model import load
 from graphtap.shown import Shown
@@ -138,6 +139,11 @@ def summarise(
     products, memory = compute.Compute(source, sizes), compute.activation_memory(source, sizes)
     weights = {path: _weight(source, p) for path, p in source.outline.parameters.items()}
 
+    copies = _copies(source)
+
+    def counted(paths: Iterable[str]) -> list[ParameterSummary]:
+        return [weights[path] for path in {copies.get(path, path) for path in paths}]
+
     def tensor(value: ir.Value) -> TensorSummary:
         dtype = None if value.dtype is None else value.dtype.numpy().name
         shape = compute.shape_at(value, sizes)
@@ -153,7 +159,7 @@ def summarise(
             module.type,
             module.settings,
             tuple(tensor(source.outline.values[name][0]) for name in layer.outputs),
-            sum(weights[path].count for path in layer.parameters),
+            sum(weight.count for weight in counted(layer.parameters)),
             *products.total(layer.nodes),
             *memory.total(layer.nodes),
         )
@@ -167,12 +173,12 @@ def summarise(
         tuple(map(tensor, graph.outputs)),
         {module.path: row(module) for module in modules},
         {path: weight for path, weight in weights.items() if path in held or select is None},
-        sum(weight.count for weight in weights.values()),
-        sum(weight.bytes for weight in weights.values()),
+        sum(weight.count for weight in counted(weights)),
+        sum(weight.bytes for weight in counted(weights)),
         sum(weight.count for weight in weights.values() if _is_statistic(source, weight)),
         *products.total(),
         *memory.total(),
-        (*source.notes, *_sharing(tree)),
+        (*source.notes, *_sharing(tree, copies)),
         depth is not None or select is not None,
     )
 
@@ -205,12 +211,43 @@ def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[
     yield from (module for module in modules if module in wanted)
 
 
-def _sharing(tree: Tree) -> Iterator[str]:
+def _copies(source: Source) -> dict[str, str]:
+    """The path of the original, for each weight that an exporter has stored again, transposed.
+
+    That happens to a head that is tied to a table, and for each call of a layer after the first.
+    """
+    weights = [w for w in source.outline.parameters.values() if len(w.tensor.shape) == 2]
+    tables = [w for w in weights if any(n.op_type == "Gather" for n, _ in _uses(source, w.name))]
+    first, found = {weight.name: weight for weight in weights}, {}
+    for weight in weights:
+        original = weight
+        if len(origins := folded_from(source.outline.values[weight.name][0])) == 1:
+            original = first.setdefault(origins[0], weight)
+        elif weight.name.startswith("onnx::MatMul"):
+            # The tracer leaves no mark, and calls the second use of `fc` `fc_1`.
+            called = first.setdefault(re.sub(r"_\d+\b", "", weight.path), weight)
+            tied = (table for table in tables if _equal(weight, table, transposed=True))
+            same = called is not weight and _equal(weight, called, transposed=False)
+            original = next(tied, called if same else weight)
+        if original is not weight and original.tensor.size == weight.tensor.size:
+            found[weight.path] = original.path
+    return found
+
+
+def _equal(a: Parameter, b: Parameter, transposed: bool) -> bool:
+    """Weights in files of their own are not read for this."""
+    outside = any(isinstance(weight.tensor, ir.ExternalTensor) for weight in (a, b))
+    if outside or a.tensor.size != b.tensor.size:
+        return False
+    return np.array_equal(a.numpy().T if transposed else a.numpy(), b.numpy())
+
+
+def _sharing(tree: Tree, copies: Mapping[str, str]) -> Iterator[str]:
     """Says why the layers' counts add up to more than the total, if they do."""
     home = {topology.name_of(node): module for module in tree.root.walk() for node in module.own}
     weights = tree.source.outline.parameters.values()
     shared = [w.path for w in weights if len({home.get(name) for name in w.readers}) > 1]
-    if shared:
+    if shared := list(dict.fromkeys([*shared, *copies.values()])):
         yield f"The total counts once what several layers share: {listing(shared, 3)}."
 
 

@@ -76,8 +76,8 @@ def command(
         given = [*map(Path, feeding.inputs)] if text is None else [text]
         example = examples.from_texts(model._source, given, reading.tokenizer)
         survey.run(example.inputs, differentiating.read_labels())
-        about = listing(feeding.inputs) if text is None else f"the text {text!r:.300}"
-        notes, tokens = [f"The input is {about}.", *example.notes], example.tokens
+        about = listing(feeding.inputs) if text is None else f"{text!r:.300}"
+        notes, tokens = [f"Input: {about}", *example.notes], example.tokens
     else:
         notes = _run_inputs(survey, model, feeding, differentiating)
     found = report.Report(survey, feeding.dims)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -33,6 +33,8 @@ _FOLDED = re.compile(
 _TAKE_SETTINGS = operators(
     "Resize Upsample Clip Pad Dropout Range NonMaxSuppression OneHot STFT Reshape Slice Expand Tile"
 )
+# An attention mask adds zeros, and this or less.
+_MASKED = -100
 _ABOUT_QUANTISING = re.compile("scale|zero_?point|_zp")
 _ROLES = {
     **dict.fromkeys(
@@ -71,7 +73,7 @@ def parameters(
     order = {node: index for index, node in enumerate(scopes)}
     said = declared(graph)
     known = dict.fromkeys(said.constants, False) | dict.fromkeys(said.weights, True)
-    weights = []
+    weights, roles = [], _exported_roles(graph)
     for value in topology.all_values(graph):
         tensor = facts.stored_tensor(value)
         name = topology.name_of(value)
@@ -79,6 +81,8 @@ def parameters(
             uses = list(_uses(value, kinds))
             if name in known and not uses:
                 uses = [(use.node, use.idx) for use in value.uses()]
+            if name not in known and _is_table(value, tensor, uses, roles):
+                continue
             if uses:
                 weights.append((value, tensor, sorted(uses, key=lambda u: (order[u[0]], u[1]))))
     weights.sort(key=lambda weight: (order[weight[2][0][0]], weight[2][0][1]))
@@ -93,7 +97,7 @@ def parameters(
 
 
 def _may_be_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
-    if tensor.dtype in (*facts.INDEX_TYPES, DataType.STRING):
+    if tensor.dtype in (*facts.INDEX_TYPES, DataType.STRING, DataType.BOOL):
         # Quantised biases are int32.
         return tensor.dtype == DataType.INT32 and any(
             is_quantised_op(use.node.op_type) for use in value.uses()
@@ -108,6 +112,39 @@ def _is_folded(value: ir.Value) -> bool:
     """PyTorch's newer exporter names a constant that it has computed after the last operator."""
     exported = any("pkg.torch.onnx.fx_node" in use.node.metadata_props for use in value.uses())
     return exported and _FOLDED.fullmatch(topology.name_of(value)) is not None
+
+
+def _exported_roles(graph: ir.Graph) -> dict[str, str]:
+    """PARAMETER, BUFFER or the like for each tensor of a module, from PyTorch's newer exporter."""
+    signature = graph.metadata_props.get("pkg.torch.export.ExportedProgram.graph_signature", "")
+    return {path: role for role, path in re.findall(r": (\w+) target='(.*?)'", signature)}
+
+
+def folded_from(value: ir.Value) -> list[str]:
+    """What that exporter says it has computed a constant from."""
+    said = value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", "")
+    return re.findall("'(.*?)'", said)
+
+
+def _is_table(
+    value: ir.Value,
+    tensor: ir.TensorProtocol,
+    uses: Sequence[tuple[ir.Node, int]],
+    roles: Mapping[str, str],
+) -> bool:
+    """Whether an exporter worked it out from no weight: a mask, rotary angles, a first state."""
+    if roles and (origins := folded_from(value)):
+        return all(roles.get(name, "PARAMETER" * ("." in name)) != "PARAMETER" for name in origins)
+    if not _GENERATED.search(topology.name_of(value)):
+        return False
+    if all(node.op_type in ("LSTM", "GRU", "RNN") and index in (5, 6) for node, index in uses):
+        return True
+    # A weight in a file of its own is not read for this.
+    added = all(node.op_type in ("Add", "Attention") for node, _ in uses)
+    if not added or len(tensor.shape) < 2 or isinstance(tensor, ir.ExternalTensor):
+        return False
+    hidden = (array := tensor.numpy()).astype("float32") <= _MASKED
+    return bool(hidden.any() and (hidden | (array == 0)).all())
 
 
 def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:
@@ -129,6 +166,8 @@ def _is_setting(node: ir.Node, index: int) -> bool:
     # Scales and zero points describe a weight, and are none.
     if op.endswith("uantizeLinear") or op in _TAKE_SETTINGS or op == "Pow":
         return index > 0
+    if op == "Where":
+        return index == 0
     if op == "InstanceNormalization" and index > 0 and value is not None:
         # PyTorch writes a group normalisation as this, with ones and zeros, between two reshapes.
         around = [topology.inputs_of(node)[0].producer(), *node.outputs[0].consumers()]

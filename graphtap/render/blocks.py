@@ -56,13 +56,13 @@ def draw(blocks: Sequence[Block]) -> Canvas:
         (frame, _point(placed["center"]), placed["size"]["width"], placed["size"]["height"])
         for frame, placed in zip(frames, layout.nodes, strict=False)
     ]
-    for frame, *box in boxes:
+    for frame, centre, width, height in boxes:
         with canvas.layer(frame.units[0][0].path):
-            canvas.box(*box, rx=9, fill=_WASH, stroke="#aab4be")
+            canvas.box(centre, width, height, rx=9, fill=_WASH, stroke="#aab4be")
     for wire in wires:
         canvas.wire(wire)
-    for frame, *box in boxes:
-        _caption(canvas, frame, wires, *box)
+    for frame, centre, width, height in boxes:
+        _caption(canvas, frame, wires, centre, width, height)
     for block in blocks:
         with canvas.layer(block.layer):
             _block(canvas, block, centres[block])

@@ -23,7 +23,8 @@ def coloured(shares: Array, scale: tuple[str, ...]) -> Array:
     stops = np.array([list(bytes.fromhex(stop[1:])) for stop in scale])
     places = np.linspace(0, 1, len(scale))
     parts = [np.interp(shares, places, stops[:, part]) for part in range(3)]
-    return np.rint(np.stack(parts, -1)).astype(np.uint8)
+    rgb: Array = np.rint(np.stack(parts, -1)).astype(np.uint8)
+    return rgb
 
 
 def data_url(image: Image.Image) -> str:

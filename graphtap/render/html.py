@@ -14,7 +14,6 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from graphtap import __version__
 from graphtap.errors import byte_size
 from graphtap.formats.files import atomic, check_writable
 from graphtap.render.terminal import number, safe_lines
@@ -36,7 +35,6 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(number=number, byte_size=byte_size)
-    templates.globals.update(version=__version__)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates
 

@@ -185,8 +185,8 @@ class _Row:
         for run, left, right in self._spans:
             if run.count > 1:
                 # An output's arm leaves at the end of the last place.
-                end = right - _GAP / 2 - 5 if run.steps[-1].outputs else right - 3
-                self._bracket(run, left + 3, end, floor)
+                short = _GAP / 2 + 5 if run.steps[-1].outputs else 3
+                self._bracket(run, left + 3, right - short, floor)
         self._arms(max(canvas.bounds[3], floor), leaves or 0)
         last = self._blocks[-1]
         return leaves or last.x, y

@@ -108,6 +108,19 @@ class Tied(nn.Module):
         return self.head(self.mix(self.mix(self.words(ids)).tanh()))
 
 
+class Causal(nn.Module):
+    """Its mask and its first state are constants in an export, and no parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.block, self.lstm = Block(), nn.LSTM(12, 4, batch_first=True)
+        self.register_buffer("seen", torch.ones(5, 5, dtype=torch.bool).tril())
+
+    def forward(self, x):
+        x = self.block(x, torch.tensor([[0, -1e9, -1e9, -1e9, -1e9]] * 5))
+        return self.lstm(torch.where(self.seen[:, :1], x, 0))[0]
+
+
 def odd_convolutions():
     return nn.Sequential(
         nn.Conv3d(2, 4, (1, 3, 2), stride=(1, 2, 1)),
@@ -138,6 +151,7 @@ _KINDS = {
     "vit": (Vit, lambda: _image(2, 3, 24, 32)),
     "text": (Text, _tokens),
     "tied": (Tied, lambda: _tokens()[:1]),
+    "causal": (Causal, lambda: _image(2, 5, 12)),
     "odd": (odd_convolutions, lambda: _image(2, 2, 3, 9, 8)),
     "normalised": (normalised, lambda: _image(2, 6)),
 }

@@ -71,12 +71,18 @@ def test_output_shapes_and_memory_are_those_of_a_run():
     assert [(t.name, t.shape) for t in found.outputs] == [("logits", (2, 5))]
 
 
-def test_shared_weights_count_once_and_each_call_counts_its_products():
-    found = summary_of("tied", do_constant_folding=False)
+@pytest.mark.parametrize("options", [{"do_constant_folding": False}, {}, {"dynamo": True}])
+def test_shared_weights_count_once_and_each_call_counts_its_products(options):
+    found = summary_of("tied", **options)
     assert found.parameter_count == size(network("tied")[0]) == 30 * 12 + 12 * 13
     assert 2 * found.macs == flops("tied")[""]
     assert found.layers["words"].parameter_count == found.layers["head"].parameter_count == 360
     assert "counts once what several layers share" in str(found)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_masks_and_first_states_are_no_parameters(dynamo):
+    assert summary_of("causal", dynamo).parameter_count == size(network("causal")[0])
 
 
 def test_running_statistics_are_told_apart():

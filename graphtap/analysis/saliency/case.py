@@ -93,12 +93,11 @@ class Case:
 
     def labels(self) -> Iterator[str]:
         """What is explained for each sample, in words."""
-        for number in self.target.classes or [None] * self.count:
-            name = None if number is None else self.target.names.get(number)
-            if number is None:
-                yield f"part of {self.target.tensor}"
-            else:
-                yield f"{name} (class {number})" if name else f"class {number}"
+        if self.target.classes is None:
+            yield from [f"part of {self.target.tensor}"] * self.count
+        for number in self.target.classes or ():
+            name = self.target.names.get(number)
+            yield f"{name} (class {number})" if name else f"class {number}"
 
     def images(self) -> Array | None:
         if self.colours is None:
@@ -111,7 +110,7 @@ class Case:
         if not self.is_text or heat.shape != self.samples.shape:
             return None, heat
         mask, kept = self.source.axes.mask, np.ones(heat.shape, bool)
-        if mask is not None and np.size(given := self.inputs.get(mask.name or "")) == kept.size:
+        if mask is not None and np.size(given := self.inputs.get(mask.name or "", ())) == kept.size:
             kept = self.by_sample(self.input, np.asarray(given)) != 0
         order = np.argsort(~kept, axis=1, kind="stable")
         tokenizer = self.example.tokenizer

@@ -38,7 +38,7 @@ def attention_weights(
         batch, groups, keys, width = values.shape
     else:
         groups = facts.attribute(node, "kv_num_heads") or heads
-        batch, keys, width = *values.shape[:2], values.shape[2] // groups
+        (batch, keys), width = values.shape[:2], values.shape[2] // groups
     if not 0 < keys <= _MOST_KEYS:
         return None
     # With every input patched, the node runs alone.
