@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import graphtap as gt
-from tests.autodiff.checking import NEWEST_OPSET, NoSlope, NotRunnable, check_model, is_float
+from tests.autodiff.checking import NEWEST_OPSET, NoSlope, NotRunnable, agree, check_model, is_float
+from tests.helpers import run_plain
 
 # What the model declares of its inputs' shapes, and whether those without a gradient are constants.
 VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
@@ -31,6 +32,8 @@ SETTINGS = {
     "Range": {1},
     "Resize": {1, 2},
     "Upsample": {1},
+    # These boxes put samples on kinks. Random ones are checked in tests/autodiff/test_pooling.py.
+    "RoiAlign": {1},
 }
 NO_SLOPE = {
     "Its result is random, or constant between jumps": (
@@ -51,6 +54,7 @@ class Case:
     model: onnx.ModelProto
     feeds: dict
     wrt: list
+    expected: dict
     # Why there is no gradient to check, if there is none.
     exempt: str | None
 
@@ -64,12 +68,12 @@ def as_case(loaded):
     exempt = next((why for why, ops in NO_SLOPE.items() if operator in ops.split()), None)
     if any(node.domain for node in nodes):
         exempt = "It is outside the default domain"
-    elif not wrt or not any(map(is_float, outputs)):
+    elif not wrt or not any(map(is_float, outputs.values())):
         exempt = "It has no input, or no output, of float16, float32 or float64"
     elif any(n.op_type == "RandomUniformLike" for n in nodes):
         exempt = next(iter(NO_SLOPE))
     operator = BODIES if "_expanded" in loaded.name else operator
-    return Case(loaded.name, operator, model, feeds, wrt, exempt)
+    return Case(loaded.name, operator, model, feeds, wrt, outputs, exempt)
 
 
 def _reads(nodes):
@@ -90,7 +94,7 @@ def _array(x):
 
 def _on_tensors(loaded):
     """The model, feeds and results, with sequences and optionals taken apart into tensors."""
-    model, feeds, outputs = copy.deepcopy(loaded.model), {}, []
+    model, feeds, outputs = copy.deepcopy(loaded.model), {}, {}
     graph, (given, expected) = model.graph, map(_array, map(list, loaded.data_sets[0]))
     before, after = [], []
     for value, x in zip(loaded.model.graph.input, given, strict=False):
@@ -100,7 +104,8 @@ def _on_tensors(loaded):
             continue
         parts = {f"{name}[{k}]": part for k, part in enumerate(x if isinstance(x, list) else [x])}
         feeds |= parts
-        graph.input.extend(onnx.ValueInfoProto(name=part) for part in parts)
+        graph.input.remove(value)
+        graph.input.extend(map(_declaration, parts.items()))
         join = "SequenceConstruct" if isinstance(x, list) else "Identity"
         before.append(helper.make_node(join, list(parts), [f"{name}[]"]))
         before.append(
@@ -116,14 +121,19 @@ def _on_tensors(loaded):
             place = numpy_helper.from_array(np.array(k))
             after.append(helper.make_node("Constant", [], [f"{part}.k"], value=place))
             after.append(helper.make_node("SequenceAt", [name, f"{part}.k"], [part]))
-        graph.output.extend(onnx.ValueInfoProto(name=part) for part in parts or [name])
-        outputs += parts.values() or [y]
+        outputs |= parts or {name: y}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     del graph.node[:]
     graph.node.extend([*before, *loaded.model.graph.node, *after])
     if (before or after) and model.opset_import[0].version < 14:
         # Identity takes sequences from opset 14, and no operator of these cases changes there.
         model.opset_import[0].version = 14
     return model, feeds, outputs
+
+
+def _declaration(item):
+    name, x = item
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
 
 
 def _is_composite(x, optional):
@@ -143,6 +153,8 @@ def verdict(case):
     own = case.model.opset_import[0].version
     for opset in [own, *(older for older in (NEWEST_OPSET, 21) if older < own)]:
         case.model.opset_import[0].version = opset
+        if opset != own and not _gives_what_is_published(case):
+            continue
         try:
             evaluator = check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
             return RIGHT if opset == own else RIGHT_IF_OLDER, evaluator
@@ -157,6 +169,13 @@ def verdict(case):
     if own > NEWEST_OPSET:
         return f"It needs opset {own}, which the runtime does not have", reason
     return "The runtime cannot run its forward pass", reason
+
+
+def _gives_what_is_published(case):
+    try:
+        return agree(run_plain(case.model, case.feeds, optimise=False), case.expected)
+    except Exception:
+        return False
 
 
 def _named(counts):

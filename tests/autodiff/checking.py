@@ -92,7 +92,8 @@ def check_model(model, feeds, wrt=None, variants=VARIANTS):
         if is_float(y)
     }
     slopes = {name: _slopes(evaluator, name, cotangents, rng) for name in wrt}
-    if any(y.size for y in cotangents.values()) and not any(p.size for p, *_ in slopes.values()):
+    tried = any(y.size for y in cotangents.values()) and any(feeds[name].size for name in wrt)
+    if tried and not any(places.size for places, *_ in slopes.values()):
         raise NoSlope("there is no slope to compare with")
     floor = 0.01 * max(np.abs(bounds).max(initial=1e-2) for _, *bounds in slopes.values())
     checked = 0
@@ -152,42 +153,44 @@ class _Evaluator:
 
 def _evaluator(model, feeds, wrt):
     """The most exact way to run the model that agrees with the runtime, and the outputs."""
-    for single in (_cast(feeds, wrt, np.float32), feeds):
+    fallbacks = [(_widened(model, np.float32), _cast(feeds, wrt, np.float32)), (model, feeds)]
+    for fallback, single in fallbacks:
         try:
-            plain = _runtime(_declared(model, single, wrt)[0])
+            plain = _runtime(_declared(fallback, single, wrt)[0])
             outputs = plain(single)
             break
         except Exception as cause:
             if single is feeds:
                 raise NotRunnable(str(cause)) from cause
     floats = [name for name, x in feeds.items() if is_float(x)]
-    widened = [(_in_float64(model), floats), (model, wrt)]
+    widened = [(_widened(model, np.float64), floats), (model, wrt)]
     for (name, opened), (wide, names) in itertools.product(_EXACT.items(), widened):
         try:
             double = _cast(feeds, names, np.float64)
             run = opened(_declared(wide, double, wrt)[0])
-            if _agree(run(double), outputs) and _resolves(run, double, wrt):
+            if agree(run(double), outputs) and _resolves(run, double, wrt):
                 return _Evaluator(name, run, double, 1e-6, 1e-6), outputs
         except Exception:
             continue
     return _Evaluator("runtime, float32", plain, single, 1e-2, 3e-3), outputs
 
 
-def _in_float64(model):
-    """A copy with float64 in place of the other floats, in constants, casts and declarations."""
+def _widened(model, dtype):
+    """A copy with `dtype` in place of narrower floats, in constants, casts and declarations."""
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
     def widen(message):
         if isinstance(message, onnx.TensorProto) and message.data_type in _NARROW:
-            wide = numpy_helper.to_array(message).astype(np.float64)
+            wide = numpy_helper.to_array(message).astype(dtype)
             message.CopyFrom(numpy_helper.from_array(wide, message.name))
         elif isinstance(message, onnx.TypeProto.Tensor) and message.elem_type in _NARROW:
-            message.elem_type = onnx.TensorProto.DOUBLE
+            message.elem_type = kind
         elif isinstance(message, onnx.AttributeProto) and message.name == "value_float":
-            wide = numpy_helper.from_array(np.array(message.f))
+            wide = numpy_helper.from_array(np.array(message.f, dtype))
             message.CopyFrom(helper.make_attribute("value", wide))
         elif isinstance(message, onnx.AttributeProto) and message.i in _NARROW:
             if message.name in ("to", "softmax_precision"):
-                message.i = onnx.TensorProto.DOUBLE
+                message.i = kind
         else:
             for field, value in message.ListFields():
                 if field.message_type is not None:
@@ -199,7 +202,7 @@ def _in_float64(model):
     return wide
 
 
-def _agree(found, expected):
+def agree(found, expected):
     return all(
         found[name].shape == y.shape
         and np.allclose(found[name][_is_number(y)], y[_is_number(y)], 1e-3, TOLERANCE[y.dtype.type])
@@ -234,6 +237,8 @@ def _slopes(evaluator, name, cotangents, rng):
         moved = x.copy()
         moved.flat[place] += step
         outputs = evaluator.run(evaluator.feeds | {name: moved})
+        # A Range may gain an element at its end.
+        outputs = {k: outputs[k][: len(c)] if c.ndim else outputs[k] for k, c in cotangents.items()}
         if any(outputs[key].shape != c.shape for key, c in cotangents.items()):
             return np.nan
         with np.errstate(invalid="ignore"):
@@ -258,7 +263,8 @@ def _slopes(evaluator, name, cotangents, rng):
         known &= change <= 0.5 * np.abs(middle) + 1
     else:
         # Where the output jumps, there is no slope to compare with.
-        known &= (np.abs(right) + np.abs(left)) * steps < 0.01
+        size = max(np.abs(centre[k]).max(initial=1, where=c != 0) for k, c in cotangents.items())
+        known &= (np.abs(right) + np.abs(left)) * steps < max(0.01, 1e-5 * size)
     low = np.where(smooth, middle, np.minimum(left, right))
     high = np.where(smooth, middle, np.maximum(left, right))
     return places[known], low[known], high[known]

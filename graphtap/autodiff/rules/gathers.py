@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.limits import unsupported
 from graphtap.autodiff.rules.movement import from_positions
 from graphtap.autodiff.rules.numerics import masked, nonzero, wide
 from graphtap.autodiff.rules.positions import add_at, overwrites, positions, send_back, ungather
@@ -71,6 +72,8 @@ def _scatter(op: Op, grad: Tensor, read: Callable[[Tensor], Tensor]) -> list[Ten
     reduction = op.attr("reduction", "none")
     if reduction == "add":
         return [grad, None, read(grad)]
+    if reduction not in _REDUCTIONS:
+        raise unsupported(op, f"the reduction {reduction!r}")
     targets = read(positions(op[0])).reshape([-1])
     flat = [wide(x).reshape([-1]) for x in (grad, op[0], op[2])]
     to_data, to_updates = _REDUCTIONS[reduction](reduction, targets, *flat)

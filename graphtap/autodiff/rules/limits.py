@@ -1,4 +1,4 @@
-"""Errors for the uses of a fused operator that its gradient leaves out."""
+"""Errors for the uses of an operator that its gradient leaves out."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ def refuse(op: Op, attributes: Sequence[str] = (), inputs: Mapping[int, str] | N
 
 
 def unsupported(op: Op, feature: str) -> GradientError:
+    fused = "Use the model as it was before it was optimised"
+    remedy = fused if op.node.domain else "Export the model without it"
     return GradientError(
         f"the {op.node.op_type} node {origin_of(op.node)!r} has no gradient with {feature}. "
-        "Use the model as it was before it was optimised, or add a rule with `@gt.rule`."
+        f"{remedy}, or add a rule with `@gt.rule`."
     )

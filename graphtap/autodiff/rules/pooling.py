@@ -15,7 +15,6 @@ from graphtap.autodiff.rules.sizes import fixed, scalar, settled
 from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
 from graphtap.graph.builder import Tensor
 
-
 # Up to this size, a kernel is not worth trimming to an image whose size only the run will tell.
 _SMALL_KERNEL = 32
 
