@@ -253,7 +253,8 @@ class _Graphs:
         missing = [name for name in theirs if name not in own.values()]
         for name, partner in own.items():
             if partner not in theirs:
-                node = next(n for n in self.b if any(v.name == name for v in topology.reads(n)))
+                readers = [n for n in self.b if partner in self._origins[1][n.outputs[0]]]
+                node = next((n for n in readers if n.op_type not in MOVES), readers[0])
                 yield Finding(f"reads {name}, where A reads its {listing(missing or theirs)}", node)
         if missing and len(own) < len(theirs):
             yield Finding(f"does not read what A calls {listing(missing)}")

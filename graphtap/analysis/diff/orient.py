@@ -16,6 +16,8 @@ from graphtap.graph.shape_rules import operators
 
 # Further apart than this, a wrong layout can fit best by chance.
 TELLING = 0.1
+# A map that is nearly the same everywhere fits this well with its rows and columns swapped.
+_SMOOTH = 1e-3
 _CHANNELS_FIRST = operators("Conv ConvTranspose MaxPool AveragePool")
 _CHANNELS_FIRST |= operators("BatchNormalization InstanceNormalization GroupNormalization")
 _DEPTH = 3
@@ -27,16 +29,21 @@ def laid_out(
     """A link between two families. In doubt, it is laid out like what they are computed from."""
     link, distance = likeness.link(family, partner), likeness.distance(family, partner)
     own, theirs = likeness.values[family], likeness.teacher.values[partner]
-    if distance < TELLING or not (measure.is_float(own) and measure.is_float(theirs) and own.size):
+    sure = distance < (_SMOOTH if link.layout and link.layout.reorders else TELLING)
+    if sure or not (measure.is_float(own) and measure.is_float(theirs) and own.size):
         return link
     kinds = {likeness.pupil.places[family].kind, likeness.teacher.places[partner].kind}
-    plain = [transposition(theirs.shape, tuple(range(theirs.ndim)))] * (kinds <= _CHANNELS_FIRST)
+    # The standard fixes the layout of some operators, and a product has none of its operands'.
+    fixed = kinds <= _CHANNELS_FIRST
+    plain = [transposition(theirs.shape, tuple(range(theirs.ndim)))] * (
+        fixed or kinds == {"MatMul"}
+    )
     before = (earlier[near].layout for near in above if near in earlier)
     for layout in itertools.chain(plain, _of_operands(likeness, family, partner, earlier), before):
         if layout is not None and len(layout.axes) == theirs.ndim == own.ndim:
             usual = transposition(theirs.shape, layout.axes)
             if usual.shape == own.shape or not layouts(theirs.shape, own.shape):
-                if distance < RELATED and link.layout is not None:
+                if distance < RELATED and not fixed and link.layout is not None:
                     arrays = likeness.teacher.values[link.partner], likeness.values[link.tensor]
                     if _gap(link.layout, *arrays) < 0.5 * _gap(usual, theirs, own):
                         return link

@@ -42,7 +42,22 @@ def traits(run: Run, node: ir.Node) -> dict[str, Any]:
             if array is not None and array.size:
                 flipped = index < 2 and facts.attribute(node, f"trans{'AB'[index % 2]}")
                 found[_input_name(node, index, formal)] = array.T if flipped else array
-    return _normalised(node, found)
+    found = _normalised(node, found)
+    if node.op_type == "Conv" and "pads" in found:
+        found["pads"] = found["pads"] + _zeros_before(run, node)
+    return found
+
+
+def _zeros_before(run: Run, conv: ir.Node) -> Any:
+    """The padding that a Pad node does for a convolution, which other exporters fold into it."""
+    pad = topology.inputs_of(conv)[0].producer()
+    own = traits(run, pad) if pad is not None and pad.op_type == "Pad" else {}
+    zeros = own.get("mode") == "constant" and not np.any(
+        own.get("constant_value", own.get("value"))
+    )
+    if not zeros or "pads" not in own or "axes" in own:
+        return 0
+    return own["pads"].reshape(2, -1)[:, 2:].ravel()
 
 
 def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:

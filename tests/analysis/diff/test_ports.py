@@ -54,6 +54,7 @@ LAST = CNN.replace(
 )
 FOLDING = f"c = Conv {SAME} (x, k1, shift) r = Relu (c) y = Conv (r, k2)"
 MOVED = "h = MatMul (x, w1) u = MatMul (h, w2) s = Mul (u, half) y = Tanh (s)"
+PADDED = CNN.replace(f"c = Conv {SAME} (x,", "p = Pad (x, edges) c = Conv (p,")
 JOINED = "h = MatMul (x, w1) r = Tanh (h) d = Sub (r, h) y = MatMul (d, w2)"
 EQUAL = {
     "itself": (MLP, MLP, {}),
@@ -112,6 +113,13 @@ WRONG = [
         {},
         "c",
         "pads is [0, 0, 2, 2], not [1, 1, 1, 1]",
+    ),
+    (
+        CNN,
+        PADDED,
+        {"edges": np.array([0, 0, 2, 2, 0, 0, 0, 0])},
+        "c",
+        "pads is [2, 2, 0, 0], not [1,",
     ),
     (CNN, CNN.replace(SAME, "", 1), {}, "c", "pads is [0, 0, 0, 0]"),
     (CNN, LAST.replace("0, 3, 1, 2", "0, 3, 2, 1"), {}, "r", "Transpose"),
