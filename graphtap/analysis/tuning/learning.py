@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -163,6 +163,11 @@ class Learner:
         loss = MeanSquaredError if self._task.classes is None else CrossEntropy
         paths = [weight.path for weight in self._held.values()]
         return self._compile(grad=loss(self._fitted.scores), grad_parameters=paths)
+
+    def release(self) -> None:
+        """Free the sessions. The next call compiles them again."""
+        for name in ("_forward", "_backward"):
+            vars(self).pop(name, None)
 
     def _runs(self, samples: Samples) -> Iterator[tuple[Samples, int]]:
         """Each run, and how many of its samples are not there only to fill a fixed batch."""

@@ -27,6 +27,7 @@ from graphtap.graph.selection import (
 from graphtap.graph.topology import name_of
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)\b")
+_QUANTISED = "are quantised. Fine-tune the float model, then quantise it"
 # A model with more blocks than this has them joined, since each costs a trial.
 _MOST_BLOCKS, _JOINED_BLOCKS = 16, 8
 
@@ -64,7 +65,7 @@ def dominators(outline: Outline) -> list[ir.Value]:
 
 
 def _layer_of(outline: Outline, value: ir.Value) -> str | None:
-    """The layer that a tensor alone leaves: a numbered block if there is one, else the outermost."""
+    """The layer that a tensor alone leaves: a numbered block, or else the outermost."""
     node = value.producer()
     layers = [outline.layers[frame.path] for frame in (outline.scopes[node] if node else ())]
     layers = [layer for layer in layers if layer.outputs == (value.name,)]
@@ -167,6 +168,7 @@ class Weights:
         reasons = {path: self._frozen(p) for path, p in source.outline.parameters.items()}
         self._reasons = {path: why for path, why in reasons.items() if why}
         self.all = {p: w for p, w in source.outline.parameters.items() if p not in self._reasons}
+        self.notes: list[str] = []
 
     def _frozen(self, weight: Parameter) -> str | None:
         """Why a weight cannot be trained."""
@@ -174,7 +176,7 @@ class Weights:
         if value is None or value not in self._read:
             return "do not reach the output"
         if not facts.is_float(value):
-            return "are quantised. Fine-tune the float model, then quantise it"
+            return _QUANTISED
         uses = [(use.node.op_type, use.idx) for use in value.uses()]
         if (
             _STATISTIC.search(weight.path)
@@ -194,6 +196,8 @@ class Weights:
                     f"{pattern!r} has no weights to train: {listing(matched, 3)} "
                     f"{self._reasons[matched[0]]}."
                 )
+            if fixed := [path for path in matched if self._reasons.get(path) == _QUANTISED]:
+                self.notes.append(f"Warning: not trained: {listing(fixed, 2)}, which {_QUANTISED}.")
             found.update(matched)
         if not found:
             raise InputError("name the weights to train, with a pattern or `auto`.")

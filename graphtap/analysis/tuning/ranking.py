@@ -101,7 +101,7 @@ def by_trials(
 def _blocks(
     fitted: heads.Fitted, candidates: Patterns | None
 ) -> tuple[Mapping[str, list[str]], dict[str, int]]:
-    """The tensor names of each block's weights, in forward order, and how many numbers they hold."""
+    """The tensor names of each block's weights, in forward order, and their total size."""
     weights = Weights(fitted.source, fitted.scores)
     order = list(weights.all)
     blocks = sorted(weights.blocks(candidates).items(), key=lambda item: order.index(item[1][0]))

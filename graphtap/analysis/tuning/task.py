@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
 import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -78,7 +78,7 @@ class Task:
     def variance(self) -> Array:
         """Of each measurement."""
         spread = self.targets(self.rows).var(0)
-        return np.where(spread > 0, spread, spread.mean())
+        return np.asarray(np.where(spread > 0, spread, spread.mean()))
 
     def merits(self, predictions: Array, targets: Array) -> Array:
         """A number for each sample, whose mean is the accuracy or R²."""

@@ -28,6 +28,8 @@ from graphtap.results import Result
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
 _BLOWN_UP = 1000
+# A rate that the user did not give starts gently, and is lowered if it does harm.
+_WARM_UP_STEPS, _BACK_OFF = 10, 3
 # Ten epochs of a few hundred samples are too few steps to learn from, so small sets get more.
 _LEAST_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 10, 40, 300
 
@@ -71,7 +73,7 @@ def finetune(
     epochs = None if epochs is None else whole_number(epochs, "epochs", 1)
     seed = whole_number(seed, "seed", 0)
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
-    listeners = Callbacks(callbacks)
+    listeners, guessed = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
     for file in [] if out is None else cutting.files(opened._source, Path(out)):
         check_writable(file, task.data._origins)
@@ -83,6 +85,8 @@ def finetune(
     fitted = heads.fit(opened, task, rows[0], head, scores, seed)
     weights = Weights(fitted.source, fitted.scores)
     paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in fitted.fresh)}
+    for note in weights.notes:
+        task.note(note)
     chosen = {path: weight for path, weight in weights.all.items() if path in paths}
     # The weights, the best ones, their gradients and Adam's two moments.
     size = 20 * sum(weight.tensor.size for weight in chosen.values())
@@ -96,7 +100,7 @@ def finetune(
     run = _Run(
         fitted, task, learner, optimiser, listeners, record, None if out is None else Path(out)
     )
-    return run.train(*rows, epochs, seed)
+    return run.train(*rows, epochs, seed, guessed)
 
 
 def _usual_rate(learner: Learner) -> float:
@@ -119,7 +123,8 @@ class _Run:
         self._fitted, self._task, self._learner, self._out = fitted, task, learner, out
         self._optimiser, self._callbacks, self._record = optimiser, callbacks, record
         self._weights, self._best = learner.start(), Arrays()
-        self._steps, self._limit = 0, np.inf
+        self._steps, self._limit, self._rate = 0, np.inf, optimiser.lr
+        self._guessing = np.log(task.classes) if task.classes else task.variance.mean()
         loss = MeanSquaredError if task.classes is None else CrossEntropy
         self._info = RunInfo(
             task.data,
@@ -128,7 +133,11 @@ class _Run:
             _picture=task._reader.prepare.picture,
         )
 
-    def train(self, rows: Array, held_out: Array, epochs: int | None, seed: int) -> Tuned:
+    def train(
+        self, rows: Array, held_out: Array, epochs: int | None, seed: int, guessed: bool
+    ) -> Tuned:
+        """The learning rate is adjusted if it was `guessed`."""
+        self._warm_up = _WARM_UP_STEPS if guessed else 1
         task, record, info = self._task, self._record, self._info
         patience, enough = epochs or _LEAST_EPOCHS, -(-_ENOUGH_STEPS // len(task.groups(rows)))
         epochs = epochs or min(max(enough, _LEAST_EPOCHS), _MOST_EPOCHS)
@@ -144,6 +153,8 @@ class _Run:
                 if info.stopped or (record.best and epoch - record.best.epoch > patience):
                     break
                 self._epoch(epoch, epochs, task.groups(rng.permutation(rows)), validation)
+                if guessed:
+                    self._back_off()
         except KeyboardInterrupt:
             if record.best is None:
                 raise
@@ -172,9 +183,10 @@ class _Run:
         for index, samples in enumerate(self._task.read(groups)):
             outcome = self._learner.gradient(samples, self._weights)
             self._check(outcome, samples)
+            self._steps += 1
+            self._optimiser.lr = self._rate * min(self._steps / self._warm_up, 1)
             with np.errstate(all="ignore"):
                 self._optimiser.step(self._weights, outcome.grads)
-            self._steps += 1
             total, count = total + outcome.loss * outcome.count, count + outcome.count
             text = f"epoch {epoch + 1}/{epochs}, loss {total / max(count, 1):.4g}"
             self._task.report(text, (epoch + (index + 1) / len(groups)) / epochs)
@@ -192,6 +204,18 @@ class _Run:
             self._save()
         self._send("on_epoch_end", done)
 
+    def _back_off(self) -> None:
+        """After an epoch that did clear harm, go back to the best weights, with a lower rate."""
+        start, best = self._record.start, self._record.best
+        if start is None or best is None:
+            return
+        lowest = min(_loss(start), _loss(best))
+        if _loss(self._record.epochs[-1]) > 1.25 * lowest + 0.05 * self._guessing:
+            back = self._best if _loss(best) < _loss(start) else self._learner.start()
+            self._weights = {name: weight.copy() for name, weight in back.items()}
+            self._rate /= _BACK_OFF
+            self._task.note("The learning rate was lowered when the validation loss rose.")
+
     def _validate(self, groups: list[Array], epoch: int | None) -> tuple[float, float]:
         total, count, merits = 0.0, 0.0, []
         for index, samples in enumerate(self._task.read(groups)):
@@ -206,7 +230,7 @@ class _Run:
         return total / count, float(np.concatenate(merits).mean())
 
     def _check(self, outcome: Outcome, samples: Samples) -> None:
-        task, loss = self._task, outcome.loss
+        loss = outcome.loss
         if not np.isfinite(loss):
             given = (
                 a for a in samples.inputs.values() if getattr(a, "dtype", np.dtype(int)).kind == "f"
@@ -217,13 +241,14 @@ class _Run:
                     "is not the cause. Look for NaN or infinity in those samples."
                 )
         if not self._steps:
-            guess = np.log(task.classes) if task.classes else task.variance.mean()
-            self._limit = max(_BLOWN_UP * max(loss, guess), np.nan_to_num(self._limit, posinf=0))
+            self._limit = max(
+                _BLOWN_UP * max(loss, self._guessing), np.nan_to_num(self._limit, posinf=0)
+            )
         if not loss <= self._limit:
             raise self._diverged(f"it reached {loss:.3g}")
 
     def _diverged(self, how: str) -> InputError:
-        best, lr = self._record.best, self._optimiser.lr
+        best, lr = self._record.best, self._rate
         kept = (
             f" {self._out} has epoch {best.epoch + 1}, the best before that."
             if best and self._out

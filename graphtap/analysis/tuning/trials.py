@@ -34,6 +34,8 @@ _HELD_OUT, _MOST_HELD_OUT = 1 / 3, 256
 _TEMPERATURES = np.geomspace(1 / 16, 4, 13)
 # A long run has no averaging to calm it, and takes this share of a trial's rate.
 _CALMER = 0.3
+# Each block's sessions hold the weights after it. Past this, they are built anew for each round.
+_MOST_SESSION_BYTES = 2**29
 
 
 class _OutOfTime(Exception):
@@ -93,6 +95,9 @@ class Race:
         groups = {n: list(dict.fromkeys([*own, *fitted.fresh])) for n, own in blocks.items()}
         frozen = Frozen(fitted, task, groups.values())
         self._learners = {n: Learner(fitted, task, group, frozen) for n, group in groups.items()}
+        self._tried: dict[str, _Trial] = {}
+        size = sum(weight.tensor.nbytes for weight in fitted.source.outline.parameters.values())
+        self._crowded = size * len(blocks) > _MOST_SESSION_BYTES
         self._train, held_out = rows
         self._held_out = list(task.read(task.groups(held_out)))
         if not self._held_out:
@@ -110,7 +115,7 @@ class Race:
         with contextlib.suppress(_OutOfTime):
             self._rounds()
             return
-        reached = max(verdict.steps for verdict in self._best.values())
+        reached = max((trial.steps for trial in self._tried.values()), default=0)
         untried = [name for name in self._best if name not in self._tried]
         self._task.note(
             f"The time budget ran out, so the trials are short: {reached} steps at most."
@@ -118,11 +123,7 @@ class Race:
         )
 
     def _rounds(self) -> None:
-        self._tried: dict[str, _Trial] = {}
-        # Late blocks are cheap, so a short budget tries the most this way.
-        for done, name in enumerate(reversed(self._learners)):
-            self._task.report(f"finding a rate for {name}", done / len(self._learners))
-            self._tried[name] = self._first_round(name)
+        self._find_rates()
         alive = list(self._tried)
         for steps, most in _ROUNDS:
             alive = sorted(alive, key=lambda name: -self._best[name].score)[:most]
@@ -140,20 +141,22 @@ class Race:
             for name, verdict in verdicts.items():
                 self._keep(name, verdict)
 
-    def _first_round(self, name: str) -> _Trial:
-        learner, best = self._learners[name], None
+    def _find_rates(self) -> None:
+        # Every block gets one rate before any gets two, and the cheap late blocks go first, so
+        # that a short budget tries the most.
+        searching, firsts = list(reversed(self._learners)), dict[str, _Verdict]()
         for rate in _RATES:
-            trial = _Trial(learner, rate * learner.scale[0], self._batches())
-            verdict = self._advance(trial, _FIRST_STEPS)
-            self._keep(name, verdict)
-            # While a rate does harm, a smaller one is tried, whatever the last did.
-            if best is None or verdict.score > best[1].score:
-                best = trial, verdict
-                self._tried[name] = trial
-            elif is_tied(best[1].skill, self._start.skill, 2):
-                break
-        assert best is not None
-        return best[0]
+            for name in list(searching):
+                self._task.report(f"finding a rate for {name}", len(firsts) / len(self._learners))
+                learner = self._learners[name]
+                trial = _Trial(learner, rate * learner.scale[0], self._batches())
+                verdict = self._advance(trial, _FIRST_STEPS)
+                self._keep(name, verdict)
+                # While a rate does harm, a smaller one is tried, whatever the last did.
+                if name not in firsts or verdict.score > firsts[name].score:
+                    firsts[name], self._tried[name] = verdict, trial
+                elif is_tied(firsts[name].skill, self._start.skill, 2):
+                    searching.remove(name)
 
     def _keep(self, name: str, verdict: _Verdict) -> None:
         if verdict.score > self._best[name].score:
@@ -179,6 +182,8 @@ class Race:
             trial.step()
         verdict = self._judge(trial.learner, trial.average)
         verdict.steps, verdict.lr = steps, trial.lr
+        if self._crowded:
+            trial.learner.release()
         return verdict
 
     def _judge(self, learner: Learner, weights: Arrays) -> _Verdict:
@@ -204,7 +209,7 @@ class Race:
                 position,
                 float(verdict.merits.mean()),
                 self._task.error(verdict.merits),
-                is_tied(verdict.skill, top.skill, 2),
+                is_tied(verdict.skill, top.skill, 2) if name in self._tried else None,
                 parameters=sizes[name],
                 lr=None if verdict.lr is None else float(f"{verdict.lr * _CALMER:.0e}"),
                 steps=self._tried[name].steps if name in self._tried else 0,

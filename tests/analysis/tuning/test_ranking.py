@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphtap as gt
-from graphtap.analysis.tuning import transfer
+from graphtap.analysis.tuning import transfer, trials
 from tests.analysis.tuning.networks import cnn, exported, named, pictures, transformer
 from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
 from tests.helpers import CNN, randn
@@ -191,9 +191,10 @@ def test_the_frozen_part_is_computed_once_for_each_sample(model, monkeypatch):
     assert sum(seen) == len(X)
 
 
-def test_trials_are_seeded(model):
-    first, again = (gt.rank(model, DATA, purpose="finetune", seed=3) for _ in range(2))
-    assert list(first) == list(again)
+def test_trials_are_seeded_and_freeing_sessions_changes_nothing(model, monkeypatch):
+    first = gt.rank(model, DATA, purpose="finetune", seed=3)
+    monkeypatch.setattr(trials, "_MOST_SESSION_BYTES", 0)
+    assert list(gt.rank(model, DATA, purpose="finetune", seed=3)) == list(first)
 
 
 @pytest.mark.parametrize(

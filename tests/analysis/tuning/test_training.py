@@ -21,7 +21,7 @@ from tests.analysis.tuning.networks import (
     stored,
     transformer,
 )
-from tests.helpers import randn, run_plain
+from tests.helpers import parse, randn, run_plain
 
 X, Y = pictures()
 DATA = gt.dataset(X, labels=Y, batch_size=10)
@@ -257,6 +257,32 @@ def test_an_interrupted_run_leaves_its_best_epoch(model, signal, tmp_path):
 def test_few_steps_in_an_epoch_give_more_epochs(model, batch_size, epochs):
     data = gt.dataset(X, labels=Y, batch_size=batch_size)
     assert len(gt.finetune(model, data, train="fc", validation=0).training.epochs) == epochs
+
+
+def test_a_guessed_rate_that_does_harm_is_lowered_and_the_harm_undone():
+    # Every weight moves by the rate, so the sum of these 4,000 inputs moves very far.
+    torch.manual_seed(0)
+    net, x = named(fc=nn.Linear(4000, 1)), 30 + np.repeat(randn(48, 1), 4000, 1)
+    y = net(torch.tensor(x)).detach().numpy() + 0.5
+    model, data = exported(net, x), gt.dataset(x, labels=y)
+    guessed = gt.finetune(model, data, train="fc").training
+    assert guessed.epochs[0].validation_loss > guessed.start.validation_loss
+    assert guessed.best.validation_loss < guessed.start.validation_loss / 10
+    assert any("was lowered" in note for note in guessed.notes)
+
+
+def test_quantised_weights_are_named_as_not_trained():
+    text = """g (float[N,4] x) => (float[N,3] y) {
+        w = DequantizeLinear(weight, step)
+        y = Gemm(x, w, bias)
+    }"""
+    weights = {"weight": np.eye(4, 3, dtype=np.int8), "step": np.float32(1), "bias": randn(3)}
+    model, data = parse(text, weights=weights), gt.dataset(randn(48, 4), labels=Y)
+    record = gt.finetune(model, data, train="*", epochs=1).training
+    assert [path.split(".")[-1] for path in record.trained] == ["bias"]
+    assert any("not trained" in note and "quantised" in note for note in record.notes)
+    with pytest.raises(gt.InputError, match="Fine-tune the float model"):
+        gt.finetune(model, data, train="weight")
 
 
 def test_a_callback_can_stop_the_run(model):
