@@ -262,6 +262,14 @@ def test_gradients_stop_where_pytorchs_do_even_after_a_file(tmp_path):
     assert all(relative_error(grads[path], w.grad) < 1e-5 for path, w in net.named_parameters())
 
 
+def test_a_recurrent_layer_takes_any_length():
+    layers = {"embed": nn.Embedding(9, 2), "memory": nn.LSTM(2, 2, batch_first=True)}
+    net = Calling(lambda m, ids: m.memory(m.embed(ids))[0], **layers)
+    ids = np.arange(35).reshape(5, 7) % 9
+    found = gt.load(net, ids[:1, :3]).tap([])(ids).outputs["output"]
+    assert relative_error(found, net(torch.tensor(ids)).detach()) < 1e-5
+
+
 def test_relu6_passes_no_gradient_at_zero():
     x = np.array([[-1, 0, 1, 7]], np.float32)
     grads = gt.load(nn.ReLU6(inplace=True), x).tap(grad="output")(x).grads

@@ -24,7 +24,7 @@ Free: TypeAlias = list[dict[int, str]]
 # From flat inputs and a way to mark a tensor, to all the tensors that were marked.
 Function: TypeAlias = Callable[[Sequence[Any], Mark], list[Any]]
 Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], "Exported"]
-BATCH, DOMAIN = "batch", "graphtap"
+BATCH, SEQUENCE, DOMAIN = "batch", "sequence", "graphtap"
 
 
 @dataclass
@@ -108,9 +108,11 @@ class Adapter(abc.ABC):
 
     def free_axes(self, arrays: Sequence[Array]) -> Free:
         """The axes beside the batch that may vary: by default, the length of rows of tokens."""
-        lengths = [a.shape[1] for a in arrays if a.ndim == 2 and a.dtype.kind in "iu"]
+        rows = [a for a in arrays if a.ndim == 2 and a.dtype.kind in "iu"]
+        lengths = dict.fromkeys(a.shape[1] for a in rows)
+        names = {n: f"{SEQUENCE}_{i}" if i else SEQUENCE for i, n in enumerate(lengths)}
         return [
-            {1: "sequence"} if a.ndim == 2 and [a.shape[1]] == lengths[:1] else {} for a in arrays
+            {1: names[a.shape[1]]} if a.ndim == 2 and a.shape[1] in names else {} for a in arrays
         ]
 
     def output_names(self, outputs: Any) -> list[str]:

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats import onnx_read
 from graphtap.formats.frameworks import nests
-from graphtap.formats.frameworks.adapter import BATCH, Adapter, Arguments, Free, gist
+from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Adapter, Arguments, Free, gist
 from graphtap.formats.frameworks.labelling import Interface, label
 from graphtap.formats.frameworks.trace import Mark, Trace
 from graphtap.formats.source import Source
@@ -132,7 +132,7 @@ class Export:
         def other(name: str, size: int) -> int:
             if name == BATCH:
                 return 4 if size == 3 else 3
-            if name == "sequence":
+            if name.startswith(SEQUENCE):
                 return size - 1 if size > 2 else size + 1
             return 2 * size
 
@@ -146,7 +146,7 @@ class Export:
             arrays = self._resized(free, size)
             if any(a.shape != b.shape for a, b in zip(arrays, self._arrays, strict=True)):
                 yield arrays, self._reference(arrays)
-        if {name for axes in free for name in axes.values()} - {BATCH, "sequence"}:
+        if any(not name.startswith((BATCH, SEQUENCE)) for axes in free for name in axes.values()):
             # Strides round differently here, if the model takes such a size at all.
             with contextlib.suppress(ModelError):
                 arrays = self._resized(free, uneven)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from onnxscript.optimizer import fold_constants
+from torch.export import _patches
 
 from graphtap.errors import ModelError
 from graphtap.formats.frameworks import nests
@@ -67,7 +68,13 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
                 return function(flat, lambda x, number: _through("Mark", x, number=number))
 
     sizes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
-    with torch.inference_mode(False), torch.enable_grad():
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        # As in `torch.onnx.export`. Without these, a recurrent layer fixes the sequence's length.
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
         flat = [tensor.detach() for tensor in tensors]
         try:
             program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))

@@ -14,6 +14,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from graphtap.errors import InputError, listing
 from graphtap.formats.frameworks import nests
 from graphtap.formats.frameworks.adapter import (
+    SEQUENCE,
     Adapter,
     Arguments,
     Exporter,
@@ -196,7 +197,7 @@ def _declared_inputs(model: Any) -> dict[str, Any]:
 def _open_axes(shape: Sequence[int | None]) -> dict[int, str]:
     first = 2 if keras.config.image_data_format() == "channels_first" else 1
     usual = {first: "height", first + 1: "width"} if len(shape) == 4 else {}
-    usual = {1: "sequence"} if len(shape) < 4 else usual
+    usual = {1: SEQUENCE} if len(shape) < 4 else usual
     return {a: usual.get(a, f"axis{a}") for a, size in enumerate(shape) if a and size is None}
 
 

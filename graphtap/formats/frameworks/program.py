@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks.adapter import BATCH, Arguments, Free, made_up
+from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Arguments, Free, made_up
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
@@ -71,7 +71,7 @@ class Program(PyTorch):
             free.append({})
             for axis, size in enumerate(x.shape):
                 if not isinstance(size, int):
-                    usual = {0: BATCH, 1: "sequence"}.get(axis, f"axis{axis}")
+                    usual = {0: BATCH, 1: SEQUENCE}.get(axis, f"axis{axis}")
                     label = str(size) if usual in names.values() else usual
                     free[-1][axis] = names.setdefault(str(size), label)
         return free
