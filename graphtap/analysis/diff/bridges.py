@@ -82,6 +82,9 @@ def _outcomes(
     if not after or not lesson.trial():
         return
     later.add(tensor)
+    # Where a tensor that is tried here has been put by a guess, it spoils what follows.
+    for name in (n for n in lesson.fed if teacher.family[lesson.links[n].partner] in options):
+        later |= {pupil.family[name], *nx.descendants(pupil.flow, pupil.family[name])}
     given = lesson.known_outside(later, [n for n in lesson.fed if pupil.family[n] in later])
     try:
         replay = pupil.compile(after, [*given, tensor])
