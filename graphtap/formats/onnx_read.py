@@ -95,12 +95,16 @@ def read_proto(
 
 @paused_collector()
 def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle | None) -> Source:
+    # What an exporter says of a weight outlives its stale shape.
+    said = {v.name: {p.key: p.value for p in v.metadata_props} for v in proto.graph.value_info}
     foreign, arrays = _simplify(proto), take_weights(proto.graph)
     if arrays:
         # A message frees its memory only as a whole, so nothing may refer to the old one.
         proto = onnx.ModelProto.FromString(proto.SerializeToString())
     model = ir.serde.deserialize_model(proto)
     graph = model.graph
+    for key, value in graph.initializers.items():
+        value.metadata_props.update(said.get(key, {}))
     for key, array in arrays.items():
         graph.initializers[key].const_value = ir.Tensor(array, name=key)
     if "ai.onnx" in graph.opset_imports:

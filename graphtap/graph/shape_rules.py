@@ -325,7 +325,7 @@ def _slide(node: ir.Node, kernel: Shape, channels: Dim | None = None) -> Shape:
             # The runtime pads a dilated pool as if it were not dilated.
             odd = channels is None and max(attribute(node, "dilations") or [1]) > 1
             sizes.append(dims.unknown() if odd else _ceil_divide(size, stride))
-        elif isinstance(room, int) and room < 0:
+        elif isinstance(room, int) and room <= (-stride if ceil else -1):
             sizes.append(dims.unknown())
         elif ceil and stride > 1:
             # A window that would start in the far padding is dropped.

@@ -211,3 +211,9 @@ def test_tensors_have_symbolic_shapes_before_any_run():
     assert graph.edges["x", "split"]["tensors"] == ("x",)
     with pytest.raises(KeyError, match="Nearest: target"):
         model.tensors["targte"]
+
+
+def test_a_pool_that_rounds_up_may_be_larger_than_its_input():
+    pool = "AveragePool <kernel_shape = [9, 9], strides = [9, 9], ceil_mode = 1>"
+    model = gt.load(parse(f"g (float[2,3,7,7] x) => (y) {{ y = {pool} (x) }}"))
+    assert model.tensors["y"].shape == model.tap()(randn(2, 3, 7, 7)).values["y"].shape

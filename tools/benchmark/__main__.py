@@ -13,6 +13,7 @@ import commands
 import large
 import networks
 import scaling
+import seeing
 from measuring import hardware
 
 BENCHMARKS = {
@@ -25,6 +26,8 @@ BENCHMARKS = {
     "reduced": commands.reduced_memory,
     "split": commands.split_memory,
     "large": large.memory,
+    "saliency": seeing.saliency,
+    "report": seeing.report,
 }
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
