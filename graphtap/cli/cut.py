@@ -29,15 +29,7 @@ from graphtap.errors import byte_size, listing
     metavar="CLASSES",
     help="Add a fresh, pooled linear layer with this many outputs.",
 )
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="A .onnx file, or for an MXNet model also NAME-symbol.json.",
-)
+@options.output("A .onnx file, or for an MXNet model also NAME-symbol.json.", required=True)
 @options.loading
 def command(
     path: str,

@@ -58,14 +58,7 @@ _second = options.group(
 )
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Culprits to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Write an HTML page.",
-)
+@options.output("Write an HTML page.")
 @options.loading
 @_second
 def command(

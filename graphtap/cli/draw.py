@@ -12,15 +12,7 @@ from graphtap.errors import InputError
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="The .svg file to write.",
-)
+@options.output("The .svg file to write.", required=True)
 @click.option(
     "--style",
     type=click.Choice(["auto", "perspective", "blocks"]),

@@ -39,14 +39,7 @@ from graphtap.errors import InputError
     metavar="NUMBER|FILE",
     help="Where integrated gradients start. By default, zeros or padding.",
 )
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Write the map over the input, as .png or .html.",
-)
+@options.output("Write the map over the input, as .png or .html.")
 @options.loading
 def command(
     path: str,

@@ -12,18 +12,10 @@ from graphtap.errors import byte_size
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="The .onnx file to write.",
-)
+@options.output("The .onnx file to write.", required=True)
 @options.loading
 def command(path: str, out: Path, loading: options.Loading) -> None:
-    """Write a model, such as an MXNet checkpoint, as one plain ONNX file."""
+    """Write a .keras file, a .pt2 file or an MXNet checkpoint as ONNX, with its layer names."""
     from graphtap.data.feeds import signature
     from graphtap.formats import onnx_write
     from graphtap.formats.files import check_writable

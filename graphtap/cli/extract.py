@@ -51,13 +51,8 @@ _FILE = click.Path(path_type=Path)
     "--grad-parameters", multiple=True, metavar="PATTERN", help="Give these weights' gradients."
 )
 @click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=_FILE,
-    metavar="PATH",
-    help="Write a .npz or .safetensors file. With --data, a folder that resumes.",
+@options.output(
+    "Write a .npz or .safetensors file. With --data, a folder that resumes.", metavar="PATH"
 )
 @click.option("--save-graph", type=_FILE, metavar="FILE", help="Write the rewritten graph as ONNX.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")

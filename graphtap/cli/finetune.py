@@ -23,15 +23,7 @@ _INTERRUPTED = 130
     metavar="PATTERN|auto",
     help="A layer, weight, wildcard or FIRST..LAST. By default, auto: trials choose a block.",
 )
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="A .onnx file, or for an MXNet model also NAME-symbol.json.",
-)
+@options.output("A .onnx file, or for an MXNet model also NAME-symbol.json.", required=True)
 @click.option(
     "--epochs",
     type=click.IntRange(1),

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -22,6 +23,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Command = Callable[..., Any]
+
+
+def output(
+    help: str, *, required: bool = False, metavar: str = "FILE"
+) -> Callable[[Command], Command]:
+    """`-o`, passed as `out`."""
+    path = click.Path(path_type=Path)
+    return click.option(
+        "--output", "-o", "out", type=path, required=required, metavar=metavar, help=help
+    )
 
 
 def group(

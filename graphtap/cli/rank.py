@@ -43,14 +43,7 @@ if TYPE_CHECKING:
     help="A layer or wildcard to rank. By default, the model's blocks.",
 )
 @click.option("--all", "show_all", is_flag=True, help="Show every candidate.")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Write a .html page with charts, or a .json file.",
-)
+@options.output("Write a .html page with charts, or a .json file.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
 @data_options.reading
 @task_options.labels

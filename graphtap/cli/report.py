@@ -20,15 +20,7 @@ _SAMPLES = 32
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@click.option(
-    "--output",
-    "-o",
-    "out",
-    type=click.Path(path_type=Path),
-    required=True,
-    metavar="FILE",
-    help="The .html file to write.",
-)
+@options.output("The .html file to write.", required=True)
 @options.feeding
 @click.option("--text", metavar="TEXT", help="A text, instead of --input.")
 @data_options.reading

@@ -78,9 +78,8 @@ class Passes:
                 counting, channel_axis=plan.channel_axis, trust_names=plan.trust_names
             )
             for name, counts in self._compile(counting)(feeds).values.items():
-                each[name] = _total(counts) * (
-                    dtype.itemsize if (dtype := values[name].dtype) else 4
-                )
+                dtype = values[name].dtype
+                each[name] = int(_total(counts) * (dtype.itemsize if dtype else 4))
         copies = dict.fromkeys(each, 0)
         forks = [e.tensor for e in plan.edges if len(values[e.tensor].uses()) > len(e.readers)]
         for name in (*plan.values, *plan.grads, *plan.weight_grads, *forks):

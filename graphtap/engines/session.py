@@ -118,7 +118,8 @@ class Session:
             base = next((str(t.base_dir) for t in held if isinstance(t, FileTensor)), None)
             # The runtime takes external weights from memory or from files, not from both.
             lends = base is None and wanted == CPU
-            with lending(model.graph) if lends else contextlib.nullcontext({}) as self._lent:
+            with contextlib.ExitStack() as stack:
+                self._lent = stack.enter_context(lending(model.graph)) if lends else {}
                 content = onnx_write.to_proto(model).SerializeToString()
             self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.

@@ -32,7 +32,7 @@ class FileTensor(ir.ExternalTensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A memory map cannot be pickled, so the copy finds its file anew."""
-        named = {"shape": self.shape, "name": self.name, "base_dir": self.base_dir}
+        named: dict[str, Any] = {"shape": self.shape, "name": self.name, "base_dir": self.base_dir}
         where = self.location, self.offset, self.length, self.dtype
         return functools.partial(FileTensor, **named), where
 

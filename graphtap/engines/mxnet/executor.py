@@ -118,7 +118,7 @@ class Executor:
             if self._bound is None or self._shapes != {n: x.shape for n, x in given.items()}:
                 self._bind(given)
             for name, patch in partial.items():
-                if (mask := rewrite.mask_names.get(name)) in used:
+                if (mask := rewrite.mask_names.get(name)) is not None and mask in used:
                     given[mask], given[rewrite.patch_names[name]] = patch(self._arrays[mask].shape)
             for name, array in given.items():
                 self._arrays[name][:] = np.array(array, self._arrays[name].dtype, order="C")

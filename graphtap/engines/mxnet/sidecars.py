@@ -91,7 +91,7 @@ class Objective(_Sidecar):
         nodes = [other for other in self.b.root if origin_of(other) == sender]
         nodes = nodes[: nodes.index(node) + 1]
         sources = [v for n in nodes for v in topology.inputs_of(n) if v in self.own]
-        arrived = Walk(self.b).run(nodes, sources, [term])
+        arrived = Walk(self.b, {}).run(nodes, sources, [term])
         return [Term(value, grad, sender) for value, grad in arrived.items()]
 
     def __call__(

@@ -193,7 +193,8 @@ class _Attempt:
             merged = [label for group in together for label in group]
             free = solver.is_free(merged, demands, sizes)
             groups |= {merged[0]: merged} if free else {g[0]: g for g in together}
-        unique, names = Namer(), {}
+        unique = Namer()
+        names: dict[str, str] = {}
         for group in groups.values():
             if solver.is_free(group, demands, sizes):
                 word = "batch" if batches.intersection(group) else self._word(*places[group[0]])

@@ -101,8 +101,8 @@ class Lowering:
                 raise Misfit(f"has {len(results)} outputs, and {len(node.outputs)} are read")
             if any(y.dims is None or y.value.type is None for y in results):
                 raise Misfit("does not fit the shapes or types of its inputs")
-        except Unsupported as why:
-            return self._keep(node, f"{node.op} with {why}")
+        except Unsupported as obstacle:
+            return self._keep(node, f"{node.op} with {obstacle}")
         except _FAILURES as cause:
             why = (
                 cause if isinstance(cause, Misfit) else "has attributes that do not fit its inputs"
@@ -135,7 +135,7 @@ class Lowering:
 
 
 def weight_value(name: str, tensor: ir.TensorProtocol) -> ir.Value:
-    value = ir.Value(name=name, shape=tensor.shape, const_value=tensor)
+    value = ir.Value(name=name, shape=ir.Shape(tensor.shape.numpy()), const_value=tensor)
     if isinstance(tensor, ir.LazyTensor):
         value.type = ir.TensorType(tensor.dtype)
         facts.set_facts(value, tuple(tensor.shape.numpy()))
