@@ -54,7 +54,7 @@ reading = group(
         "--batch-size",
         type=click.IntRange(1),
         metavar="N",
-        help="Samples in a batch. By default, 32, or the model's fixed size.",
+        help="Samples in a batch. By default 32 (8 for diff), or the model's fixed size.",
     ),
     click.option(
         "--tokenizer",
