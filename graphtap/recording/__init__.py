@@ -94,7 +94,7 @@ def _layers(
 ) -> dict[str, Layer]:
     parents: dict[str, str | None] = {}
     for call in recorder.trace.calls:
-        parents.setdefault(naming.path(call), call.parent and naming.path(call.parent))
+        parents.setdefault(naming.path(call), naming.path(call.parent) if call.parent else None)
     children: dict[str | None, list[str]] = {}
     for path, parent in parents.items():
         children.setdefault(parent, []).append(path)

@@ -97,7 +97,7 @@ class Differentiator(Recorder):
         self.loss, self.notes = seeds.loss, seeds.notes
         parameters = self.adapter.parameters()
         chosen = [] if weights is None else forward.parameters[weights].keys()
-        places = {
+        places: dict[tuple[str, Any], Any] = {
             **{("after", mark): edge for mark, edge in self._after.items()},
             **{("before", mark): edge for mark, edge in self._before.items()},
             **{("weight", p): parameters[p] for p in chosen if parameters[p].requires_grad},

@@ -64,6 +64,24 @@ def test_a_later_write_does_not_change_what_was_recorded():
     assert relative_error(result.forward_input["second"].get_value(), np.tanh(X) + 1) < 1e-6
 
 
+def test_a_recording_sees_through_compile_and_leaves_it_on():
+    runs = []
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Tanh()
+            self.step = mx.compile(lambda x: runs.append(None) or self.first(x))
+
+        def __call__(self, x):
+            return self.step(x)
+
+    net = Net()
+    assert relative_error(gt.record(net, X).values["first"], np.tanh(X)) < 1e-6
+    net(net(mx.array(X)))
+    assert len(runs) == 2
+
+
 @pytest.fixture(scope="module")
 def original():
     keras = pytest.importorskip("keras")

@@ -1,6 +1,5 @@
 """PyTorch modules, through `load` and `record`, against PyTorch's own hooks."""
 
-
 import numpy as np
 import pytest
 

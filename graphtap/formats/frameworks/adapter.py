@@ -125,10 +125,10 @@ class Adapter(abc.ABC):
     def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
         """A lone dict holds keyword arguments, unless the model takes a dict."""
         signature = self.signature()
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        if (named := lone_dict(inputs)) is not None:
             with contextlib.suppress(TypeError):
-                signature.bind(**{**self.inference(inputs[0]), **inputs[0], **keywords})
-                inputs, keywords = (), {**inputs[0], **keywords}
+                signature.bind(**{**self.inference(named), **named, **keywords})
+                inputs, keywords = (), {**named, **keywords}
         args, kwargs = self.native((inputs, dict(keywords)))
         plain = [
             name
@@ -200,6 +200,10 @@ class Adapter(abc.ABC):
                 f"{self.name} failed in {self.framework} on {', '.join(shapes) or 'no arrays'}: "
                 f"{gist(cause)}"
             ) from cause
+
+
+def lone_dict(inputs: Sequence[Any]) -> Mapping[str, Any] | None:
+    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else None
 
 
 def gist(error: BaseException) -> str:

@@ -52,7 +52,8 @@ def rewritten(item: Any) -> Any:
 
 
 def _replacement(equation: Any, makers: Mapping[int, Any]) -> _Replacement | None:
-    params, function = equation.params, None
+    params = equation.params
+    function: Callable[..., Any] | None = None
     match equation.primitive.name:
         case "div":
             return _softmax(equation, makers)
@@ -179,8 +180,8 @@ def _pool(equation: Any, order: Sequence[int], x: Any) -> Any:
         name: tuple(int(equation.params[f"window_{own}"][axis]) for axis in order[2:])
         for name, own in names.items()
     }
-    pool = functools.partial(_channels_first, equation, order, **window)
+    x = x.transpose(order)
     if equation.primitive.name == "reduce_window_max":
-        return pool("MaxPool", x.transpose(order))
-    mean = pool("AveragePool", x.transpose(order), count_include_pad=1)
+        return _channels_first(equation, order, "MaxPool", x, **window)
+    mean = _channels_first(equation, order, "AveragePool", x, count_include_pad=1, **window)
     return mean * math.prod(window["kernel_shape"])

@@ -20,6 +20,7 @@ from graphtap.formats.frameworks.adapter import (
     Exporter,
     Free,
     exporter_for,
+    lone_dict,
     made_up,
     settings_of,
 )
@@ -93,8 +94,8 @@ class Keras(Adapter):
 
     def _for_declared(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
         names, rest = list(self._declared), dict(keywords)
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs, rest = (), {**inputs[0], **rest}
+        if (by_name := lone_dict(inputs)) is not None:
+            inputs, rest = (), {**by_name, **rest}
         flat = [*keras.tree.flatten(inputs), *(rest.pop(name) for name in names if name in rest)]
         if len(flat) != len(names):
             raise InputError(f"{self.name} takes {listing(names)}. Give one array for each.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -74,7 +75,8 @@ def _tidy(model: ir.Model) -> None:
         if not value.uses():
             del graph.initializers[name]
     # Exporters leave stack traces here, with the paths of the user's files.
-    for holder in (model, graph, *topology.all_nodes(graph), *topology.all_values(graph)):
+    holders: list[Any] = [model, graph, *topology.all_nodes(graph), *topology.all_values(graph)]
+    for holder in holders:
         holder.metadata_props.clear()
         holder.doc_string = None
     for node in topology.all_nodes(graph):

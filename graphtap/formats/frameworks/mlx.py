@@ -45,6 +45,23 @@ class Mlx(Adapter):
             for _, module in modules:
                 stack.callback(setattr, module, "_training", module.training)
                 module._training = False
+            if _compiles():
+                # No tensor can leave a compiled function.
+                stack.callback(mx.enable_compile)
+                mx.disable_compile()
             # MLX lists modules last first, and a shared one is to have its first name.
             stack.enter_context(intercepting(reversed(layers), trace))
             return self.model(*args, **kwargs)
+
+
+def _compiles() -> bool:
+    """MLX cannot be asked, but the body of a compiled function runs only once."""
+    runs: list[None] = []
+
+    def body(x: Any) -> Any:
+        runs.append(None)
+        return x + 1
+
+    compiled = mx.compile(body)
+    compiled(compiled(mx.zeros(1)))
+    return len(runs) == 1

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Arguments, Free, made_up
+from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Arguments, Free, lone_dict, made_up
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
@@ -44,8 +44,9 @@ class Program(PyTorch):
         weights = set(self._signature.parameters)
         return {path: tensor for path, tensor in self._stored.items() if path not in weights}
 
-    def unchanged(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        yield
 
     def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
         declared = {
@@ -56,8 +57,8 @@ class Program(PyTorch):
 
     def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
         names, named = list(self._inputs), dict(keywords)
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            inputs, named = (), {**inputs[0], **named}
+        if (by_name := lone_dict(inputs)) is not None:
+            inputs, named = (), {**by_name, **named}
         named |= dict(zip(names, inputs, strict=False))
         if named.keys() != set(names) or len(inputs) > len(names):
             raise InputError(f"{self.name} takes {listing(names)}. Give one array for each.")

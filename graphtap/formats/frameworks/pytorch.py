@@ -55,7 +55,7 @@ class PyTorch(Adapter):
         name = str(tensor.dtype).removeprefix("torch.")
         if hasattr(ml_dtypes, name):
             bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
-            return np.asarray(bits.numpy(force=True)).view(getattr(ml_dtypes, name))
+            return np.asarray(bits.numpy(force=True).view(getattr(ml_dtypes, name)))
         return np.asarray(tensor.numpy(force=True))
 
     def parameters(self) -> dict[str, Any]:
