@@ -89,7 +89,7 @@ def fused_conv(op: Op, grad: Tensor) -> list[Tensor | None]:
     """activation(Conv(x, w, bias) + z)"""
     if name := op.attr("activation"):
         attrs = {k: v for k, v in op.node.attributes.items() if not k.startswith("activation")}
-        inner, z = op.b.op("Conv", *op.inputs[:3], **attrs), op.optional(3)
+        inner, z = op[0].op("Conv", *op.inputs[1:3], **attrs), op.optional(3)
         activation = Activation(name.lower(), *op.attr("activation_params", []))
         grad = grad * activation.slope(inner if z is None else inner + z, op.output)
     return conv(op, grad)

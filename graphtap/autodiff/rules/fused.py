@@ -111,5 +111,5 @@ def _unpacked(packed: Tensor, count: int, bits: int) -> Tensor:
     # BitShift and BitwiseAnd have no CUDA kernel.
     shifts = 0.5 ** np.arange(0, 8, bits)[:, None]
     shifted = (packed.reshape([1, -1]).cast(DataType.FLOAT) * shifts).op("Floor")
-    levels = shifted - (shifted * 0.5**bits).op("Floor") * 2**bits
+    levels: Tensor = shifted - (shifted * 0.5**bits).op("Floor") * 2**bits
     return levels.transpose([1, 0]).reshape([count, -1])

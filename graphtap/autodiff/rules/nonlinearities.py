@@ -59,7 +59,7 @@ def elu(op: Op, grad: Tensor) -> Tensor:
 @rule("Selu")
 def selu(op: Op, grad: Tensor) -> Tensor:
     slope = _slope(op.input, _left_exp(op.input) * op.attr("alpha", 1.67326319217681884765625))
-    return grad * slope * op.attr("gamma", 1.05070102214813232421875)
+    return grad * slope * float(op.attr("gamma", 1.05070102214813232421875))
 
 
 @rule("Celu")

@@ -86,7 +86,7 @@ def group_normalization(op: Op, grad: Tensor) -> list[Tensor]:
 @rule("LRN")
 def local_response_normalization(op: Op, grad: Tensor) -> Tensor:
     """y = x / base^beta, where base = bias + alpha × the mean of x² over nearby channels."""
-    size, alpha, beta = op.attr("size"), op.attr("alpha", 1e-4), op.attr("beta", 0.75)
+    size, alpha, beta = op.attr("size"), float(op.attr("alpha", 1e-4)), float(op.attr("beta", 0.75))
     x, dy = by_channel(wide(op.input)), by_channel(wide(grad))
 
     def nearby_mean(t: Tensor, before: int) -> Tensor:
@@ -94,7 +94,7 @@ def local_response_normalization(op: Op, grad: Tensor) -> Tensor:
         attrs = {"kernel_shape": [size, 1], "pads": pads, "count_include_pad": 1}
         return t.unsqueeze(1).op("AveragePool", **attrs).squeeze(1)
 
-    base = op.attr("bias", 1.0) + alpha * nearby_mean(x * x, (size - 1) // 2)
+    base = float(op.attr("bias", 1.0)) + alpha * nearby_mean(x * x, (size - 1) // 2)
     direct = dy * (-beta * base.op("Log")).op("Exp")
     dx = direct - 2 * alpha * beta * x * nearby_mean(direct * x / base, size // 2)
     return dx.reshape_like(op.input)

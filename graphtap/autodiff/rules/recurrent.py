@@ -251,7 +251,7 @@ def _through(run: _Run) -> dict[int, Tensor]:
 def recurrent(op: Op, *grads: Tensor | None) -> list[Tensor | None]:
     states = op.outputs[0]
     if states is None:
-        states = op.b.op(op.node.op_type, *op.inputs, **op.node.attributes)
+        states = op.input.op(op.node.op_type, *op.inputs[1:], **op.node.attributes)
     directions = range(2 if op.attr("direction") == "bidirectional" else 1)
     found = [_through(_Run(op, direction, states, grads)) for direction in directions]
 
