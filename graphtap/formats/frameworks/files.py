@@ -48,6 +48,8 @@ _FORMULAS = re.compile(
 def load(path: Path) -> Any:
     if not head(path, ModelError).startswith(b"PK"):
         raise ModelError(f"{path} is not a {path.suffix} file, which is a zip archive.")
+    if not zipfile.is_zipfile(path):
+        raise ModelError(f"{path} is truncated or damaged. Copy or save it again.")
     try:
         return _keras(path) if path.suffix == ".keras" else _program(path)
     except (GraphtapError, MemoryError):
