@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import InputError
-from graphtap.graph import dims, facts, topology
+from graphtap.graph import declared, dims, facts, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.outline import Outline
@@ -104,6 +104,7 @@ def add_head(model: ir.Model, tensor: str, layer: str, weight: Array, bias: Arra
     graph = model.graph
     traced = any(name_of(node).startswith("/") for node in graph)
     scoped = any(_TORCH_SCOPES in node.metadata_props for node in graph)
+    stated = any(declared.SCOPE in node.metadata_props for node in graph)
     # Gemm broadcasts its bias from opset 7 on.
     upgrade(model, reduce_opset(graph))
     b, before = Builder(graph), len(graph)
@@ -120,6 +121,8 @@ def add_head(model: ir.Model, tensor: str, layer: str, weight: Array, bias: Arra
         node.outputs[0].name = b.name(f"{node.name}_output")
         if scoped:
             node.metadata_props[_TORCH_SCOPES] = str(["", layer, node.op_type])
+        if stated:
+            declared.store_scope(node, [(layer, "Linear")])
     graph.outputs[:] = [scores]
     scores.name = b.name("logits")
     prune(graph)

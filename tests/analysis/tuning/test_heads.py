@@ -42,7 +42,7 @@ def tuned_outputs(model, labels, folder, **options):
     data = gt.dataset(X, labels=labels, batch_size=16)
     tuned = gt.finetune(model, data, **{"train": "block2", "epochs": 4, "out": out} | options)
     onnx.checker.check_model(out, full_check=True)
-    (found,) = run_plain(out, {"x": X}).values()
+    (found,) = run_plain(out, dict.fromkeys(tuned.inputs, X)).values()
     return tuned, found
 
 
@@ -105,6 +105,14 @@ def test_a_head_for_pixels_gets_another_number_of_classes(tmp_path):
 def test_the_head_that_cut_adds_is_trained(tmp_path):
     part = gt.load(exported(cnn(10), X)).cut("block1", head=3)
     _, found = tuned_outputs(part, Y, tmp_path, train="head")
+    assert (found.argmax(1) == Y).mean() > 0.9
+
+
+def test_a_live_pytorch_model_is_cut_and_tuned(tmp_path):
+    part = gt.load(cnn(10), X[:2]).cut("block2", head=3)
+    assert part.layers["head"].parameters == ("head.weight", "head.bias")
+    tuned, found = tuned_outputs(part, Y, tmp_path)
+    assert {path.split(".")[0] for path in tuned.training.trained} == {"block2", "head"}
     assert (found.argmax(1) == Y).mean() > 0.9
 
 

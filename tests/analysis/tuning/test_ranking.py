@@ -74,14 +74,20 @@ def test_scores_widths_and_shares_are_those_of_the_pooled_layers(model):
         assert ranking[name].compute == pytest.approx(done / work[-1], abs=0.02)
 
 
-def test_one_pass_pools_every_candidate(model, monkeypatch):
-    batches, run = [], onnxruntime.InferenceSession.run
+@pytest.fixture
+def batches(monkeypatch):
+    """The size of each batch of images that any session is given."""
+    sizes, run = [], onnxruntime.InferenceSession.run
 
     def counted(session, names, feeds, *rest):
-        batches.extend(len(a) for a in feeds.values() if np.shape(a)[1:] == X.shape[1:])
+        sizes.extend(len(a) for a in feeds.values() if np.shape(a)[1:] == X.shape[1:])
         return run(session, names, feeds, *rest)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", counted)
+    return sizes
+
+
+def test_one_pass_pools_every_candidate(model, batches):
     gt.rank(model, DATA)
     assert batches == [32, 16]
 
@@ -179,16 +185,9 @@ def test_blocks_tie_when_nothing_needs_mending(narrow):
     assert all(item.tied and item.expected == 1 and item.error > 0.02 for item in ranking)
 
 
-def test_the_frozen_part_is_computed_once_for_each_sample(model, monkeypatch):
-    seen, run = [], onnxruntime.InferenceSession.run
-
-    def counted(session, names, feeds, *rest):
-        seen.extend(len(a) for a in feeds.values() if np.shape(a)[1:] == X.shape[1:])
-        return run(session, names, feeds, *rest)
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", counted)
+def test_the_frozen_part_is_computed_once_for_each_sample(model, batches):
     gt.rank(model, DATA, purpose="finetune", candidates=["block2", "fc"])
-    assert sum(seen) == len(X)
+    assert sum(batches) == len(X)
 
 
 def test_trials_are_seeded_and_freeing_sessions_changes_nothing(model, monkeypatch):
