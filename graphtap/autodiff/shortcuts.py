@@ -14,7 +14,6 @@ import onnx_ir as ir
 
 from graphtap.autodiff.broadcasting import unbroadcast
 from graphtap.autodiff.rules.layer_norms import through_norm
-from graphtap.autodiff.rules.linear import product_gradients
 from graphtap.autodiff.rules.positions import swap_last
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Tensor
@@ -150,7 +149,9 @@ def _attention(y: ir.Value) -> Shortcut:
     def backward(grad: Tensor) -> list[Tensor | None]:
         p, v = grad.b[weights], grad.b[values]
         to_logits = p * (grad @ swap_last(v) - (grad * grad.b[y]).sum(-1, keepdims=True))
-        return [unbroadcast(to_logits, p), product_gradients(grad, p, v, False, True)[1]]
+        # Transposing the narrow side is faster than transposing `p`.
+        to_values = swap_last(swap_last(grad) @ p)
+        return [unbroadcast(to_logits, p), unbroadcast(to_values, v)]
 
     return Shortcut(m.nodes, m.constants, [logits, values], backward)
 

@@ -11,13 +11,7 @@ from graphtap.graph.builder import Tensor
 
 @rule("MatMul")
 def matmul(op: Op, grad: Tensor) -> list[Tensor | None]:
-    return product_gradients(grad, op[0], op[1], op.needs(0), op.needs(1))
-
-
-def product_gradients(
-    grad: Tensor, a: Tensor, b: Tensor, needs_a: bool, needs_b: bool
-) -> list[Tensor | None]:
-    """The gradients of `a @ b`."""
+    a, b, needs_a, needs_b = op[0], op[1], op.needs(0), op.needs(1)
     if b.rank == 2:
         return [
             grad @ swap_last(b) if needs_a else None,
