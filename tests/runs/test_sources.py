@@ -284,3 +284,21 @@ def test_an_unreadable_sample_stops_the_run_or_is_recorded(tap, bad):
 def test_bad_data_is_named(source, options, message):
     with pytest.raises(gt.InputError, match=message):
         gt.dataset(source, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("a.png,N\nb.png,Y\nc.png,N\n", [0, 1, 0]),
+        ("Image, label, from 2020\n\nfile name,label\na.png,1\nb.png,0\nc.png,1\n", [1, 0, 1]),
+        ("path,label\na.png,1\npath,label\nb.png,0\nc.png,1\n", [1, 0, 1]),
+        ("path,label,annotation\na.png,1,blurred\nb.png,0,\nc.png,1,\n", [1, 0, 1]),
+        ("path,class name,class id\na.png,ant,7\nb.png,bee,2\nc.png,ant,7\n", [7, 2, 7]),
+    ],
+    ids=["a label like a header", "a title like one", "repeated", "remarks", "names and numbers"],
+)
+def test_words_that_name_columns_do_not_mislead(text, labels):
+    Path("m.csv").write_text(text)
+    data = gt.dataset("m.csv")
+    assert list(data.ids) == ["a.png", "b.png", "c.png"]
+    assert data.labels.tolist() == labels

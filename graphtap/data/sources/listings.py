@@ -18,7 +18,7 @@ PATHS = (
     *("imagefile", "imagename", "paths", "files", "images"),
 )
 TEXTS = ("text", "sentence", "texts", "content", "document", "review", "prompt", "caption")
-LABELS = ("label", "labels", "class", "classname", "classid", "target", "category", "y")
+LABELS = ("label", "labels", "class", "classid", "classname", "target", "category", "y")
 MASKS = ("mask", "maskpath", "maskfile", "masks", "segmentation", "annotation")
 IDS = ("id", "ids", "imageid", "sampleid", "uid")
 
@@ -77,7 +77,7 @@ def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
     cells = _filled(table, key, blank=kind == "texts")
     items = [find(cell.strip()) for cell in cells] if kind == "files" else cells
     found = Listing(kind, items, notes=table.notes)
-    usual = (*MASKS, *LABELS) if table.named else ("2",) * (len(table.columns) == 2)
+    usual = _label_keys(table) if table.named else ("2",) * (len(table.columns) == 2)
     if name := labels or table.find([other for other in usual if other != key]):
         found.labels = _labels(table, name)
     elif unused := [other for other in table.columns if other not in (key, *IDS)]:
@@ -125,6 +125,12 @@ def _filled(table: Table, key: str, blank: bool = False) -> list[str]:
     return cells
 
 
+def _label_keys(table: Table) -> tuple[str, ...]:
+    """The likeliest first. A column such as `annotation` may hold remarks, and not masks."""
+    masks = (key for key in MASKS if _are_files(table.columns.get(key, ())))
+    return (*masks, *LABELS, *MASKS)
+
+
 def _labels(table: Table, name: str) -> Labels:
     if _are_files(table.column(name)):
         find = folders.Finder(table.path.parent)
@@ -136,7 +142,7 @@ def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
     """A table of labels. If it names the `files`, it may be in any order."""
     table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
     keys = list(table.columns)
-    name = table.find((*MASKS, *LABELS)) or (keys[-1] if len(keys) <= 2 else None)
+    name = table.find(_label_keys(table)) or (keys[-1] if len(keys) <= 2 else None)
     if name is None:
         raise InputError(f"{path} needs a column called `label`. It has: {listing(keys)}.")
     others = [key for key in keys if key != name]

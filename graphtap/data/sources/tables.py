@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graphtap.data.sources.folders import is_sample_file
 from graphtap.errors import InputError, listing, nearest
 from graphtap.formats.files import head
 
@@ -161,8 +162,13 @@ def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, li
     for (line, content), delimiter in itertools.product(enumerate(lines, 1), usual + _DELIMITERS):
         cells = next(csv.reader([content[:10_000].strip("\n")], delimiter=delimiter), [])
         keys = [column_key(cell) for cell in cells]
-        if (count := len(set(keys).intersection(known))) and (count, any(keys[1:])) > best:
-            best, found = (count, any(keys[1:])), (delimiter, line, keys)
+        count = len(set(keys).intersection(known))
+        # A sample's label can be a known word, such as `Y`.
+        if count and not any(is_sample_file(cell.strip()) for cell in cells):
+            score = (count, any(keys[1:]))
+            below_title = count > 1 and found and line > found[1] and keys != found[2]
+            if score > best or (score == best and below_title):
+                best, found = score, (delimiter, line, keys)
         # Below the header of a single column, a text such as "image, text" is no better one.
         if found and line > found[1] + 2:
             break
