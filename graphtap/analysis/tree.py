@@ -122,10 +122,19 @@ class Tree:
             return (kind if generic else declared), family, settings
         telling = [op for op, f in zip(ops, families, strict=True) if f != "movement"] or ops
         names = list(dict.fromkeys(telling))
-        if sum(f in ("conv", "upsample", "dense", "recurrent") for f in families) > 1:
-            # The settings of the first would pass for those of all.
-            settings = {}
+        settings = settings if self._are_alike(own) else {}
         return declared or ("+".join(names) if 0 < len(names) <= 3 else UNNAMED), family, settings
+
+    def _are_alike(self, nodes: Sequence[ir.Node]) -> bool:
+        """Whether the first node's settings hold for all, as in a layer that is called twice."""
+        found = set()
+        for node in nodes:
+            family = self.operations.family(node)
+            if family in ("conv", "upsample", "dense", "recurrent"):
+                # Each layer of a recurrent stack reads the one below it.
+                stacked = {"in": 0} if family == "recurrent" else {}
+                found.add(frozenset((self.operations.settings([node]) | stacked).items()))
+        return len(found) < 2
 
 
 def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | None:

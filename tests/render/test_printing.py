@@ -1,5 +1,6 @@
 """What `print` and a notebook show."""
 
+import io
 import re
 from html.parser import HTMLParser
 
@@ -124,3 +125,22 @@ def test_objects_show_names_and_shapes_as_text_and_as_html(tmp_path):
         for text in (str(item), repr(item), page.text):
             assert not re.search(r"\d\.\d{4}", text.replace(str(tmp_path), ""))
             assert len(text.split()) < 200
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_layer_that_runs_twice_or_is_stacked_keeps_its_settings():
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = torch.nn.Conv1d(4, 4, 3, stride=2)
+            self.rnn = torch.nn.GRU(3, 5, num_layers=2, batch_first=True)
+
+        def forward(self, x):
+            return self.rnn(self.conv(self.conv(x)))[0]
+
+    file = io.BytesIO()
+    torch.onnx.export(Twice(), (torch.ones(1, 4, 15),), file, dynamo=False)
+    assert str(gt.load(file.getvalue())).splitlines()[1:] == [
+        "  conv: Conv(4→4, kernel=3, stride=2)",
+        "  rnn: GRU(3→5)",
+    ]
