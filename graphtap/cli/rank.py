@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--by",
-    type=click.Choice(["logme", "hscore", "probe", "trials", "rgn", "snr", "fisher"]),
+    type=click.Choice(["logme", "zlogme", "hscore", "probe", "trials", "rgn", "snr", "fisher"]),
     metavar="METHOD",
-    help="For features: logme (the default), hscore or probe. "
+    help="For features: logme (the default), zlogme, hscore or probe. "
     "For finetune: trials (the default), rgn, snr or fisher.",
 )
 @click.option(

@@ -14,6 +14,7 @@ from graphtap.render.chart import chart
 MOST_ROWS = 14
 _TITLES = {
     "logme": "LogME",
+    "zlogme": "z-LogME",
     "hscore": "H-score",
     "probe": "probe",
     "trials": "skill",

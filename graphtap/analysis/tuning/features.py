@@ -21,7 +21,7 @@ from graphtap.graph.selection import Patterns
 from graphtap.memory import check_fits
 from graphtap.model import Model
 
-METHODS = ("logme", "hscore", "probe")
+METHODS = ("logme", "zlogme", "hscore", "probe")
 # A lead that nobody would pay for, however sure it is.
 _NEGLIGIBLE = 0.002
 
@@ -113,8 +113,12 @@ def rank_features(
             )
         )
     items.sort(key=lambda item: -item.score)
-    best = merits[items[0].layer]
-    return [replace(item, tied=is_tied(merits[item.layer], best)) for item in items], len(rows)
+    # The first need not have the best probe, and a tie with it alone could be far from the best.
+    first, best = merits[items[0].layer], max(merits.values(), key=lambda merit: merit.mean())
+    tied = {
+        n for n, m in merits.items() if m is first or (is_tied(m, first) and is_tied(m, best, 2))
+    }
+    return [replace(item, tied=item.layer in tied) for item in items], len(rows)
 
 
 def is_tied(merits: Array, best: Array, errors: float = 1) -> bool:

@@ -37,8 +37,9 @@ def rank(
 ) -> Ranking:
     """Layers, the best first: to take `features` from, or to `finetune`.
 
-    `candidates` are layer paths or patterns. Features are scored `by` logme, hscore or probe, and
-    blocks by trials, rgn, snr or fisher. `budget` is in seconds. The others are as in `finetune`.
+    `candidates` are layer paths or patterns. Features are scored `by` logme, zlogme, hscore or
+    probe, and blocks by trials, rgn, snr or fisher. `budget` is in seconds. The others are as in
+    `finetune`.
     """
     if purpose not in list(METHODS):
         raise InputError(f"purpose is one of {listing(METHODS)}, not {purpose!r:.60}.")

@@ -44,6 +44,11 @@ def logme(features: Array, targets: Array) -> float:
     return float(evidence.max(0).mean() / 2)
 
 
+def zlogme(features: Array, targets: Array) -> float:
+    """LogME of standardised features, so that a few large channels do not drown the others."""
+    return logme(_standardised(features)[0], targets - targets.mean(0))
+
+
 def hscore(features: Array, targets: Array) -> float:
     """The variance that the targets explain, over the whitened features (Bao et al., 2019).
 

@@ -45,7 +45,7 @@ def folding():
     return exported(net, randn(2, 2))
 
 
-@pytest.mark.parametrize("by", [None, "logme", "hscore", "probe"])
+@pytest.mark.parametrize("by", [None, "zlogme", "hscore", "probe"])
 @pytest.mark.parametrize("metric", ["accuracy", "R²"])
 def test_the_layers_that_hold_the_answer_come_first(folding, by, metric):
     x = randn(200, 2)
@@ -220,7 +220,7 @@ def test_an_mxnet_model_is_ranked_by_its_own_names(purpose, tmp_path):
 
 MISTAKES = {
     "purpose is one of": {"purpose": "pruning"},
-    "scored by logme, hscore": {"by": "rgn"},
+    "scored by logme, zlogme": {"by": "rgn"},
     "budget is a number above 0": {"budget": -1},
     "has no labels": {"data": X},
     "two classes or more": {"data": gt.dataset(X, labels=0 * Y)},

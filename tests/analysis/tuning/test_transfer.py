@@ -40,6 +40,13 @@ def test_logme_is_the_papers(count, width, regression):
     assert transfer.logme(features, targets) == pytest.approx(expected, abs=1e-4)
 
 
+def test_zlogme_is_the_papers_on_standardised_features():
+    features, targets = task(90, 7)
+    expected = np.mean([papers_logme(stats.zscore(features), y - y.mean()) for y in targets.T])
+    found = transfer.zlogme(features * np.arange(1, 8) + 100, targets)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
 @sizes
 def test_logme_is_the_greatest_density_of_the_targets(count, width):
     features, targets = task(count, width)
