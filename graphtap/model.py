@@ -16,6 +16,7 @@ from graphtap.engines import Runtime
 from graphtap.engines.session import Session, oracle, providers
 from graphtap.errors import InputError, ModelError, listing
 from graphtap.formats import frameworks, mxnet, onnx_read
+from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import topology
 from graphtap.graph.network import to_networkx
@@ -182,6 +183,9 @@ def _read(source: Any, example: Any, runtime: Runtime, options: Mapping[str, Any
             opener=lambda model, name: Session(model, Runtime(), name).run,
         )
     if odd:
+        if isinstance(source, str | os.PathLike):
+            # It may be the misspelt prefix of a checkpoint.
+            head(Path(source), ModelError)
         raise InputError(
             f"{listing(odd)} cannot be given for an ONNX model, which names its own weights and "
             "shapes, and runs on ONNX Runtime. `--dim NAME=N` sets a dynamic size."

@@ -79,7 +79,7 @@ class Passes:
             )
             for name, counts in self._compile(counting)(feeds).values.items():
                 dtype = values[name].dtype
-                each[name] = int(_total(counts) * (dtype.itemsize if dtype else 4))
+                each[name] = _total(counts) * (dtype.numpy().itemsize if dtype else 4)
         copies = dict.fromkeys(each, 0)
         forks = [e.tensor for e in plan.edges if len(values[e.tensor].uses()) > len(e.readers)]
         for name in (*plan.values, *plan.grads, *plan.weight_grads, *forks):

@@ -13,13 +13,13 @@ from graphtap.errors import GraphtapError, InputError
 
 def head(path: Path, error: type[GraphtapError]) -> bytes:
     """The first bytes of a file that exists and holds real content."""
-    if path.is_dir():
-        raise error(f"{path} is a folder, not a file.")
-    if not path.exists():
-        raise error(f"{path} {'is a broken link' if path.is_symlink() else 'does not exist'}.")
-    if not path.is_file():
-        raise error(f"{path} is not a regular file.")
     try:
+        if path.is_dir():
+            raise error(f"{path} is a folder, not a file.")
+        if not path.exists():
+            raise error(f"{path} {'is a broken link' if path.is_symlink() else 'does not exist'}.")
+        if not path.is_file():
+            raise error(f"{path} is not a regular file.")
         with path.open("rb") as file:
             start = file.read(512)
     except OSError as cause:
@@ -33,11 +33,14 @@ def head(path: Path, error: type[GraphtapError]) -> bytes:
 
 def check_writable(path: Path, sources: Iterable[Path] = ()) -> None:
     """Fail before the work is done, if its result could not or must not be written to `path`."""
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist.")
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder.")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+    try:
+        if not path.parent.is_dir():
+            raise InputError(f"cannot write {path}: the folder {path.parent} does not exist.")
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder.")
+    except OSError as cause:
+        raise InputError(f"cannot write {path}: {cause.strerror}.") from cause
+    if path.exists() and any(os.path.exists(s) and path.samefile(s) for s in sources):
         raise InputError(
             f"writing {path} would overwrite a file that is read. Choose another name."
         )

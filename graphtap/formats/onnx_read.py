@@ -18,6 +18,7 @@ from graphtap.formats.onnx_check import check_and_sort
 from graphtap.formats.onnx_weights import link_weights, take_weights
 from graphtap.formats.source import Source
 from graphtap.graph import topology
+from graphtap.graph.facts import attribute, shape_of
 from graphtap.graph.infer import Oracle, infer
 from graphtap.graph.inline import inline_functions
 from graphtap.graph.names import name_nodes, name_values
@@ -132,7 +133,22 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
             # Declared shapes are often stale, and the runtime's optimiser would believe them.
             value.shape = None
     infer(graph, oracle)
+    _forget_unproven_sizes(graph)
     return Source(name, model, model, [path, *files] if path else [], defaults=defaults)
+
+
+def _forget_unproven_sizes(graph: ir.Graph) -> None:
+    """Exporters declare what a loop carries as they first saw it, though it may grow."""
+    for node in topology.all_nodes(graph):
+        if (node.domain, node.op_type) != ("", "Loop"):
+            continue
+        for value in attribute(node, "body").inputs[2:]:
+            known = shape_of(value)
+            if value.shape is not None and known is not None:
+                value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in known])
+            elif value.shape is not None:
+                # The runtime needs the rank to stack the results of no iterations.
+                value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _separate_equal_weights(graph: ir.Graph) -> None:

@@ -150,7 +150,7 @@ def _find(location: str, path: Path | None, name: str) -> Path:
     if "\0" in location or PureWindowsPath(location).anchor or Path(relative).parts[:1] == ("..",):
         raise ModelError(leaves)
     folders = _folders(path)
-    found = next((folder / relative for folder in folders if (folder / relative).exists()), None)
+    found = next(filter(os.path.exists, (folder / relative for folder in folders)), None)
     if found is None:
         raise ModelError(
             f"{name} keeps its weights in {location!r}, which is missing. "

@@ -11,9 +11,12 @@ from graphtap.errors import InputError, listing
 from graphtap.graph import facts, topology
 from graphtap.graph.axes import Axes, attention_mask
 from graphtap.graph.builder import END, Builder, Tensor
+from graphtap.graph.expose import is_native
 from graphtap.graph.facts import DataType
 
 _MOST_AXES = 12
+# The types that float32 cannot hold.
+_WIDE = (DataType.DOUBLE, DataType.INT64, DataType.UINT64, DataType.INT32, DataType.UINT32)
 # A reduction for graphtap's own use: the number of elements.
 SIZE = "size"
 
@@ -90,11 +93,9 @@ class Reducer:
 
     def _widen(self, x: Tensor) -> Tensor:
         """Sums in a narrow type overflow, and most reductions have no kernel for one."""
-        if self.how == "first" or x.dtype == DataType.DOUBLE:
+        if self.how == "first" and (is_native(x.dtype) or x.dtype == DataType.BFLOAT16):
             return x
-        return x.cast(
-            DataType.DOUBLE if x.dtype in (DataType.INT64, DataType.INT32) else DataType.FLOAT
-        )
+        return x.cast(DataType.DOUBLE if x.dtype in _WIDE else DataType.FLOAT)
 
     def _known_rank(self, x: Tensor, like: ir.Value, rank: int) -> Tensor:
         batch = self._axes.batch(like)
@@ -128,7 +129,7 @@ class Reducer:
         if (
             self.how == "mean"
             and not weights
-            and (batch, channel) == (0, 1)
+            and (rank, batch, channel) == (4, 0, 1)
             and x.dtype == DataType.FLOAT
         ):
             # ReduceMean would force the tensor out of the CPU's blocked layout.

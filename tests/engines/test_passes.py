@@ -105,3 +105,10 @@ def test_amounts_of_memory(given, size):
 def test_other_amounts_are_refused(given):
     with pytest.raises(gt.InputError, match="amount of memory"):
         gt.load(CNN).tap(max_memory=given)
+
+
+def test_strings_of_a_size_that_only_a_run_tells_are_split_too():
+    model = parse("g (string[N] x) => (string[?] y) { y = Unique (x) }")
+    result = gt.extract(model, np.array(["b", "a", "b"], object), max_memory=1)
+    assert passes(result) == 2
+    assert list(result.values["y"]) == ["a", "b"]

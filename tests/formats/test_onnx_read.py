@@ -184,3 +184,19 @@ def test_a_saved_tap_stands_alone_and_never_replaces_its_source(limit, tmp_path,
     tap.save(tmp_path / "tapped.onnx")
     assert (tmp_path / "tapped.onnx.data").exists() == (limit == 100)
     assert_allclose(run_plain(tmp_path / "tapped.onnx", {"x": X})["h"], X @ W, atol=1e-5)
+
+
+def test_what_a_loop_carries_may_outgrow_its_declared_shape():
+    model = parse("""g (float[2] x, int64 n) => (float[?] y) { y = Loop (n, , x) <
+        body = b (int64 i, bool go, float[2] s) => (bool on, float[?] twice) {
+            on = Identity (go)  size = Shape (s)  twice = Concat <axis = 0> (s, s) }> }""")
+    assert gt.extract(model, {"x": randn(2), "n": 3}).values["size"].tolist() == [[2], [4], [8]]
+
+
+@pytest.mark.parametrize("suffix", ["", ".onnx", "-symbol.json", ".params"])
+def test_a_path_that_the_system_refuses_is_an_error(suffix, tmp_path):
+    path = tmp_path / ("n" * 300 + suffix)
+    with pytest.raises(gt.ModelError, match="cannot be read"):
+        gt.load(path)
+    with pytest.raises(gt.InputError, match="cannot write"):
+        gt.extract(dense(), X).save(f"{path}.npz")

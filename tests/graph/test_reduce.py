@@ -128,3 +128,25 @@ def test_channel_axis_out_of_range():
     model = parse("g (float[N,2,3] x) => (float[] y) { y = Neg (x) }")
     with pytest.raises(gt.InputError, match="channel_axis 3 is out of range"):
         gt.load(model).tap(reduce="mean", channel_axis=3)
+
+
+@pytest.mark.parametrize("to", [16, 17, 22], ids=["bfloat16", "float8", "int4"])
+def test_the_first_position_of_a_narrow_type_is_taken(to):
+    model = parse(
+        f"g (float[N,2,3] x) => (float[N,2,3] y) {{ n = Cast <to = {to}> (x) y = Relu (x) }}", 21
+    )
+    x = np.arange(-6, 6, dtype=np.float32).reshape(2, 2, 3)
+    assert_allclose(gt.extract(model, x, reduce="first").values["n"].astype(np.float32), x[:, 0])
+
+
+@pytest.mark.parametrize("name", ["uint32", "uint64"])
+def test_the_maximum_of_unsigned_integers_is_not_rounded(name):
+    model = parse(f"g ({name}[N,1,1] x) => ({name}[N,1,1] y) {{ y = Identity (x) }}")
+    x = np.full((1, 1, 1), 2**24 + 1, name)
+    assert gt.extract(model, x, reduce="max").values["y"].item() == 2**24 + 1
+
+
+def test_a_mean_over_no_detections_does_not_stop_the_run():
+    model = parse("g (float[N,4,K] x) => (float[N,4,K] y) { y = Relu (x) }")
+    result = gt.extract(model, randn(2, 4, 0), reduce="mean", channel_axis=1)
+    assert result.values["y"].tolist() == [[0] * 4] * 2

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 
 from graphtap.errors import ModelError, listing
+from graphtap.formats.files import head
 
 _SYMBOL = "-symbol.json"
 
@@ -13,25 +15,24 @@ _SYMBOL = "-symbol.json"
 def is_checkpoint(path: Path) -> bool:
     if path.suffix.lower() in (".json", ".params"):
         return True
-    return not path.is_file() and Path(f"{path}{_SYMBOL}").is_file()
+    return not os.path.isfile(path) and os.path.isfile(f"{path}{_SYMBOL}")
 
 
 def locate(path: Path, epoch: int | None, weighted: bool) -> tuple[Path, Path | None]:
     """The symbol's file, and the weights' unless the caller has other ones (`weighted`)."""
     if path.suffix.lower() == ".params":
         symbol = path.with_name(re.sub(r"-\d+$", "", path.stem) + _SYMBOL)
-        if path.exists() and not symbol.exists():
+        head(path, ModelError)
+        if not os.path.exists(symbol):
             raise ModelError(
                 f"{path} holds weights but no graph, and {symbol.name} is not beside it. Give the "
                 "symbol's .json file, and this one as `--weights` (`weights=` in Python)."
             )
-        if not path.exists():
-            raise ModelError(f"{path} does not exist.")
         if epoch is None:
             return symbol, None if weighted else path
     else:
         symbol = path if path.suffix.lower() == ".json" else Path(f"{path}{_SYMBOL}")
-    if weighted or not symbol.is_file():
+    if weighted or not os.path.isfile(symbol):
         return symbol, None
     prefix = re.sub(r"[-_.]symbol$", "", symbol.stem)
     pattern = re.compile(re.escape(prefix) + r"-([0-9]+)\.params")

@@ -183,3 +183,19 @@ def test_a_public_checkpoint_gives_mxnets_values(path, tmp_path):
     for found in (result.outputs, run_plain(tmp_path / "net.onnx", inputs)):
         assert set(found) == set(outputs)
         assert max(relative_error(found[name], y) for name, y in outputs.items()) < 1e-4
+
+
+def test_a_misspelt_prefix_is_called_missing(tmp_path):
+    assert "does not exist" in command("extract", tmp_path / "nett", "--epoch", 1, status=2)
+
+
+@pytest.mark.parametrize("shape", [(4, -1), (-1, 18), (0, -1, 6)])
+def test_a_shape_is_worked_out_through_a_reshape_that_infers_a_size(shape, tmp_path):
+    steps = symbol(
+        ("Pooling", "pool", "data", {"kernel": (3, 3)}),
+        ("Convolution", "conv", "pool k", {"kernel": (1, 1), "num_filter": 2, "no_bias": True}),
+        ("Reshape", "rows", "conv", {"shape": shape}),
+        ("FullyConnected", "fc", "rows w", {"num_hidden": 3, "no_bias": True}),
+    )
+    checkpoint(tmp_path, steps, {"arg:k": randn(2, 1, 1, 1), "arg:w": randn(3, 18)})
+    assert "×3 float32" in command("extract", tmp_path / "net", "--select", "fc")

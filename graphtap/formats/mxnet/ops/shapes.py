@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.ops.registry import (
     Op,
@@ -20,7 +22,7 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
     vouch,
 )
-from graphtap.graph import dims
+from graphtap.graph import dims, facts
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
@@ -32,6 +34,26 @@ def _refill(op: Op, x: Tensor, target: Sequence[Size]) -> Tensor:
     complaint = "cannot reshape <found> elements to a shape that holds <wanted>"
     op.demand(dims.product(shape(x)), "equal", room, complaint)
     return reshape(x, target)
+
+
+def _quotient(above: Sequence[Size], below: Sequence[Size]) -> Size:
+    """One product of sizes over another, with a formula that demands can be tested on."""
+    factors, divisors = list(above), []
+    for size in below:
+        twin = next((i for i, other in enumerate(factors) if dim_of(other) == dim_of(size)), None)
+        if twin is None:
+            divisors.append(size)
+        else:
+            del factors[twin]
+    whole, part = product(factors), product(divisors)
+    if isinstance(part, int) and part == 1:
+        return whole
+    result = whole // part
+    if isinstance(result, Tensor):
+        # Inference cannot tell that a size such as `height - 2` is never negative.
+        formula = dims.floor_divide(dim_of(whole), dim_of(part))
+        facts.set_facts(result.value, (), np.array(formula, object))
+    return result
 
 
 def _decoded(source: list[Size], codes: list[int]) -> list[Size]:
@@ -50,8 +72,8 @@ def _decoded(source: list[Size], codes: list[int]) -> list[Size]:
             whole, first, second = rest.pop(0), next(pending, 0), next(pending, 0)
             if min(first, second) < _INFER or 0 in (first, second) or first == second == _INFER:
                 raise Misfit(f"cannot split an axis into {first} and {second}")
-            target += [whole // second if first < 0 else first]
-            target += [whole // first if second < 0 else second]
+            target += [_quotient([whole], [second]) if first < 0 else first]
+            target += [_quotient([whole], [first]) if second < 0 else second]
         else:
             inferred += [len(target)] if code == _INFER else []
             target.append(abs(code))
@@ -59,7 +81,7 @@ def _decoded(source: list[Size], codes: list[int]) -> list[Size]:
     if len(inferred) > 1:
         raise Misfit("leaves more than one size to be inferred")
     for axis in inferred:
-        target[axis] = product(source) // product(target)
+        target[axis] = _quotient(source, target)
     return target
 
 
