@@ -122,12 +122,16 @@ class Request:
                 while node.graph is not value.graph:
                     node = owners[topology.graph_of(node)]
                 names.add(name_of(node))
+        layers = self.outline.layers
+        selected = {p for p, k in layers.items() if self.chose(p) or readers.keys() >= {*k.outputs}}
         return {
             (path, name): Edge(name_of(value), inside)
-            for path, layer in self.outline.layers.items()
+            for path, layer in layers.items()
             for name in layer.inputs
             for value, nodes in readers.get(name, {}).items()
             if (inside := frozenset(nodes.intersection(layer.nodes)))
+            # A part of a gradient is one more tensor to compute, and the whole is not.
+            if inside == nodes or path in selected or self.chose(name)
         }
 
     def tensor(self, pattern: str, purpose: str) -> str:
