@@ -98,7 +98,8 @@ class FixedBatch:
             section(lambda p: p.edges, True, reduces),
             np.concatenate(losses)[:count] if losses else None,
         )
-        notes = [f"The model takes a batch of {size}, so {count} samples took {len(parts)} runs."]
+        how = f"{count} samples took {len(parts)} runs" if count > size else "this was filled up"
+        notes = [f"The model takes a batch of {size}, so {how}."]
         if self._apart:
             notes.append(
                 f"With no batch axis, these have one entry for each run: {listing(self._apart)}."
@@ -124,13 +125,25 @@ class FixedBatch:
                 and items[0].shape[:1] == (1,) == (self._size,)
             ):
                 axis = 0
+            merge = self._source.axes.merges.get(value) if axis is None else None
+            axis = merge.axis if merge and 1 in (merge.outer, merge.inner) else axis
             if axis is not None:
-                axis = (0 if reduced and len(self._shape(name)) > 2 else axis) + self._loops_around(
-                    value
-                )
-                return np.concatenate(items, axis).take(range(self._count), axis)
+                axis = 0 if reduced and len(self._shape(name)) > 2 else axis
+                axis += self._loops_around(value)
+                if merge is None:
+                    return np.concatenate(items, axis).take(range(self._count), axis)
+                if items[0].shape[axis] % self._size == 0:
+                    return self._join_merged(items, axis, merge.outer == 1)
         self._apart[name] = None
         return np.stack(items) if _alike(items) else items
+
+    def _join_merged(self, items: list[Array], axis: int, outer: bool) -> Array:
+        """Along an axis that has the samples outside or inside something else, such as heads."""
+        shape = items[0].shape
+        before, rest, after = shape[:axis], shape[axis] // self._size, shape[axis + 1 :]
+        pair, at = ((self._size, rest), axis) if outer else ((rest, self._size), axis + 1)
+        apart = np.concatenate([item.reshape(*before, *pair, *after) for item in items], at)
+        return apart.take(range(self._count), at).reshape(*before, rest * self._count, *after)
 
     def _loops_around(self, value: Any) -> int:
         count = 0

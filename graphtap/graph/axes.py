@@ -18,9 +18,9 @@ from graphtap.graph import dims, shape_rules, topology
 from graphtap.graph.dims import Dim, Shape
 from graphtap.graph.facts import attribute, int_argument, rank_of, shape_of
 from graphtap.graph.kinds import Kind, kinds
+from graphtap.graph.merging import Axis, Merge, merges
 from graphtap.graph.shape_rules import operators
 
-Axis: TypeAlias = tuple[ir.Value, int]
 Link: TypeAlias = tuple[Axis, Axis]
 
 _BROADCASTING = shape_rules.ARITHMETIC | shape_rules.COMPARISONS | {"Where", "Expand"}
@@ -64,10 +64,22 @@ class Axes:
 
     def batch(self, value: ir.Value) -> int | None:
         """The axis with one entry for each sample, if there is one."""
-        return min(self._batch.get(value, ()), default=None)
+        linked, merge = self._batch.get(value, ()), self.merges.get(value)
+        if merge is None or merge.axis in linked:
+            return min(linked, default=None)
+        return merge.axis if merge.outer == merge.inner == 1 else None
+
+    @functools.cached_property
+    def merges(self) -> dict[ir.Value, Merge]:
+        """Where each tensor has its samples, if their number is fixed and above 1."""
+        starts = [(v, min(self._batch[v])) for v in self._graph.inputs if v in self._batch]
+        count = next(((shape_of(value) or ())[axis] for value, axis in starts), None)
+        return merges(starts, count, self._links) if isinstance(count, int) and count > 1 else {}
 
     def merged_batch(self, value: ir.Value) -> int | None:
         """The axis whose size grows with the batch, as where samples and heads are merged."""
+        if value in self.merges:
+            return self.merges[value].axis
         sizes = (shape_of(v) or () for v in self._graph.inputs)
         batches = {
             s[a]
