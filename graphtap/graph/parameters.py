@@ -137,7 +137,7 @@ def _is_table(
         return all(roles.get(name, "PARAMETER" * ("." in name)) != "PARAMETER" for name in origins)
     if not _GENERATED.search(topology.name_of(value)):
         return False
-    if all(node.op_type in ("LSTM", "GRU", "RNN") and index in (5, 6) for node, index in uses):
+    if all(_is_first_state(node, index) for node, index in uses):
         return True
     # A weight in a file of its own is not read for this.
     added = all(node.op_type in ("Add", "Attention") for node, _ in uses)
@@ -145,6 +145,12 @@ def _is_table(
         return False
     hidden = (array := tensor.numpy()).astype("float32") <= _MASKED
     return bool(hidden.any() and (hidden | (array == 0)).all())
+
+
+def _is_first_state(node: ir.Node, index: int) -> bool:
+    if node.op_type in ("Expand", "Slice") and index == 0:
+        return all(_is_first_state(*use) for use in node.outputs[0].uses())
+    return node.op_type in ("LSTM", "GRU", "RNN") and index in (5, 6)
 
 
 def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:

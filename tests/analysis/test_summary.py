@@ -1,5 +1,7 @@
 """Counts, against PyTorch's parameters and its FLOP counter, and against formulas."""
 
+import io
+
 import numpy as np
 import onnx
 import onnx_ir
@@ -83,6 +85,15 @@ def test_shared_weights_count_once_and_each_call_counts_its_products(options):
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_masks_and_first_states_are_no_parameters(dynamo):
     assert summary_of("causal", dynamo).parameter_count == size(network("causal")[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_first_state_of_a_fixed_batch_is_no_parameter(kind, layers):
+    net, file = getattr(torch.nn, kind)(3, 16, layers), io.BytesIO()
+    torch.onnx.export(net, (torch.ones(5, 2, 3),), file, dynamo=False)
+    assert gt.summary(file.getvalue()).parameter_count == size(net)
 
 
 def test_running_statistics_are_told_apart():
