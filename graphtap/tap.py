@@ -168,7 +168,8 @@ class Tap:
             run.patches[name] = targets.fit_patch(source, name, value, inputs, plan.channel_axis)
         self._check_memory(inputs)
         program = self._compiled(replace(plan, soft_labels=soft, trust_names=inputs.names_agree))
-        notes = [*source.notes, *inputs.notes, *program.notes]
+        notes = [note for note in source.notes if note not in source.guesses]
+        notes += [*inputs.notes, *program.notes]
         if not inputs.misfits:
             return self._result(program(run), notes)
         if keep_on_device:

@@ -172,7 +172,7 @@ class Feeding:
         inputs, result = made_up.run_on_made_up(source, call, needed, chosen)
         made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
         notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
-        return input_files.Given(inputs, notes=notes if inputs else []), result
+        return input_files.Given(inputs, notes=notes + source.guesses if inputs else []), result
 
 
 dims = click.option(

@@ -91,6 +91,9 @@ class _Maker:
             )
             for _ in range(count)
         ]
+        tabular = "ai.onnx.ml" in self._source.standard.opset_imports and shape and shape[-1]
+        for columns, known in _categories(value, np.arange(shape[-1])) if tabular else ():
+            arrays[0][..., columns] = random.choice(known, (*shape[:-1], len(columns)))
         return arrays if count > 1 else arrays[0]
 
     def _map(self, value: ir.Value, random: np.random.Generator) -> Any:
@@ -162,6 +165,22 @@ def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             if node.op_type in _PASS_ON and index == 0 and node.outputs[0] not in seen:
                 seen.add(node.outputs[0])
                 pending.append(node.outputs[0])
+
+
+def _categories(value: ir.Value, columns: Array) -> Iterator[tuple[Array, list[Any]]]:
+    """The columns of a table that a one-hot encoder reads, with the only values that it takes."""
+    for node in (node for node, index in value.uses() if index == 0):
+        op = node.op_type
+        if op == "OneHotEncoder":
+            if known := facts.attribute(node, "cats_strings") or facts.attribute(
+                node, "cats_int64s"
+            ):
+                yield columns, list(known)
+        elif op == "ArrayFeatureExtractor" or (op == "Gather" and facts.attribute(node, "axis")):
+            if picked := facts.int_argument(node, 1):
+                yield from _categories(node.outputs[0], columns.take(picked, mode="wrap"))
+        elif op in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+            yield from _categories(node.outputs[0], columns)
 
 
 def _table_rows(value: ir.Value) -> int | None:

@@ -28,6 +28,8 @@ class Source:
     # The model's file first, then its weights'. Nothing that graphtap writes may replace them.
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Those of the notes that hold only until real inputs are given.
+    guesses: list[str] = field(default_factory=list, kw_only=True)
     # Initializers that the model lets a caller replace, as if they were inputs.
     defaults: frozenset[str] = frozenset()
     # A size that is known to work, for dynamic dimensions by name.

@@ -1,5 +1,7 @@
 """Made-up inputs fit what a model demands, also where its declared shapes say nothing of it."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,19 @@ def test_strings_sequences_and_inputs_without_a_shape():
     assert isinstance(inputs["s"][0], str)
     assert np.shape(inputs["q"]) == (2, 2)
     assert inputs["x"].shape[:2] == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"), [("string", ["a", "b"], ["x"]), ("int64", [30, 40], [7])]
+)
+def test_each_column_gets_a_category_that_its_encoder_knows(kind, first, second):
+    def encoder(known):
+        return f"ai.onnx.ml.OneHotEncoder <zeros = 0, cats_{kind}s = {json.dumps(known)}>"
+
+    text = f"""g ({kind}[5,2] x) => (p, q) {{
+        a = Gather <axis = 1> (x, zero) p = {encoder(first)} (a)
+        b = ai.onnx.ml.ArrayFeatureExtractor (x, one) q = {encoder(second)} (b) }}"""
+    model = gt.load(parse(text, weights={"zero": [0], "one": [1]}, ai_onnx_ml=1))
+    x = run_on_made_up(model._source, model.tap(), ["x"], {})[0]["x"]
+    assert set(x[:, 0]) <= set(first)
+    assert set(x[:, 1]) == set(second)

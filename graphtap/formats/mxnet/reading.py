@@ -170,12 +170,18 @@ class Reader:
         guessed = {
             n: fit.shapes[n] for n in symbol.variables if n in fit.declared and n not in given
         }
+        said = (
+            "A symbol stores no input shape, so one that fits was worked out: "
+            f"{_shown(guessed)}. An input, or `--shape`, overrides it."
+        )
+        guesses = [said] if guessed else []
         source = Source(
             symbol.name,
             _authors_model(symbol, lowered),
             ir.Model(lowered.graph, ir_version=10, producer_name="graphtap"),
             self.files,
-            [*symbol.notes, *self._notes(symbol, guessed, absent)],
+            [*symbol.notes, *guesses, *self._notes(symbol, absent)],
+            guesses=guesses,
             sizes=fit.sizes,
             native=Native(symbol, weights),
             verify=functools.partial(_verify, symbol.name),
@@ -237,13 +243,8 @@ class Reader:
             for name, shape in shapes.items()
         }
 
-    def _notes(self, symbol: Symbol, guessed: Mapping[str, Sizes], absent: list[str]) -> list[str]:
+    def _notes(self, symbol: Symbol, absent: list[str]) -> list[str]:
         notes = []
-        if guessed:
-            notes.append(
-                f"A symbol stores no input shape, so one that fits was worked out: "
-                f"{_shown(guessed)}. An input, or `--shape`, overrides it."
-            )
         if absent and self.random_weights:
             notes.append(f"{len(absent)} weights are random, so the values mean nothing.")
         elif absent:

@@ -84,6 +84,7 @@ def test_a_shape_is_worked_out_and_said(tmp_path):
     output = command("extract", checkpoint(tmp_path, classifier(), WEIGHTS))
     assert "data=1x2x5x5" in output
     assert "prob_label" not in output
+    assert gt.load(checkpoint(tmp_path, classifier(), WEIGHTS)).tap()(IMAGES).notes == []
 
 
 def test_a_large_oblong_shape_is_found(tmp_path):
