@@ -13,6 +13,7 @@ from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.names import public_name
+from graphtap.graph.scores import holds_probabilities
 from graphtap.graph.selection import (
     Patterns,
     as_patterns,
@@ -51,6 +52,7 @@ class Request:
         self.weights = parameter_index(self.outline, self.source.name)
         # The edge that holds what each layer sends back to each input, by layer path and tensor.
         self.edges: dict[tuple[str, str], Edge] = {}
+        self.notes: list[str] = []
         self._patterns: set[str] = set()
         self._wildcards: list[Callable[[str], Any]] = []
 
@@ -151,7 +153,10 @@ class Request:
         if any(grad is loss for loss in _LOSSES):
             grad = grad()
         if isinstance(grad, _LOSSES):
-            return replace(grad, tensor=self._scored(grad.tensor))
+            name = self._scored(grad.tensor)
+            if grad.tensor is None and not isinstance(grad, MeanSquaredError):
+                self._mention_softmaxes(name)
+            return replace(grad, tensor=name)
         if isinstance(grad, Mapping) and grad:
             return Cotangents(tuple(map(self._scored, grad)))
         if not isinstance(grad, str):
@@ -168,6 +173,16 @@ class Request:
             name, index = grad[: known[0]].rstrip(), grad.rstrip()[known[0] + 1 : -1]
             return Sum(self._scored(name), parse_index(index))
         return Sum(self._scored(grad))
+
+    def _mention_softmaxes(self, name: str) -> None:
+        """A detector's first output is often its boxes, and its classes come later."""
+        outputs = self.source.standard.graph.outputs
+        others = [name_of(value) for value in outputs if holds_probabilities(value)]
+        if others and name not in others:
+            self.notes.append(
+                f"The objective reads the first output, {name!r}. If the classes are in "
+                f"{listing(map(repr, others), 3)}, name it with `--grad`, or in the objective."
+            )
 
     def _scored(self, pattern: str | None) -> str:
         """The tensor that an objective reads: by default, the first floating-point output."""

@@ -169,7 +169,7 @@ class Tap:
         self._check_memory(inputs)
         program = self._compiled(replace(plan, soft_labels=soft, trust_names=inputs.names_agree))
         notes = [note for note in source.notes if note not in source.guesses]
-        notes += [*inputs.notes, *program.notes]
+        notes += [*self._request.notes, *inputs.notes, *program.notes]
         if not inputs.misfits:
             return self._result(program(run), notes)
         if keep_on_device:

@@ -254,3 +254,11 @@ def test_a_saved_tap_with_labels_passes_the_checker_and_runs(loss, labels, tmp_p
     onnx.checker.check_model(tmp_path / "tap.onnx", full_check=True)
     plain = run_plain(tmp_path / "tap.onnx", {tap.inputs[0]: x, "labels": labels})
     assert relative_error(plain["grad:relu1"], tap(x, labels=labels).grads["relu1"]) < 1e-5
+
+
+def test_a_loss_says_so_if_it_passes_over_a_softmax_output():
+    text = "g (float[N,3] x) => (float[N,3] box, float[N,3] p) { box = Neg (x) p = Softmax (x) }"
+    (note,) = gt.extract(parse(text), X, grad=gt.CrossEntropy(), labels=[0, 1]).notes
+    assert "first output, 'box'" in note
+    assert "'p'" in note
+    assert gt.extract(parse(text), X, grad=gt.CrossEntropy("p"), labels=[0, 1]).notes == []

@@ -180,7 +180,7 @@ class Reader:
             _authors_model(symbol, lowered),
             ir.Model(lowered.graph, ir_version=10, producer_name="graphtap"),
             self.files,
-            [*symbol.notes, *guesses, *self._notes(symbol, absent)],
+            [*symbol.notes, *guesses, *self._notes(symbol, guessed, absent)],
             guesses=guesses,
             sizes=fit.sizes,
             native=Native(symbol, weights),
@@ -243,7 +243,7 @@ class Reader:
             for name, shape in shapes.items()
         }
 
-    def _notes(self, symbol: Symbol, absent: list[str]) -> list[str]:
+    def _notes(self, symbol: Symbol, guessed: Mapping[str, Sizes], absent: list[str]) -> list[str]:
         notes = []
         if absent and self.random_weights:
             notes.append(f"{len(absent)} weights are random, so the values mean nothing.")
