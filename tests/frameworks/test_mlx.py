@@ -46,6 +46,8 @@ def test_every_call_is_recorded_for_inference_and_nothing_is_left_behind():
     )
     with pytest.raises(gt.ModelError, match=r"no ONNX exporter.*gt\.record"):
         gt.load(net, X)
+    with pytest.raises(gt.ModelError, match=r"no ONNX exporter.*gt\.record"):
+        gt.diff(result, net, X)
 
 
 def test_a_later_write_does_not_change_what_was_recorded():

@@ -30,6 +30,9 @@ _CLOSE = 1e-3
 _RESEMBLING = 0.4
 # A wrong attribute of these changes the size of their result.
 _RESIZING = operators("Conv ConvTranspose MaxPool AveragePool Resize Upsample Pad")
+_PRODUCTS = operators("Conv ConvTranspose MatMul")
+_ACTIVATIONS = operators("Relu LeakyRelu PRelu Elu Selu Gelu Clip Sigmoid Tanh Softplus Mish")
+_ACTIVATIONS |= operators("Swish HardSwish HardSigmoid")
 
 
 class _Reach:
@@ -267,10 +270,23 @@ class _Matching:
             resized = kinds[0] == kinds[1] and (kinds[0] in _RESIZING or weights or named)
             resized = resized or (named and not comparable)
             return structure - 0.2 if resized and parents == 1 else 0.0
+        if distance > TELLING and self._is_product_for_activation(family, partner):
+            return 0.0
         vouched = named or family in self.fed or (same_kind == 1 and parents == 1)
         if not vouched and self._heals(distance, below):
             return 0.0
         return self._digits(family, distance) + structure - 0.5 * (partner in self.claimed)
+
+    def _is_product_for_activation(self, family: str, partner: str) -> bool:
+        """Whether one is a product, and the other an activation that is a whole step by itself.
+
+        They are at the same depth if one side leaves the activation out.
+        """
+        own, theirs = self.pupil.places[family].kind, self.teacher.places[partner].kind
+        if own in _PRODUCTS and theirs in _ACTIVATIONS:
+            return self.claimed.issuperset(self.theirs.flow.pred[partner])
+        alone = all(near in self.partners for near in self.own.flow.pred[family])
+        return alone and own in _ACTIVATIONS and theirs in _PRODUCTS
 
     def _digits(self, family: str, distance: float) -> float:
         digits = max(-math.log10(distance), 0.0)

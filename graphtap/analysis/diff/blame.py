@@ -127,14 +127,23 @@ class Blame:
         b = self.b
         cause = "; ".join(finding.text for finding in findings)
         if not isinstance(b, Run) or not case.b.nodes:
-            place = b.places[pair.tensor]
-            return Culprit(place.node, place.layer, pair.tensor, place.kind, cause, share, pair)
-        node = _to_blame(findings, case.b.nodes)
+            tensor = self._first_wrong(pair.tensor)
+            place = b.places[tensor]
+            return Culprit(place.node, place.layer, tensor, place.kind, cause, share, pair)
+        node = _to_blame(findings, case)
         place = b.subject.place(node)
         own = (name for value in node.outputs if (name := name_of(value)) in b.values)
         tensor = pair.tensor if pair.node == place.node else next(own, pair.tensor)
         op = b.subject.operator(node)
         return Culprit(place.node, place.layer, tensor, op, cause, share, pair)
+
+    def _first_wrong(self, tensor: str) -> str:
+        """A recorded tensor may only rearrange an earlier one, whose layer made the error."""
+        family = self.b.family
+        if not self.reversed:
+            return tensor
+        kin = [x for x in self.lesson.links.values() if family[x.partner] == family[tensor]]
+        return family[tensor] if len(kin) == 1 else tensor
 
     def _left_in_float(self, step: Step) -> str | None:
         """The node of A that a quantiser must skip in order to spare B this step's error."""
@@ -158,8 +167,16 @@ class Blame:
         return f"{name}_MatMul" if renamed else name
 
 
-def _to_blame(findings: Iterable[Finding], nodes: list[ir.Node]) -> ir.Node:
+def _to_blame(findings: Iterable[Finding], case: Case) -> ir.Node:
     """The node that was found to differ, or else the last that does any work."""
+    nodes = case.b.nodes
     named = next((finding.node for finding in findings if finding.node is not None), None)
     work = [node for node in nodes if node.op_type not in MOVES | CONVERSIONS]
+    if len(work) > 1 and work[-1].op_type == "Relu" and _is_rectified(case.expected):
+        # A ends in a ReLU too, as a Keras layer does that has one built in.
+        work.pop()
     return named or (work or nodes)[-1]
+
+
+def _is_rectified(value: object) -> bool:
+    return measure.is_float(value) and bool(value.size) and value.min() == 0

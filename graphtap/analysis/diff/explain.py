@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure, symptoms, weights
+from graphtap.analysis.diff.folding import fold
 from graphtap.analysis.diff.formulas import odd_one_out
 from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
 from graphtap.analysis.diff.steps import Stretch
@@ -66,6 +67,7 @@ def explain(case: Case) -> list[Finding]:
     else:
         found = list(_recorded_weights(case))
     kept = [finding for finding in found if finding.node is found[0].node][:3]
+    kept = [finding for finding in kept if not finding.vague] or kept
     if (
         all(finding.vague for finding in kept)
         or measure.error(case.expected, case.found) == math.inf
@@ -110,20 +112,23 @@ class _Graphs:
         yield from (Finding("draws random numbers", n) for n in self.b if "Random" in n.op_type)
         if epsilon := other_epsilon(case.a, case.b):
             yield epsilon
-        twins, odd = _match(
-            *([n for n in x if n.op_type not in MOVES | CONVERSIONS] for x in (self.a, self.b))
-        )
-        folded = self._folded()
+        in_a, in_b = fold(self.runs[0], self.a, self.b), fold(self.runs[1], self.b, self.a)
+        folded = {x.conv: x.traits for x in (in_a, in_b) if x}
+        idle = {x.norm for x in (in_a, in_b) if x}
+        idle |= {node for node in (*self.a, *self.b) if node.op_type in MOVES | CONVERSIONS}
+        twins, odd = _match(*([n for n in nodes if n not in idle] for nodes in (self.a, self.b)))
         for theirs, own in twins:
             if epsilon and epsilon.node is own and own.op_type == "Add":
                 continue
             expected = folded.get(theirs) or traits(self.runs[0], theirs)
             if not (case.same_layout or self._reads_the_same(theirs, own)):
                 expected = {name: x for name, x in expected.items() if name not in ("axis", "axes")}
-            yield from self._differences(expected, own, bool(odd))
+            if in_b and own is in_b.conv and (fault := in_b.fault_of_norm(expected)):
+                yield Finding(fault, in_b.norm)
+            found = folded.get(own) or traits(self.runs[1], own)
+            yield from self._differences(expected, found, own, bool(odd))
         if not odd:
             yield from (finding for pair in twins for finding in self._order(*pair))
-        odd = [([n for n in theirs if n not in folded], own) for theirs, own in odd]
         yield from self._loose_weights(odd)
         yield from self._overflow()
         odd = [runs for runs in odd if any(runs) and not self._only_adds_bias(*runs)]
@@ -167,28 +172,10 @@ class _Graphs:
                 text += f", whose range of {low:.3g} to {high:.3g} clips {weights.percent(cut)}"
         return Finding(text, node)
 
-    def _folded(self) -> dict[ir.Node, dict[str, Any]]:
-        """A's convolution with its batch normalisation folded in, if B has only the first."""
-        if any(node.op_type == "BatchNormalization" for node in self.b):
-            return {}
-        for conv, norm in zip(self.a, self.a[1:], strict=False):
-            if (conv.op_type, norm.op_type) == ("Conv", "BatchNormalization"):
-                own, other = traits(self.runs[0], conv), traits(self.runs[0], norm)
-                numbers = [other.get(name) for name in ("scale", "bias", "epsilon")]
-                numbers += [other.get(f"input_{x}", other.get(x)) for x in ("mean", "var")]
-                if "weight" in own and all(x is not None for x in numbers):
-                    scale, shift, epsilon, mean, variance = map(np.asarray, numbers)
-                    factor = (scale / np.sqrt(variance + epsilon)).astype(scale.dtype)
-                    own["weight"] = (own["weight"].T * factor).T
-                    own["bias"] = (own.get("bias", 0) - mean) * factor + shift
-                    return {conv: own, norm: {}}
-        return {}
-
     def _differences(
-        self, theirs: dict[str, Any], node: ir.Node, partly: bool
+        self, theirs: dict[str, Any], own: dict[str, Any], node: ir.Node, partly: bool
     ) -> Iterator[Finding]:
         """`partly` is whether other nodes of the step may do some of this one's work."""
-        own = traits(self.runs[1], node)
         for name in (name for name in own if name in theirs and name != "epsilon"):
             expected, found = theirs[name], own[name]
             if partly and name in ("beta", "bias") and not (np.any(expected) and np.any(found)):
@@ -196,7 +183,9 @@ class _Graphs:
             if _is_weight(name, expected) and _is_weight(name, found):
                 if change := weights.change(expected, found):
                     role = "bias" if node.op_type == "Add" and found.ndim == 1 else "weight"
-                    yield Finding(f"the {name.replace('constant', role)} {change}", node)
+                    folded_in = partly and "channel by channel" in change
+                    text = f"the {name.replace('constant', role)} {change}"
+                    yield Finding(text, node, vague=folded_in)
             elif not _is_weight(name, found) and shown(expected) != shown(found):
                 numbers = measure.is_float(expected) and measure.is_float(found)
                 if not (numbers and weights.equal(expected, found)):
@@ -309,7 +298,8 @@ class _Graphs:
                 for run, n in zip(self.runs, (theirs, own), strict=True)
             ]
             if own.op_type == "Transpose":
-                yield from self._differences(traits(self.runs[0], theirs), own, partly=True)
+                settings = traits(self.runs[0], theirs), traits(self.runs[1], own)
+                yield from self._differences(*settings, own, partly=True)
             elif own.op_type in MOVES and sizes[0] != sizes[1]:
                 yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", own)
         for nodes, others in odd:
@@ -366,11 +356,16 @@ def _recorded_weights(case: Case) -> Iterator[Finding]:
         run = stretch.side
         if not isinstance(run, Run):
             return run.weights(stretch.tensor)
-        every = (item for node in stretch.nodes for item in traits(run, node).items())
+        # The vectors of a normalisation that is spelled out are not the ones that a layer holds.
+        nodes = (node for node in stretch.nodes if node.op_type not in ("Mul", "Div", "Sub"))
+        every = (item for node in nodes for item in traits(run, node).items())
         return {f"{name} {i}": x for i, (name, x) in enumerate(every) if _is_weight(name, x)}
 
-    theirs = list(held(case.a).values())
-    for name, weight in held(case.b).items():
+    theirs, own = list(held(case.a).values()), held(case.b)
+    if sorted(w.size for w in theirs) != sorted(w.size for w in own.values()):
+        # One side has folded its vectors into each other, so they cannot be compared.
+        own = {name: weight for name, weight in own.items() if weight.squeeze().ndim > 1}
+    for name, weight in own.items():
         change = _nearest_change(theirs, weight)
         # Frameworks disagree on which way round a weight is stored.
         if change and not change.startswith(("is transposed", "has the same numbers")):

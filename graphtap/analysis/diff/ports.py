@@ -20,6 +20,8 @@ from graphtap.graph import facts
 from graphtap.graph.topology import name_of
 
 _MOST_WAYS = 8
+# As given, channels last and channels first.
+_USUAL_ORDERS = 3
 
 
 def input_names(source: Source) -> list[str]:
@@ -40,7 +42,10 @@ def _forms(source: Source, name: str, given: Any) -> list[Any]:
         fits = whole.count(-1) == 1 and given.size % fixed == 0
         options = [given.reshape(whole)] if fits or given.size == math.prod(whole) else []
     found = []
-    for option in options:
+    for index, option in enumerate(options):
+        if found and index >= _USUAL_ORDERS and given.ndim > 3:
+            # An image with its rows and columns swapped would hide a transposed first kernel.
+            break
         # A fixed batch of 1 is run once for each sample.
         batched = sizes is not None and sizes[:1] == [1] and option.shape[:1] == given.shape[:1]
         if feeds.fits(option.shape, sizes) or (

@@ -19,7 +19,7 @@ from graphtap.analysis.diff.sides import Recording, Side
 from graphtap.data import feeds, made_up
 from graphtap.data.sizes import chosen_sizes
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats import array_file
+from graphtap.formats import array_file, frameworks
 from graphtap.model import Model, load
 from graphtap.results import Result, brief, open_file
 
@@ -30,7 +30,8 @@ Batch = dict[str, Any]
 def is_recording(given: Any) -> bool:
     if isinstance(given, str | os.PathLike):
         return Path(given).suffix.lower() in (".npy", *array_file.SUFFIXES)
-    return isinstance(given, Result | Mapping)
+    # An MLX module is a dict of its weights.
+    return isinstance(given, Result | Mapping) and not frameworks.recognises(given)
 
 
 def open_side(given: Any, letter: str, example: Any = None) -> Opened:

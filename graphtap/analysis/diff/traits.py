@@ -21,7 +21,7 @@ _WINDOWED = operators("Conv ConvTranspose MaxPool AveragePool LpPool")
 _NAMES = {"W": "weight", "B": "bias", "C": "bias", "Scale": "scale", "Y": "exponent"}
 # They say how the rest is stored, or repeat a weight's shape.
 _IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate"}
-_LARGEST_EPSILON = 0.011
+LARGEST_EPSILON = 0.011
 
 
 def traits(run: Run, node: ir.Node) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def epsilons(run: Run, nodes: Iterable[ir.Node]) -> list[tuple[ir.Node, float]]:
         elif node.op_type == "Add":
             for array in map(facts.constant_of, run.subject.constants(node)):
                 small = array is not None and measure.is_float(array) and array.size == 1
-                if array is not None and small and 0 <= array.item() < _LARGEST_EPSILON:
+                if array is not None and small and 0 <= array.item() < LARGEST_EPSILON:
                     found.append((node, float(array.item())))
     return found
 

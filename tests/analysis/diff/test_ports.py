@@ -131,6 +131,7 @@ WRONG = [
         "epsilon is 0.001, not 1e-05",
     ),
     (NORMED, FOLDING, FOLDED | {"shift": K["shift"]}, "c", "the bias"),
+    (NORMED, FOLDING.replace(", shift", ""), FOLDED, "c", "has no bias"),
     (
         FUSED_GELU,
         FUSED_GELU.replace("Gelu", 'Gelu <approximate = "tanh">'),
@@ -160,6 +161,50 @@ def test_the_culprit_and_its_cause_are_named(first, second, weights, node, cause
     assert not found.match
     assert named(found) == [node]
     assert cause in found.culprits[0].cause
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "node", "cause"),
+    [
+        (
+            NORMED.replace("tion (", "tion <epsilon = 0.001> ("),
+            {},
+            "n",
+            "epsilon is 0.001, not the 1e-05 that A folded in",
+        ),
+        (NORMED, {"mean": 0 * K["mean"]}, "n", "shifts its channels by other amounts than A"),
+        (NORMED, {"scale": 2 * K["scale"]}, "n", "scales its channels by 2 times as much as A"),
+        (NORMED, {"k1": 2 * K["k1"]}, "c", "the weight is scaled by 2"),
+        (NORMED, {"k1": K["k1"][:, ::-1]}, "c", "the weight is flipped on axis 1"),
+        (
+            NORMED.replace("1, 1, 1, 1", "0, 0, 2, 2"),
+            {},
+            "c",
+            "pads is [0, 0, 2, 2], not [1, 1, 1, 1]",
+        ),
+    ],
+)
+def test_a_normalisation_that_a_has_folded_is_told_from_its_convolution(body, weights, node, cause):
+    found = gt.diff(model(FOLDING, **FOLDED), model(body, **weights), IMAGE)
+    assert [(culprit.node, culprit.cause) for culprit in found.culprits] == [(node, cause)]
+
+
+def test_a_lost_activation_is_not_paired_with_the_convolution_after_it():
+    start = f"h = Conv {SAME} (x, k2) p = Relu (h)"
+    a = f"{start} c = Conv {SAME} (p, k1, shift) y = Tanh (c)"
+    b = f"""{start} c = Conv {SAME} (p, k1) n = BatchNormalization (c, scale, shift, mean, var)
+        y = Tanh (n)"""
+    assert named(gt.diff(model(a, **FOLDED), model(b.replace("Relu", "Identity")), IMAGE)) == ["p"]
+
+
+def test_a_transposed_first_kernel_is_not_hidden_by_transposing_the_image():
+    ends = "(float[N,6,6,4] pixels) => (y)"
+    b = model(
+        f"x = Transpose <perm = [0, 3, 1, 2]> (pixels) {CNN}", ends=ends, k1=K["k1"].swapaxes(2, 3)
+    )
+    found = gt.diff(model(CNN), b, IMAGE)
+    assert named(found) == ["c"]
+    assert found.culprits[0].cause == "the weight is transposed on axes 2 and 3"
 
 
 def test_local_and_total_errors_and_effects_are_what_numpy_gives():

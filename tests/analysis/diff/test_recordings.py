@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import graphtap as gt
-from tests.analysis.diff.test_ports import MLP, W, X, model, named
+from tests.analysis.diff.test_ports import IMAGE, MLP, W, X, model, named
 from tests.helpers import randn
 
 
@@ -33,6 +33,19 @@ def test_a_model_is_held_to_a_recording_step_by_step():
     assert sorted(named(gt.diff(activations("abcde"), b, X))) == ["h", "y"]
     assert gt.diff(activations("abcde"), model(MLP), X).match
     assert gt.diff(activations("abcde", np.float16), model(MLP), X).match
+
+
+def test_a_layer_with_a_built_in_relu_is_blamed_on_its_weights_and_not_on_the_relu():
+    assert named(gt.diff(activations("ab-de"), model(MLP, w2=W["w2"].T), X)) == ["u"]
+    assert named(gt.diff(activations("ab-de"), model(MLP.replace("Relu", "Elu")), X)) == ["s"]
+
+
+def test_a_wrong_layer_is_named_and_not_the_one_that_flattens_its_result():
+    body = """c = Conv <pads = [1, 1, 1, 1]> (x, k1) p = MaxPool <kernel_shape = [2, 2]> (c)
+        t = Transpose <perm = [0, 2, 3, 1]> (p) f = Flatten (t) y = Tanh (f)"""
+    wrong = gt.extract(model(body.replace("MaxPool", "AveragePool")), IMAGE).values
+    recorded = {"conv": wrong["c"], "pool": wrong["t"], "flat": wrong["f"], "act": wrong["y"]}
+    assert named(gt.diff(model(body), recorded, IMAGE)) == ["pool"]
 
 
 def test_a_model_gets_the_inputs_that_a_recording_holds():
