@@ -171,7 +171,7 @@ def _same(source: Source, task: Task, end: str, width: int | None) -> bool:
     ]
     long = [dim for dim in shape if dim != 1]
     if task.classes is None:
-        sizes: list[int] = [size for size in np.shape(task.labels)[1:] if size != 1]
+        sizes = [int(size) for size in np.array(task.labels.shape)[1:] if size != 1]
         return len(long) == len(sizes) and all(
             d == s or (not isinstance(d, int) and len(sizes) > 1)
             for d, s in zip(long, sizes, strict=True)
