@@ -29,6 +29,7 @@ from graphtap.graph.topology import name_of
 _FEW = 8
 _ALIKE = 0.01
 _SETTINGS = {"scales", "roi", "min", "max", "constant_value", "exponent"}
+_SPELLINGS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 _QUANTISER_PARTS = CONVERSIONS | operators("DynamicQuantizeLinear")
 
 
@@ -334,7 +335,8 @@ def _match(
     odd = []
     # The two end at the same tensor, so in doubt the later nodes belong together.
     a, b = a[::-1], b[::-1]
-    matcher = difflib.SequenceMatcher(None, list(map(kind_of, a)), list(map(kind_of, b)), False)
+    kinds = [[_SPELLINGS.get(kind, kind) for kind in map(kind_of, nodes)] for nodes in (a, b)]
+    matcher = difflib.SequenceMatcher(None, kinds[0], kinds[1], False)
     for tag, a_from, a_to, b_from, b_to in reversed(matcher.get_opcodes()):
         theirs, own = a[a_from:a_to][::-1], b[b_from:b_to][::-1]
         if tag == "equal":

@@ -16,6 +16,7 @@ from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.noise import MOST
 from graphtap.analysis.diff.sides import Side
 from graphtap.analysis.diff.steps import Stretch
+from graphtap.analysis.diff.symptoms import is_activation
 from graphtap.graph.outline import natural
 
 # Rounding errors grow from layer to layer, but not by this factor in one.
@@ -60,6 +61,8 @@ def _compare(found: Diff, a: Side, b: Side, links: Mapping[str, Link]) -> list[P
         pairs[name] = Pair(name, link.partner, place.node, place.layer, error)
     noise = {name: _noise(a.values[link.partner], b.values[name]) for name, link in links.items()}
     order = _order(a, b, pairs, noise, found.notes)
+    detours = _detours([pairs[name] for name in order], a, b, links)
+    order = [name for name in order if name not in detours]
     found.pairs = [pairs[name] for name in order]
     # A float32 tensor that is computed from float16 ones is no finer than they are.
     floors = np.maximum.accumulate([noise[name] for name in order]).tolist()
@@ -139,6 +142,22 @@ def _jumps(
                 yield pair
                 ratio = _BIG_JUMP
         level = max(level, error)
+
+
+def _detours(pairs: Sequence[Pair], a: Side, b: Side, links: Mapping[str, Link]) -> set[str]:
+    """B's tensors that differ by an activation which one side's layer has built in.
+
+    The other side applies it later, out of sight. Had it forgotten to, the next pair would show it.
+    """
+    found, after = set(), math.inf
+    for pair in reversed(pairs):
+        own, theirs = b.values[pair.tensor], links[pair.tensor].bring(a)
+        inner = pair.tensor not in b.outputs and after < 0.01 * pair.total_error < math.inf
+        if inner and (is_activation(own, theirs) or is_activation(theirs, own)):
+            found.add(pair.tensor)
+        else:
+            after = pair.total_error
+    return found
 
 
 def _order(

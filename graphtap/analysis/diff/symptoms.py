@@ -2,11 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.diff import measure, weights
+from graphtap.graph.facts import Array
+
+# GELU's two forms are this close.
+_CLOSE = 2e-3
+
+
+def is_activation(x: Any, y: Any) -> bool:
+    """Whether one of the usual activations makes `y` of `x`."""
+    if not (measure.is_float(x) and measure.is_float(y) and x.ndim and x.size):
+        return False
+    with np.errstate(all="ignore"):
+        close = min(_CLOSE, 0.01 * measure.error(y, x))
+        return any(measure.error(y, option) < close for option in _activated(measure.wide(x)))
+
+
+def _activated(x: Array) -> Iterator[Array]:
+    yield from (np.maximum(x, 0), np.clip(x, 0, 6), np.where(x > 0, x, np.expm1(x)), np.tanh(x))
+    sigmoid = 1 / (1 + np.exp(-x))
+    yield from (sigmoid, x * sigmoid, x * np.clip(x / 6 + 0.5, 0, 1))
+    yield x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    yield powers / powers.sum(-1, keepdims=True)
 
 
 def describe(expected: Any, found: Any) -> str | None:

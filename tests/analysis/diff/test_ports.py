@@ -197,6 +197,12 @@ def test_a_lost_activation_is_not_paired_with_the_convolution_after_it():
     assert named(gt.diff(model(a, **FOLDED), model(b.replace("Relu", "Identity")), IMAGE)) == ["p"]
 
 
+def test_a_lost_activation_with_two_readers_is_one_culprit_whatever_the_pooling_is_called():
+    body = f"c = Conv {SAME} (x, k1) r = Relu (c) p = GlobalAveragePool (r) y = Mul (r, p)"
+    a = model(body.replace("GlobalAveragePool (r)", "ReduceMean (r, area)"), area=np.array([2, 3]))
+    assert named(gt.diff(a, model(body.replace("Relu", "Identity")), IMAGE)) == ["r"]
+
+
 def test_a_transposed_first_kernel_is_not_hidden_by_transposing_the_image():
     ends = "(float[N,6,6,4] pixels) => (y)"
     b = model(

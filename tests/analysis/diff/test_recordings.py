@@ -48,6 +48,23 @@ def test_a_wrong_layer_is_named_and_not_the_one_that_flattens_its_result():
     assert named(gt.diff(model(body), recorded, IMAGE)) == ["pool"]
 
 
+@pytest.mark.parametrize("function", [lambda x: np.maximum(x, 0), np.tanh])
+def test_an_activation_may_be_built_into_the_layers_of_one_side(function):
+    def recorded(built_in, w2=W["w2"], function=function):
+        hidden = (X @ W["w1"]).reshape(4, 2, 4)
+        pooled = np.tile(function(hidden).mean(1), 2)
+        logits = pooled @ w2
+        shares = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+        first, last = (function(hidden), shares) if built_in else (hidden, logits)
+        return {"x": X, "first": first, "pool": pooled, "last": last, "end": shares.cumsum(-1)}
+
+    for side in (True, False):
+        reference = recorded(side)
+        assert gt.diff(reference, recorded(not side)).match
+        assert named(gt.diff(reference, recorded(not side, W["w2"].T))) == ["last"]
+    assert named(gt.diff(recorded(True), recorded(False, function=np.positive))) == ["first"]
+
+
 def test_a_model_gets_the_inputs_that_a_recording_holds():
     assert gt.diff(gt.extract(model(MLP), X), model(MLP)).match
     assert named(gt.diff({"in": X} | activations("abcde"), model(MLP, w2=-W["w2"]))) == ["u"]
