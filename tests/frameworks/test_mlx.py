@@ -84,6 +84,24 @@ def test_a_recording_sees_through_compile_and_leaves_it_on():
     assert len(runs) == 2
 
 
+def test_a_port_may_pad_the_input_of_a_layer_that_keeps_its_name():
+    class Net(nn.Module):
+        def __init__(self, padding, eps=1e-5):
+            super().__init__()
+            mx.random.seed(0)
+            self.stem, self.conv = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 3, padding=padding)
+            self.norm = nn.BatchNorm(4, eps)
+
+        def __call__(self, x):
+            edge = 1 - self.conv.padding[0]
+            x = mx.pad(nn.relu(self.stem(x)), [(0, 0), (edge, edge), (edge, edge), (0, 0)])
+            return self.norm(self.conv(x))
+
+    reference = gt.record(Net(1), X)
+    assert gt.diff(reference, gt.record(Net(0), X)).match
+    assert [c.layer for c in gt.diff(reference, gt.record(Net(0, 1e-3), X)).culprits] == ["norm"]
+
+
 @pytest.fixture(scope="module")
 def original():
     keras = pytest.importorskip("keras")

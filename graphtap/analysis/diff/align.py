@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import heapq
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
@@ -30,6 +31,8 @@ _CLOSE = 1e-3
 _RESEMBLING = 0.4
 # A wrong attribute of these changes the size of their result.
 _RESIZING = operators("Conv ConvTranspose MaxPool AveragePool Resize Upsample Pad")
+# What a recording calls the input of a layer, which a port may pad before it gets there.
+_INPUT = re.compile(r"/.+/input(_\d+)?")
 _PRODUCTS = operators("Conv ConvTranspose MatMul")
 _ACTIVATIONS = operators("Relu LeakyRelu PRelu Elu Selu Gelu Clip Sigmoid Tanh Softplus Mish")
 _ACTIVATIONS |= operators("Swish HardSwish HardSigmoid")
@@ -267,6 +270,7 @@ class _Matching:
         structure = _WEIGHTS * weights + _NAME * named + _KIND * same_kind
         structure += _PARENTS * parents + _CHILDREN * children
         if distance == math.inf:
+            named = named and (comparable or not _INPUT.fullmatch(family))
             resized = kinds[0] == kinds[1] and (kinds[0] in _RESIZING or weights or named)
             resized = resized or (named and not comparable)
             return structure - 0.2 if resized and parents == 1 else 0.0

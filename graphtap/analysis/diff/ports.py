@@ -41,7 +41,7 @@ def _forms(source: Source, name: str, given: Any) -> list[Any]:
         fixed = math.prod(size or 1 for size in sizes)
         fits = whole.count(-1) == 1 and given.size % fixed == 0
         options = [given.reshape(whole)] if fits or given.size == math.prod(whole) else []
-    found = []
+    found: list[Any] = []
     for index, option in enumerate(options):
         if found and index >= _USUAL_ORDERS and given.ndim > 3:
             # An image with its rows and columns swapped would hide a transposed first kernel.
