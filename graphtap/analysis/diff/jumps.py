@@ -47,10 +47,20 @@ def fill(found: Diff, likeness: Likeness, links: dict[str, Link], ends: Sequence
     cause = "; ".join(finding.text for finding in explain(case))
     if pair.tensor in b.inputs:
         cause = "the recordings were made from different inputs"
-    kind = b.places[pair.tensor].kind
-    found.culprits = [Culprit(pair.node, pair.layer, pair.tensor, kind, cause, 1.0, pair)]
+    tensor = _before_reshaping(b, pair.tensor, links)
+    place = b.places[tensor]
+    found.culprits = [Culprit(place.node, place.layer, tensor, place.kind, cause, 1.0, pair)]
     if jumps[1:]:
         found.notes.append(f"The error jumps again at {jumps[1].layer}.")
+
+
+def _before_reshaping(b: Side, tensor: str, links: Mapping[str, Link]) -> str:
+    """A may hold a layer's result only as it is flattened, but the error is still the layer's."""
+    for earlier in b.reads[b.family[tensor]]:
+        flat = (np.ravel(b.values[name]) for name in (earlier, tensor))
+        if earlier not in links and not measure.error(*flat):
+            return _before_reshaping(b, earlier, links)
+    return tensor
 
 
 def _compare(found: Diff, a: Side, b: Side, links: Mapping[str, Link]) -> list[Pair]:

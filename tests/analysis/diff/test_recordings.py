@@ -46,6 +46,9 @@ def test_a_wrong_layer_is_named_and_not_the_one_that_flattens_its_result():
     wrong = gt.extract(model(body.replace("MaxPool", "AveragePool")), IMAGE).values
     recorded = {"conv": wrong["c"], "pool": wrong["t"], "flat": wrong["f"], "act": wrong["y"]}
     assert named(gt.diff(model(body), recorded, IMAGE)) == ["pool"]
+    right = gt.extract(model(body), IMAGE).values
+    reference = {"conv": right["c"], "flat": right["f"], "act": right["y"]}
+    assert named(gt.diff(reference, recorded)) == ["pool"]
 
 
 @pytest.mark.parametrize("function", [lambda x: np.maximum(x, 0), np.tanh])
