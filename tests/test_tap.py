@@ -1,5 +1,7 @@
 """Selecting, pruning, feeding and reading a tap."""
 
+import gc
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -262,3 +264,19 @@ def test_a_loss_says_so_if_it_passes_over_a_softmax_output():
     assert "first output, 'box'" in note
     assert "'p'" in note
     assert gt.extract(parse(text), X, grad=gt.CrossEntropy("p"), labels=[0, 1]).notes == []
+
+
+@pytest.mark.parametrize("options", [{}, {"grad": "logits"}, {"max_memory": "20kB"}])
+def test_a_results_arrays_go_with_it_without_waiting_for_the_collector(options):
+    tap, seen = gt.load(CNN).tap(**options), []
+
+    def watch(result):
+        seen.append(weakref.ref(result.forward_output["stem"].get_value()))
+
+    gc.disable()
+    try:
+        watch(tap(IMAGE))
+        tap.run(gt.dataset(IMAGE, labels=[0, 1], batch_size=1), callbacks=watch)
+        assert [array() is None for array in seen] == [True] * 3
+    finally:
+        gc.enable()

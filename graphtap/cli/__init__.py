@@ -5,6 +5,8 @@ Those modules import the rest of graphtap only when they run, so that `--help` i
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -50,6 +52,8 @@ class _Commands(click.Group):
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
+        # Or Python would search all that was imported for cycles, only to exit.
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except GraphtapError as error:

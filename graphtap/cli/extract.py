@@ -79,6 +79,8 @@ def command(
     as_json: bool,
 ) -> None:
     """Run a model once or over a data set, and show or save the tensors inside it."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from graphtap.analysis import statistics
     from graphtap.formats import array_file
     from graphtap.formats.files import check_writable
@@ -108,10 +110,15 @@ def command(
     if reading.data is None:
         labels = differentiating.read_labels()
         given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
-        notes, rows = [*given.notes, *result.notes], statistics.rows(model, result)
+        notes = [*given.notes, *result.notes]
         loss = None if result.loss is None else float(result.loss.sum())
+        with ThreadPoolExecutor(1) as pool:
+            # Both release the GIL for most of their time.
+            counting = pool.submit(statistics.rows, model, result)
+            if file is not None:
+                result._selection().save(file)
+        rows = counting.result()
         if file is not None:
-            result._selection().save(file)
             count = len(result.values) + len(result.grads)
             notes.append(f"Wrote {count} tensors to {file} ({byte_size(file.stat().st_size)}).")
         facts: dict[str, Any] = {}

@@ -43,11 +43,13 @@ def check_suffix(path: Path) -> None:
         raise InputError(f"cannot write {path}: its name must end in .npz or .safetensors.")
 
 
-def write(arrays: Mapping[str, Array], path: Path, header: Any = None) -> None:
+def write(
+    arrays: Mapping[str, Array], path: Path, header: Any = None, *, sync: bool = True
+) -> None:
     """Write arrays of NumPy's own number types, atomically, with a header of JSON data."""
     check_suffix(path)
     text = "" if header is None else json.dumps(header, separators=(",", ":"))
-    with atomic(path) as partial:
+    with atomic(path, sync=sync) as partial:
         if path.suffix.lower() == ".npz":
             _write_npz(arrays, partial, text)
         else:

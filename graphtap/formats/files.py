@@ -47,14 +47,18 @@ def check_writable(path: Path, sources: Iterable[Path] = ()) -> None:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A path to write to. The file replaces `path` once it is whole, and is removed otherwise."""
+def atomic(path: Path, *, sync: bool = True) -> Iterator[Path]:
+    """A path to write to. The file replaces `path` once it is whole, and is removed otherwise.
+
+    With `sync`, it is on the disk by then, and so outlasts a power cut.
+    """
     check_writable(path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        if sync:
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     except OSError as cause:
         raise GraphtapError(f"cannot write {path}: {cause.strerror or cause}.") from cause

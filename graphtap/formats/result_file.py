@@ -71,7 +71,8 @@ def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
             [path, encoder.encode(weight, encoder.key(f"parameter:{path}"))]
             for path, weight in stored.parameters.items()
         ]
-    array_file.write(encoder.arrays, path, header)
+    # Waiting for the disk is worth it only where a power cut could cost an earlier file.
+    array_file.write(encoder.arrays, path, header, sync=path.exists())
 
 
 def _listed(records: Mapping[str, Any], prefix: str) -> list[Any]:

@@ -59,18 +59,7 @@ class Probe:
     def read(self, outputs: Mapping[str, Any]) -> Any:
         """The value, or `ABSENT` if it was never computed."""
         controls = [step.control._records(outputs) for step in self.steps]
-        records = self._records(outputs)
-
-        def build(depth: int) -> Any:
-            if depth == len(self.steps):
-                return next(records)
-            step, control = self.steps[depth], next(controls[depth])
-            if step.branch is not None:
-                return build(depth + 1) if bool(control) == step.branch else ABSENT
-            items = [build(depth + 1) for _ in control]
-            return _stack(items[::-1] if step.reverse else items)
-
-        return build(0)
+        return _assemble(list(zip(self.steps, controls, strict=True)), self._records(outputs))
 
     def _records(self, outputs: Mapping[str, Any]) -> Iterator[Any]:
         raw = outputs[self.output]
@@ -86,6 +75,18 @@ class Probe:
             if self.stacked:
                 record = np.ascontiguousarray(record[:: self.stacked]) if len(record) else ABSENT
             yield record
+
+
+def _assemble(levels: Sequence[tuple[_Step, Iterator[Any]]], records: Iterator[Any]) -> Any:
+    # A closure that called itself would be a cycle, and keep every array until a collection.
+    if not levels:
+        return next(records)
+    (step, controls), *inner = levels
+    control = next(controls)
+    if step.branch is not None:
+        return _assemble(inner, records) if bool(control) == step.branch else ABSENT
+    items = [_assemble(inner, records) for _ in control]
+    return _stack(items[::-1] if step.reverse else items)
 
 
 def _stack(items: list[Any]) -> Any:

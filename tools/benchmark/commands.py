@@ -40,14 +40,15 @@ def save(arguments: Namespace) -> None:
     from polygraphy.json import save_json
 
     with tempfile.TemporaryDirectory() as name:
-        x, ours, given, theirs = (Path(name, f) for f in ("x.npz", "y.safetensors", "x", "y"))
+        files = "x.npz", "y.safetensors", "x.json", "y.json"
+        x, ours, given, theirs = (Path(name, file) for file in files)
         np.savez(x, **tokens())
         save_json([tokens()], given)
         commands = {
             "Polygraphy": [*peer, "--load-inputs", given, "--save-outputs", theirs],
             "graphtap": [*GRAPHTAP, "extract", minilm_file(), "-i", x, "-o", ours],
         }
-        _show(whole(commands, min(arguments.rounds, 3)))
+        _show(whole(commands, min(arguments.rounds, 5), {"Polygraphy": theirs, "graphtap": ours}))
         expected, found = RunResults.load(theirs)[0][1][0], gt.open(ours).values
         check_same("files", [found[name] for name in expected], list(expected.values()), 1e-4)
 
@@ -63,7 +64,7 @@ def mxnet(arguments: Namespace) -> None:
     python = ROOT / ".venv-mxnet" / "bin" / "python"
     if not python.exists():
         sys.exit("Run `python tools/run.py test` once, which installs MXNet.")
-    subprocess.run([python, ROOT / "tools" / "bench_mxnet.py"], check=True)
+    subprocess.run([python, "-m", "tools.bench_mxnet"], cwd=ROOT, check=True)
 
 
 def reduced_memory(arguments: Namespace) -> None:

@@ -47,11 +47,16 @@ def interleaved(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str,
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def whole(commands: dict[str, list], rounds: int = 1) -> dict[str, tuple[float, float]]:
-    """The median seconds and peak bytes of each command."""
+def whole(
+    commands: dict[str, list], rounds: int = 1, writes: dict[str, Path] | None = None
+) -> dict[str, tuple[float, float]]:
+    """The median seconds and peak bytes of each command. What it `writes` is new each time."""
     found = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
+            if writes:
+                writes[name].unlink(missing_ok=True)
+                os.sync()
             launch = [sys.executable, "-S", "-c", _LAUNCHER, *command]
             text = subprocess.run(launch, check=True, stdout=subprocess.PIPE).stdout
             found[name].append([float(word) for word in text.split()])
