@@ -22,7 +22,7 @@ from graphtap.formats import onnx_write
 from graphtap.formats.onnx_weights import FileTensor, lending, tensor_holders
 from graphtap.graph.expose import is_native
 from graphtap.graph.infer import Oracle
-from graphtap.memory import trim_heap
+from graphtap.memory import release, trim_heap
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _SWAP = "`pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
@@ -124,6 +124,8 @@ class Session:
             self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
             self._session._model_bytes = None
+        for array in self._lent.values():
+            release(array)
         trim_heap()
         # The runtime falls back to the CPU with no more than a line in its log.
         if wanted not in self._session.get_providers():

@@ -14,14 +14,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphtap.errors import ModelError, byte_size
+from graphtap.errors import GraphtapError, ModelError, byte_size
 from graphtap.formats.files import head
 from graphtap.graph.expose import is_native
 from graphtap.graph.facts import Array
 from graphtap.graph.topology import all_graphs
+from graphtap.memory import Parking
 
 # Shape inference cannot read a weight that is lent, so small ones stay in the model.
 _SMALLEST_LENT = 2**14
+_LEAST_PARKED = 2**25
 
 
 class FileTensor(ir.ExternalTensor):
@@ -72,6 +74,13 @@ def take_weights(graph: onnx.GraphProto) -> dict[str, Array]:
             stored = dtype.numpy().newbyteorder("<")
             arrays[tensor.name] = np.frombuffer(raw, stored).reshape(tensor.dims)
             tensor.ClearField("raw_data")
+    if sum(array.nbytes for array in arrays.values()) >= _LEAST_PARKED:
+        # The runtime makes its own copy of most weights, and ours then need not stay in memory.
+        with contextlib.suppress(GraphtapError, OSError):
+            parking = Parking()
+            arrays = parking.get(parking.put(arrays))
+    for array in arrays.values():
+        array.flags.writeable = False
     return arrays
 
 

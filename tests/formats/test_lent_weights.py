@@ -1,6 +1,7 @@
 """Large weights are held once, and the runtime reads them where they lie."""
 
 import gc
+import tempfile
 
 import numpy as np
 import onnx
@@ -8,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
+from graphtap.formats import onnx_weights
 from tests.helpers import parse, randn, run_plain
 
 X = randn(2, 128, 1, 1)
@@ -29,6 +31,14 @@ BODIES = {
         then_branch = a () => (p) { p = MatMul (f, w) },
         else_branch = b () => (q) { q = Neg (f) }>""",
 }
+
+
+@pytest.fixture(autouse=True, params=["in memory", "on disk", "disk refuses"])
+def place(request, monkeypatch, tmp_path):
+    if request.param != "in memory":
+        monkeypatch.setattr(onnx_weights, "_LEAST_PARKED", 1)
+    if request.param == "disk refuses":
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
 
 
 def network(body):
