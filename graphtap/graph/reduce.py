@@ -190,8 +190,10 @@ class Reducer:
                 x = x.op("Gather", 0, axis=axis)
             return x
 
+        real = None if mask is None else mask.cast(DataType.BOOL)
+
         def only(y: Tensor, fill: float) -> Tensor:
-            return y if mask is None else b.where(mask.cast(DataType.BOOL), y, fill)
+            return y if real is None else b.where(real, y, fill)
 
         def mean(y: Tensor, keepdims: bool = False) -> Tensor:
             if mask is None:
@@ -200,20 +202,22 @@ class Reducer:
             share = mask.mean(axes, keepdims).op("Max", y.like(1e-30))
             return only(y, 0).mean(axes, keepdims) / share
 
-        def extreme(op: str, fill: float) -> Tensor:
-            # The runtime's minimum and maximum skip NaN, which would hide it.
-            nan = only(x, 0).op("IsNaN").cast(x.dtype).sum(axes).cast(DataType.BOOL)
-            return b.where(nan, np.nan, only(x, fill).reduce(op, axes))
-
         if self.how == "mean":
             return mean(x)
-        if self.how == "max":
-            return extreme("ReduceMax", -np.inf)
         if self.how == "norm":
             return only(x, 0).reduce("ReduceL2", axes)
-        centred = x - mean(x, keepdims=True)
+        # The runtime's minimum and maximum skip NaN, which would hide it.
+        nan = only(x, 0).reduce("ReduceL1", axes).op("IsNaN")
+
+        def extreme(op: str, fill: float) -> Tensor:
+            return b.where(nan, np.nan, only(x, fill).reduce(op, axes))
+
+        if self.how == "max":
+            return extreme("ReduceMax", -np.inf)
+        centre = mean(x, keepdims=True)
+        centred = x - centre
         stats = [
-            mean(x),
+            centre.squeeze(axes),
             mean(centred * centred).op("Sqrt"),
             extreme("ReduceMin", np.inf),
             extreme("ReduceMax", -np.inf),

@@ -150,3 +150,13 @@ def test_a_mean_over_no_detections_does_not_stop_the_run():
     model = parse("g (float[N,4,K] x) => (float[N,4,K] y) { y = Relu (x) }")
     result = gt.extract(model, randn(2, 4, 0), reduce="mean", channel_axis=1)
     assert result.values["y"].tolist() == [[0] * 4] * 2
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", "f4"), ("double", "f8")])
+def test_infinities_are_extremes_and_no_nan(kind, dtype):
+    x = randn(1, 2, 9, 9, dtype=dtype)
+    x[0, 1, 0, :2] = np.inf, -np.inf
+    model = parse(f"g ({kind}[N,2,9,9] x) => (y) {{ y = Identity (x) }}")
+    stats = gt.extract(model, x, reduce="stats").values["y"]
+    assert stats[..., 2].tolist() == x.min((2, 3)).tolist()
+    assert stats[..., 3].tolist() == x.max((2, 3)).tolist()
