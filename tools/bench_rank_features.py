@@ -115,8 +115,8 @@ def main() -> None:
     parser.add_argument("cache", type=Path, help="A folder for the models and their features.")
     parser.add_argument("--model", choices=MODELS, action="append", help="By default, both.")
     parser.add_argument("--size", type=int, default=224, help="The side of the images.")
-    parser.add_argument("--samples", type=int, default=400, help="How many to rank on.")
-    parser.add_argument("--total", type=int, default=1200, help="With those to test on.")
+    parser.add_argument("--samples", type=int, default=800, help="How many to rank on.")
+    parser.add_argument("--total", type=int, default=3000, help="With those to test on.")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
     for name in args.model or MODELS:
