@@ -13,6 +13,21 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 # What MXNet 1.9 reads from NumPy as it is imported, and later versions of NumPy lack.
 _INFINITY = float("inf")
 _REMOVED = {"bool": bool, "PZERO": 0.0, "NZERO": -0.0, "PINF": _INFINITY, "NINF": -_INFINITY}
+_RENAMED = {
+    "NAN": "nan",
+    "NaN": "nan",
+    "Inf": "inf",
+    "alltrue": "all",
+    "sometrue": "any",
+    "product": "prod",
+    "round_": "round",
+    "trapz": "trapezoid",
+}
+_WITHOUT_SUCCESSOR = ("in1d", "mirr", "msort", "npv", "pmt", "ppmt", "pv", "rate")
+
+
+def _gone(*arguments: object, **options: object) -> None:
+    raise NotImplementedError("this version of NumPy no longer has the function.")
 
 
 def make_mxnet_importable() -> None:
@@ -44,7 +59,9 @@ def as_mxnet_expects() -> Iterator[None]:
     """NumPy has its old names meanwhile, and is then left as it was found."""
     import numpy as np
 
-    lacking = {name: value for name, value in _REMOVED.items() if name not in vars(np)}
+    old: dict[str, object] = {**_REMOVED, **dict.fromkeys(_WITHOUT_SUCCESSOR, _gone)}
+    old |= {name: vars(np).get(successor) for name, successor in _RENAMED.items()}
+    lacking = {name: value for name, value in old.items() if name not in vars(np)}
     vars(np).update(lacking)
     try:
         with _distutils(), warnings.catch_warnings():
@@ -57,12 +74,16 @@ def as_mxnet_expects() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _distutils() -> Iterator[None]:
-    """Python 3.12 dropped distutils, with which MXNet compares NumPy's version."""
-    if sys.version_info < (3, 12) or "distutils" in sys.modules:
+    """Python 3.12 dropped distutils, with which MXNet compares NumPy's version.
+
+    The stand-in serves on 3.11 too, so that every version takes the path that is tested.
+    """
+    if "distutils" in sys.modules:
         yield
         return
     package, version = types.ModuleType("distutils"), types.ModuleType("distutils.version")
-    vars(version)["LooseVersion"] = lambda text: tuple(map(int, re.findall(r"\d+", text)))
+    for name in ("LooseVersion", "StrictVersion"):
+        vars(version)[name] = lambda text: tuple(map(int, re.findall(r"\d+", text)))
     stand_ins = {module.__name__: module for module in (package, version)}
     sys.modules.update(stand_ins)
     try:
