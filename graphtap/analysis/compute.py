@@ -56,8 +56,7 @@ def shape_at(value: ir.Value, sizes: Mapping[str, int]) -> Sizes | None:
 class Tally:
     """Some measure of each node, added up over one run with the dynamic dimensions at `sizes`.
 
-    `by_node` has it for each of the author's nodes where it is not zero, with None where it depends
-    on the data. A node in a loop counts once for each trip.
+    A node in a loop counts once for each trip.
     """
 
     def __init__(
@@ -74,10 +73,6 @@ class Tally:
                 count = None
             if count != 0:
                 self._parts[origin_of(node)][node] = count
-        self.by_node: dict[str, int | None] = {
-            name: total.value if (total := self.total([name])).exact else None
-            for name in self._parts
-        }
 
     def total(self, nodes: Iterable[str] | None = None) -> Count:
         """Over some of the author's nodes, or all. Of an If, the costlier branch counts."""
