@@ -5,22 +5,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphtap.old_numpy import make_mxnet_importable
+from graphtap.support.mxnet_import import make_mxnet_importable
 
 if TYPE_CHECKING:
     from graphtap import callbacks as callbacks
     from graphtap import testing as testing
     from graphtap.analysis.diff import diff as diff
     from graphtap.analysis.saliency import explain as explain
-    from graphtap.analysis.summary import summary as summary
+    from graphtap.analysis.structure.summary import summary as summary
     from graphtap.analysis.tuning import finetune as finetune
     from graphtap.analysis.tuning import rank as rank
     from graphtap.autodiff import rule as rule
-    from graphtap.data.batch import Batch as Batch
-    from graphtap.data.batch import Stop as Stop
-    from graphtap.data.dataset import Dataset as Dataset
-    from graphtap.data.dataset import dataset as dataset
-    from graphtap.data.store.reading import Run as Run
+    from graphtap.datasets.dataset import Dataset as Dataset
+    from graphtap.datasets.dataset import dataset as dataset
     from graphtap.errors import DeviceError as DeviceError
     from graphtap.errors import GradientError as GradientError
     from graphtap.errors import GraphtapError as GraphtapError
@@ -30,13 +27,16 @@ if TYPE_CHECKING:
     from graphtap.model import Model as Model
     from graphtap.model import extract as extract
     from graphtap.model import load as load
-    from graphtap.opening import open as open
     from graphtap.plan import CrossEntropy as CrossEntropy
     from graphtap.plan import MeanSquaredError as MeanSquaredError
     from graphtap.plan import TopClass as TopClass
     from graphtap.plan import ZeroChannels as ZeroChannels
     from graphtap.recording import record as record
     from graphtap.results import Result as Result
+    from graphtap.runs.batch import Batch as Batch
+    from graphtap.runs.batch import Stop as Stop
+    from graphtap.runs.opening import open as open
+    from graphtap.runs.store.reading import Run as Run
     from graphtap.tap import Tap as Tap
 
 __version__ = "0.1.0"
@@ -47,15 +47,15 @@ make_mxnet_importable()
 _EXPORTS = {
     "analysis.diff": "diff",
     "analysis.saliency": "explain",
-    "analysis.summary": "summary",
+    "analysis.structure.summary": "summary",
     "analysis.tuning": "finetune rank",
     "autodiff": "rule",
-    "data.batch": "Batch Stop",
-    "data.dataset": "Dataset dataset",
-    "data.store.reading": "Run",
+    "runs.batch": "Batch Stop",
+    "datasets.dataset": "Dataset dataset",
+    "runs.store.reading": "Run",
     "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",
     "model": "Model extract load",
-    "opening": "open",
+    "runs.opening": "open",
     "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",
     "recording": "record",
     "results": "Result",

@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import numpy as np
 
-from graphtap.data import masks
-from graphtap.data.batch import Batch, RunInfo
-from graphtap.data.digests import digest
-from graphtap.data.scoring import Scorer, Verdict
-from graphtap.data.store.writing import writing_to
+from graphtap.datasets.fingerprints import digest
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic, check_writable
 from graphtap.graph.facts import Array
+from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL
+from graphtap.runs.batch import Batch, RunInfo
+from graphtap.runs.metrics import Scorer, Verdict
+from graphtap.runs.store.writing import writing_to
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -13,18 +13,19 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
-from graphtap.engines.session import Session, oracle, providers
+from graphtap.engines.onnxruntime.session import Session, oracle, providers
 from graphtap.errors import InputError, ModelError, listing
-from graphtap.formats import frameworks, mxnet, onnx_read
+from graphtap.formats import frameworks, mxnet
 from graphtap.formats.files import head
+from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
 from graphtap.graph import topology
-from graphtap.graph.network import to_networkx
-from graphtap.graph.outline import Layer, TensorInfo
-from graphtap.graph.selection import Patterns, parameter_index
-from graphtap.memory import as_bytes
+from graphtap.graph.layers.networkx_export import to_networkx
+from graphtap.graph.layers.outline import Layer, TensorInfo
+from graphtap.graph.layers.selection import Patterns, parameter_index
 from graphtap.results import Collection, Result, Table
-from graphtap.shown import Shown
+from graphtap.support.display import Shown
+from graphtap.support.memory import as_bytes
 from graphtap.tap import Tap
 
 if TYPE_CHECKING:
@@ -110,15 +111,15 @@ class Model(Shown):
 
         `head` adds a fresh pooled linear layer with that many outputs.
         """
-        from graphtap import cutting
+        from graphtap.formats import editing
 
-        return Model(cutting.cut(self._source, to, start, head), self._runtime)
+        return Model(editing.cut(self._source, to, start, head), self._runtime)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as ONNX, or an MXNet model to `NAME-symbol.json` and its `.params`."""
-        from graphtap import cutting
+        from graphtap.formats import editing
 
-        cutting.save(self._source, Path(path))
+        editing.save(self._source, Path(path))
 
 
 def load(
@@ -195,10 +196,10 @@ def _read(source: Any, example: Any, runtime: Runtime, options: Mapping[str, Any
 
 def _read_onnx(source: Any, runtime: Runtime) -> Source:
     if isinstance(source, str | os.PathLike):
-        return onnx_read.read_file(Path(source), oracle(runtime))
+        return reading.read_file(Path(source), oracle(runtime))
     name = "the model"
     if isinstance(source, bytes):
-        proto = onnx_read.parse(source, name)
+        proto = reading.parse(source, name)
     elif isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
@@ -207,7 +208,7 @@ def _read_onnx(source: Any, runtime: Runtime) -> Source:
             f"cannot load a {type(source).__name__}. Give a path, bytes, an onnx.ModelProto, "
             "or a model of MXNet, PyTorch, Keras or Flax."
         )
-    return onnx_read.read_proto(proto, name, None, oracle(runtime))
+    return reading.read_proto(proto, name, None, oracle(runtime))
 
 
 _TAP_OPTIONS = (

@@ -14,9 +14,9 @@ import numpy as np
 from graphtap.errors import InputError, NotFoundError, listing, nearest
 from graphtap.formats import result_file
 from graphtap.graph.facts import Array
-from graphtap.graph.outline import Layer, TensorInfo, natural
-from graphtap.graph.selection import Aliases, Index, Patterns
-from graphtap.shown import Shown
+from graphtap.graph.layers.outline import Layer, TensorInfo, natural
+from graphtap.graph.layers.selection import Aliases, Index, Patterns
+from graphtap.support.display import Shown
 
 V = TypeVar("V")
 _SHOWN = 40

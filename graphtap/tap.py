@@ -12,23 +12,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphtap.data import feeds, targets
-from graphtap.data.fixed_batch import FixedBatch
-from graphtap.engines import Feeds, Fetched, Program, Runtime, compile_plan
+from graphtap.compiler.program import Feeds, Fetched, Program
+from graphtap.compiler.request import Request
+from graphtap.engines import Runtime, compile_plan
 from graphtap.errors import InputError, listing
 from graphtap.formats.files import check_writable
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
-from graphtap.graph.footprint import Footprint
+from graphtap.graph.layers.selection import Patterns
 from graphtap.graph.names import public_name
-from graphtap.graph.selection import Patterns
-from graphtap.memory import check_fits
+from graphtap.graph.shapes.footprint import Footprint
+from graphtap.inputs import feeds, targets
 from graphtap.plan import Patch, Plan, ZeroChannels
-from graphtap.request import Request
 from graphtap.results import Collection, Context, Result
+from graphtap.runs.fixed_batch import FixedBatch
+from graphtap.support.memory import check_fits
 
 if TYPE_CHECKING:
-    from graphtap.data.store.reading import Run
+    from graphtap.runs.store.reading import Run
 
 
 class Tap:
@@ -125,12 +126,12 @@ class Tap:
         narrows what it keeps. Each of the `callbacks` sees every batch. `scheduler` is a Dask
         client or address, `workers` the size of a local cluster, and `shard` one job, as in "3/16".
         """
-        from graphtap import running
+        from graphtap.runs import loop
 
-        options = running.Options(
+        options = loop.Options(
             out, callbacks, scheduler, workers, shard, dtype, skip_bad, overwrite
         )
-        return running.run(self, data, options)
+        return loop.run(self, data, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rewritten graph, as plain ONNX."""

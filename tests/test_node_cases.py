@@ -10,7 +10,8 @@ import pytest
 from onnx import numpy_helper
 
 import graphtap as gt
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
+from graphtap.graph.shapes import dims
 
 RANDOM = {"Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormalLike", "Multinomial"}
 PARTS = 8

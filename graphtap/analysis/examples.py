@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.data import feeds, images, input_files, text
-from graphtap.data.preparing import is_tokenizer
-from graphtap.data.sources.folders import IMAGE_SUFFIXES
+from graphtap.datasets.preprocessing import is_tokenizer
+from graphtap.datasets.sources.folders import IMAGE_SUFFIXES
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
+from graphtap.inputs import feeds, images, input_files, text
 
 _FILES = (*IMAGE_SUFFIXES, ".npy", ".npz", ".safetensors", ".txt")
 

@@ -17,9 +17,9 @@ from graphtap.autodiff.walk import Walk
 from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.builder import Builder
-from graphtap.graph.expose import can_expose
-from graphtap.graph.loops import scans_to_loops
-from graphtap.graph.upgrade import upgrade
+from graphtap.graph.rewrites.expose import can_expose
+from graphtap.graph.rewrites.loops import scans_to_loops
+from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.plan import Edge, Plan
 
 __all__ = ["Backward", "Op", "differentiate", "prepare", "rule"]

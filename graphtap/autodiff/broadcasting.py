@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from graphtap.graph import dims
 from graphtap.graph.builder import Tensor
+from graphtap.graph.shapes import dims
 
 
 def unbroadcast(grad: Tensor, x: Tensor) -> Tensor:

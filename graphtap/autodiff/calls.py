@@ -15,9 +15,9 @@ import onnx_ir as ir
 from graphtap.autodiff.registry import RULES
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import origin_of
-from graphtap.graph.inline import Call, calls_of
 from graphtap.graph.names import public_name
-from graphtap.graph.patch import UNPATCHED
+from graphtap.graph.rewrites.inline import Call, calls_of
+from graphtap.graph.rewrites.patch import UNPATCHED
 from graphtap.graph.topology import name_of
 
 _MARKER = "marker"

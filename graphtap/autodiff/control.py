@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from graphtap.autodiff.algebra import add, conform, zeros_like
+from graphtap.autodiff.helpers.positions import ungather
 from graphtap.autodiff.registry import RULES
-from graphtap.autodiff.rules.positions import ungather
 from graphtap.autodiff.tape import Tape, again, wrapped
-from graphtap.graph import dims, facts, topology
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor
-from graphtap.graph.expose import REVERSED
 from graphtap.graph.facts import DataType, attribute
+from graphtap.graph.rewrites.expose import REVERSED
+from graphtap.graph.shapes import dims
 
 if TYPE_CHECKING:
     from graphtap.autodiff.steps import Grads, Sent

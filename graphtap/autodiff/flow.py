@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from graphtap.autodiff.calls import ports
 from graphtap.autodiff.registry import RULES
-from graphtap.graph import declared, facts, topology
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import STOPS_GRADIENT
 from graphtap.graph.facts import DataType, attribute
+from graphtap.graph.layers import metadata
 from graphtap.graph.quantised import is_quantised_op
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 
 # Their floating-point results are constant between jumps, so the derivative is zero. Comparisons,
 # ArgMax, casts to integers and the like need no entry: a result of such a type has no gradient.
@@ -98,7 +99,7 @@ def _links(node: ir.Node) -> Iterator[Link]:
     captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
     skipped = FORM_ONLY.get(node.op_type) if node.domain == "" else None
     stepwise = node.op_type in STEPWISE and (node.domain, node.op_type) not in RULES
-    stops = stepwise or node.meta.get(STOPS_GRADIENT) or declared.STOP in node.metadata_props
+    stops = stepwise or node.meta.get(STOPS_GRADIENT) or metadata.STOP in node.metadata_props
     for index, x in enumerate([*inputs, *captured]):
         if x is not None and index != skipped:
             for y in outputs:

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphtap.autodiff.rules.heads import as_rank
+from graphtap.autodiff.helpers.attention_heads import as_rank
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import attribute
-from graphtap.graph.upgrade import Step, rewrite_nodes
+from graphtap.graph.rewrites.upgrade import Step, rewrite_nodes
 
 
 def guard_inference(graph: ir.Graph) -> None:

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from graphtap.autodiff.algebra import conform
 from graphtap.autodiff.walk import Term
 from graphtap.errors import GradientError
-from graphtap.graph import dims, facts, topology
-from graphtap.graph.axes import Axes
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import END, Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType
 from graphtap.graph.scores import Squashing, class_axis, holds_probabilities, squashing
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.axes import Axes
 from graphtap.plan import (
     IGNORED_LABEL,
     Cotangents,

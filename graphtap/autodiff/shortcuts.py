@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphtap.autodiff.broadcasting import unbroadcast
+from graphtap.autodiff.helpers.positions import swap_last
 from graphtap.autodiff.rules.layer_norms import through_norm
-from graphtap.autodiff.rules.positions import swap_last
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Tensor
 

@@ -19,9 +19,9 @@ from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.copying import expand_call
 from graphtap.graph.facts import DataType
-from graphtap.graph.infer import Inference, schema_of
 from graphtap.graph.protos import write_type
-from graphtap.graph.upgrade import upgrade_nodes
+from graphtap.graph.rewrites.upgrade import upgrade_nodes
+from graphtap.graph.shapes.inference import Inference, schema_of
 
 if TYPE_CHECKING:
     from graphtap.autodiff.walk import Walk

@@ -8,10 +8,11 @@ import onnx_ir as ir
 
 from graphtap.autodiff.algebra import element, is_optional
 from graphtap.errors import GradientError
-from graphtap.graph import dims, facts, topology
+from graphtap.graph import facts, topology
 from graphtap.graph.builder import ORIGIN, Builder, Tensor, origin_of
 from graphtap.graph.copying import Copier
 from graphtap.graph.facts import attribute
+from graphtap.graph.shapes import dims
 
 
 def wrapped(x: Tensor, like: ir.Value) -> Tensor:

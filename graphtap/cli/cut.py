@@ -40,15 +40,15 @@ def command(
     loading: options.Loading,
 ) -> None:
     """Write a part of a model as a model of its own."""
-    from graphtap import cutting
-    from graphtap.data.feeds import signature
+    from graphtap.formats import editing
+    from graphtap.inputs.feeds import signature
     from graphtap.render import words
 
     whole = loading.load(path)._source
-    cutting.files(whole, out)
-    part = cutting.cut(whole, to, start or None, head)
-    cutting.save(part, out)
-    written, graph = cutting.files(part, out), part.model.graph
+    editing.files(whole, out)
+    part = editing.cut(whole, to, start or None, head)
+    editing.save(part, out)
+    written, graph = editing.files(part, out), part.model.graph
     size = byte_size(sum(file.stat().st_size for file in written))
     kept, before = (
         words.count(sum(weight.tensor.size for weight in source.outline.parameters.values()))

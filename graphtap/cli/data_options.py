@@ -11,7 +11,7 @@ from graphtap.cli.options import Feeding, group
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
-    from graphtap.data.dataset import Dataset
+    from graphtap.datasets.dataset import Dataset
     from graphtap.model import Model
 
 
@@ -26,7 +26,8 @@ class Reading:
 
     def open(self, model: Model, feeding: Feeding, labels: str | None = None) -> Dataset:
         """`labels` is a file, a folder of masks, or a column or array of the data."""
-        from graphtap.data import dataset, sizes
+        from graphtap.datasets import dataset
+        from graphtap.inputs import sizes
 
         if self.data is None:
             raise InputError("this needs a data set. Give one with `--data`.")

@@ -13,10 +13,10 @@ from graphtap.cli.data_options import Reading
 from graphtap.errors import GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
-    from graphtap.analysis.statistics import Row
-    from graphtap.data.batch import RunInfo
-    from graphtap.data.dataset import Dataset
+    from graphtap.analysis.statistics.tensors import Row
+    from graphtap.datasets.dataset import Dataset
     from graphtap.model import Model
+    from graphtap.runs.batch import RunInfo
     from graphtap.tap import Tap
 
 # As a shell reports a command that Ctrl-C ended.
@@ -58,7 +58,7 @@ class Running:
         self, model: Model, tap: Tap, data: Dataset, out: Path | None, skip_bad: bool
     ) -> Outcome:
         from graphtap import callbacks
-        from graphtap.analysis import totals
+        from graphtap.analysis.statistics import totals
         from graphtap.render.progress import Progress
 
         chosen: list[Any] = []
@@ -99,8 +99,8 @@ class Running:
 
 
 def _outcome(info: RunInfo, out: Path | None, seconds: float) -> Outcome:
-    from graphtap.data.store import shards
     from graphtap.render.words import several
+    from graphtap.runs.store import shards
 
     count = several(info.samples_done, "sample")
     rate = f"in {seconds:.1f} s ({info.samples_done / max(seconds, 1e-9):,.1f} a second)"

@@ -38,8 +38,8 @@ def command(
     """Draw a model's architecture."""
     if out.suffix.lower() != ".svg":
         raise InputError(f"a figure is written as SVG, so {out} must end in .svg.")
-    from graphtap.analysis.compute import usual_sizes
-    from graphtap.analysis.tree import Tree
+    from graphtap.analysis.structure.compute import usual_sizes
+    from graphtap.analysis.structure.tree import Tree
     from graphtap.render import html
     from graphtap.render.picture import figure, title
 

@@ -59,9 +59,9 @@ def command(
         raise InputError("give either `--input FILE` or `--text TEXT`.")
     from graphtap.analysis import examples
     from graphtap.analysis.saliency import explain
-    from graphtap.data.input_files import read_one
-    from graphtap.data.sizes import chosen_sizes
     from graphtap.formats.files import check_writable
+    from graphtap.inputs.input_files import read_one
+    from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import saliency
 
     model = loading.load(path, feeding)

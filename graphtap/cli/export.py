@@ -16,17 +16,17 @@ from graphtap.errors import byte_size
 @options.loading
 def command(path: str, out: Path, loading: options.Loading) -> None:
     """Write a .keras file, a .pt2 file or an MXNet checkpoint as ONNX, with its layer names."""
-    from graphtap.data.feeds import signature
-    from graphtap.formats import onnx_write
     from graphtap.formats.files import check_writable
-    from graphtap.graph.prune import prune
+    from graphtap.formats.onnx import writing
+    from graphtap.graph.rewrites.prune import prune
+    from graphtap.inputs.feeds import signature
 
     source = loading.load(path)._source
     check_writable(out, source.files)
     model = source.standard.clone()
     prune(model.graph)
     source.verify(model.graph)
-    onnx_write.write(model, out)
+    writing.write(model, out)
     ends = [("input", model.graph.inputs), ("output", model.graph.outputs)]
     lines = [f"  {kind:7}{v.name} {signature(v)}" for kind, values in ends for v in values]
     output.show_notes([f"Wrote {out} ({byte_size(out.stat().st_size)}).", *lines, *source.notes])

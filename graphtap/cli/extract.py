@@ -13,7 +13,7 @@ from graphtap.errors import InputError, byte_size
 from graphtap.plan import REDUCTIONS, ZeroChannels
 
 if TYPE_CHECKING:
-    from graphtap.analysis.statistics import Row
+    from graphtap.analysis.statistics.tensors import Row
     from graphtap.model import Model
 
 _FILE = click.Path(path_type=Path)
@@ -81,7 +81,7 @@ def command(
     """Run a model once or over a data set, and show or save the tensors inside it."""
     from concurrent.futures import ThreadPoolExecutor
 
-    from graphtap.analysis import statistics
+    from graphtap.analysis.statistics import tensors
     from graphtap.formats import array_file
     from graphtap.formats.files import check_writable
 
@@ -114,7 +114,7 @@ def command(
         loss = None if result.loss is None else float(result.loss.sum())
         with ThreadPoolExecutor(1) as pool:
             # Both release the GIL for most of their time.
-            counting = pool.submit(statistics.rows, model, result)
+            counting = pool.submit(tensors.rows, model, result)
             if file is not None:
                 result._selection().save(file)
         rows = counting.result()
@@ -138,7 +138,7 @@ def command(
 
 
 def _read_patches(model: Model, arguments: Sequence[str]) -> dict[str, Any]:
-    from graphtap.data.input_files import read_one, split_argument
+    from graphtap.inputs.input_files import read_one, split_argument
 
     patches = {}
     for argument in arguments:
@@ -162,13 +162,13 @@ def _report(
 
     If there is `json`, the report is printed as JSON, with those entries.
     """
-    from graphtap.analysis import statistics
+    from graphtap.analysis.statistics import tensors
     from graphtap.render import tensor_table
 
-    rows = every if named is None else statistics.unfolded(every, {*named, *model.outputs})
-    warnings, folded = statistics.warnings(every), len(every) - len(rows)
+    rows = every if named is None else tensors.unfolded(every, {*named, *model.outputs})
+    warnings, folded = tensors.warnings(every), len(every) - len(rows)
     if json is not None:
-        fault = statistics.first_fault(every)
+        fault = tensors.first_fault(every)
         output.show_json(
             {
                 "model": model._source.name,

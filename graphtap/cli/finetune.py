@@ -64,8 +64,9 @@ def command(
     **settings: Any,
 ) -> None:
     """Train some of a model's weights on your data, and write the best epoch."""
-    from graphtap import callbacks, cutting
+    from graphtap import callbacks
     from graphtap.analysis.tuning import finetune
+    from graphtap.formats import editing
     from graphtap.render import training
 
     if save_metrics is not None and Path(save_metrics).resolve() == out.resolve():
@@ -93,7 +94,7 @@ def command(
     if as_json:
         output.show_json(dataclasses.asdict(record))
     else:
-        written = " and ".join(map(str, cutting.files(tuned._source, out)))
+        written = " and ".join(map(str, editing.files(tuned._source, out)))
         output.show_table(training.lines(record, written))
         output.show_notes(record.notes)
     if record.interrupted:

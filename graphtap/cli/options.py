@@ -17,8 +17,8 @@ from graphtap.errors import InputError, listing
 from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
 
 if TYPE_CHECKING:
-    from graphtap.data.images import Recipe
-    from graphtap.data.input_files import Given
+    from graphtap.inputs.images import Recipe
+    from graphtap.inputs.input_files import Given
     from graphtap.model import Model
 
 T = TypeVar("T")
@@ -94,7 +94,7 @@ class Loading:
     random_weights: bool
 
     def load(self, path: str, feeding: Feeding | None = None) -> Model:
-        from graphtap.data.input_files import peek
+        from graphtap.inputs.input_files import peek
         from graphtap.model import load
 
         # An ONNX file declares the shapes of its inputs; other formats learn them from an example.
@@ -143,7 +143,7 @@ class Feeding:
     bgr: bool
 
     def recipe(self, model: Model) -> Recipe:
-        from graphtap.data.images import recipe_for
+        from graphtap.inputs.images import recipe_for
 
         return recipe_for(model._source, self.preprocess, self.mean, self.std, self.bgr)
 
@@ -151,7 +151,7 @@ class Feeding:
         self, model: Model, needed: Sequence[str], call: Callable[[dict[str, Any]], T]
     ) -> tuple[Given, T]:
         """Call with the inputs that were given, or with made-up ones for those `needed`."""
-        from graphtap.data import input_files, made_up, sizes
+        from graphtap.inputs import input_files, sizes, synthetic
         from graphtap.results import brief
 
         source = model._source
@@ -169,7 +169,7 @@ class Feeding:
                 raise InputError(
                     f"{error}\nThe inputs came from {listing(self.inputs)}."
                 ) from error
-        inputs, result = made_up.run_on_made_up(source, call, needed, chosen)
+        inputs, result = synthetic.run_on_made_up(source, call, needed, chosen)
         made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
         notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
         return input_files.Given(inputs, notes=notes + source.guesses if inputs else []), result
@@ -222,7 +222,7 @@ class Differentiating:
         return _LOSSES[self.loss](self.grad) if self.loss else self.grad
 
     def read_labels(self) -> Any:
-        from graphtap.data.input_files import read_one
+        from graphtap.inputs.input_files import read_one
 
         return None if self.labels is None else read_one(self.labels, "labels")
 

@@ -12,7 +12,7 @@ from graphtap.cli import data_options, options, output
 from graphtap.errors import GradientError, GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
-    from graphtap.analysis.survey import Survey
+    from graphtap.analysis.statistics.survey import Survey
     from graphtap.model import Model
 
 _SAMPLES = 32
@@ -50,9 +50,9 @@ def command(
     if samples is not None and reading.data is None:
         raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
     from graphtap.analysis import examples
-    from graphtap.analysis.survey import Survey
-    from graphtap.data.sizes import chosen_sizes
+    from graphtap.analysis.statistics.survey import Survey
     from graphtap.formats.files import check_writable
+    from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import html, report
 
     model = loading.load(path, feeding)

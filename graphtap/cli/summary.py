@@ -38,7 +38,7 @@ def command(
     """List a model's layers, with their shapes, parameters and cost."""
     if as_json and as_csv:
         raise click.UsageError("choose one of --json and --csv.")
-    from graphtap.analysis.summary import summary
+    from graphtap.analysis.structure.summary import summary
     from graphtap.render import summary_table
 
     found = summary(loading.load(path), depth=depth, select=select or None, dims=dims)

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.engines import Feeds, Fetched, Program
+from graphtap.compiler.program import Feeds, Fetched, Program
 from graphtap.errors import InputError, byte_size
 from graphtap.formats.source import Source
 from graphtap.graph import facts
-from graphtap.graph.footprint import bytes_of, sizes_of
-from graphtap.graph.reduce import SIZE
-from graphtap.memory import Parking
+from graphtap.graph.rewrites.reduce import SIZE
+from graphtap.graph.shapes.footprint import bytes_of, sizes_of
 from graphtap.plan import Plan
+from graphtap.support.memory import Parking
 
 _SECTIONS = ("outputs", "values", "grads", "weight_grads", "edges")
 

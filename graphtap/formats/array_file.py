@@ -17,7 +17,7 @@ import numpy as np
 from graphtap.errors import InputError, byte_size
 from graphtap.formats.files import atomic, head
 from graphtap.graph.facts import Array
-from graphtap.memory import check_fits, release
+from graphtap.support.memory import check_fits, release
 
 SUFFIXES = (".npz", ".safetensors")
 _HEADER_KEY = "graphtap"

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph.expose import is_native
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
+from graphtap.graph.rewrites.expose import is_native
 
 _NARROW = {
     dtype.numpy().name: dtype

@@ -12,7 +12,7 @@ from graphtap.formats import array_file
 from graphtap.formats.encoding import Encoder, decode
 from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
-from graphtap.graph.outline import Layer
+from graphtap.graph.layers.outline import Layer
 
 FORMAT, VERSION = "graphtap-result", 1
 GRAD = "grad:"

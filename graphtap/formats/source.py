@@ -10,8 +10,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphtap.graph.axes import Axes
-from graphtap.graph.outline import Outline
+from graphtap.graph.layers.outline import Outline
+from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.inference import Oracle
 from graphtap.graph.topology import values_by_name
 
 
@@ -43,6 +44,8 @@ class Source:
     origin: Callable[[], Source] | None = field(default=None, init=False)
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None
+    # Gives the output types of the operators that only the runtime knows.
+    oracle: Oracle | None = field(default=None, kw_only=True)
 
     @functools.cached_property
     def outline(self) -> Outline:

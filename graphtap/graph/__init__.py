@@ -1,6 +1,6 @@
 """Graphs: what is known of them, and rewrites of them. Nothing here does I/O."""
 
-from graphtap.memory import paused_collector
+from graphtap.support.memory import paused_collector
 
 # It brings in SymPy, whose many objects would set the collector off again and again.
 with paused_collector():

@@ -11,11 +11,11 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.graph import facts
-from graphtap.graph.dims import Dim, Shape
 from graphtap.graph.facts import Array, DataType
-from graphtap.graph.infer import Inference, schema_of
 from graphtap.graph.names import Namer
-from graphtap.graph.prune import remove
+from graphtap.graph.rewrites.prune import remove
+from graphtap.graph.shapes.dims import Dim, Shape
+from graphtap.graph.shapes.inference import Inference, schema_of
 from graphtap.graph.topology import all_nodes, all_values, name_of
 
 Operand: TypeAlias = "Tensor | float | Array | np.generic | Sequence[int | Tensor] | None"

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from graphtap.graph.dims import Dim, Shape
+from graphtap.graph.shapes.dims import Dim, Shape
 
 Array: TypeAlias = NDArray[Any]
 DataType = ir.DataType

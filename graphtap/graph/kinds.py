@@ -6,8 +6,9 @@ import enum
 
 import onnx_ir as ir
 
-from graphtap.graph import dims, topology
+from graphtap.graph import topology
 from graphtap.graph.facts import is_float, shape_of
+from graphtap.graph.shapes import dims
 
 
 class Kind(enum.IntEnum):

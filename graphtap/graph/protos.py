@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
-from graphtap.graph import dims
-from graphtap.graph.dims import Dim
 from graphtap.graph.facts import set_facts, shape_of
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Dim
 
 # onnx_ir has no map type. A value that holds maps has no `type`, and keeps its proto in `meta`.
 FOREIGN_TYPE = "foreign_type"

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphtap.errors import InputError
-from graphtap.graph import dims, facts, topology
-from graphtap.graph.axes import Axes
-from graphtap.graph.shape_rules import operators
+from graphtap.graph import facts, topology
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.shape_rules import operators
 
 _RETYPING = operators("Identity Cast QuantizeLinear DequantizeLinear")
 _REARRANGING = _RETYPING | operators("Reshape Flatten Squeeze Unsqueeze Transpose")

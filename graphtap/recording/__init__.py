@@ -12,8 +12,8 @@ from graphtap.errors import GradientError, InputError
 from graphtap.formats import frameworks
 from graphtap.formats.frameworks.adapter import Adapter
 from graphtap.formats.frameworks.naming import Naming
-from graphtap.graph.outline import ROOT, Layer
-from graphtap.graph.selection import Index, Patterns
+from graphtap.graph.layers.outline import ROOT, Layer
+from graphtap.graph.layers.selection import Index, Patterns
 from graphtap.recording.recorder import Recorder
 from graphtap.results import Collection, Context, Result
 

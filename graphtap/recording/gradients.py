@@ -19,7 +19,7 @@ from graphtap.formats.frameworks.adapter import Adapter, Arguments, gist
 from graphtap.formats.frameworks.naming import Naming
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.graph.facts import Array
-from graphtap.graph.selection import Patterns
+from graphtap.graph.layers.selection import Patterns
 from graphtap.recording.objective import Squashed, cotangents
 from graphtap.recording.recorder import Gradients, Recorder, same
 from graphtap.results import Result

@@ -15,7 +15,7 @@ from onnx import helper
 
 from graphtap.engines import Runtime
 from graphtap.errors import GradientError, InputError, listing
-from graphtap.formats import onnx_read
+from graphtap.formats.onnx import reading
 from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
 from graphtap.results import Result
 from graphtap.tap import Tap
@@ -54,7 +54,7 @@ def cotangents(forward: Result, grad: Any, labels: Any, squashed: Mapping[str, S
     graph = helper.make_graph(nodes, "objective", inputs, outputs)
     proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
     tap = Tap(
-        onnx_read.read_proto(proto, "the recording"),
+        reading.read_proto(proto, "the recording"),
         Runtime(),
         names,
         grad=grad,

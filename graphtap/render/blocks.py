@@ -7,8 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphtap.analysis.diagram import Block, Frame
-from graphtap.analysis.tree import UNNAMED
+from graphtap.analysis.structure.diagram import Block, Frame
+from graphtap.analysis.structure.tree import UNNAMED
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, Point, colour, shortened, text_width
 from graphtap.render.trees import span

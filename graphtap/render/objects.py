@@ -10,15 +10,15 @@ from typing import Any
 from markupsafe import Markup
 
 from graphtap.analysis.saliency import Explanation
-from graphtap.analysis.summary import Summary
-from graphtap.analysis.tree import Tree
-from graphtap.data.store.reading import Run
-from graphtap.graph.parameters import Parameter
+from graphtap.analysis.structure.summary import Summary
+from graphtap.analysis.structure.tree import Tree
+from graphtap.graph.layers.parameters import Parameter
 from graphtap.model import Model
 from graphtap.render import html, saliency, summary_table, trees
 from graphtap.render.terminal import safe_lines
 from graphtap.render.trees import Line
 from graphtap.results import Collection, Result, Tensors, brief
+from graphtap.runs.store.reading import Run
 
 # The module whose `lines` print each of these. It is imported only then.
 _OWN_LINES = {"Summary": "summary_table", "Explanation": "saliency", "Diff": "diff"}

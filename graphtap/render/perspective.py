@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphtap.analysis.backbone import Arm, Run, Step
-from graphtap.graph.outline import ROOT
+from graphtap.analysis.structure.backbone import Arm, Run, Step
+from graphtap.graph.layers.outline import ROOT
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, colour, shortened, text_width
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from graphtap.analysis import backbone
-from graphtap.analysis.diagram import diagram
-from graphtap.analysis.tree import Tree
-from graphtap.data.sizes import batch_dims
+from graphtap.analysis.structure import backbone
+from graphtap.analysis.structure.diagram import diagram
+from graphtap.analysis.structure.tree import Tree
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
+from graphtap.inputs.sizes import batch_dims
 from graphtap.render import blocks, perspective
 from graphtap.render.canvas import FAINT, Canvas
 

@@ -10,10 +10,10 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from graphtap.data.batch import Batch, RunInfo
 from graphtap.errors import byte_size
 from graphtap.render.terminal import safe
 from graphtap.render.words import several
+from graphtap.runs.batch import Batch, RunInfo
 
 # Between the lines of a log, where there is no terminal to redraw.
 _QUIET_SECONDS = 30

@@ -10,16 +10,16 @@ import onnx_ir as ir
 from markupsafe import Markup
 from PIL import Image
 
-from graphtap.analysis.compute import Compute
-from graphtap.analysis.summary import Summary, summarise
-from graphtap.analysis.survey import Probe, Survey
-from graphtap.analysis.survey.alerts import Alert
-from graphtap.analysis.survey.spread import Spread
-from graphtap.analysis.survey.tiles import Tiles
-from graphtap.analysis.tree import UNNAMED, Module
+from graphtap.analysis.statistics.survey import Probe, Survey
+from graphtap.analysis.statistics.survey.alerts import Alert
+from graphtap.analysis.statistics.survey.spread import Spread
+from graphtap.analysis.statistics.survey.tiles import Tiles
+from graphtap.analysis.structure.compute import Compute
+from graphtap.analysis.structure.summary import Summary, summarise
+from graphtap.analysis.structure.tree import UNNAMED, Module
 from graphtap.graph import topology
+from graphtap.graph.layers.outline import ROOT
 from graphtap.graph.names import public_name
-from graphtap.graph.outline import ROOT
 from graphtap.render import html, summary_table, words
 from graphtap.render.chart import chart
 from graphtap.render.colours import RISING, SIGNED, coloured, data_url

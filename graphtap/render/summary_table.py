@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from graphtap.analysis.summary import LayerSummary, Summary, TensorSummary
+from graphtap.analysis.structure.summary import LayerSummary, Summary, TensorSummary
 from graphtap.errors import byte_size, listing
 from graphtap.render import words
 from graphtap.render.terminal import number, safe, table

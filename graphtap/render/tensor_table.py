@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from graphtap.analysis.statistics import Row, Stats, gradient_trouble
+from graphtap.analysis.statistics.tensors import Row, Stats, gradient_trouble
 from graphtap.plan import STATS
 from graphtap.render.terminal import number, table
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from graphtap.analysis.tree import Module, folded, repeats, stem
+from graphtap.analysis.structure.tree import Module, folded, repeats, stem
 from graphtap.render import words
 from graphtap.render.terminal import safe
 

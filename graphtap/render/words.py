@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from graphtap.analysis.operations import Settings
+from graphtap.analysis.structure.operations import Settings
 
 
 def shape(sizes: Sequence[int | None] | None) -> str:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
-from graphtap.analysis.survey import Survey
+from graphtap.analysis.statistics.survey import Survey
 from tests.helpers import parse, randn
 
 

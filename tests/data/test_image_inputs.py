@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import graphtap as gt
-from graphtap.data import images
+from graphtap.inputs import images
 from tests.helpers import parse
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

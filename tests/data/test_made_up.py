@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from graphtap.data.made_up import run_on_made_up
+from graphtap.inputs.synthetic import run_on_made_up
 from tests.helpers import parse, randn
 
 

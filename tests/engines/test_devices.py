@@ -2,7 +2,8 @@ import onnxruntime
 import pytest
 
 import graphtap as gt
-from graphtap.engines import Runtime, session
+from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime import session
 from tests.helpers import CNN, randn, relative_error
 
 HAS_CUDA = session.CUDA in onnxruntime.get_available_providers()

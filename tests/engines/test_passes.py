@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from graphtap.memory import as_bytes
+from graphtap.support.memory import as_bytes
 from tests.helpers import CNN, parse, randn, relative_error
 
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
-from graphtap.formats import onnx_weights
+from graphtap.formats.onnx import weights
 from tests.helpers import parse, randn, run_plain
 
 X = randn(2, 128, 1, 1)
@@ -36,7 +36,7 @@ BODIES = {
 @pytest.fixture(autouse=True, params=["in memory", "on disk", "disk refuses"])
 def place(request, monkeypatch, tmp_path):
     if request.param != "in memory":
-        monkeypatch.setattr(onnx_weights, "_LEAST_PARKED", 1)
+        monkeypatch.setattr(weights, "_LEAST_PARKED", 1)
     if request.param == "disk refuses":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
 

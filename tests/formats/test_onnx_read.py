@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from onnx import helper, numpy_helper
 
 import graphtap as gt
-from graphtap.formats import onnx_write
+from graphtap.formats.onnx import writing
 from tests.helpers import parse, randn, run_plain
 
 X, W = randn(2, 32), randn(32, 32, seed=1)
@@ -173,7 +173,7 @@ def test_bad_external_weights(location, cause, tmp_path):
 
 @pytest.mark.parametrize("limit", [10**9, 100], ids=["one file", "past the limit"])
 def test_a_saved_tap_stands_alone_and_never_replaces_its_source(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_write, "INLINE_LIMIT", limit)
+    monkeypatch.setattr(writing, "INLINE_LIMIT", limit)
     works(dense())
     path = external(tmp_path / "source")
     (path.parent / "weights.bin").write_bytes(W.tobytes())

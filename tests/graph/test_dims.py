@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphtap.graph import dims
+from graphtap.graph.shapes import dims
 
 STEP = st.tuples(st.integers(1, 3), st.integers(-4, 4), st.integers(1, 4))
 

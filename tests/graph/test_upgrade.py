@@ -11,10 +11,10 @@ from onnx import helper
 import graphtap as gt
 from graphtap.autodiff import GRADIENT_OPSET
 from graphtap.engines import Runtime
-from graphtap.engines.session import oracle
-from graphtap.formats.onnx_read import read_proto
-from graphtap.formats.onnx_write import to_proto
-from graphtap.graph.upgrade import _STEPS, upgrade
+from graphtap.engines.onnxruntime.session import oracle
+from graphtap.formats.onnx.reading import read_proto
+from graphtap.formats.onnx.writing import to_proto
+from graphtap.graph.rewrites.upgrade import _STEPS, upgrade
 from tests.helpers import build, parse, randn, run_plain
 
 X, C = randn(2, 4, 5, 7), randn(4, seed=1)

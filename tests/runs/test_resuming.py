@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import graphtap as gt
-from graphtap import running
-from graphtap.data.working import Worker
+from graphtap.runs import loop
+from graphtap.runs.worker import Worker
 from tests.runs.helpers import (
     CNN,
     X,
@@ -61,7 +61,7 @@ def test_two_batches_in_flight_as_on_a_gpu_change_nothing(tap, source, monkeypat
             overtaken.set()
         return done
 
-    monkeypatch.setattr(running, "_overlaps", lambda runtime: True)
+    monkeypatch.setattr(loop, "_overlaps", lambda runtime: True)
     monkeypatch.setattr(Worker, "run", second_ends_last)
     seen = []
     stopped = tap.run(data(), out="run", callbacks=[seen.append, stop_at(1)])

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import graphtap as gt
-from graphtap.data.sources import mapped
+from graphtap.datasets.sources import mapped
 from tests.helpers import parse, randn, run_plain
 from tests.runs.helpers import CNN, X, Y, batches, photos, save_image, text_model
 

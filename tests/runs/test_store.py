@@ -10,7 +10,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
-from graphtap.data.store import reading
+from graphtap.runs.store import reading
 from tests.helpers import parse, randn, run_plain
 from tests.runs.helpers import (
     CNN,

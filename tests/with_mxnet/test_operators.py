@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose
 import graphtap as gt
 from graphtap.formats.mxnet.catalogue import ALIASES
 from graphtap.formats.mxnet.ops import RULES
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
+from graphtap.graph.shapes import dims
 from tests.helpers import randn
 from tests.with_mxnet.cases import CASES
 from tests.with_mxnet.reference import ENGINES, infer, mx, variables

@@ -13,7 +13,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import graphtap as gt
-from graphtap.engines.rewrite import rewrite as rewrite_graph
+from graphtap.compiler.rewrite import rewrite as rewrite_graph
 
 
 def chain(count: int) -> onnx.ModelProto:

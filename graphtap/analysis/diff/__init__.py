@@ -17,7 +17,7 @@ from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.local import Lesson
 from graphtap.analysis.diff.running import Run
 from graphtap.analysis.diff.sides import Recording, Side
-from graphtap.data.dataset import Dataset, dataset
+from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError, ModelError
 
 __all__ = ["Culprit", "Diff", "Pair", "diff"]

@@ -21,7 +21,7 @@ from graphtap.analysis.diff.likeness import SAME, Likeness, Link
 from graphtap.analysis.diff.orient import TELLING, laid_out
 from graphtap.analysis.diff.sides import Mark, Side
 from graphtap.graph.facts import Array
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 
 _WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
 _ENOUGH = 0.55

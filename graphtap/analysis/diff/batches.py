@@ -13,10 +13,10 @@ import numpy as np
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.staging import Batch, Stage
-from graphtap.data import feeds
-from graphtap.data.dataset import Dataset
-from graphtap.data.reader import fixed_batch_size
+from graphtap.datasets.dataset import Dataset
+from graphtap.datasets.reader import fixed_batch_size
 from graphtap.errors import InputError, listing
+from graphtap.inputs import feeds
 from graphtap.model import Model
 from graphtap.tap import Tap
 

@@ -17,7 +17,7 @@ from graphtap.analysis.diff.local import Lesson
 from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
 from graphtap.analysis.diff.sides import Side
 from graphtap.analysis.diff.steps import Step, Stretch, with_idle
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
 
 _WEIGHTED = operators("MatMul Conv ConvTranspose Gather LSTM GRU Attention")

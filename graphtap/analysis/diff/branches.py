@@ -12,10 +12,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphtap.engines.session import oracle
+from graphtap.engines.onnxruntime.session import oracle
 from graphtap.graph import facts, topology
-from graphtap.graph.infer import infer
 from graphtap.graph.kinds import Kind, kinds
+from graphtap.graph.shapes.inference import infer
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
 

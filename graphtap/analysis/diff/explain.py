@@ -22,7 +22,7 @@ from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.quantised import is_quantised_op
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
 
 # Constants of more elements than this are weights, too long to print.

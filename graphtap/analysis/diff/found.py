@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from graphtap.shown import Shown
+from graphtap.support.display import Shown
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from graphtap.analysis.diff.noise import MOST
 from graphtap.analysis.diff.sides import Side
 from graphtap.analysis.diff.steps import Stretch
 from graphtap.analysis.diff.symptoms import is_activation
-from graphtap.graph.outline import natural
+from graphtap.graph.layers.outline import natural
 
 # Rounding errors grow from layer to layer, but not by this factor in one.
 _JUMP, _BIG_JUMP = 8, 100

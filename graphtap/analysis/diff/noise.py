@@ -21,7 +21,7 @@ from graphtap.analysis.diff.steps import Step, Stretch
 from graphtap.errors import ModelError
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 
 # No step may be further off than this and be put down to rounding.
 MOST = 0.05

@@ -12,7 +12,7 @@ from graphtap.analysis.diff.layouts import Layout, layouts, positions, transposi
 from graphtap.analysis.diff.likeness import RELATED, Likeness, Link
 from graphtap.analysis.diff.sides import Side
 from graphtap.graph.facts import Array
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 
 # Further apart than this, a wrong layout can fit best by chance.
 TELLING = 0.1

@@ -13,11 +13,11 @@ from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.layouts import layouts, orders
 from graphtap.analysis.diff.likeness import RELATED, Likeness, Link
 from graphtap.analysis.diff.sides import Side
-from graphtap.data import feeds
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.topology import name_of
+from graphtap.inputs import feeds
 
 _MOST_WAYS = 8
 # As given, channels last and channels first.

@@ -12,17 +12,18 @@ import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.sides import Mark, Place, Side, marks_of
-from graphtap.data.feeds import fit_inputs
-from graphtap.engines import Feeds, compile_plan
+from graphtap.compiler.program import Feeds
+from graphtap.engines import compile_plan
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import origin_of
 from graphtap.graph.excerpt import FACTOR, GIVEN, excerpt, nodes_behind
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.outline import ROOT, Layer, Outline
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.layers.outline import ROOT, Layer, Outline
+from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
+from graphtap.inputs.feeds import fit_inputs
 from graphtap.model import Model
 from graphtap.plan import Plan
 from graphtap.tap import Tap

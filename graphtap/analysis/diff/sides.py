@@ -14,7 +14,7 @@ import numpy as np
 
 from graphtap.analysis.diff.measure import is_float, wide
 from graphtap.graph.facts import Array
-from graphtap.graph.outline import ROOT, Layer, natural
+from graphtap.graph.layers.outline import ROOT, Layer, natural
 from graphtap.results import Result
 
 # A weight's size and extremes, which no transposing, flipping or cast to float16 changes.

@@ -16,10 +16,10 @@ from graphtap.analysis.diff.likeness import Likeness, Link
 from graphtap.analysis.diff.mapping import Names, resolve
 from graphtap.analysis.diff.running import Run, Subject
 from graphtap.analysis.diff.sides import Recording, Side
-from graphtap.data import feeds, made_up
-from graphtap.data.sizes import chosen_sizes
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats import array_file, frameworks
+from graphtap.inputs import feeds, synthetic
+from graphtap.inputs.sizes import chosen_sizes
 from graphtap.model import Model, load
 from graphtap.results import Result, brief, open_file
 
@@ -148,7 +148,7 @@ class Stage:
         sizes = _sizes_of(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
         names = ports.input_names(source)
-        inputs, _ = made_up.run_on_made_up(source, lambda x: taps()(x), names, sizes)
+        inputs, _ = synthetic.run_on_made_up(source, lambda x: taps()(x), names, sizes)
         if inputs:
             shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
             self.notes.append(f"No inputs were given, so these are made up (seeded): {shown}.")
@@ -235,7 +235,7 @@ def _sizes_of(b: Model, a: Model) -> dict[str, int]:
 
 
 def fused(model: Opened) -> Model:
-    from graphtap.engines import fusion
+    from graphtap.engines.onnxruntime import fusion
 
     if not isinstance(model, Model) or model._runtime.engine != "onnxruntime":
         raise InputError("only a model that runs on ONNX Runtime has a fused form, and B is none.")

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.running import Run, kind_of
 from graphtap.graph import facts, topology
-from graphtap.graph.infer import schema_of
 from graphtap.graph.kinds import Kind
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.inference import schema_of
+from graphtap.graph.shapes.shape_rules import operators
 
 COMMUTATIVE = operators("Add Mul Sum Max Min Mean And Or Equal")
 _ARITHMETIC = COMMUTATIVE | operators("Sub Div Where")

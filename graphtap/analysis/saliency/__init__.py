@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from graphtap import shown
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import methods
 from graphtap.analysis.saliency.case import Case
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.model import load
+from graphtap.support import display
 
 METHODS = ("gradcam", "gradient", "integrated")
 # Unless the steps are given, the second number is tried where the first leaves too large an error.
@@ -24,7 +24,7 @@ _LARGEST_ERROR = 0.05
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Explanation(shown.Shown):
+class Explanation(display.Shown):
     """What `gt.explain` gives. Each array has the samples on its first axis.
 
     `attribution` is what the method gives, at the tensor `layer`. `map` has one number for each
@@ -55,7 +55,7 @@ class Explanation(shown.Shown):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the map over the input, as a `.png` picture or an `.html` page."""
-        shown.save_explanation(self, Path(path))
+        display.save_explanation(self, Path(path))
 
 
 def explain(

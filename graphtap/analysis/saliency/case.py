@@ -10,12 +10,12 @@ import numpy as np
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import targets
 from graphtap.analysis.saliency.places import Places
-from graphtap.data import feeds
+from graphtap.compiler.request import Request
 from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
+from graphtap.inputs import feeds
 from graphtap.model import Model
-from graphtap.request import Request
 from graphtap.results import Result
 from graphtap.tap import Tap
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.saliency.case import Case
-from graphtap.data import feeds
 from graphtap.errors import InputError
 from graphtap.graph.facts import Array
+from graphtap.inputs import feeds
 from graphtap.results import Result
 
 

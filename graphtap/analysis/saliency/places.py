@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.compute import shape_at
-from graphtap.analysis.operations import Operations
+from graphtap.analysis.structure.compute import shape_at
+from graphtap.analysis.structure.operations import Operations
 from graphtap.errors import GradientError
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.data.images import beside
+from graphtap.compiler.request import Request
 from graphtap.errors import InputError, NotFoundError, nearest
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis, holds_probabilities, squashing
+from graphtap.inputs.images import beside
 from graphtap.plan import Index, Sum, TopClass
-from graphtap.request import Request
 
 
 @dataclass

@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphtap.analysis.compute import Compute, usual_sizes
+from graphtap.analysis.structure.compute import Compute, usual_sizes
 from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.places import feature_candidates
 from graphtap.analysis.tuning.results import Candidate
 from graphtap.analysis.tuning.task import Task, runs_of, standard_error
-from graphtap.data import feeds
 from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
-from graphtap.graph.selection import Patterns
-from graphtap.memory import check_fits
+from graphtap.graph.layers.selection import Patterns
+from graphtap.inputs import feeds
 from graphtap.model import Model
+from graphtap.support.memory import check_fits
 
 METHODS = ("logme", "zlogme", "hscore", "probe")
 # A lead that nobody would pay for, however sure it is.

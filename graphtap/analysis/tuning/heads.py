@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from graphtap import cutting
 from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.features import pooled
 from graphtap.analysis.tuning.task import Task
+from graphtap.compiler.request import Request
 from graphtap.errors import GraphtapError, InputError, listing
+from graphtap.formats import editing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
-from graphtap.graph.cut import fresh_weights
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind
+from graphtap.graph.rewrites.cut import fresh_weights
 from graphtap.graph.scores import class_axis, holds_probabilities, squashing
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
-from graphtap.request import Request
 
 CHOICES = ("auto", "new", "keep")
 # Operators of ONNX, then those of MXNet.
@@ -72,14 +72,14 @@ class Fitted:
     def with_weights(self, arrays: Mapping[str, Array]) -> Source:
         held = {weight.name: weight.tensor for weight in self.source.outline.parameters.values()}
         typed = {name: np.array(a, held[name].dtype.numpy()) for name, a in arrays.items()}
-        return cutting.with_weights(self.source, typed)
+        return editing.with_weights(self.source, typed)
 
 
 def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, seed: int) -> Fitted:
     """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
-    source = cutting.with_separate_weights(model._source)
+    source = editing.with_separate_weights(model._source)
     end = _output(source, task, output)
     tail, old = _head(source, end)
     width, squashed = _width(source, end), [n for n in tail if n.op_type in _SQUASHING]
@@ -121,7 +121,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
         )
     else:
         features = old.features if old else logits
-        new = cutting.with_head(source, features, wanted, seed)
+        new = editing.with_head(source, features, wanted, seed)
         end = name_of(new.model.graph.outputs[0])
         _, old = _head(new, end)
         assert old is not None
@@ -247,9 +247,9 @@ def _swapped(
 ) -> Source | None:
     """The model with a head of another size, unless what follows it has the old size built in."""
     try:
-        new = cutting.with_weights(source, weights)
+        new = editing.with_weights(source, weights)
         if not new.outline.values[end][0].is_graph_output():
-            new = cutting.cut(new, end)
+            new = editing.cut(new, end)
     except GraphtapError:
         return None
     value, old = new.values[end], source.values[end]

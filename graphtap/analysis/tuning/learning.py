@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from graphtap import memory
 from graphtap.analysis.tuning.heads import Fitted, typical_size
 from graphtap.analysis.tuning.task import Task, runs_of
 from graphtap.analysis.tuning.transfer import log_softmax
-from graphtap.data import feeds, masks
-from graphtap.data.reader import fixed_batch_size
-from graphtap.data.samples import Samples, joined
+from graphtap.datasets.reader import fixed_batch_size
+from graphtap.datasets.samples import Samples, joined
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.graph import facts, topology
-from graphtap.graph.cut import made_from, reached_by
 from graphtap.graph.facts import Array
+from graphtap.graph.rewrites.cut import made_from, reached_by
 from graphtap.graph.scores import class_axis, holds_probabilities
 from graphtap.graph.topology import name_of
+from graphtap.inputs import feeds, masks
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
+from graphtap.support import memory
 from graphtap.tap import Tap
 
 Arrays = dict[str, Array]

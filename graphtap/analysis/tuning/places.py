@@ -13,17 +13,17 @@ import onnx_ir as ir
 from graphtap.errors import InputError, NotFoundError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
-from graphtap.graph.cut import made_from, reached_by
-from graphtap.graph.outline import ROOT, Layer, Outline
-from graphtap.graph.parameters import Parameter
-from graphtap.graph.scores import squashing
-from graphtap.graph.selection import (
+from graphtap.graph.layers.outline import ROOT, Layer, Outline
+from graphtap.graph.layers.parameters import Parameter
+from graphtap.graph.layers.selection import (
     Patterns,
     as_patterns,
     parameter_index,
     tensor_index,
     wildcard,
 )
+from graphtap.graph.rewrites.cut import made_from, reached_by
+from graphtap.graph.scores import squashing
 from graphtap.graph.topology import name_of
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)\b")

@@ -14,7 +14,7 @@ from graphtap.analysis.tuning.results import Candidate, Ranking
 from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
-from graphtap.graph.selection import Patterns
+from graphtap.graph.layers.selection import Patterns
 from graphtap.model import Model, load
 
 METHODS = {"features": features.METHODS, "finetune": ("trials", *gradients.METHODS)}

@@ -9,7 +9,7 @@ from typing import overload
 from graphtap.engines import Runtime
 from graphtap.formats.source import Source
 from graphtap.model import Model
-from graphtap.shown import Shown
+from graphtap.support.display import Shown
 
 
 @dataclass(frozen=True)

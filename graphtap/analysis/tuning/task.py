@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.data import prefetch
-from graphtap.data.dataset import dataset
-from graphtap.data.samples import Samples
+from graphtap.datasets import prefetch
+from graphtap.datasets.dataset import dataset
+from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.graph.topology import name_of
-from graphtap.memory import check_fits
 from graphtap.plan import IGNORED_LABEL
+from graphtap.support.memory import check_fits
 
 # Is told what is going on, and the share of that which is done.
 Progress = Callable[[str, float], object]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from graphtap import cutting
 from graphtap.analysis.tuning import heads
 from graphtap.analysis.tuning.learning import Arrays, Frozen, Learner, Outcome
 from graphtap.analysis.tuning.optimisers import OPTIMISERS, SGD, AdamW
@@ -16,15 +15,16 @@ from graphtap.analysis.tuning.places import Weights
 from graphtap.analysis.tuning.ranking import by_trials, deadline_of, open_task
 from graphtap.analysis.tuning.results import Epoch, Training, Tuned
 from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
-from graphtap.data.batch import Batch, Callbacks, RunInfo
-from graphtap.data.samples import Samples
+from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
+from graphtap.formats import editing
 from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
-from graphtap.graph.selection import Patterns
-from graphtap.memory import check_fits
+from graphtap.graph.layers.selection import Patterns
 from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result
+from graphtap.runs.batch import Batch, Callbacks, RunInfo
+from graphtap.support.memory import check_fits
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
 _BLOWN_UP = 1000
@@ -75,7 +75,7 @@ def finetune(
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     listeners, guessed = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
-    for file in [] if out is None else cutting.files(opened._source, Path(out)):
+    for file in [] if out is None else editing.files(opened._source, Path(out)):
         check_writable(file, task.data._origins)
     rows = task.split(task.rows, share, np.random.default_rng(seed))
     if isinstance(train, str) and train == "auto":
@@ -277,7 +277,7 @@ class _Run:
 
     def _save(self) -> None:
         if self._out is not None:
-            cutting.save(self._fitted.with_weights(self._best), self._out)
+            editing.save(self._fitted.with_weights(self._best), self._out)
 
 
 def _loss(epoch: Epoch) -> float:

@@ -21,7 +21,7 @@ from graphtap.analysis.tuning.optimisers import AdamW
 from graphtap.analysis.tuning.results import Candidate
 from graphtap.analysis.tuning.task import Task
 from graphtap.analysis.tuning.transfer import log_softmax
-from graphtap.data.samples import Samples
+from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 import math
 
+from graphtap.autodiff.helpers import attention_heads
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import padded
+from graphtap.autodiff.helpers.unsupported import refuse
 from graphtap.autodiff.registry import Op, stand_in
-from graphtap.autodiff.rules import heads
-from graphtap.autodiff.rules.limits import refuse
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import padded
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
@@ -22,30 +22,36 @@ _BARRED = {dtype: float(dtype.min) for dtype in (DataType.FLOAT, DataType.FLOAT1
 
 @stand_in("Attention")
 def attention(op: Op) -> list[Tensor]:
-    query = heads.split_heads(op[0], op.attr("q_num_heads"))
+    query = attention_heads.split_heads(op[0], op.attr("q_num_heads"))
     key, value = (
-        heads.after(op.optional(past), heads.split_heads(op[new], op.attr("kv_num_heads")))
+        attention_heads.after(
+            op.optional(past), attention_heads.split_heads(op[new], op.attr("kv_num_heads"))
+        )
         for new, past in [(1, 4), (2, 5)]
     )
-    raw = heads.scores(wide(query), wide(key), op.attr("scale"))
-    biased = limited = heads.capped(raw, op.attr("softcap", 0.0))
+    raw = attention_heads.scores(wide(query), wide(key), op.attr("scale"))
+    biased = limited = attention_heads.capped(raw, op.attr("softcap", 0.0))
     if terms := _bias_terms(op, query, key, raw):
         bias = functools.reduce(Tensor.__add__, terms)
         biased = limited + bias
-        bias, live = heads.live_rows(bias, _BARRED.get(query.dtype, -math.inf))
+        bias, live = attention_heads.live_rows(bias, _BARRED.get(query.dtype, -math.inf))
         weights = (limited + bias).op("Softmax") * live
     else:
         weights = limited.op("Softmax")
-    mixed = op.b.shaped_like(weights, raw) @ heads.shared(wide(value), query)
+    mixed = op.b.shaped_like(weights, raw) @ attention_heads.shared(wide(value), query)
     shown = [raw, limited, biased, weights][op.attr("qk_matmul_output_mode", 0)]
-    return [heads.join_heads(mixed, op[0]), key, value, shown]
+    return [attention_heads.join_heads(mixed, op[0]), key, value, shown]
 
 
 def _bias_terms(op: Op, query: Tensor, key: Tensor, raw: Tensor) -> list[Tensor]:
     mask, past, lengths = op.optional(3), op.optional(4), op.optional(6)
     terms, allowed = [], []
     if mask is not None:
-        mask = heads.barring(mask, raw) if mask.dtype == DataType.BOOL else mask.cast(raw.dtype)
+        mask = (
+            attention_heads.barring(mask, raw)
+            if mask.dtype == DataType.BOOL
+            else mask.cast(raw.dtype)
+        )
         missing = key.size(2) - mask.size(-1)
         if not isinstance(missing, int) or missing:
             mask = padded(mask, -1, 0, missing, -math.inf)
@@ -55,29 +61,33 @@ def _bias_terms(op: Op, query: Tensor, key: Tensor, raw: Tensor) -> list[Tensor]
         lengths = lengths.reshape([-1, 1, 1, 1])
         allowed.append(op.b.arange(key.size(2)) < lengths)
         offset = lengths - query.size(2)
-    distance = heads.distances(query, key, offset)
+    distance = attention_heads.distances(query, key, offset)
     if op.attr("is_causal"):
         allowed.append(distance >= 0)
     if (left := op.attr("left_window_size", -1)) >= 0:
         allowed.append(distance <= left)
     if (right := op.attr("right_window_size", -1)) >= 0:
         allowed.append(distance >= -right)
-    return terms + [heads.barring(condition, raw) for condition in allowed]
+    return terms + [attention_heads.barring(condition, raw) for condition in allowed]
 
 
 @stand_in("RotaryEmbedding")
 def rotary_embedding(op: Op) -> list[Tensor]:
-    x, ids = heads.split_heads(op[0], op.attr("num_heads") or None), op.optional(3)
+    x, ids = attention_heads.split_heads(op[0], op.attr("num_heads") or None), op.optional(3)
     cos, sin = (op[i] if ids is None else op[i].op("Gather", ids) for i in (1, 2))
     half = (op.attr("rotary_embedding_dim") or x.size(3)) // 2
-    return [heads.join_heads(heads.rotated(x, cos, sin, half, op.attr("interleaved")), op[0])]
+    return [
+        attention_heads.join_heads(
+            attention_heads.rotated(x, cos, sin, half, op.attr("interleaved")), op[0]
+        )
+    ]
 
 
 @stand_in("LinearAttention")
 @stand_in("LinearAttention", "com.microsoft")
 def linear_attention(op: Op) -> list[Tensor]:
     refuse(op, attributes=["state_window"])
-    b, count, x = op.b, op.attr("kv_num_heads"), heads.as_rank(op[0], 3)
+    b, count, x = op.b, op.attr("kv_num_heads"), attention_heads.as_rank(op[0], 3)
     batch, tokens, update = x.size(0), x.size(1), op.attr("update_rule", "gated_delta")
 
     def by_token(x: Tensor, *shape: int | Tensor) -> Tensor:
@@ -95,7 +105,10 @@ def linear_attention(op: Op) -> list[Tensor]:
         if rates is not None:
             value = (value - key @ state) * rates.op("Gather", i)
         state = b.shaped_like(state + key.transpose([0, 1, 3, 2]) * value, before)
-        return [state, heads.scaled(queries.op("Gather", i), op.attr("scale") or None) @ state]
+        return [
+            state,
+            attention_heads.scaled(queries.op("Gather", i), op.attr("scale") or None) @ state,
+        ]
 
     shape, past = [batch, count, depth, width], op.optional(3)
     start = b.full(shape, 0, keys.dtype) if past is None else wide(past).reshape(shape)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.activations import Activation
-from graphtap.autodiff.rules.blocked import declared
-from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.phases import splits, spread_by_phase
-from graphtap.autodiff.rules.positions import ungather
-from graphtap.autodiff.rules.sizes import Size, at_least
-from graphtap.autodiff.rules.windows import (
+from graphtap.autodiff.helpers.activations import Activation
+from graphtap.autodiff.helpers.blocked import declared
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.phases import splits, spread_by_phase
+from graphtap.autodiff.helpers.positions import ungather
+from graphtap.autodiff.helpers.sizes import Size, at_least
+from graphtap.autodiff.helpers.windows import (
     Axis,
     centred,
     convolve,
@@ -21,6 +19,8 @@ from graphtap.autodiff.rules.windows import (
     spread,
     stated_axes,
 )
+from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
 from graphtap.errors import GradientError, listing
 from graphtap.graph.builder import END, Tensor
 

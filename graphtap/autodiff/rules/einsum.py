@@ -6,8 +6,8 @@ import functools
 import string
 
 from graphtap.autodiff.broadcasting import unbroadcast
+from graphtap.autodiff.helpers.positions import spread
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.positions import spread
 from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
 

@@ -8,8 +8,7 @@ import math
 import numpy as np
 
 from graphtap.autodiff.broadcasting import unbroadcast
-from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import (
+from graphtap.autodiff.helpers.numerics import (
     divided,
     gated,
     guarded,
@@ -18,6 +17,7 @@ from graphtap.autodiff.rules.numerics import (
     never_zero,
     wide,
 )
+from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import Tensor
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import product, ungather
+from graphtap.autodiff.helpers.sizes import either, scalar
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import product, ungather
-from graphtap.autodiff.rules.sizes import either, scalar
 from graphtap.graph.builder import Tensor
 
 

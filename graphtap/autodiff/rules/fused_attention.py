@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers import attention_heads
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import padded, product
+from graphtap.autodiff.helpers.unsupported import refuse, unsupported
 from graphtap.autodiff.registry import Op, stand_in
-from graphtap.autodiff.rules import heads
-from graphtap.autodiff.rules.limits import refuse, unsupported
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import padded, product
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType
 
@@ -16,17 +16,19 @@ DOMAIN = "com.microsoft"
 @stand_in("Attention", DOMAIN)
 def attention(op: Op) -> list[Tensor]:
     refuse(op, attributes=["do_rotary", "past_present_share_buffer"])
-    x, bias, past = heads.as_rank(op[0], 3), op.optional(2), op.optional(4)
-    packed = x @ heads.as_rank(op[1], 2)
-    packed = packed if bias is None else packed + heads.as_rank(bias, 1)
+    x, bias, past = attention_heads.as_rank(op[0], 3), op.optional(2), op.optional(4)
+    packed = x @ attention_heads.as_rank(op[1], 2)
+    packed = packed if bias is None else packed + attention_heads.as_rank(bias, 1)
     widths = op.attr("qkv_hidden_sizes") or [packed.size(2) // 3] * 3
     parts = op.b.ops("Split", 3, packed, widths, axis=2)
-    query, key, value = (heads.split_heads(part, op.attr("num_heads")) for part in parts)
+    query, key, value = (attention_heads.split_heads(part, op.attr("num_heads")) for part in parts)
     if past is not None:
-        key, value = (heads.after(past.op("Gather", i), new) for i, new in enumerate([key, value]))
+        key, value = (
+            attention_heads.after(past.op("Gather", i), new) for i, new in enumerate([key, value])
+        )
     offset = 0 if past is None else past.size(3)
     mixed = _attend(op, query, key, value, op.optional(3), op.optional(5), offset)
-    outputs = [heads.join_heads(mixed, x)]
+    outputs = [attention_heads.join_heads(mixed, x)]
     if len(op.outputs) > 1:
         outputs.append(op.b.concat([key.unsqueeze(0), value.unsqueeze(0)], 0))
     return outputs
@@ -37,7 +39,7 @@ def multi_head_attention(op: Op) -> list[Tensor]:
     refuse(op, inputs={8: "past_sequence_length", 9: "cache_indirection"})
     query, key, value = _projections(op)
     past = op.optional(6)
-    key, value = heads.after(past, key), heads.after(op.optional(7), value)
+    key, value = attention_heads.after(past, key), attention_heads.after(op.optional(7), value)
     offset = 0 if past is None else past.size(2)
     mixed = _attend(op, query, key, value, op.optional(4), op.optional(5), offset)
     joined = mixed.transpose([0, 2, 1, 3])
@@ -49,9 +51,13 @@ def _projections(op: Op) -> list[Tensor]:
     """The heads of the queries, keys and values, from whichever way they are packed."""
     count, bias = op.attr("num_heads"), op.optional(3)
     given = [x for x in op.inputs[:3] if x is not None]
-    parts = [heads.split_heads(x, count) for x in (given if len(given) == 3 else given[:-1])]
+    parts = [
+        attention_heads.split_heads(x, count) for x in (given if len(given) == 3 else given[:-1])
+    ]
     for i in range(3 - len(parts)):
-        parts.append(heads.as_rank(given[-1], 5).op("Gather", i, axis=3).transpose([0, 2, 1, 3]))
+        parts.append(
+            attention_heads.as_rank(given[-1], 5).op("Gather", i, axis=3).transpose([0, 2, 1, 3])
+        )
     if bias is None:
         return parts
     shifts = op.b.ops("Split", 3, bias, [count * part.size(3) for part in parts])
@@ -72,18 +78,20 @@ def _attend(
     bias: Tensor | None,
     offset: int | Tensor,
 ) -> Tensor:
-    logits = raw = heads.scores(wide(query), wide(key), op.attr("scale") or None)
+    logits = raw = attention_heads.scores(wide(query), wide(key), op.attr("scale") or None)
     if bias is not None:
         logits = logits + wide(bias)
     if mask is not None and mask.rank == 4:
         raise unsupported(op, "a mask of 4 axes")
     if mask is not None:
         penalty = op.attr("mask_filter_value", -10000.0)
-        logits = logits + heads.barring(_unmasked(mask, key), raw, penalty)
+        logits = logits + attention_heads.barring(_unmasked(mask, key), raw, penalty)
     if op.attr("unidirectional"):
         # The runtime lets the last query see every key, even where there are more keys.
         last = op.b.arange(query.size(2)).unsqueeze(1).equal(query.size(2) - 1)
-        logits = logits + heads.barring((heads.distances(query, key, offset) >= 0) | last, raw)
+        logits = logits + attention_heads.barring(
+            (attention_heads.distances(query, key, offset) >= 0) | last, raw
+        )
     return op.b.shaped_like(logits, raw).op("Softmax") @ wide(value)
 
 
@@ -112,7 +120,7 @@ def rotary_embedding(op: Op) -> list[Tensor]:
     count = op.attr("num_heads")
     if not count and x.rank != 4:
         count = product(x.op("Shape", start=1, end=-2)) * (x.size(-1) // (2 * pairs))
-    split = heads.split_heads(x, count)
+    split = attention_heads.split_heads(x, count)
     # A single id is that of the first token.
     steps = op.b.arange(split.size(2)) * ids.op("Size").equal(1).cast(DataType.INT64)
     ids = ids.reshape([-1, ids.size(-1)]) + steps
@@ -120,7 +128,11 @@ def rotary_embedding(op: Op) -> list[Tensor]:
     # The runtime reads rows of `half` angles, even from a table that is wider.
     places = ids.unsqueeze(2) * half + op.b.arange(half)
     cos, sin = (op[i].reshape([-1]).op("Gather", places) for i in (2, 3))
-    return [heads.join_heads(heads.rotated(split, cos, sin, half, op.attr("interleaved")), x)]
+    return [
+        attention_heads.join_heads(
+            attention_heads.rotated(split, cos, sin, half, op.attr("interleaved")), x
+        )
+    ]
 
 
 @stand_in("GroupQueryAttention", DOMAIN)
@@ -130,7 +142,7 @@ def group_query_attention(op: Op) -> list[Tensor]:
         attributes=["sliding_window_cache", "kv_cache_bit_width"],
         inputs={12: "k_scale", 13: "v_scale", 14: "q_norm_weight", 16: "query_seqlens"},
     )
-    b, x = op.b, heads.as_rank(op[0], 3)
+    b, x = op.b, attention_heads.as_rank(op[0], 3)
     query, key, value = _grouped_projections(op, x)
     lengths = op[5].cast(DataType.INT64).reshape([-1, 1, 1, 1]) + 1
     longest = op[6].cast(DataType.INT64).reshape([])
@@ -142,20 +154,29 @@ def group_query_attention(op: Op) -> list[Tensor]:
     key = _cached(op.optional(3), key, offsets, longest)
     value = _cached(op.optional(4), value, offsets, longest)
 
-    raw = heads.scores(wide(query), wide(key), op.attr("scale") or None)
-    logits = heads.capped(raw, op.attr("softcap", 0.0))
+    raw = attention_heads.scores(wide(query), wide(key), op.attr("scale") or None)
+    logits = attention_heads.capped(raw, op.attr("softcap", 0.0))
     if (bias := op.optional(10)) is not None:
         logits = logits + padded(wide(bias), 3, 0, key.size(2) - bias.size(3))
-    bars, live = heads.live_rows(heads.barring(_visible(op, query, key, offsets, lengths), raw))
+    bars, live = attention_heads.live_rows(
+        attention_heads.barring(_visible(op, query, key, offsets, lengths), raw)
+    )
     weights = _softmax_with_sink(op, b.shaped_like(logits + bars, raw)) * live
-    return [heads.join_heads(weights @ heads.shared(wide(value), query), x), key, value]
+    return [
+        attention_heads.join_heads(weights @ attention_heads.shared(wide(value), query), x),
+        key,
+        value,
+    ]
 
 
 def _grouped_projections(op: Op, x: Tensor) -> list[Tensor]:
     counts = [op.attr("num_heads"), op.attr("kv_num_heads"), op.attr("kv_num_heads")]
     if op.optional(1) is None:
-        return op.b.ops("Split", 3, heads.split_heads(x, sum(counts)), counts, axis=1)
-    return [heads.split_heads(heads.as_rank(op[i], 3), n) for i, n in enumerate(counts)]
+        return op.b.ops("Split", 3, attention_heads.split_heads(x, sum(counts)), counts, axis=1)
+    return [
+        attention_heads.split_heads(attention_heads.as_rank(op[i], 3), n)
+        for i, n in enumerate(counts)
+    ]
 
 
 def _rotate_group(op: Op, tensors: list[Tensor], prompt: Tensor, offsets: Tensor) -> list[Tensor]:
@@ -168,14 +189,15 @@ def _rotate_group(op: Op, tensors: list[Tensor], prompt: Tensor, offsets: Tensor
         ids = b.where(prompt, ids.slice([0, 0], [1, 1], [0, 1]) + steps, ids)
     cos, sin = op[7].op("Gather", ids), op[8].op("Gather", ids)
     return [
-        heads.rotated(x, cos, sin, cos.size(-1), op.attr("rotary_interleaved")) for x in tensors
+        attention_heads.rotated(x, cos, sin, cos.size(-1), op.attr("rotary_interleaved"))
+        for x in tensors
     ]
 
 
 def _cached(past: Tensor | None, new: Tensor, offsets: Tensor, longest: Tensor) -> Tensor:
     """Each sample's first `offsets` tokens of the past, then its new ones, then zeros."""
     b, kept = new.b, 0 if past is None else past.size(2)
-    pool = padded(heads.after(past, new), 2, 0, 1)
+    pool = padded(attention_heads.after(past, new), 2, 0, 1)
     places = b.arange(longest.op("Max", kept)).unsqueeze(1)
     later = (places - offsets).op("Min", new.size(2)) + kept
     sources = b.where(places < offsets, places, later)
@@ -184,7 +206,10 @@ def _cached(past: Tensor | None, new: Tensor, offsets: Tensor, longest: Tensor) 
 
 
 def _visible(op: Op, query: Tensor, key: Tensor, offsets: Tensor, lengths: Tensor) -> Tensor:
-    visible, distance = op.b.arange(key.size(2)) < lengths, heads.distances(query, key, offsets)
+    visible, distance = (
+        op.b.arange(key.size(2)) < lengths,
+        attention_heads.distances(query, key, offsets),
+    )
     if op.attr("causal", 1):
         visible &= distance >= 0
     window = op.attr("local_window_size", -1)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from graphtap.autodiff.helpers.numerics import masked, nonzero, wide
+from graphtap.autodiff.helpers.positions import add_at, overwrites, positions, send_back, ungather
+from graphtap.autodiff.helpers.unsupported import unsupported
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.limits import unsupported
 from graphtap.autodiff.rules.movement import from_positions
-from graphtap.autodiff.rules.numerics import masked, nonzero, wide
-from graphtap.autodiff.rules.positions import add_at, overwrites, positions, send_back, ungather
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import nonzero, wide
+from graphtap.autodiff.helpers.positions import axes_from, product
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import nonzero, wide
-from graphtap.autodiff.rules.positions import axes_from, product
 from graphtap.graph.builder import Ints, Tensor
 
 

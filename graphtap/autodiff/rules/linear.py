@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from graphtap.autodiff.broadcasting import unbroadcast
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import rank, rows, swap_last
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import rank, rows, swap_last
 from graphtap.graph.builder import Tensor
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import masked, wide
 from graphtap.autodiff.registry import Op, stand_in
-from graphtap.autodiff.rules.numerics import masked, wide
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 

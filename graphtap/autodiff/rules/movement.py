@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import padded, positions, send_back, ungather
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import padded, positions, send_back, ungather
 from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
 

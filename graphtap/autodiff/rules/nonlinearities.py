@@ -6,9 +6,9 @@ import math
 
 import onnx_ir as ir
 
+from graphtap.autodiff.helpers import blocked
+from graphtap.autodiff.helpers.numerics import gated, may_be_singular, wide
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules import blocked
-from graphtap.autodiff.rules.numerics import gated, may_be_singular, wide
 from graphtap.graph.builder import Tensor
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.sizes import Size, product, scalar
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.sizes import Size, product, scalar
 from graphtap.graph.builder import END, Tensor
 
 

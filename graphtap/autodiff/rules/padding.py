@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import positions, rank, send_back
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import positions, rank, send_back
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from graphtap.autodiff.helpers.numerics import masked, wide
+from graphtap.autodiff.helpers.positions import overwrites, send_back
+from graphtap.autodiff.helpers.sizes import fixed, scalar, settled
+from graphtap.autodiff.helpers.windows import Axis, centred, convolve, spread, stated_axes, unframed
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.rules.normalisation_spatial import by_channel
-from graphtap.autodiff.rules.numerics import masked, wide
-from graphtap.autodiff.rules.positions import overwrites, send_back
-from graphtap.autodiff.rules.sizes import fixed, scalar, settled
-from graphtap.autodiff.rules.windows import Axis, centred, convolve, spread, stated_axes, unframed
 from graphtap.graph.builder import Tensor
 
 # Up to this size, a kernel is not worth trimming to an image whose size only the run will tell.

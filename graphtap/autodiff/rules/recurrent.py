@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from graphtap.autodiff.helpers.activations import Activation
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.sizes import scalar
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.activations import Activation
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.sizes import scalar
 from graphtap.graph.builder import END, Tensor
 
 _X, _W, _R, _BIAS, _LENGTHS, _FIRST_H, _FIRST_C, _PEEPHOLES = range(8)

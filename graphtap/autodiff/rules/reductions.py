@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.numerics import divided, guarded, masked, nonzero, wide
+from graphtap.autodiff.helpers.positions import spread
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import divided, guarded, masked, nonzero, wide
-from graphtap.autodiff.rules.positions import spread
 from graphtap.graph.builder import Tensor
 
 

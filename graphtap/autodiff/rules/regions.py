@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from graphtap.autodiff.helpers.interpolation import linear_taps
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.positions import send_back
+from graphtap.autodiff.helpers.sizes import CHUNK, Size, at_least, in_chunks, scalar
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.interpolation import linear_taps
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.positions import send_back
-from graphtap.autodiff.rules.sizes import CHUNK, Size, at_least, in_chunks, scalar
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 

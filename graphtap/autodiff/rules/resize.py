@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.sizes import either
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.sizes import either
 from graphtap.errors import GradientError
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType

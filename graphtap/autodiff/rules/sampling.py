@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.convolution import axis_count, kernel_of
-from graphtap.autodiff.rules.interpolation import (
+from graphtap.autodiff.helpers.interpolation import (
     Sampler,
     Taps,
     cubic_taps,
     linear_taps,
     nearest_taps,
 )
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.sizes import Size, product, scalar
+from graphtap.autodiff.helpers.windows import Axis, lattice, stated_axes
+from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.rules.convolution import axis_count, kernel_of
 from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
-from graphtap.autodiff.rules.numerics import wide
-from graphtap.autodiff.rules.sizes import Size, product, scalar
-from graphtap.autodiff.rules.windows import Axis, lattice, stated_axes
 from graphtap.graph.builder import END, Tensor
 
 _KERNELS = {"nearest": nearest_taps, "linear": linear_taps, "cubic": cubic_taps}

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.engines import Feeds, Fetched, Runtime
+from graphtap.compiler.program import Feeds, Fetched
+from graphtap.engines import Runtime
 from graphtap.engines.mxnet.executor import Executor
 from graphtap.engines.mxnet.rewrite import Rewrite
 from graphtap.engines.mxnet.sidecars import Objective, Reduction
@@ -97,6 +98,6 @@ class MXNetProgram:
             with atomic(path) as partial:
                 partial.write_text(self.symbol.tojson(), "utf-8")
         else:
-            from graphtap.engines.rewrite import rewrite
+            from graphtap.compiler.rewrite import rewrite
 
             rewrite(self._source, self._plan).save(path)

@@ -15,17 +15,18 @@ import onnx_ir as ir
 from graphtap.autodiff import algebra
 from graphtap.autodiff.objectives import seed
 from graphtap.autodiff.walk import Term, Walk
-from graphtap.engines import Feeds, Fetched, Runtime
+from graphtap.compiler.program import Feeds, Fetched
+from graphtap.engines import Runtime
 from graphtap.engines.mxnet.rewrite import Place
-from graphtap.engines.session import Session
+from graphtap.engines.onnxruntime.session import Session
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.facts import Array
-from graphtap.graph.infer import infer
-from graphtap.graph.patch import apply_patches
-from graphtap.graph.prune import prune
-from graphtap.graph.reduce import Reducer
+from graphtap.graph.rewrites.patch import apply_patches
+from graphtap.graph.rewrites.prune import prune
+from graphtap.graph.rewrites.reduce import Reducer
+from graphtap.graph.shapes.inference import infer
 from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 

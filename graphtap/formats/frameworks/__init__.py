@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphtap.errors import InputError, ModelError
 from graphtap.formats.source import Source
-from graphtap.graph.infer import Oracle
+from graphtap.graph.shapes.inference import Oracle
 
 if TYPE_CHECKING:
     from graphtap.formats.frameworks.adapter import Adapter

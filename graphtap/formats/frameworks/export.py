@@ -14,14 +14,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats import onnx_read
 from graphtap.formats.frameworks import nests
 from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Adapter, Arguments, Free, gist
 from graphtap.formats.frameworks.labelling import Interface, label
 from graphtap.formats.frameworks.trace import Mark, Trace
+from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
-from graphtap.graph.infer import Oracle
+from graphtap.graph.shapes.inference import Oracle
 
 Outputs: TypeAlias = dict[str, Array]
 # Opens a graph, given its name, as a function from inputs to outputs.
@@ -192,7 +192,7 @@ class Export:
         if unused := [path for path in parameters if path not in model.graph.initializers]:
             notes.append(f"These weights are never read, and are left out: {listing(unused)}.")
         model.producer_name, model.producer_version = "graphtap", None
-        source = onnx_read.read_proto(ir.to_proto(model), adapter.name, None, self._oracle)
+        source = reading.read_proto(ir.to_proto(model), adapter.name, None, self._oracle)
         source.notes += notes
         for array, axes in zip(self._arrays, free, strict=True):
             source.sizes |= {n: array.shape[axis] for axis, n in axes.items() if n != BATCH}

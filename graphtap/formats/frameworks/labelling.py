@@ -13,11 +13,12 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from graphtap.formats.frameworks.adapter import DOMAIN, Free, input_names
 from graphtap.formats.frameworks.naming import Naming
 from graphtap.formats.frameworks.trace import Call, Trace
-from graphtap.graph import declared, topology
+from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
+from graphtap.graph.layers import metadata
 from graphtap.graph.names import Namer
-from graphtap.graph.prune import remove
+from graphtap.graph.rewrites.prune import remove
 
 
 @dataclass
@@ -49,7 +50,7 @@ def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
     weights = [path for path in interface.parameters if path in graph.initializers]
     stored = (name for inner in topology.all_graphs(graph) for name in inner.initializers)
     constants = [name for name in stored if name not in interface.parameters]
-    declared.Declared(naming.layers(), weights, constants).store(graph)
+    metadata.Declared(naming.layers(), weights, constants).store(graph)
     return naming.notes()
 
 
@@ -82,7 +83,7 @@ def _tidy(model: ir.Model) -> None:
     for node in topology.all_nodes(graph):
         if (node.domain, node.op_type) == (DOMAIN, "Stop"):
             node.domain, node.op_type = "", "Identity"
-            node.metadata_props[declared.STOP] = "true"
+            node.metadata_props[metadata.STOP] = "true"
 
 
 def _start_relu6_with_relu(graph: ir.Graph) -> None:
@@ -218,7 +219,7 @@ def _rename(
         prefix = f"/{naming.path(lineage[-1])}" if lineage else ""
         bodies = topology.subgraphs(outer)
         for node in (outer, *(n for body in bodies for n in topology.all_nodes(body))):
-            declared.store_scope(node, frames.items())
+            metadata.store_scope(node, frames.items())
             node.name = unique_node(f"{prefix}/{node.op_type}")
             inner = [v for body in topology.subgraphs(node) for v in body.inputs]
             inner += [v for body in topology.subgraphs(node) for v in body.initializers.values()]

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphtap.errors import listing
 from graphtap.formats.frameworks.trace import Call, Trace
-from graphtap.graph.declared import DeclaredLayer
+from graphtap.graph.layers.metadata import DeclaredLayer
+from graphtap.graph.layers.outline import ROOT
 from graphtap.graph.names import Namer
-from graphtap.graph.outline import ROOT
 
 
 class Naming:

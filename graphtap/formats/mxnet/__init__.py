@@ -17,7 +17,7 @@ from graphtap.formats.mxnet.live import is_live, snapshot, to_weights
 from graphtap.formats.mxnet.params import read_params
 from graphtap.formats.mxnet.symbol import parse_symbol
 from graphtap.formats.source import Source
-from graphtap.memory import check_fits
+from graphtap.support.memory import check_fits
 
 __all__ = ["read", "recognises"]
 

@@ -14,9 +14,10 @@ from graphtap.formats.mxnet.reading import Reader
 from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.formats.mxnet.writing import params_chunks, symbol_json
 from graphtap.formats.source import Source
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.names import Namer
+from graphtap.graph.shapes import dims
 from graphtap.graph.topology import name_of
 
 # The attribute that repeats the first size of an operator's weight.

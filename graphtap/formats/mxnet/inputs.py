@@ -17,11 +17,11 @@ from graphtap.formats.mxnet import sizes as solver
 from graphtap.formats.mxnet.attributes import Attributes, Misfit
 from graphtap.formats.mxnet.lowering import Lowering, Oracle, Variables
 from graphtap.formats.mxnet.symbol import Symbol
-from graphtap.graph import dims
-from graphtap.graph.axes import Axes
-from graphtap.graph.dims import Dim, Shape
 from graphtap.graph.facts import DataType
 from graphtap.graph.names import Namer
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.dims import Dim, Shape
 
 Sizes = tuple[int, ...]
 _RANKS = {

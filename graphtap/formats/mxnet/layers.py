@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from graphtap.formats.mxnet.symbol import Node, Symbol
-from graphtap.graph.scopes import DEEPEST, Frame, Scope
+from graphtap.graph.layers.scopes import DEEPEST, Frame, Scope
 
 _SEPARATOR = re.compile(r"(?<=[^_])_")
 _ROLE = re.compile(r"(running|moving)_(mean|var)$|([lr]\d+_)?[ih]2[hr]_(weight|bias)$|[^_]+$")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphtap.errors import DeviceError
-from graphtap.old_numpy import as_mxnet_expects
+from graphtap.support.mxnet_import import as_mxnet_expects
 
 # Binding changes the environment and the standard error, which all threads share.
 _BINDING = threading.Lock()

@@ -11,10 +11,11 @@ from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.ops import RULES, Op, Unsupported
 from graphtap.formats.mxnet.sizes import Demand
 from graphtap.formats.mxnet.symbol import Node, Symbol
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
 from graphtap.graph.builder import Builder, Tensor
-from graphtap.graph.dims import Dim, Shape
 from graphtap.graph.facts import DataType
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Dim, Shape
 
 OPSET = 21
 DOMAIN = "mxnet"

@@ -10,9 +10,9 @@ from graphtap.formats.mxnet.library import import_mxnet
 from graphtap.formats.mxnet.lowering import Lowering
 from graphtap.formats.mxnet.symbol import Node
 from graphtap.formats.mxnet.writing import SymbolWriter
-from graphtap.graph import dims
-from graphtap.graph.dims import Shape
 from graphtap.graph.facts import DataType
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Shape
 
 
 def ask_mxnet(node: Node, lowering: Lowering) -> list[tuple[DataType, Shape]] | None:

@@ -13,7 +13,7 @@ from graphtap.errors import ModelError, byte_size
 from graphtap.formats.files import head
 from graphtap.formats.mxnet.attributes import DTYPES
 from graphtap.graph.facts import Array
-from graphtap.memory import check_fits
+from graphtap.support.memory import check_fits
 
 MAGIC = struct.pack("<Q", 0x112)
 V1, V2, V3 = 0xF993FAC8, 0xF993FAC9, 0xF993FACA

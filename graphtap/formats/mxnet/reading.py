@@ -34,9 +34,9 @@ from graphtap.formats.mxnet.symbol import Symbol
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
-from graphtap.graph.parameters import PATH
-from graphtap.graph.scopes import SCOPE
-from graphtap.memory import check_fits
+from graphtap.graph.layers.parameters import PATH
+from graphtap.graph.layers.scopes import SCOPE
+from graphtap.support.memory import check_fits
 
 # The inputs of each operator that are weights.
 _WEIGHT_SLOTS = {

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from graphtap.graph import dims
-from graphtap.graph.dims import Dim
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Dim
 
 # Where a range of sizes fits, these are the likely ones.
 _IMAGE_SIZES = (224, 112, 299, 227, 256, 128, 96, 64, 48, 32, 28, 24, 320, 384, 416, 512, 640)

@@ -27,7 +27,7 @@ from graphtap.formats.mxnet.symbol import Node
 from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
-from graphtap.graph.shape_rules import operators
+from graphtap.graph.shapes.shape_rules import operators
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]

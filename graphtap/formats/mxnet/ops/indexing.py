@@ -18,9 +18,9 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
     vouch,
 )
-from graphtap.graph import dims
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.shapes import dims
 
 
 def window(op: Op, x: Tensor, spans: Mapping[int, tuple[Size, Size]]) -> Tensor:

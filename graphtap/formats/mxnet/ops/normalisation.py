@@ -16,8 +16,8 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
     vouch,
 )
-from graphtap.graph import dims
 from graphtap.graph.builder import Tensor
+from graphtap.graph.shapes import dims
 
 BATCH_NORM_EPSILON = 1e-3
 # So many are stored in an export, for runtimes that want a constant scale.

@@ -9,9 +9,10 @@ from typing import Literal, Protocol, TypeAlias
 from graphtap.formats.mxnet.attributes import Misfit
 from graphtap.formats.mxnet.sizes import Demand
 from graphtap.formats.mxnet.symbol import Node
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
 from graphtap.graph.builder import STOPS_GRADIENT, Builder, Tensor
-from graphtap.graph.dims import Dim, Shape
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Dim, Shape
 
 # A size at run time: a number, or an int64 scalar.
 Size: TypeAlias = int | Tensor

@@ -22,9 +22,10 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
     vouch,
 )
-from graphtap.graph import dims, facts
+from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.shapes import dims
 
 _COPY, _INFER, _REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
 

@@ -20,9 +20,9 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
     vouch,
 )
-from graphtap.graph import dims
 from graphtap.graph.builder import Tensor
-from graphtap.graph.dims import Dim
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.dims import Dim
 
 
 @dataclass(frozen=True)

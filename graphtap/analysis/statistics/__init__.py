@@ -1,0 +1,1 @@
+"""Statistics of tensors, and the checks that find problems in them."""

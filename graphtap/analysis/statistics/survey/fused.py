@@ -1,0 +1,59 @@
+"""The attention maps that a fused operator keeps to itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphtap.analysis.structure.attention import Attention
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import Array
+from graphtap.model import Model
+
+_MOST_KEYS = 2048
+_PAST_VALUES = {"Attention": 5, "MultiHeadAttention": 7, "GroupQueryAttention": 4}
+
+
+def attention_weights(
+    model: Model, attention: Attention, inputs: Mapping[str, Any], known: Mapping[str, Any]
+) -> Array | None:
+    """Samples × heads × queries × keys, for an operator that is given its values apart.
+
+    The output is the map times the values, so values that are rows of the identity give the map
+    itself, with whatever masks, scales and rotations the operator applies.
+    """
+    node, heads = attention.node, attention.heads
+    names = [topology.name_of(value) if value else "" for value in node.inputs]
+    if node.op_type not in _PAST_VALUES or (node.op_type == "Attention" and node.domain):
+        return None
+    past = facts.input_at(node, _PAST_VALUES[node.op_type])
+    if len(names) < 3 or names.count(names[2]) > 1 or names[2] not in known or not heads:
+        return None
+    values, out = known[names[2]], topology.name_of(node.outputs[0])
+    if past is not None and np.size(known.get(past.name or "", 1)):
+        return None
+    if values.ndim == 4:
+        batch, groups, keys, width = values.shape
+    else:
+        groups = facts.attribute(node, "kv_num_heads") or heads
+        (batch, keys), width = values.shape[:2], values.shape[2] // groups
+    if not 0 < keys <= _MOST_KEYS:
+        return None
+    # With every input patched, the node runs alone.
+    given = {name: known[name] for name in names if name in known and name not in inputs}
+    tap = model.tap(out, patch=given, outputs=False)
+
+    def weighed(rows: Array) -> Array:
+        x = np.broadcast_to(rows.astype(values.dtype), (batch, groups, keys, width))
+        x = x if values.ndim == 4 else x.transpose(0, 2, 1, 3).reshape(values.shape)
+        fed = {names[2]: np.ascontiguousarray(x)}
+        run = tap({**inputs, **fed}) if names[2] in inputs else tap(inputs, patch=fed)
+        y: Array = run.values[out].astype(np.float32)
+        return y if y.ndim == 4 else y.reshape(batch, -1, heads, width).transpose(0, 2, 1, 3)
+
+    # A bias may be added to the values.
+    bias = weighed(np.zeros((keys, width)))
+    parts = [weighed(np.eye(keys, width, -start)) - bias for start in range(0, keys, width)]
+    return np.concatenate(parts, -1)[..., :keys]

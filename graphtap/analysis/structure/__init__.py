@@ -1,0 +1,1 @@
+"""What a model is made of: its layer tree, its cost, and its diagram."""

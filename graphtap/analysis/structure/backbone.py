@@ -1,0 +1,275 @@
+"""A convolutional network as papers draw it: one main line, with skips, side arms and repeats."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from graphtap.analysis.structure.compute import Sizes, shape_at
+from graphtap.analysis.structure.tree import Tree, repeats
+from graphtap.formats.source import Source
+from graphtap.graph import topology
+from graphtap.graph.kinds import Kind
+from graphtap.graph.layers.outline import ROOT
+
+_DRAWN = ("conv", "upsample", "dense", "pool", "recurrent", "attention", "embedding")
+SIGNS = {"Add": "+", "Sum": "+", "QLinearAdd": "+", "Mul": "×", "QLinearMul": "×", "Sub": "\u2212"}
+# With more steps than this, all those at one resolution become one.
+_MOST_STEPS = 56
+
+
+@dataclass(eq=False)
+class Step:
+    """A layer that is drawn, with the activations and normalisations that follow it.
+
+    `shape` is one sample's, with the channels first.
+    """
+
+    family: str
+    label: str
+    shape: Sizes
+    detail: str = ""
+    layers: tuple[str, ...] = ()
+    sources: list[Step] = field(default_factory=list, repr=False)
+    # For a step of the main line: what else reaches it, and what leaves it for an output.
+    skips: list[Arm] = field(default_factory=list, repr=False)
+    inputs: list[Arm] = field(default_factory=list, repr=False)
+    outputs: list[Arm] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Arm:
+    """A way beside the main line: its far `end`, and what it goes through."""
+
+    end: Step
+    via: str
+
+
+@dataclass
+class Run:
+    """Steps that come `count` times. `first` says how the first time differs."""
+
+    steps: list[Step]
+    count: int = 1
+    layer: str = ""
+    first: str = ""
+
+
+def sample_shape(source: Source, name: str, sizes: Mapping[str, int]) -> dict[int, int | None]:
+    """The size of each axis of a tensor, but for the batch's."""
+    value = source.values.get(name) or source.outline.values[name][0]
+    batch = source.axes.batch(value)
+    return {a: size for a, size in enumerate(shape_at(value, sizes) or ()) if a != batch}
+
+
+def is_convolutional(tree: Tree) -> bool:
+    families = [tree.operations.family(node) for node in tree.root.work]
+    nested = any(topology.subgraphs(node) for node in tree.root.work)
+    return "conv" in families and not nested and not {"attention", "recurrent"} & set(families)
+
+
+def backbone(tree: Tree, sizes: Mapping[str, int]) -> list[Run]:
+    steps, ends = _steps(tree, sizes)
+    line = _main_line(steps, [end.sources[0] for end in ends])
+    _attach_arms(line, ends)
+    runs = _folded(line)
+    return runs if sum(len(run.steps) for run in runs) <= _MOST_STEPS else _by_resolution(line)
+
+
+def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], list[Step]]:
+    """Every step in forward order, and the outputs."""
+    source, graph = tree.source, tree.source.model.graph
+
+    def shape(value: ir.Value) -> Sizes:
+        name = topology.name_of(value)
+        axes = sample_shape(source, name, sizes)
+        channel = source.axes.channel(source.values.get(name, value))
+        return tuple(axes[axis] for axis in sorted(axes, key=lambda axis: axis != channel))
+
+    made = {v: Step("input", topology.name_of(v), shape(v), layers=(ROOT,)) for v in graph.inputs}
+    for node in graph:
+        if not any(source.outline.kinds[value] is Kind.DATA for value in node.outputs):
+            continue
+        sources = list(dict.fromkeys(made[v] for v in topology.reads(node) if v in made))
+        family = tree.operations.family(node)
+        if family in _DRAWN or len(sources) > 1 or topology.subgraphs(node):
+            step = _step(tree, node, shape(node.outputs[0]))
+            step.layers = (ROOT, *(frame.path for frame in source.outline.scopes[node]))
+            step.sources = sources
+            if step.label == "×" and (gated := _gated(sources)) is not None:
+                step.family, step.label, step.sources = "attention", "SE", [gated]
+            sources = [step]
+        made.update(zip(node.outputs, itertools.cycle(sources), strict=False))
+    ends = [
+        Step("output", topology.name_of(value), shape(value), sources=[made[value]])
+        for value in dict.fromkeys(graph.outputs)
+        if value in made
+    ]
+    return list(dict.fromkeys(made.values())), ends
+
+
+def _step(tree: Tree, node: ir.Node, shape: Sizes) -> Step:
+    operations = tree.operations
+    family, settings = operations.family(node), operations.settings([node])
+    ops = [part.op_type for part in operations.parts(node)] or [node.op_type]
+    kernel = settings.get("kernel")
+    if family == "conv":
+        depthwise = settings.get("groups", 0) == settings.get("in")
+        label = f"{'dw ' * depthwise}conv {kernel or ''}"
+    elif family == "pool":
+        way = "max" if any("Max" in op for op in ops) else "Lp" if "Lp" in ops[-1] else "avg"
+        label = f"{way} {kernel}" if kernel else f"{way} pool"
+    elif family == "upsample":
+        label = f"deconv {kernel}" if kernel else "resize"
+    elif family in ("dense", "embedding"):
+        label = family
+    elif ops[-1] in SIGNS:
+        family, label = "sign", SIGNS[ops[-1]]
+    elif ops[-1].endswith("Concat"):
+        family, label = "concat", "concat"
+    else:
+        family, label = family if family in _DRAWN else "other", node.op_type
+    shown = [f"{name} {settings[name]}" for name in ("stride", "dilation") if name in settings]
+    return Step(family, label.strip(), shape, ", ".join(shown))
+
+
+def _gated(factors: Sequence[Step]) -> Step | None:
+    """In a squeeze-and-excitation, a map is multiplied by a few layers of its own mean."""
+    for whole, step in itertools.permutations(factors, 2):
+        while len(step.sources) == 1 and not set(step.shape[1:]) - {1}:
+            if step.sources[0] is whole and step.family == "pool":
+                return whole
+            step = step.sources[0]
+    return None
+
+
+def _main_line(steps: Sequence[Step], ends: Sequence[Step]) -> list[Step]:
+    """The longest way to an output. Of equal ways, the one through the widest kernels."""
+    length: dict[Step, tuple[int, int]] = {}
+    for step in steps:
+        count, wide = max((length[source] for source in step.sources), default=(0, 0))
+        length[step] = count + 1, wide + (not step.label.endswith("1×1"))
+    line: list[Step] = []
+    choices = list(ends or steps)
+    while choices:
+        line.append(max(choices, key=length.__getitem__))
+        choices = line[-1].sources
+    return line[::-1]
+
+
+def _attach_arms(line: list[Step], ends: Sequence[Step]) -> None:
+    place = {step: index for index, step in enumerate(line)}
+
+    def trace(starts: Iterable[Step]) -> tuple[list[Step], list[Step]]:
+        """Where ways back from `starts` meet the line or an input, and the steps between."""
+        seen, pending = dict[Step, None](), list(starts)
+        while pending:
+            if (step := pending.pop()) not in seen:
+                seen[step] = None
+                pending += [] if step in place else step.sources
+        roots = [step for step in seen if step in place or step.family == "input"]
+        return roots, [step for step in seen if step not in roots]
+
+    for before, step in itertools.pairwise(line):
+        others = list(step.sources)
+        others.remove(before)
+        ways: dict[Step, list[list[Step]]] = {}
+        for other in others:
+            roots, between = trace([other])
+            for root in roots:
+                ways.setdefault(root, []).append(between)
+        for root, all_ways in ways.items():
+            via = _via(all_ways[0]) if len(all_ways) == 1 else f"{len(all_ways)} branches"
+            (step.skips if root in place else step.inputs).append(Arm(root, via))
+    for end in ends:
+        roots, between = trace(end.sources)
+        fork = max((root for root in roots if root in place), key=place.__getitem__, default=None)
+        if fork is not None:
+            fork.outputs.append(Arm(end, _via(between)))
+
+
+def _via(steps: Sequence[Step]) -> str:
+    layers = [step for step in steps if step.family not in ("sign", "concat")]
+    return layers[0].label if len(layers) == 1 else f"{len(layers)} layers" if layers else ""
+
+
+def _folded(line: list[Step]) -> list[Run]:
+    """The first unit of a stage is folded with the rest, though it strides or projects."""
+    place = {step: index for index, step in enumerate(line)}
+
+    def key(step: Step) -> Hashable:
+        skips = tuple(place[step] - place[arm.end] for arm in step.skips)
+        return step.family, step.label, step.shape[:1], skips
+
+    def exact(unit: Sequence[Step]) -> Hashable:
+        return tuple((s.shape, s.detail, tuple(arm.via for arm in s.skips)) for s in unit)
+
+    def units(start: int, length: int, count: int) -> list[list[Step]]:
+        return [line[at : at + length] for at in range(start, start + length * count, length)]
+
+    def fits(start: int, length: int, count: int) -> bool:
+        parts, end = units(start, length, count), start + length * count
+        hidden = line[start : end - 1]
+        return (
+            len({exact(unit) for unit in parts[1:]}) == 1
+            and parts[0][-1].shape == parts[1][-1].shape
+            and not any(step.inputs or step.outputs for step in hidden)
+            and all(place[a.end] >= place[u[0]] - 1 for u in parts for s in u for a in s.skips)
+            and not any(arm.end in hidden for step in line[end:] for arm in step.skips)
+        )
+
+    runs = []
+    for start, length, count in repeats([key(step) for step in line], fits):
+        parts = units(start, length, count)
+        every = [step for unit in parts for step in unit]
+        layer = _common_layer(every)
+        # A layer that holds much else does not name the run.
+        layer = layer if 2 * len(every) > sum(layer in step.layers for step in line) else ROOT
+        runs.append(Run(parts[-1], count, layer, _changes(parts[0], parts[-1])))
+        for arm in (arm for step in parts[-1] for arm in step.skips if count > 1):
+            arm.end = line[start - 1] if arm.end is parts[-2][-1] else arm.end
+    return runs
+
+
+def _changes(first: Sequence[Step], later: Sequence[Step]) -> str:
+    found = []
+    for a, b in zip(first, later, strict=True):
+        found += [a.detail or f"no {b.detail}"] if a.detail != b.detail else []
+        for x, y in zip(a.skips, b.skips, strict=True):
+            found += [f"{x.via or 'nothing'} on the skip"] if x.via != y.via else []
+    return ", ".join(dict.fromkeys(found))
+
+
+def _common_layer(steps: Sequence[Step]) -> str:
+    levels = zip(*(step.layers for step in steps), strict=False)
+    return [ROOT, *(level[0] for level in levels if len(set(level)) == 1)][-1]
+
+
+def _by_resolution(line: list[Step]) -> list[Run]:
+    merged: dict[Step, Step] = {}
+    # The pooling in a squeeze-and-excitation block does not end a stage.
+    last_map = max((i for i, step in enumerate(line) if set(step.shape[1:]) - {1}), default=0)
+    level: list[Hashable] = []
+    for index, step in enumerate(line):
+        inside = 0 < index < last_map and not set(step.shape[1:]) - {1}
+        level.append(level[-1] if inside else (step.shape[1:], step.family == "input"))
+    for _, pairs in itertools.groupby(zip(level, line, strict=True), key=lambda pair: pair[0]):
+        steps = [step for _, step in pairs]
+        whole = replace(steps[-1], skips=[], inputs=[], outputs=[])
+        if len(steps) > 1:
+            family = "conv" if any(step.family == "conv" for step in steps) else whole.family
+            whole = replace(whole, family=family, label=_via(steps) or whole.label, detail="")
+            whole.layers = (_common_layer(steps),)
+        merged.update(dict.fromkeys(steps, whole))
+    order = {whole: index for index, whole in enumerate(dict.fromkeys(merged.values()))}
+    for step, whole in merged.items():
+        whole.inputs += step.inputs
+        whole.outputs += step.outputs
+        for arm in step.skips:
+            end = merged[arm.end]
+            if order[whole] - order[end] > 1 and all(a.end is not end for a in whole.skips):
+                whole.skips.append(Arm(end, arm.via))
+    return [Run([whole]) for whole in order]

@@ -1,0 +1,253 @@
+"""Multiply-accumulates, from shapes alone.
+
+Products of matrices count: convolutions, dense and recurrent layers, and attention. Biases,
+activations and normalisations do not, as in PyTorch's FLOP counter, whose figures are twice these.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.builder import origin_of
+from graphtap.graph.facts import attribute
+from graphtap.graph.kinds import Kind, kinds
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.footprint import runs_out
+from graphtap.inputs.sizes import candidate_sizes, chosen_sizes
+
+Sizes: TypeAlias = tuple[int | None, ...]
+
+
+class Count(NamedTuple):
+    """A number, which is a lower bound unless it is `exact`."""
+
+    value: int
+    exact: bool = True
+
+
+def usual_sizes(source: Source, given: Mapping[str, int] | None = None) -> dict[str, int]:
+    """A size for each dynamic dimension: those `given`, a batch of 1, and likely ones."""
+    graph, first = source.standard.graph, None
+    windows = [n.outputs[0] for n in topology.all_nodes(graph) if re.search("Conv|Pool", n.op_type)]
+    for sizes in candidate_sizes(source, chosen_sizes(source, given or {})):
+        first = sizes if first is None else first
+        # An input can be too short for a kernel.
+        if not any(0 in (shape_at(value, sizes) or ()) for value in windows):
+            return sizes
+    return first or {}
+
+
+def size_at(dim: dims.Dim, sizes: Mapping[str, int]) -> int | None:
+    """None for a size that only a run can tell."""
+    return max(dims.evaluate(dim, sizes), 0) if dims.symbols(dim) <= sizes.keys() else None
+
+
+def shape_at(value: ir.Value, sizes: Mapping[str, int]) -> Sizes | None:
+    shape = facts.shape_of(value)
+    return None if shape is None else tuple(size_at(dim, sizes) for dim in shape)
+
+
+class Tally:
+    """Some measure of each node, added up over one run with the dynamic dimensions at `sizes`.
+
+    A node in a loop counts once for each trip.
+    """
+
+    def __init__(
+        self, graph: ir.Graph, sizes: Mapping[str, int], measure: Callable[[ir.Node], dims.Dim]
+    ) -> None:
+        self.sizes = dict(sizes)
+        self._owners = topology.owners(graph)
+        self._parts: dict[str, dict[ir.Node, int | None]] = defaultdict(dict)
+        for node in topology.all_nodes(graph):
+            try:
+                count = size_at(measure(node) * self._trips(topology.graph_of(node)), sizes)
+            except (LookupError, TypeError):
+                # A rank or an attribute is missing.
+                count = None
+            if count != 0:
+                self._parts[origin_of(node)][node] = count
+
+    def total(self, nodes: Iterable[str] | None = None) -> Count:
+        """Over some of the author's nodes, or all. Of an If, the costlier branch counts."""
+        within: dict[ir.Graph, int] = defaultdict(int)
+        exact = True
+        for name in self._parts if nodes is None else nodes:
+            for node, count in self._parts.get(name, {}).items():
+                within[topology.graph_of(node)] += count or 0
+                exact = exact and count is not None
+        # Inner graphs come before the graphs around them.
+        for owner in dict.fromkeys(self._owners.values()):
+            inner = max(within.pop(graph, 0) for graph in topology.subgraphs(owner))
+            within[topology.graph_of(owner)] += inner
+        return Count(sum(within.values()), exact)
+
+    def _trips(self, graph: ir.Graph) -> dims.Dim:
+        owner = self._owners.get(graph)
+        if owner is None:
+            return 1
+        return _iterations(owner) * self._trips(topology.graph_of(owner))
+
+
+class Compute(Tally):
+    """The multiply-accumulates of one run; by default, at the `usual_sizes`."""
+
+    def __init__(self, source: Source, sizes: Mapping[str, int] | None = None) -> None:
+        self._kinds = kinds(source.standard.graph)
+        sizes = usual_sizes(source) if sizes is None else sizes
+        super().__init__(source.standard.graph, sizes, self._products)
+
+    def _products(self, node: ir.Node) -> dims.Dim:
+        # A product of constants is computed once, when the model is loaded.
+        if all(self._kinds[value] is Kind.CONSTANT for value in node.outputs):
+            return 0
+        if node.op_type in _RULES:
+            return _RULES[node.op_type](node)
+        return dims.unknown() if _is_unknown_layer(node) else 0
+
+
+def activation_memory(source: Source, sizes: Mapping[str, int]) -> Tally:
+    """The bytes of the data that each node makes, without constants and shape arithmetic."""
+
+    def made(node: ir.Node) -> dims.Dim:
+        total: dims.Dim = 0
+        for value in topology.outputs_of(node):
+            if source.outline.kinds[value] is Kind.DATA:
+                if value.dtype is None or not facts.is_tensor(value):
+                    return dims.unknown()
+                total += dims.product([value.dtype.numpy().itemsize, *_shape(value)])
+        return total
+
+    return Tally(source.model.graph, sizes, made)
+
+
+def _iterations(node: ir.Node) -> dims.Dim:
+    if node.op_type == "If":
+        return 1
+    if node.op_type == "Scan":
+        first = len(node.inputs) - attribute(node, "num_scan_inputs")
+        return _input(node, first)[int(attribute(node, "scan_input_axes", [0])[0])]
+    limit = facts.argument(node, 0) if node.op_type == "Loop" and runs_out(node) else None
+    return limit[0] if limit and limit[0] is not None else dims.unknown()
+
+
+def _is_unknown_layer(node: ir.Node) -> bool:
+    """An operator from outside the standard that has a matrix of weights surely multiplies."""
+    looks_up = any(word in node.op_type for word in ("Embed", "Gather", "uantizeLinear"))
+    weights = (v for v in topology.inputs_of(node) if facts.stored_tensor(v) is not None)
+    matrices = (v for v in weights if sum(size != 1 for size in facts.shape_of(v) or ()) > 1)
+    return bool(node.domain) and not looks_up and next(matrices, None) is not None
+
+
+def _shape(value: ir.Value | None) -> dims.Shape:
+    shape = None if value is None else facts.shape_of(value)
+    if shape is None:
+        raise LookupError
+    return shape
+
+
+def _input(node: ir.Node, index: int) -> dims.Shape:
+    return _shape(node.inputs[index])
+
+
+def _outputs(node: ir.Node) -> dims.Dim:
+    return dims.product(_shape(node.outputs[0]))
+
+
+def _conv(node: ir.Node) -> dims.Dim:
+    kernel = _input(node, 3 if node.op_type == "QLinearConv" else 1)
+    return _outputs(node) * dims.product(kernel[1:])
+
+
+def _conv_transpose(node: ir.Node) -> dims.Dim:
+    return dims.product(_input(node, 0)) * dims.product(_input(node, 1)[1:])
+
+
+def _matmul(node: ir.Node) -> dims.Dim:
+    return _outputs(node) * _input(node, 0)[-2 if attribute(node, "transA", 0) else -1]
+
+
+def _packed_matmul(node: ir.Node) -> dims.Dim:
+    return dims.product([*_input(node, 0), attribute(node, "N")])
+
+
+def _linear_model(node: ir.Node) -> dims.Dim:
+    return dims.product([*_input(node, 0)[:-1], len(attribute(node, "coefficients"))])
+
+
+def _recurrent(node: ir.Node) -> dims.Dim:
+    weights = dims.product(_input(node, 1)) + dims.product(_input(node, 2))
+    return dims.product(_input(node, 0)[:2]) * weights
+
+
+def _einsum(node: ir.Node) -> dims.Dim:
+    """Operands are contracted from left to right. A step that sums nothing is elementwise."""
+    left, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms, size = [], dict[str, dims.Dim]()
+    for index, term in enumerate(left.split(",")):
+        shape = _input(node, index)
+        hidden = len(shape) - len(term.replace("...", ""))
+        terms.append(term.replace("...", "".join(map(chr, range(hidden, 0, -1)))))
+        for letter, dim in zip(terms[-1], shape, strict=False):
+            size[letter] = dims.broadcast(size.get(letter, 1), dim)
+    kept = {c for c in size if not c.isalpha() or (c in result if arrow else left.count(c) == 1)}
+    total: dims.Dim = 0
+    held = set(terms[0])
+    for index, term in enumerate(terms[1:], 1):
+        needed = kept.union(*terms[index + 1 :])
+        if summed := (held & set(term)) - needed:
+            total += dims.product(size[c] for c in (held | set(term)) & needed | summed)
+        held = (held | set(term)) & needed
+    return total
+
+
+def _past(node: ir.Node, index: int) -> dims.Dim:
+    return 0 if facts.input_at(node, index) is None else _input(node, index)[-2]
+
+
+def _attention(node: ir.Node) -> dims.Dim:
+    if node.domain:
+        return _projecting_attention(node)
+    keys = _input(node, 1)[-2] + _past(node, 4)
+    return (dims.product(_input(node, 0)) + _outputs(node)) * keys
+
+
+def _projecting_attention(node: ir.Node) -> dims.Dim:
+    """ONNX Runtime's fused operator makes its own queries, keys and values."""
+    batch, length, _ = _input(node, 0)
+    weight = _input(node, 1)
+    third = dims.floor_divide(weight[1], 3)
+    query, _, value = attribute(node, "qkv_hidden_sizes") or [third] * 3
+    keys = length + _past(node, 8 if node.op_type == "QAttention" else 4)
+    return batch * length * (dims.product(weight) + dims.product([query + value, keys]))
+
+
+def _multi_head_attention(node: ir.Node) -> dims.Dim:
+    key = _input(node, 0 if facts.input_at(node, 1) is None else 1)
+    past = _past(node, 3 if node.op_type == "GroupQueryAttention" else 6)
+    packed = len(_input(node, 0)) != 3 or facts.input_at(node, 1) is None
+    queries = _outputs(node) if packed else dims.product(_input(node, 0))
+    return (queries + _outputs(node)) * (key[2 if len(key) == 4 else 1] + past)
+
+
+_Rule: TypeAlias = Callable[[ir.Node], dims.Dim]
+_FAMILIES: dict[_Rule, str] = {
+    _conv: "Conv ConvInteger QLinearConv DeformConv FusedConv NhwcConv",
+    _conv_transpose: "ConvTranspose",
+    _matmul: "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulIntegerToFloat "
+    "DynamicQuantizeMatMul Gemm FusedGemm QGemm",
+    _packed_matmul: "MatMulNBits MatMulBnb4",
+    _linear_model: "LinearClassifier LinearRegressor",
+    _recurrent: "LSTM GRU RNN DynamicQuantizeLSTM",
+    _einsum: "Einsum",
+    _attention: "Attention QAttention",
+    _multi_head_attention: "MultiHeadAttention GroupQueryAttention",
+}
+_RULES = {op: rule for rule, ops in _FAMILIES.items() for op in ops.split()}

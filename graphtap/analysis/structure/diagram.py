@@ -1,0 +1,307 @@
+"""A model as a few dozen blocks and the arrows between them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import networkx as nx
+import onnx_ir as ir
+
+from graphtap.analysis.structure.backbone import SIGNS, sample_shape
+from graphtap.analysis.structure.compute import Sizes
+from graphtap.analysis.structure.operations import Settings, leading
+from graphtap.analysis.structure.tree import Module, Tree, folded, stem
+from graphtap.graph import topology
+from graphtap.graph.kinds import Kind
+from graphtap.graph.layers.outline import ROOT
+
+# Layers are opened while the figure stays within the first. Past the second, blocks are joined.
+_WANTED_BLOCKS, _MOST_BLOCKS = 26, 120
+_MOST_TRIES, _LARGEST_TANGLE = 120, 3
+_MINOR = ("movement", "arithmetic", "other")
+
+
+@dataclass(eq=False)
+class Frame:
+    """The blocks of one unit, which stand for all the `units` that repeat it."""
+
+    units: list[Sequence[Module]]
+    parent: Frame | None
+
+
+@dataclass(eq=False)
+class Block:
+    type: str
+    family: str
+    name: str = ""
+    layer: str = ROOT
+    settings: Settings = field(default_factory=dict)
+    shape: Sizes = ()
+    frame: Frame | None = None
+    sources: dict[Block, None] = field(default_factory=dict, repr=False)
+
+
+def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> list[Block]:
+    """In forward order. Without a `depth`, outer layers are opened first, while there is room."""
+    if depth is not None:
+        opened = {module for module in tree.root.walk() if module.depth < depth}
+        return _joined(_Wiring(tree, sizes, opened | {tree.root}).blocks)
+    opened = {tree.root}
+    best = _Wiring(tree, sizes, opened)
+    queue = deque(_alike(best.closed))
+    for _ in range(_MOST_TRIES):
+        if not queue:
+            break
+        group = queue.popleft()
+        # Papers show attention as one block, unless the model is nothing else.
+        if group[0].family == "attention" and group[0].settings and len(best.blocks) > 6:
+            continue
+        trial = _Wiring(tree, sizes, opened.union(group))
+        if trial.clutter <= max(_WANTED_BLOCKS, best.clutter):
+            queue += _alike([inner for inner in trial.closed if inner not in best.closed])
+            opened, best = opened.union(group), trial
+    return _joined(best.blocks)
+
+
+def _alike(modules: Sequence[Module]) -> list[list[Module]]:
+    """Layers whose paths differ only in numbers are opened together, or not at all."""
+    groups: dict[str, list[Module]] = {}
+    for module in modules:
+        groups.setdefault(stem(module.path), []).append(module)
+    return list(groups.values())
+
+
+class _Wiring:
+    """The blocks that show when the layers in `opened` show their insides."""
+
+    def __init__(self, tree: Tree, sizes: Mapping[str, int], opened: Collection[Module]) -> None:
+        self._tree, self._sizes, self._opened = tree, sizes, opened
+        weights = reversed(tree.source.outline.parameters.values())
+        self._weighted = {name: weight.path for weight in weights for name in weight.readers}
+        self.closed: list[Module] = []
+        self._block: dict[ir.Node, Block] = {}
+        # Single nodes that show only if they join two ways.
+        self._minor: set[ir.Node] = set()
+        # The node of the first unit, for each in a later one.
+        self._twin: dict[ir.Node, ir.Node] = {}
+        # Blocks of one node that has no weights.
+        self._loose: set[Block] = set()
+        self._place(tree.root, None)
+        self.blocks = _gathered(self._connect(), self._loose)
+        arrows = sum(len(block.sources) for block in self.blocks)
+        self.clutter = max(len(self.blocks), 0.8 * arrows)
+
+    def _place(self, module: Module, frame: Frame | None) -> None:
+        if module not in self._opened or (module.depth and not module.children):
+            self._close(module, frame)
+            return
+        for node in module.own:
+            family = self._tree.operations.family(node)
+            settings = self._tree.operations.settings([node])
+            weight = self._weighted.get(topology.name_of(node), "") if family in _MINOR else ""
+            name = weight.rpartition(".")[2]
+            block = Block(node.op_type, family, name, module.path, settings, frame=frame)
+            self._single(node, block)
+        for run in folded(module.children):
+            if len(run) == 1 or not _is_chain(run):
+                for child in itertools.chain(*run):
+                    self._place(child, frame)
+                continue
+            inner = Frame(run, frame)
+            for first, *later in zip(*run, strict=True):
+                self._place(first, inner)
+                for twin in later:
+                    self._twin.update(zip(twin.work, first.work, strict=True))
+
+    def _close(self, module: Module, frame: Frame | None) -> None:
+        self.closed += [module] if module.children else []
+        name = module.path
+        if frame is not None:
+            (first, *others) = frame.units[0]
+            start = first.path.removesuffix(first.name) if others else f"{first.path}."
+            name = "" if name == first.path and not others else name.removeprefix(start)
+        for nodes in _calls(module):
+            block = Block(module.type, module.family, name, module.path, module.settings, (), frame)
+            self._block.update(dict.fromkeys(nodes, block))
+            if len(nodes) == 1:
+                self._single(nodes[0], block)
+
+    def _single(self, node: ir.Node, block: Block) -> None:
+        self._block[node] = block
+        if node.name in self._weighted or topology.subgraphs(node):
+            return
+        large = len(self._tree.root.work) > _WANTED_BLOCKS
+        if block.family == "movement" or (large and block.family in _MINOR):
+            self._minor.add(node)
+        if large and block.family in (*_MINOR, "activation"):
+            self._loose.add(block)
+        parts = self._tree.operations.parts(node)
+        kinds = self._tree.source.outline.kinds
+        joins = parts and sum(kinds[value] is Kind.DATA for value in topology.inputs_of(node)) > 1
+        if block.family in _MINOR and joins and parts[-1].op_type in SIGNS:
+            block.type, block.family = SIGNS[parts[-1].op_type], "sign"
+
+    def _connect(self) -> list[Block]:
+        graph = self._tree.source.model.graph
+        behind: dict[ir.Value, list[Block]] = {}
+        blocks: dict[Block, None] = {}
+        for block, values in self._ends(graph.inputs, "input"):
+            blocks[block] = None
+            behind.update({value: [block] for value in values})
+        for node in self._tree.root.work:
+            results = [value for body in topology.subgraphs(node) for value in body.outputs]
+            read = [*topology.inputs_of(node), *results]
+            sources = list(dict.fromkeys(b for v in read for b in self._behind(v, behind)))
+            first = node
+            while first in self._twin:
+                first = self._twin[first]
+            block = self._block[first]
+            if first is not node:
+                # One unit feeding the next is what the frame says.
+                sources = [b for b in sources if _outermost(b) is not _outermost(block)]
+                if block in blocks:
+                    block.sources.update(dict.fromkeys(sources))
+                for value, twin in zip(node.outputs, first.outputs, strict=False):
+                    behind[value] = behind.get(twin, [])
+                continue
+            if node not in self._minor or len(sources) > 1:
+                blocks[block] = None
+                block.sources.update(dict.fromkeys(b for b in sources if b is not block))
+                block.shape, sources = self._shape(node.outputs[0]), [block]
+            behind.update(dict.fromkeys(node.outputs, sources))
+        for block in blocks:
+            self._show_layer_output(block)
+        for block, values in self._ends(graph.outputs, "output"):
+            block.sources = dict.fromkeys(b for value in values for b in behind.get(value, ()))
+            blocks[block] = None
+        return list(blocks)
+
+    def _behind(self, value: ir.Value, behind: Mapping[ir.Value, list[Block]]) -> list[Block]:
+        """The blocks that a value comes from. What enters a loop's body comes from before it."""
+        if value in behind or not value.is_graph_input():
+            return behind.get(value, [])
+        owner = topology.owners(self._tree.source.model.graph).get(topology.graph_of(value))
+        place = list(topology.graph_of(value).inputs).index(value)
+        given = owner.inputs[place] if owner is not None and place < len(owner.inputs) else None
+        return [] if given is None else self._behind(given, behind)
+
+    def _show_layer_output(self, block: Block) -> None:
+        """A closed layer with several results shows its largest."""
+        layer = self._tree.source.outline.layers[block.layer]
+        if any(module.layer is layer for module in self.closed) and layer.outputs:
+            shapes = [self._shape(self._tree.source.outline.values[n][0]) for n in layer.outputs]
+            block.shape = max(shapes, key=lambda shape: math.prod(size or 1 for size in shape))
+
+    def _shape(self, value: ir.Value) -> Sizes:
+        name = topology.name_of(value)
+        return tuple(sample_shape(self._tree.source, name, self._sizes).values()) if name else ()
+
+    def _ends(
+        self, values: Sequence[ir.Value], family: str
+    ) -> Iterator[tuple[Block, list[ir.Value]]]:
+        """Inputs or outputs. Numbered ones, like a cache for each layer, share a block."""
+        groups: dict[str, list[ir.Value]] = {}
+        for value in values:
+            name = topology.name_of(value)
+            groups.setdefault(stem(name) if len(values) > 4 else name, []).append(value)
+        for name, group in groups.items():
+            title = f"{name} ({len(group)})" if len(group) > 1 else topology.name_of(group[0])
+            shapes = {self._shape(value) for value in group}
+            yield Block(title, family, shape=shapes.pop() if len(shapes) == 1 else ()), group
+
+
+def _gathered(blocks: list[Block], loose: Collection[Block]) -> list[Block]:
+    """A tangle of single operations between two layers becomes one block."""
+    # Blocks with as many layers before them have no layer between them, so joining makes no cycle.
+    stage: dict[Block, int] = {}
+    tangles: nx.Graph[Block] = nx.Graph()
+    for block in blocks:
+        stage[block] = max((stage.get(b, 0) for b in block.sources), default=0) + (
+            block not in loose
+        )
+        for other in block.sources if block in loose else ():
+            if other in loose and (stage.get(other), other.frame) == (stage[block], block.frame):
+                tangles.add_edge(other, block)
+    whole = {block: block for block in blocks}
+    for tangle in nx.connected_components(tangles):
+        parts = [block for block in blocks if block in tangle]
+        if len(parts) > _LARGEST_TANGLE:
+            ops = {sign: op for op, sign in reversed(SIGNS.items())}
+            names = list(dict.fromkeys(ops.get(block.type, block.type) for block in parts))
+            joint = replace(parts[-1], type="Operations", family="other", settings={}, sources={})
+            joint.name = ", ".join(names[:3] + ["…"] * (len(names) > 3))
+            whole.update(dict.fromkeys(parts, joint))
+    return _merged(whole)
+
+
+def _merged(whole: Mapping[Block, Block]) -> list[Block]:
+    """The blocks that stand for others, with the arrows of those."""
+    sources = {block: list(block.sources) for block in whole}
+    for joint in whole.values():
+        joint.sources = {}
+    for block, joint in whole.items():
+        joint.sources.update({whole[b]: None for b in sources[block] if whole[b] is not joint})
+    return list(dict.fromkeys(whole.values()))
+
+
+def _outermost(block: Block) -> Frame | None:
+    frame = block.frame
+    while frame is not None and frame.parent is not None:
+        frame = frame.parent
+    return frame
+
+
+def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
+    """Whether each unit feeds the next directly. Parallel heads are alike too, but no chain."""
+    units = [{node for module in unit for node in module.work} for unit in run]
+    members = set().union(*units)
+    leaving = {after for node in members for after in node.successors()} - members
+    detour = any(
+        back in members and node.op_type not in ("Shape", "Size")
+        for node in leaving
+        for back in node.successors()
+    )
+    return not detour and all(
+        any(not before.isdisjoint(node.predecessors()) for node in unit)
+        for before, unit in itertools.pairwise(units)
+    )
+
+
+def _calls(module: Module) -> list[list[ir.Node]]:
+    """A layer's nodes. One that is called in several places, like a shared ReLU, is several."""
+    if module.children:
+        return [module.work]
+    calls: list[list[ir.Node]] = []
+    for node in module.work:
+        before = set(node.predecessors())
+        joined = [call for call in calls if not before.isdisjoint(call)]
+        calls = [call for call in calls if call not in joined] + [[*itertools.chain(*joined), node]]
+    return calls if len({tuple(n.op_type for n in call) for call in calls}) == 1 else [module.work]
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    """Where even the outermost layers are too many to read, neighbours share a block."""
+    if len(blocks) <= _MOST_BLOCKS:
+        return blocks
+    size = math.ceil(len(blocks) / _WANTED_BLOCKS)
+    whole: dict[Block, Block] = {}
+    for end, alike in itertools.groupby(
+        blocks, lambda b: b.family in ("input", "output") and b.family
+    ):
+        group = list(alike)
+        step = 1 if end and len(group) <= 8 else size
+        for part in (group[at : at + step] for at in range(0, len(group), step)):
+            names = [block.name or block.type for block in (part[0], part[-1])]
+            family = end or leading(b.family for b in part if b.family != "sign")
+            joint = Block(
+                f"{len(part)} {end or 'layer'}s", family, " … ".join(names), part[0].layer
+            )
+            joint.shape = part[-1].shape
+            if len(part) == 1:
+                joint = Block(part[0].type, part[0].family, part[0].name, shape=part[0].shape)
+            whole.update(dict.fromkeys(part, joint))
+    return _merged(whole)

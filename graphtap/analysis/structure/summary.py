@@ -1,0 +1,280 @@
+"""The size and cost of a model and of each layer, without a run and without reading a weight."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.analysis.statistics import tensors
+from graphtap.analysis.structure import compute
+from graphtap.analysis.structure.compute import Sizes
+from graphtap.analysis.structure.operations import Settings
+from graphtap.analysis.structure.tree import Module, Tree
+from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.layers.parameters import Parameter, folded_from
+from graphtap.graph.layers.selection import Index, Patterns, as_patterns
+from graphtap.graph.names import public_name
+from graphtap.model import load
+from graphtap.support.display import Shown
+
+_STATISTIC = re.compile(r"(running|moving)_(mean|var(iance)?)(_\d+)?$")
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """`shape` has None for a size that only a run can tell, and is None if the rank is one."""
+
+    name: str
+    dtype: str | None
+    shape: Sizes | None
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """A layer's figures include its children's.
+
+    Unless they are `exact`, `macs` and `activation_bytes` leave out what depends on the data.
+    """
+
+    path: str
+    depth: int
+    type: str
+    settings: Settings
+    outputs: tuple[TensorSummary, ...]
+    parameter_count: int
+    macs: int
+    macs_exact: bool
+    activation_bytes: int
+    activation_bytes_exact: bool
+
+
+@dataclass(frozen=True)
+class ParameterSummary:
+    """`mean` and `std` read the weight."""
+
+    path: str
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    bytes: int
+    _weight: Parameter = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def _stats(self) -> tensors.Stats | None:
+        found = tensors.stats(self._weight.numpy())
+        release(self._weight)
+        return found
+
+    @property
+    def mean(self) -> float:
+        return self._stats.mean if self._stats else math.nan
+
+    @property
+    def std(self) -> float:
+        return self._stats.std if self._stats else math.nan
+
+
+@dataclass(frozen=True, repr=False)
+class Summary(Shown):
+    """What `gt.summary` gives. `sizes` are those of the dynamic dimensions, for every figure.
+
+    `layers` and `parameters` hold what `depth` and `select` chose. The totals are the model's.
+    """
+
+    name: str
+    sizes: dict[str, int]
+    inputs: tuple[TensorSummary, ...]
+    outputs: tuple[TensorSummary, ...]
+    layers: dict[str, LayerSummary]
+    parameters: dict[str, ParameterSummary]
+    parameter_count: int
+    parameter_bytes: int
+    # The part of `parameter_count` that is running means and variances: buffers, to PyTorch.
+    statistic_count: int
+    macs: int
+    macs_exact: bool
+    activation_bytes: int
+    activation_bytes_exact: bool
+    notes: tuple[str, ...]
+    # Whether the layers were chosen. If not, printing picks a depth.
+    _chosen: bool
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(
+    model: Any,
+    *,
+    depth: int | None = None,
+    select: Patterns | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Summary:
+    """Each layer's type, output shapes, parameters, multiply-accumulates and activation memory.
+
+    `select` chooses layers by path, wildcard or `op:Conv`. `depth` counts levels from the root, or
+    from those layers. `dims` sets dynamic dimensions by name; by default the batch is 1.
+    """
+    source = load(model)._source
+    for name, size in {"depth": depth or 0, **(dims or {})}.items():
+        if not hasattr(size, "__index__") or size < 0:
+            raise InputError(f"{name} is a whole number from 0, not {size!r:.80}.")
+    return summarise(Tree(source), compute.usual_sizes(source, dims), depth, select)
+
+
+def summarise(
+    tree: Tree, sizes: Mapping[str, int], depth: int | None = None, select: Patterns | None = None
+) -> Summary:
+    source, graph = tree.source, tree.source.model.graph
+    products, memory = compute.Compute(source, sizes), compute.activation_memory(source, sizes)
+    weights = {path: _weight(source, p) for path, p in source.outline.parameters.items()}
+
+    copies = _copies(source)
+
+    def counted(paths: Iterable[str]) -> list[ParameterSummary]:
+        return [weights[path] for path in {copies.get(path, path) for path in paths}]
+
+    def tensor(value: ir.Value) -> TensorSummary:
+        dtype = None if value.dtype is None else value.dtype.numpy().name
+        shape = compute.shape_at(value, sizes)
+        if shape is not None and facts.is_sequence(value):
+            shape = (None, *shape)
+        return TensorSummary(public_name(value), "string" if dtype == "object" else dtype, shape)
+
+    def row(module: Module) -> LayerSummary:
+        layer = module.layer
+        return LayerSummary(
+            layer.path,
+            module.depth,
+            module.type,
+            module.settings,
+            tuple(tensor(source.outline.values[name][0]) for name in layer.outputs),
+            sum(weight.count for weight in counted(layer.parameters)),
+            *products.total(layer.nodes),
+            *memory.total(layer.nodes),
+        )
+
+    modules = list(_chosen(tree, depth, select))
+    held = {path for module in modules for path in module.layer.parameters}
+    return Summary(
+        source.name,
+        dict(sizes),
+        tuple(map(tensor, graph.inputs)),
+        tuple(map(tensor, graph.outputs)),
+        {module.path: row(module) for module in modules},
+        {path: weight for path, weight in weights.items() if path in held or select is None},
+        sum(weight.count for weight in counted(weights)),
+        sum(weight.bytes for weight in counted(weights)),
+        sum(weight.count for weight in weights.values() if _is_statistic(source, weight)),
+        *products.total(),
+        *memory.total(),
+        (*source.notes, *_sharing(tree, copies)),
+        depth is not None or select is not None,
+    )
+
+
+def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[Module]:
+    modules = list(tree.root.walk())
+    if select is None:
+        yield from [m for m in modules[1:] if depth is None or m.depth <= depth] or [tree.root]
+        return
+    operators: dict[str, list[str]] = {}
+    # A node or a tensor stands for the layer that holds it.
+    inside: dict[str, list[str]] = {}
+    for module in modules:
+        for node in module.own:
+            operators.setdefault(node.op_type, []).append(module.path)
+            for name in (topology.name_of(node), *map(public_name, topology.outputs_of(node))):
+                inside.setdefault(name, []).append(module.path)
+    paths = [module.path for module in modules]
+    index = Index(paths, [inside], operators, "layer", f" in {tree.source.name}")
+    matched = set(index.find(select))
+    # A layer that is named exactly is wanted with its inside.
+    opened = matched.intersection(as_patterns(select))
+    wanted = {
+        inner
+        for module in modules
+        if module.path in matched
+        for inner in module.walk()
+        if inner.depth - module.depth <= (int(module.path in opened) if depth is None else depth)
+    }
+    yield from (module for module in modules if module in wanted)
+
+
+def _copies(source: Source) -> dict[str, str]:
+    """The path of the original, for each weight that an exporter has stored again, transposed.
+
+    That happens to a head that is tied to a table, and for each call of a layer after the first.
+    """
+    weights = [w for w in source.outline.parameters.values() if len(w.tensor.shape) == 2]
+    tables = [w for w in weights if any(n.op_type == "Gather" for n, _ in _uses(source, w.name))]
+    first, found = {weight.name: weight for weight in weights}, {}
+    for weight in weights:
+        original = weight
+        if len(origins := folded_from(source.outline.values[weight.name][0])) == 1:
+            original = first.setdefault(origins[0], weight)
+        elif weight.name.startswith("onnx::MatMul"):
+            # The tracer leaves no mark, and calls the second use of `fc` `fc_1`.
+            called = first.setdefault(re.sub(r"_\d+\b", "", weight.path), weight)
+            tied = (table for table in tables if _equal(weight, table, transposed=True))
+            same = called is not weight and _equal(weight, called, transposed=False)
+            original = next(tied, called if same else weight)
+        if original is not weight and original.tensor.size == weight.tensor.size:
+            found[weight.path] = original.path
+    return found
+
+
+def _equal(a: Parameter, b: Parameter, transposed: bool) -> bool:
+    """Weights in files of their own are not read for this."""
+    outside = any(isinstance(weight.tensor, ir.ExternalTensor) for weight in (a, b))
+    if outside or a.tensor.size != b.tensor.size:
+        return False
+    return np.array_equal(a.numpy().T if transposed else a.numpy(), b.numpy())
+
+
+def _sharing(tree: Tree, copies: Mapping[str, str]) -> Iterator[str]:
+    """Says why the layers' counts add up to more than the total, if they do."""
+    home = {topology.name_of(node): module for module in tree.root.walk() for node in module.own}
+    weights = tree.source.outline.parameters.values()
+    shared = [w.path for w in weights if len({home.get(name) for name in w.readers}) > 1]
+    if shared := list(dict.fromkeys([*shared, *copies.values()])):
+        yield f"The total counts once what several layers share: {listing(shared, 3)}."
+
+
+def release(weight: Parameter) -> None:
+    """Each mapped weight holds a file open, and models have thousands."""
+    if isinstance(weight.tensor, ir.ExternalTensor):
+        # An array that is still in use keeps its map.
+        with contextlib.suppress(BufferError):
+            weight.tensor.release()
+
+
+def _uses(source: Source, name: str) -> list[tuple[ir.Node, int]]:
+    return [(use.node, use.idx) for value in source.outline.values[name] for use in value.uses()]
+
+
+def _weight(source: Source, weight: Parameter) -> ParameterSummary:
+    tensor, count = weight.tensor, weight.tensor.size
+    for node, index in _uses(source, weight.name):
+        if node.op_type in ("MatMulNBits", "MatMulBnb4") and index == 1:
+            # Several weights are packed into each byte.
+            count = facts.attribute(node, "K") * facts.attribute(node, "N")
+    dtype, shape = tensor.dtype.numpy().name, tuple(tensor.shape.numpy())
+    return ParameterSummary(weight.path, weight.name, dtype, shape, count, tensor.nbytes, weight)
+
+
+def _is_statistic(source: Source, weight: ParameterSummary) -> bool:
+    uses = _uses(source, weight.name)
+    by_place = all(node.op_type.startswith("BatchNorm") and index > 2 for node, index in uses)
+    return by_place or _STATISTIC.search(weight.path) is not None

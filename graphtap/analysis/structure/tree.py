@@ -1,0 +1,218 @@
+"""The layer tree, with a type and settings for each layer, and its repeats."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from graphtap.analysis.structure.operations import Operations, Settings, leading, scalar
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.kinds import Kind
+from graphtap.graph.layers.outline import ROOT, Layer
+
+# In a model without modules, a transformer's block is about this many layers at most.
+_LONGEST_UNIT = 160
+# The type of a layer whose class neither the file nor its operators tell.
+UNNAMED = "Module"
+
+
+@dataclass(eq=False)
+class Module:
+    """A layer in its place in the tree. `name` is its path within its parent.
+
+    `work` holds its nodes that compute data, and `own` those of them that are in no child. Two
+    modules have one `form` if they differ in nothing but names and the values of weights.
+    """
+
+    layer: Layer = field(repr=False)
+    name: str
+    depth: int
+    type: str
+    family: str
+    settings: Settings
+    work: list[ir.Node] = field(repr=False)
+    own: list[ir.Node] = field(repr=False)
+    children: list[Module] = field(repr=False)
+    form: int
+
+    @property
+    def path(self) -> str:
+        return self.layer.path
+
+    def walk(self) -> Iterator[Module]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Tree:
+    def __init__(self, source: Source) -> None:
+        self.source, self.operations = source, Operations(source)
+        self._outline = outline = source.outline
+        self._work = {
+            topology.name_of(node): node
+            for node in outline.scopes
+            if any(outline.kinds[value] is Kind.DATA for value in node.outputs)
+        }
+        self._forms: dict[Hashable, int] = {}
+        self.root = self._module(ROOT, "", 0)
+
+    def _module(self, path: str, parent: str, depth: int) -> Module:
+        layer = self._outline.layers[path]
+        children = [
+            self._module(child, path if depth else "", depth + 1) for child in layer.children
+        ]
+        work = [self._work[name] for name in layer.nodes if name in self._work]
+        below = {node for child in children for node in child.work}
+        own = [node for node in work if node not in below]
+        kind, family, settings = self._describe(layer, own, children)
+        if said := self._outline.declared.layers.get(path):
+            settings = settings | said.settings
+        weights = tuple(self._outline.parameters[p].tensor.shape.numpy() for p in layer.parameters)
+        form = (
+            kind,
+            tuple(settings.items()),
+            tuple(node.op_type for node in work),
+            weights,
+            tuple((stem(child.name), child.form) for child in children),
+        )
+        return Module(
+            layer,
+            path.removeprefix(f"{parent}.") if parent else path,
+            depth,
+            kind,
+            family,
+            settings,
+            work,
+            own,
+            children,
+            self._forms.setdefault(form, len(self._forms)),
+        )
+
+    def _describe(
+        self, layer: Layer, own: list[ir.Node], children: list[Module]
+    ) -> tuple[str, str, Settings]:
+        """The type, family and settings. Where the file names no class, the operators tell."""
+        families = [self.operations.family(node) for node in own]
+        settings = self.operations.settings(own)
+        ops = [node.op_type for node in own]
+        declared = "" if len(ops) > 1 and layer.type == "+".join(ops) else layer.type
+        if "attention" in families and (children or len(own) > 1):
+            kept: Settings = {k: v for k, v in settings.items() if "heads" in k or k == "dropout"}
+            if layer.path != ROOT:
+                return declared or "Attention", "attention", kept
+        if children or layer.path == ROOT:
+            family = leading([*families, *(child.family for child in children)])
+            return declared or UNNAMED, family, {}
+        family = leading(families)
+        if declared.startswith("BatchNorm") and family in ("conv", "upsample", "dense"):
+            # The exporter has folded the normalisation into the layer before it.
+            return f"{ops[families.index(family)]}+{declared}", family, settings
+        if spelled := _spelled_out(own, family):
+            family, kind = spelled
+            if kind == "GroupNorm":
+                settings = _group_settings(own, settings)
+            elif family == "norm":
+                settings = _norm_settings(own)
+            generic = not declared or declared in ops
+            return (kind if generic else declared), family, settings
+        telling = [op for op, f in zip(ops, families, strict=True) if f != "movement"] or ops
+        names = list(dict.fromkeys(telling))
+        settings = settings if self._are_alike(own) else {}
+        return declared or ("+".join(names) if 0 < len(names) <= 3 else UNNAMED), family, settings
+
+    def _are_alike(self, nodes: Sequence[ir.Node]) -> bool:
+        """Whether the first node's settings hold for all, as in a layer that is called twice."""
+        found = set()
+        for node in nodes:
+            family = self.operations.family(node)
+            if family in ("conv", "upsample", "dense", "recurrent"):
+                # Each layer of a recurrent stack reads the one below it.
+                stacked = {"in": 0} if family == "recurrent" else {}
+                found.add(frozenset((self.operations.settings([node]) | stacked).items()))
+        return len(found) < 2
+
+
+def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | None:
+    """The family and name of a well-known layer that an exporter has written as its formula."""
+    ops = [node.op_type for node in nodes]
+    kinds = set(ops) - {"Cast", "CastLike", "Reshape", "Identity"}
+    if family == "embedding" and kinds <= {"Gather", "DequantizeLinear"}:
+        return family, "Embedding"
+    products = [op for op in ops if "MatMul" in op or "Gemm" in op]
+    if family == "dense" and len(products) == 1:
+        rest = kinds - {*products, "Add", "Mul", "QuantizeLinear", "DynamicQuantizeLinear"}
+        return None if rest - {"DequantizeLinear"} else (family, "Linear")
+    grouped = ops[:3] == ["Reshape", "InstanceNormalization", "Reshape"]
+    if grouped and kinds <= {"InstanceNormalization", "Mul", "Add"}:
+        return "norm", "GroupNorm"
+    kinds -= {"Add", "Mul", "Div", "Pow", "Transpose", "Reciprocal"}
+    if kinds == {"ReduceMean", "Sub", "Sqrt"}:
+        return "norm", "LayerNorm"
+    if kinds == {"ReduceMean", "Sqrt"}:
+        return "norm", "RMSNorm"
+    if (kinds == {"Erf"} and len(ops) > 3) or (kinds == {"Tanh"} and len(ops) > 6):
+        return "activation", "GELU"
+    if ops == ["Sigmoid", "Mul"] and set(nodes[1].inputs) == {*nodes[0].inputs, *nodes[0].outputs}:
+        return "activation", "SiLU"
+    return None
+
+
+def _group_settings(nodes: Sequence[ir.Node], inner: Settings) -> Settings:
+    """PyTorch writes each group as one channel of an instance normalisation."""
+    found: Settings = {"groups" if k == "features" else k: v for k, v in inner.items()}
+    match facts.shape_of(topology.inputs_of(nodes[0])[0]):
+        case (_, int(channels), *_):
+            return {"features": channels} | found
+    return found
+
+
+def _norm_settings(nodes: Sequence[ir.Node]) -> Settings:
+    found: Settings = {}
+    for node in nodes:
+        before = node.inputs[0].producer() if node.inputs and node.inputs[0] else None
+        if node.op_type == "ReduceMean" and facts.int_argument(node, 1, "axes") == [-1]:
+            size = (facts.shape_of(topology.inputs_of(node)[0]) or [None])[-1]
+            found |= {"features": size} if isinstance(size, int) else {}
+        elif node.op_type == "Sqrt" and before is not None and before.op_type == "Add":
+            eps = scalar(before, 1) or scalar(before, 0)
+            found |= {"eps": eps} if eps else {}
+    return found
+
+
+def stem(name: str) -> str:
+    """A name with `*` for each number, which is all that the names of repeats differ in."""
+    return re.sub("[0-9]+", "*", name)
+
+
+def repeats(
+    keys: Sequence[Hashable], fits: Callable[[int, int, int], bool] = lambda *run: True
+) -> Iterator[tuple[int, int, int]]:
+    """Cut `keys` into runs: where each starts, the length of its unit, and how often that comes.
+
+    At each place the run that covers most wins, if it `fits`. A lone key is a run of one.
+    """
+    start = 0
+    while start < len(keys):
+        best = 1, 1
+        for length in range(1, min((len(keys) - start) // 2, _LONGEST_UNIT) + 1):
+            if keys[start] != keys[start + length]:
+                continue
+            unit, count = keys[start : start + length], 1
+            while keys[start + count * length : start + (count + 1) * length] == unit:
+                count += 1
+            while count > 1 and length * count > best[0] * best[1]:
+                best = (length, count) if fits(start, length, count) else best
+                count -= 1
+        yield start, *best
+        start += best[0] * best[1]
+
+
+def folded(modules: Sequence[Module]) -> Iterator[list[Sequence[Module]]]:
+    """Siblings as runs of equal units. Most runs have one unit, and most units one module."""
+    for start, length, count in repeats([(stem(m.name), m.form) for m in modules]):
+        yield [modules[at : at + length] for at in range(start, start + length * count, length)]

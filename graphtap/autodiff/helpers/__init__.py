@@ -1,0 +1,1 @@
+"""Code that several gradient rules share. Nothing here registers a rule."""

@@ -1,0 +1,178 @@
+"""The sliding windows of convolutions and pools, and the three linear maps that they define."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.helpers.sizes import CHUNK, Size, at_least, fixed, half, in_chunks, product
+from graphtap.autodiff.registry import Op
+from graphtap.graph.builder import END, Builder, Tensor
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`count` windows over `size` elements. The first starts `before` elements ahead of them."""
+
+    size: Size
+    count: Size
+    kernel: Size
+    stride: int = 1
+    dilation: int = 1
+    before: Size = 0
+
+    @property
+    def reach(self) -> Size:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def span(self) -> Size:
+        """From the start of the first window to the end of the last."""
+        return (self.count - 1) * self.stride + self.reach
+
+    @property
+    def after(self) -> Size:
+        """How far the last window overhangs. It is negative if it leaves elements unread."""
+        return self.span - self.before - self.size
+
+
+def stated_axes(op: Op, image: Tensor, windows: Tensor, kernel: Sequence[Size]) -> list[Axis]:
+    """The spatial axes, padded as the `pads` attribute says."""
+    ones = [1] * len(kernel)
+    strides, dilations = op.attr("strides") or ones, op.attr("dilations") or ones
+    explicit = op.attr("auto_pad", "NOTSET") in ("NOTSET", "")
+    pads = (explicit and op.attr("pads")) or [0] * len(kernel)
+    return [
+        Axis(image.size(i + 2), windows.size(i + 2), k, strides[i], dilations[i], pads[i])
+        for i, k in enumerate(kernel)
+    ]
+
+
+def centred(axis: Axis, padding: Size, odd_first: bool) -> Axis:
+    """`axis` with `padding` shared between its two ends."""
+    return replace(axis, before=half(padding + 1 if odd_first else padding))
+
+
+def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
+    """Add zeros around the spatial axes, or crop them by negative amounts."""
+    if fixed([*before, *after]) == [0] * 2 * len(before):
+        return x
+    return x.op("Pad", [0, 0, *before, 0, 0, *after])
+
+
+def framed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """Exactly the part of the padded image that the windows span."""
+    return pad(x, [a.before for a in axes], [a.after for a in axes])
+
+
+def unframed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+    """The transpose of `framed`."""
+    return pad(x, [-a.before for a in axes], [-a.after for a in axes])
+
+
+def _steps(axes: Sequence[Axis]) -> dict[str, list[int]]:
+    return {"strides": [a.stride for a in axes], "dilations": [a.dilation for a in axes]}
+
+
+def _padded_conv(
+    x: Tensor, w: Tensor, before: Sequence[Size], after: Sequence[Size], **attrs: object
+) -> Tensor:
+    pads = fixed([*before, *after])
+    if pads is not None and min(pads) >= 0:
+        return x.op("Conv", w, pads=pads, **attrs)
+    return pad(x, before, after).op("Conv", w, **attrs)
+
+
+def convolve(image: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) -> Tensor:
+    """The weighted sum of each window."""
+    before, after = [a.before for a in axes], [a.after for a in axes]
+    return _padded_conv(image, w, before, after, group=groups, **_steps(axes))
+
+
+def spread(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) -> Tensor:
+    """The transpose of `convolve`: each window's value goes back to its elements, weighted."""
+    if any(a.stride > 1 for a in axes):
+        return _transposed_conv(windows, w, axes, groups)
+    # Conv has faster kernels than ConvTranspose, and keeps the CPU's blocked layout.
+    before = [a.reach - 1 - a.before for a in axes]
+    after = [a.reach - 1 - a.after for a in axes]
+    flipped = _flipped(w, axes, groups)
+    return _padded_conv(windows, flipped, before, after, group=groups, **_steps(axes))
+
+
+def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    attrs = {"group": groups, **_steps(axes)}
+    before, after = fixed(a.before for a in axes), fixed(a.after for a in axes)
+    if before is None or after is None or min(before) < 0:
+        return unframed(windows.op("ConvTranspose", w, **attrs), axes)
+    unread = [max(-n, 0) for n in after]
+    if any(n >= a.stride for n, a in zip(unread, axes, strict=True)):
+        return unframed(windows.op("ConvTranspose", w, **attrs), axes)
+    pads = [*before, *(max(n, 0) for n in after)]
+    return windows.op("ConvTranspose", w, pads=pads, output_padding=unread, **attrs)
+
+
+def _flipped(w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    """The kernel mirrored, with the input and output channels of each group swapped."""
+    outputs, inputs, kernel = w.size(0) // groups, w.size(1), [a.kernel for a in axes]
+    taps = w.reshape([groups, outputs, inputs, product(kernel)]).slice(-1, -END, 3, -1)
+    return taps.transpose([0, 2, 1, 3]).reshape([groups * inputs, outputs, *kernel])
+
+
+def lattice(b: Builder, counts: Sequence[Size], steps: Sequence[Size]) -> Tensor:
+    """The flat position of every point of a lattice, as a vector."""
+    found = b.const([0])
+    for count, step in zip(counts, steps, strict=True):
+        found = (found.unsqueeze(1) + b.arange(count) * step).reshape([-1])
+    return found
+
+
+def window_positions(b: Builder, axes: Sequence[Axis], batch: Size) -> tuple[Tensor, Tensor]:
+    """In a flat batch of framed images: where windows start, and their elements from there."""
+    pitches = [product(a.span for a in axes[i:]) for i in range(len(axes) + 1)]
+    strides = [a.stride * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
+    dilations = [a.dilation * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
+    starts = lattice(b, [batch, *(a.count for a in axes)], [pitches[0], *strides])
+    return starts, lattice(b, [a.kernel for a in axes], dilations)
+
+
+def correlate(
+    image: Tensor, windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1
+) -> Tensor:
+    """The gradient of `convolve` at its kernel `w`, given that of its result, `windows`.
+
+    It is a product with the image's unfolded patches, of which only a chunk exists at a time.
+    """
+    b, batch = image.b, image.size(0)
+    outputs, inputs, taps = w.size(0) // groups, w.size(1), product(a.kernel for a in axes)
+    # With one channel a group, matrices would be vectors, and patches copied number by number.
+    depthwise = groups > 1 and fixed([inputs, outputs]) == [1, 1]
+    blocks = 1 if depthwise else groups
+    pixels = _channels_last(wide(framed(image, axes)), blocks, product(a.span for a in axes))
+    rows = _channels_last(wide(windows), blocks, product(a.count for a in axes))
+    starts, offsets = window_positions(b, axes, batch)
+
+    def add_chunk(start: Size, end: Size, total: Tensor) -> list[Tensor]:
+        part = rows.slice(start, end, 1)
+        patches = pixels.op("Gather", starts.slice(start, end).unsqueeze(1) + offsets, axis=1)
+        if depthwise:
+            products = (patches * part.unsqueeze(2)).reshape([-1, taps * groups])
+            return [total + products.sum(0).reshape_like(total)]
+        patches = patches.reshape([groups, -1, taps * inputs])
+        return [total + part.transpose([0, 2, 1]) @ patches]
+
+    # Each chunk adds to the whole kernel, which a very short one would not repay.
+    step = at_least(CHUNK // (taps * inputs * groups), 512)
+    shape = [taps, groups] if depthwise else [groups, outputs, taps * inputs]
+    (total,) = in_chunks(b, rows.size(1), step, [b.full(shape, 0, rows.dtype)], add_chunk)
+    if depthwise:
+        return total.transpose([1, 0]).reshape_like(w)
+    return total.reshape([groups * outputs, taps, inputs]).transpose([0, 2, 1]).reshape_like(w)
+
+
+def _channels_last(x: Tensor, blocks: int, area: Size) -> Tensor:
+    """N × C × … as `blocks` tables, each with a row for each pixel of the batch."""
+    batch, width = x.size(0), x.size(1) // blocks
+    tables = x.reshape([batch, blocks, width, area]).transpose([1, 0, 3, 2])
+    return tables.reshape([blocks, batch * area, width])

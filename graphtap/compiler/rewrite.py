@@ -1,0 +1,199 @@
+"""Turns a model and a plan into one ONNX graph that computes all that the plan asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from graphtap.compiler.program import Feeds, Fetched
+from graphtap.errors import GradientError, ModelError, listing
+from graphtap.formats.onnx import writing
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.builder import Builder
+from graphtap.graph.rewrites.expose import ABSENT, NESTED_OPSET, Exposer, Probe, can_expose
+from graphtap.graph.rewrites.loops import scans_to_loops
+from graphtap.graph.rewrites.patch import UNPATCHED, apply_patches
+from graphtap.graph.rewrites.prune import prune
+from graphtap.graph.rewrites.reduce import Reducer, reduce_opset
+from graphtap.graph.rewrites.seeding import seed_random_nodes
+from graphtap.graph.rewrites.upgrade import upgrade
+from graphtap.graph.shapes.inference import Oracle, infer
+from graphtap.plan import Edge, Plan
+from graphtap.support.memory import paused_collector
+
+K = TypeVar("K")
+
+
+@dataclass
+class Tapped:
+    """A rewritten model, with the way to feed it and to read what it gives."""
+
+    model: ir.Model
+    notes: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    # The graph inputs that were added, by the tensor that each belongs to.
+    patches: dict[str, str] = field(default_factory=dict)
+    cotangents: dict[str, str] = field(default_factory=dict)
+    labels: str | None = None
+    outputs: dict[str, Probe] = field(default_factory=dict)
+    values: dict[str, Probe] = field(default_factory=dict)
+    grads: dict[str, Probe] = field(default_factory=dict)
+    weight_grads: dict[str, Probe] = field(default_factory=dict)
+    edges: dict[Edge, Probe] = field(default_factory=dict)
+    loss: Probe | None = None
+
+    def feed(self, feeds: Feeds) -> dict[str, Any]:
+        given = {
+            **feeds.inputs,
+            **{UNPATCHED + tensor: feeds.inputs.get(tensor) for tensor in self.patches},
+            **{name: feeds.patches[tensor] for tensor, name in self.patches.items()},
+            **{name: feeds.cotangents[tensor] for tensor, name in self.cotangents.items()},
+            **({self.labels: feeds.labels} if self.labels else {}),
+        }
+        needed = map(topology.name_of, self.model.graph.inputs)
+        return {name: given[name] for name in needed if given.get(name) is not None}
+
+    def save(self, path: Path) -> None:
+        """A run takes labels of any rank, but ONNX's checker wants one declared."""
+        model = self.model.clone()
+        for value in model.graph.inputs:
+            for node in value.consumers() if value.name == self.labels else ():
+                if node.op_type == "Reshape" and (rank := facts.rank_of(node.outputs[0])):
+                    # Class numbers lack the axis of classes.
+                    value.shape = ir.Shape([None] * (rank - (value.dtype == ir.DataType.INT64)))
+        writing.write(model, path)
+
+    def host_only(self) -> list[str]:
+        """The tensors that are put together after the run, or that DLPack cannot carry."""
+        values = topology.values_by_name(self.model.graph)
+        return [
+            name
+            for probes in (self.outputs, self.values, self.grads, self.weight_grads)
+            for name, probe in probes.items()
+            if probe != Probe(probe.output)
+            or not facts.is_tensor(values[probe.output])
+            or values[probe.output].dtype == ir.DataType.STRING
+        ]
+
+    def read(self, results: Mapping[str, Any]) -> Fetched:
+        def section(probes: Mapping[K, Probe]) -> dict[K, Any]:
+            found = {key: probe.read(results) for key, probe in probes.items()}
+            return {key: value for key, value in found.items() if value is not ABSENT}
+
+        return Fetched(
+            section(self.outputs),
+            section(self.values),
+            section(self.grads),
+            section(self.weight_grads),
+            section(self.edges),
+            self.loss.read(results) if self.loss else None,
+        )
+
+
+@paused_collector()
+def rewrite(
+    source: Source, plan: Plan, oracle: Oracle | None = None, on_cpu: bool = True
+) -> Tapped:
+    """The source is left as it is, and shares its weights with the result."""
+    tapped = Tapped(source.standard.clone())
+    graph = tapped.model.graph
+    if not plan.trust_names:
+        _split_dimension_names(graph)
+    if plan.seed is not None:
+        seed_random_nodes(graph, plan.seed)
+    if plan.patches:
+        tapped.patches = apply_patches(graph, plan)
+    if plan.patches or not plan.trust_names:
+        infer(graph, oracle)
+    tensors = topology.values_by_name(graph)
+    if plan.objective is not None:
+        from graphtap import autodiff
+
+        graph.meta["on_accelerator"] = not on_cpu
+        autodiff.prepare(tapped.model, plan)
+    elif any(tensors[name].graph is not graph for name in plan.values):
+        upgrade(tapped.model, NESTED_OPSET)
+        scans_to_loops(graph)
+    elif plan.reduce is not None:
+        upgrade(tapped.model, reduce_opset(graph))
+
+    tensors = topology.values_by_name(graph)
+    b = Builder(graph)
+    reducer = Reducer(b, plan.reduce, plan.channel_axis)
+    outputs = {name: (tensors[name], None) for name in plan.outputs}
+    values = {name: reducer(tensors[name]) for name in _exposable(graph, tensors, plan, tapped)}
+    wanted: list[tuple[dict[Any, Probe], Mapping[Any, tuple[ir.Value, str | None]]]] = [
+        (tapped.outputs, outputs),
+        (tapped.values, values),
+    ]
+    loss = None
+    if plan.objective is not None:
+        try:
+            found = autodiff.differentiate(b, plan)
+        except GradientError:
+            # An operator that the format could not lower has no rule either, and that is the cause.
+            source.verify(graph)
+            raise
+        tapped.notes += found.notes
+        tapped.cotangents, tapped.labels, loss = found.cotangents, found.labels, found.loss
+
+        def gradient(name: str, grad: ir.Value, label: str) -> tuple[ir.Value, str]:
+            return reducer(grad, like=tensors[name])[0], f"{label}:{name}"
+
+        grads = {
+            name: gradient(name, found.grads[name], "grad")
+            for name in plan.grads
+            if name in found.grads
+        }
+        edges = {
+            edge: grads[edge.tensor]
+            if grad is found.grads[edge.tensor]
+            else gradient(edge.tensor, grad, "partial_grad")
+            for edge, grad in found.edges.items()
+        }
+        weights = {
+            name: (found.grads[name], f"grad:{name}")
+            for name in plan.weight_grads
+            if name in found.grads
+        }
+        wanted += [(tapped.grads, grads), (tapped.weight_grads, weights), (tapped.edges, edges)]
+    tapped.notes += reducer.notes()
+
+    graph.outputs.clear()
+    exposer = Exposer(b, tensors)
+    for probes, items in wanted:
+        probes.update({key: exposer.add(*item) for key, item in items.items()})
+    tapped.loss = None if loss is None else exposer.add(loss, "loss")
+    exposer.finish()
+    prune(graph)
+    reducer.schedule()
+    source.verify(graph)
+    if not graph.outputs:
+        raise ModelError(f"nothing that was asked of {source.name} can be read. {tapped.notes[0]}")
+    kept = set(map(topology.name_of, graph.inputs))
+    own = map(topology.name_of, source.model.graph.inputs)
+    tapped.inputs = [name for name in own if name in kept or UNPATCHED + name in kept]
+    return tapped
+
+
+def _split_dimension_names(graph: ir.Graph) -> None:
+    for value in graph.inputs:
+        if value.shape is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+
+
+def _exposable(
+    graph: ir.Graph, tensors: Mapping[str, ir.Value], plan: Plan, tapped: Tapped
+) -> list[str]:
+    owners = topology.owners(graph)
+    hidden = {name: None for name in plan.values if not can_expose(tensors[name], graph, owners)}
+    if hidden:
+        tapped.notes.append(
+            f"Left out, since ONNX gives them no way out of their nested graph: {listing(hidden)}."
+        )
+    return [name for name in plan.values if name not in hidden]

@@ -1,1 +1,0 @@
-"""Inputs for a model: files, images and made-up values."""

@@ -1,0 +1,1 @@
+"""Data sets: their sources, preprocessing and batching."""

@@ -1,0 +1,255 @@
+"""Data sets: samples, labels and ids from any source, in batches for any model."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphtap.datasets.preprocessing import Preparation, is_tokenizer
+from graphtap.datasets.reader import Reader as Reader
+from graphtap.datasets.reader import as_plain, check_count
+from graphtap.datasets.sources import arrays, folders, listings, mapped, tables
+from graphtap.datasets.sources.arrays import Arrays
+from graphtap.datasets.sources.labels import Labels, from_cells
+from graphtap.datasets.sources.listings import Listing
+from graphtap.errors import InputError, listing
+from graphtap.formats.files import head
+from graphtap.formats.source import Source
+from graphtap.graph.facts import Array
+from graphtap.inputs import images, masks
+from graphtap.inputs.input_files import read_one
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Samples, with their labels and ids. `gt.dataset` makes one, and any model can read it."""
+
+    # `Arrays`, a `Listing`, or an iterable of batches.
+    _items: Any
+    _how: Preparation
+    _labels: Labels = field(default_factory=Labels)
+    _ids: Sequence[Any] | None = None
+    batch_size: int | None = None
+    # What was assumed or left out in reading the source.
+    notes: Sequence[str] = ()
+    # The files and folders that it was opened from. No output may replace or join them.
+    _origins: Sequence[Path] = ()
+
+    def __repr__(self) -> str:
+        size = "an iterable of batches" if self.count is None else f"{self.count:,} samples"
+        return f"Dataset({size}{f', {len(self.classes)} classes' * bool(self.classes)})"
+
+    def __len__(self) -> int:
+        if self.count is None:
+            raise TypeError("an iterable of batches does not say how many samples it has.")
+        return self.count
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def count(self) -> int | None:
+        """The number of samples. It is None for an iterable, which can be read only in order."""
+        return None if self._how.kind == "batches" else len(self._items)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each class number, where labels came as names."""
+        return self._labels.classes
+
+    @property
+    def labels(self) -> Array | None:
+        """Every label. None where there are none, or they come with each batch, as masks do."""
+        values = self._labels.values
+        return None if values is None or isinstance(values, list) else np.asarray(values)
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        """File paths where there are files, else the samples' numbers."""
+        if self._ids is not None:
+            return self._ids
+        return self._items.items if self._how.kind == "files" else range(self.count or 0)
+
+    def _reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
+        """This data for the `needed` inputs of a model."""
+        return Reader(self, source, needed, skip_bad)
+
+
+def dataset(
+    source: Any,
+    *,
+    labels: Any = None,
+    ids: Any = None,
+    batch_size: int | None = None,
+    preprocess: Any = None,
+) -> Dataset:
+    """Open a data set: arrays, their file, a folder, a manifest, texts, or an iterable of batches.
+
+    `labels` and `ids` hold an entry for each sample, or name a file, a column or an array of the
+    source. `preprocess` is `imagenet`, `unit` or `raw`, a tokenizer or the path of its
+    `tokenizer.json`, or a function from one image, text or row to the model's input.
+    """
+    data = source if isinstance(source, Dataset) else _opened(source, labels, ids)
+    if labels is not None and not _is_inner(labels, source):
+        data = replace(data, _labels=_given_labels(labels, data))
+    if ids is not None and not _is_inner(ids, source):
+        data = replace(data, _ids=as_plain(_read_ids(ids) if _is_path(ids) else ids))
+    if data.count is not None:
+        if not data.count:
+            raise InputError("the data set has no samples.")
+        check_count(len(data.ids), data.count, "ids")
+        if (values := data._labels.values) is not None:
+            count = len(values) if isinstance(values, list) else (values.shape or [1])[0]
+            check_count(count, data.count, "labels")
+    how, notes = data._how, [*data.notes, *data._labels.notes]
+    if preprocess is not None:
+        how = replace(how, preprocess=_checked(preprocess))
+        if data.count is None and not (how.function or is_tokenizer(preprocess)):
+            raise InputError(
+                "an iterable's batches take a function as `preprocess`, or a tokenizer."
+            )
+    if isinstance(data._labels.values, list) and masks.are_binary(data._labels.values):
+        how = replace(how, binary_masks=True)
+        notes.append("The masks are black and white, so white is class 1.")
+    if batch_size is not None:
+        if not hasattr(batch_size, "__index__") or batch_size < 1:
+            raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
+        data = replace(data, batch_size=operator.index(batch_size))
+        notes += ["An iterable keeps its own batches, whatever batch_size is."] * (not data.count)
+    origins = [*data._origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
+    return replace(data, _how=how, notes=list(dict.fromkeys(notes)), _origins=origins)
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _is_inner(given: Any, source: Any) -> bool:
+    """Whether `given` names a column or an array of the source, and not a file."""
+    if not isinstance(given, str):
+        return False
+    if isinstance(source, Mapping):
+        return given in source
+    has_names = _is_path(source) and os.path.isfile(source) and not str(source).endswith(".npy")
+    is_file = os.path.isfile(given) or given.lower().endswith(mapped.SUFFIXES + tables.SUFFIXES)
+    return has_names and not is_file
+
+
+def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
+    labels, ids = (name if _is_inner(name, source) else None for name in (labels, ids))
+    found = _from_path(Path(source), labels, ids) if _is_path(source) else _from_object(source)
+    if isinstance(found, Listing):
+        return Dataset(found, Preparation(found.kind), found.labels, found.ids, notes=found.notes)
+    if not isinstance(found, Arrays):
+        return Dataset(found, Preparation("batches"))
+    for name in filter(None, (labels, ids)):
+        if name not in found.named:
+            raise InputError(f"the data has no array {name!r}. It has: {listing(found.named)}.")
+        check_count((found.named[name].shape or [1])[0], len(found), repr(name))
+    own_labels = found.set_aside([labels] if labels else arrays.LABEL_KEYS)
+    vectors = [key for key in arrays.ID_KEYS if len(np.shape(found.named.get(key, 0))) == 1]
+    own_ids = found.set_aside([ids] if ids else vectors)
+    return Dataset(
+        found,
+        Preparation("arrays"),
+        Labels() if own_labels is None else _as_labels(own_labels),
+        None if own_ids is None else as_plain(own_ids),
+    )
+
+
+def _from_path(path: Path, labels: str | None, ids: str | None) -> Any:
+    if path.is_dir():
+        return listings.from_folder(path)
+    if path.suffix.lower() in tables.SUFFIXES:
+        return listings.from_manifest(path, labels, ids)
+    head(path, InputError)
+    if path.suffix.lower() in folders.IMAGE_SUFFIXES:
+        return listings.from_list([path])
+    if path.suffix.lower() not in mapped.SUFFIXES:
+        kinds = listing(mapped.SUFFIXES + tables.SUFFIXES, 12)
+        raise InputError(f"{path} is not a data set. Give a folder of images, or one of {kinds}.")
+    return Arrays.of(mapped.open_arrays(path))
+
+
+def _from_object(source: Any) -> Any:
+    if isinstance(source, Mapping):
+        return Arrays.of(source)
+    if hasattr(source, "shape"):
+        array = arrays.lazy(source, "the data")
+        if array.dtype.kind not in "OU" or len(array.shape) != 1:
+            return Arrays.of({"": array})
+        source = list(array)
+    if isinstance(source, list | tuple):
+        if all(_is_path(item) or hasattr(item, "getbands") for item in source):
+            return listings.from_list(source)
+        if all(map(_is_numbers, source)):
+            return Arrays.of({"": source})
+        if _is_labelled(source):
+            return Arrays.of({"": source[0], "labels": source[1]})
+    if isinstance(source, bytes) or not any(
+        hasattr(source, f"__{n}__") for n in ("iter", "getitem")
+    ):
+        raise InputError(
+            f"cannot make a data set of {source!r:.60}. Give arrays, a path, a list of files or "
+            "texts, or an iterable of batches."
+        )
+    return source
+
+
+def _is_labelled(items: Sequence[Any]) -> bool:
+    """Whether this is `(samples, labels)`. Two batches would have as many axes as each other."""
+    if len(items) != 2 or not all(hasattr(item, "shape") for item in items):
+        return False
+    x, y = (tuple(item.shape) for item in items)
+    return x[:1] == y[:1] and len(x) > len(y)
+
+
+def _is_numbers(item: Any) -> bool:
+    return isinstance(item, int | float) or (isinstance(item, list) and all(map(_is_numbers, item)))
+
+
+def _given_labels(given: Any, data: Dataset) -> Labels:
+    if not _is_path(given):
+        return _as_labels(given)
+    path, files = Path(given), data._items.items if data._how.kind == "files" else None
+    if path.is_dir() and files is not None:
+        return listings.masks_in(path, files)
+    if path.suffix.lower() in tables.SUFFIXES:
+        return listings.read_labels(path, files)
+    if path.suffix.lower() == ".npy":
+        return _as_labels(next(iter(mapped.open_arrays(path).values())))
+    return _as_labels(read_one(str(given), "labels"))
+
+
+def _as_labels(given: Any) -> Labels:
+    values = arrays.lazy(given, "`labels`")
+    if values.dtype.kind not in "OUS":
+        return Labels(values)
+    cells = as_plain(values)
+    if cells and all(isinstance(cell, str) and folders.is_sample_file(cell) for cell in cells):
+        return Labels(cells)
+    return from_cells(cells, "label {}".format)
+
+
+def _read_ids(path: Any) -> Any:
+    if Path(path).suffix.lower() == ".txt":
+        return tables.read_lines(Path(path)).columns["1"]
+    return read_one(str(path), "ids")
+
+
+def _checked(preprocess: Any) -> Any:
+    if is_tokenizer(preprocess):
+        return Path(preprocess).absolute() if _is_path(preprocess) else preprocess
+    named = isinstance(preprocess, str) and preprocess in images.PRESETS
+    if not (named or callable(preprocess) or isinstance(preprocess, images.Recipe)):
+        raise InputError(
+            f"there is no preprocessing {preprocess!r:.60}. Give {listing(images.PRESETS)}, the "
+            "path of a tokenizer.json, or a function."
+        )
+    return preprocess

@@ -1,0 +1,301 @@
+"""Decodes the samples of a data set, and fits them to one model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphtap.datasets.fingerprints import digest, settings
+from graphtap.datasets.samples import Chunk, Samples, joined
+from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
+from graphtap.graph import facts
+from graphtap.graph.facts import DataType
+from graphtap.inputs import feeds, images, masks, text
+from graphtap.inputs.input_files import read_one
+
+_NEAREST = 0
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How a data set's samples become inputs. A worker makes its own `Preparer` from it."""
+
+    # `arrays`, `files`, `images`, `texts`, or `batches` for an iterable.
+    kind: str
+    # A preset's name, a Recipe, a tokenizer or its path, or a function of one sample.
+    preprocess: Any = None
+    # Sizes for the dynamic dimensions of images.
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    binary_masks: bool = False
+
+    @property
+    def function(self) -> Any:
+        given = self.preprocess
+        return given if callable(given) and not is_tokenizer(given) else None
+
+
+def is_tokenizer(given: Any) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given).lower().endswith(".json")
+    return hasattr(getattr(given, "backend_tokenizer", given), "encode_batch")
+
+
+class _Unreadable(InputError):
+    """The fault is one sample's, so the run can go on without it."""
+
+
+class Preparer:
+    """Call it on a `Chunk`, from any thread."""
+
+    def __init__(
+        self, how: Preparation, source: Source, needed: Sequence[str], skip_bad: bool = False
+    ) -> None:
+        self.how, self._source, self.skip_bad = how, source, skip_bad
+        # A plan that reads only weights needs no input, and its samples are still counted.
+        self._needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
+        self._notes: dict[str, None] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """What was done to the samples so far."""
+        return list(self._notes)
+
+    @property
+    def recipe(self) -> images.Recipe | None:
+        """How images were prepared, if any were so far."""
+        return self._fitter[1].recipe if "_fitter" in vars(self) else None
+
+    def __call__(self, chunk: Chunk) -> Samples:
+        if self.how.kind == "batches" and isinstance(chunk.items, dict):
+            axes: dict[str, int | None] = {name: self.axis(name) for name in chunk.items}
+            inputs = chunk.items | chunk.shared
+            return Samples(chunk.index, chunk.rows, chunk.ids, inputs, chunk.labels, axes)
+        samples = Samples(chunk.index, chunk.rows, chunk.ids, dict(chunk.shared), chunk.labels)
+        if self.how.kind == "arrays" and self.how.preprocess is None:
+            columns = chunk.items
+        elif self.how.kind == "batches" or (self.how.kind == "texts" and not self.how.function):
+            columns = self._texts(chunk.items)
+        else:
+            columns = self._each(chunk, samples)
+        for name, column in columns.items():
+            samples.inputs[name], samples.axes[name] = self._batched(name, column)
+        return samples
+
+    def fingerprint(self, first: Chunk) -> str:
+        """Of the preprocessing. A function is known by what it makes of the first sample."""
+        how, items = self.how, first.items
+        found: Any = None
+        if how.function and how.kind != "batches":
+            for place in range(len(first.ids)):
+                with contextlib.suppress(_Unreadable):
+                    return digest(self._one(first, place)[0])
+        elif how.kind in ("texts", "batches"):
+            if isinstance(items, list) and not self._takes_strings:
+                found = self._tokenizer.tokenizer.to_str()
+        elif how.preprocess or how.kind == "images" or (first.files and not _is_array(items[0])):
+            found = settings(self._fitter[1].recipe, "about")
+        return digest(found, how.sizes, how.binary_masks)
+
+    def portable(self) -> Preparation:
+        """`how`, for a process that has the model without the files beside it."""
+        how = self.how
+        if how.preprocess is None and how.kind in ("files", "images"):
+            if images.beside(self._source, images.CONFIG) and self.recipe is not None:
+                return replace(how, preprocess=images.recipe_for(self._source))
+        elif how.preprocess is None and "_tokenizer" in vars(self):
+            return replace(how, preprocess=text.find_tokenizer(self._source))
+        return how
+
+    def picture(self, path: str) -> Any:
+        """The part of an image file that the model is given, at the file's own resolution."""
+        image = images.on_white(images.open_image(Path(path))).convert("RGB")
+        size, crop = self._fitter[1].geometry(image)
+        scales = 2 * [own / resized for own, resized in zip(image.size, size, strict=True)]
+        left, top, right, bottom = (round(x * by) for x, by in zip(crop, scales, strict=True))
+        return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+
+    def axis(self, name: str) -> int:
+        return self._source.axes.batch(self._source.values[name]) or 0
+
+    def _batched(self, name: str, column: Any) -> tuple[Any, int | None]:
+        """A column of samples as the input takes it, and the axis that they are on."""
+        shape, axis = facts.shape_of(self._source.values[name]), self.axis(name)
+        if shape is not None and np.ndim(column[0]) == len(shape):
+            if shape and np.shape(column[0])[axis] == 1:
+                column = [np.squeeze(sample, axis) for sample in column]
+            else:
+                self._notes[f"{name!r} has no axis for samples, so each has a run to itself."] = (
+                    None
+                )
+                return [np.asarray(sample) for sample in column], None
+        if shape is not None and np.ndim(column[0]) < len(shape) - 1:
+            column = self._widened(name, column)
+        axis = min(axis, np.ndim(column[0]))
+        if axis:
+            moved = f"Samples are read along the first axis, and go to axis {axis} of {name!r}."
+            self._notes[moved] = None
+        if isinstance(column, list):
+            return joined(column, axis), axis
+        return np.ascontiguousarray(np.moveaxis(column, 0, axis)), axis
+
+    def _widened(self, name: str, column: Any) -> Any:
+        """Samples with the axes of size 1 that they lack, as the channels of a grey image."""
+        value = self._source.values[name]
+        sizes = [n for a, n in enumerate(facts.shape_of(value) or ()) if a != self.axis(name)]
+        ones = [a for a, size in enumerate(sizes) if size == 1]
+        if np.ndim(column[0]) + len(ones) != len(sizes):
+            # A call would take the whole batch for one sample.
+            raise InputError(
+                f"a sample has shape {list(np.shape(column[0]))}, with too few axes for input "
+                f"{name!r}, which is {feeds.signature(value)}. Samples go along the first axis. "
+                "If they are pixels, `--preprocess` (`preprocess=`) fits them to the model."
+            )
+        if isinstance(column, list):
+            return [np.expand_dims(sample, ones) for sample in column]
+        return np.expand_dims(column, [a + 1 for a in ones])
+
+    @property
+    def _takes_strings(self) -> bool:
+        return all(self._source.values[name].dtype == DataType.STRING for name in self._needed)
+
+    def _texts(self, texts: Sequence[str]) -> Mapping[str, Any]:
+        if self._takes_strings:
+            return feeds.by_name(self._source, np.array(texts, object), self._needed)
+        return self._tokenizer(texts)
+
+    @functools.cached_property
+    def _tokenizer(self) -> text.TextFitter:
+        given = self.how.preprocess
+        if given is not None and not is_tokenizer(given):
+            raise InputError(
+                "the data is text, and the preprocessing that was given is for images."
+            )
+        fitter = text.TextFitter(
+            self._source, self._needed, given or text.find_tokenizer(self._source)
+        )
+        self._notes[fitter.about] = None
+        return fitter
+
+    @functools.cached_property
+    def _fitter(self) -> tuple[str, images.ImageFitter]:
+        given, source = self.how.preprocess, self._source
+        if is_tokenizer(given):
+            raise InputError("a tokenizer was given, and the data is not text.")
+        able = [name for name in self._needed if images.takes_images(source, name)]
+        if len(able) > 1:
+            raise InputError(f"cannot tell which input takes the images: {listing(able)}.")
+        name = (able or self._needed)[0]
+        recipe = given if isinstance(given, images.Recipe) else images.recipe_for(source, given)
+        fitter = images.ImageFitter(source, name, recipe, self.how.sizes)
+        self._notes[f"Images are {fitter.recipe.about}{', as BGR' * recipe.bgr}."] = None
+        return name, fitter
+
+    def _each(self, chunk: Chunk, samples: Samples) -> dict[str, list[Any]]:
+        """Columns of the samples that can be read. `samples` is told which those are."""
+        kept = {}
+        for place, own in enumerate(chunk.ids):
+            try:
+                kept[place] = self._one(chunk, place)
+            except _Unreadable as error:
+                if not self.skip_bad:
+                    hint = "Mend it, or pass `--skip-bad` (`skip_bad=True`) to go on without it."
+                    raise InputError(f"{error}\n{hint}") from error.__cause__
+                samples.skipped.append((own, str(error)))
+        samples.rows, samples.ids = chunk.rows[list(kept)], [chunk.ids[place] for place in kept]
+        if isinstance(chunk.labels, list):
+            samples.labels = joined([mask for _, mask in kept.values()])
+        elif chunk.labels is not None:
+            samples.labels = chunk.labels[list(kept)]
+        names = next(iter(kept.values()))[0] if kept else ()
+        return {name: [inputs[name] for inputs, _ in kept.values()] for name in names}
+
+    def _one(self, chunk: Chunk, place: int) -> tuple[dict[str, Any], Any]:
+        """The inputs of one sample, and its mask."""
+        if isinstance(chunk.items, dict):
+            named = {name: array[place] for name, array in chunk.items.items()}
+            sample: Any = named if len(named) > 1 else next(iter(named.values()))
+        else:
+            sample = chunk.items[place]
+        is_image = self.how.kind == "images"
+        if self.how.kind == "files":
+            is_image = not _is_array(sample)
+            with _reading():
+                sample = images.open_image(Path(sample)) if is_image else read_one(sample)
+        fit = None
+        if self.how.function:
+            sample = self._applied(sample, is_image, chunk.ids[place])
+            is_image = hasattr(sample, "getbands")
+        if is_image or (self.how.preprocess is not None and not self.how.function):
+            name, fitter = self._fitter if not self.how.function else self._plain_fitter
+            image = _as_image(sample)
+            sample = {name: fitter(image)}
+
+            def fit(mask: Any) -> Any:
+                return fitter.resize(mask.resize(image.size, _NEAREST), _NEAREST)
+
+        free = [name for name in self._needed if name not in chunk.shared]
+        named = feeds.by_name(self._source, sample, free)
+        inputs = {name: feeds.as_array(value, f"input {name!r}") for name, value in named.items()}
+        if not isinstance(chunk.labels, list):
+            return inputs, None
+        with _reading():
+            return inputs, masks.read_mask(chunk.labels[place], self.how.binary_masks, fit)
+
+    @functools.cached_property
+    def _plain_fitter(self) -> tuple[str, images.ImageFitter]:
+        """For a function that gives back an image, which is then prepared as a file would be."""
+        plain = Preparer(Preparation("images", sizes=self.how.sizes), self._source, self._needed)
+        return plain._fitter
+
+    def _applied(self, sample: Any, is_image: bool, own: Any) -> Any:
+        if is_image:
+            # Functions are written for the one mode that the model takes.
+            grey = False
+            with contextlib.suppress(InputError):
+                grey = self._plain_fitter[1].channels == 1
+            sample = images.on_white(images.eight_bit(sample)).convert("L" if grey else "RGB")
+        try:
+            return self.how.function(sample)
+        except Exception as error:
+            error.add_note(f"This happened in `preprocess`, on the sample {own!r}.")
+            raise
+
+
+def _is_array(path: str) -> bool:
+    return path.lower().endswith(".npy")
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise _Unreadable(str(error)) from error
+
+
+def _as_image(sample: Any) -> Any:
+    from PIL import Image
+
+    if isinstance(sample, Image.Image):
+        return sample if sample.mode in ("L", "RGB", "RGBA") else images.eight_bit(sample)
+    pixels = np.asarray(sample)
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
+        pixels = np.moveaxis(pixels, 0, 2)
+    if (
+        pixels.dtype != np.uint8
+        or pixels.ndim < 2
+        or pixels.shape[2:] not in ((), (1,), (3,), (4,))
+    ):
+        raise InputError(
+            "preprocessing is for images, or arrays of uint8 pixels, and a sample is "
+            f"{pixels.dtype}{list(np.shape(sample))}. Leave it out, or give a function."
+        )
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

@@ -1,0 +1,180 @@
+"""The batches that one model gets from a data set."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator, Sequence, Sized
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphtap.datasets import prefetch
+from graphtap.datasets.fingerprints import digest
+from graphtap.datasets.preprocessing import Preparer
+from graphtap.datasets.samples import Chunk, Samples
+from graphtap.datasets.sources import arrays, streams
+from graphtap.datasets.sources.arrays import Arrays
+from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
+from graphtap.graph import facts
+from graphtap.graph.facts import Array
+from graphtap.inputs import feeds, images
+
+if TYPE_CHECKING:
+    from graphtap.datasets.dataset import Dataset
+
+BATCH_SIZE = 32
+
+
+class Reader:
+    """A data set, bound to a model."""
+
+    def __init__(
+        self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool
+    ) -> None:
+        self.data, self._source, self._needed = data, source, needed
+        self.prepare = Preparer(data._how, source, needed, skip_bad)
+        # With a model's own batch size, no run is wasted on filling.
+        fixed = fixed_batch_size(source) or 1
+        self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
+        # The samples that an iterable has given so far.
+        self.streamed = 0
+        self._shared: dict[str, Any] = {}
+        if isinstance(data._items, Arrays) and data._how.function:
+            self._arrays = {
+                n: a for n, a in data._items.named.items() if n not in data._items.aside
+            }
+        elif isinstance(data._items, Arrays):
+            self._arrays, self._shared = data._items.for_model(source, needed)
+
+    @property
+    def notes(self) -> list[str]:
+        """Whole once a batch has been read."""
+        return [*self.data.notes, *self.prepare.notes]
+
+    @property
+    def batch_count(self) -> int | None:
+        if self.data.count is not None:
+            return -(-self.data.count // self.batch_size)
+        try:
+            return len(self.data._items) if isinstance(self.data._items, Sized) else None
+        except TypeError:
+            # A DataLoader has a length only if its data set has.
+            return None
+
+    def batches(self, rows: Sequence[int] | Array | None = None) -> Generator[Samples, None, None]:
+        """Every batch, or those of the samples `rows`, in that order. Decoding runs ahead."""
+        chunks = self.chunks(rows)
+        ahead = map if self.data.count is None else prefetch.in_threads
+        yield from (samples for samples in ahead(self.prepare, chunks) if len(samples))
+
+    def chunks(self, rows: Sequence[int] | Array | None = None) -> Iterator[Chunk]:
+        """The same batches, not yet decoded."""
+        if self.data.count is None:
+            if rows is not None:
+                raise InputError("an iterable can be read only in order. Give files or arrays.")
+            return self._streamed()
+        if rows is None:
+            return map(self.chunk, range(self.batch_count or 0))
+        chosen, size = np.asarray(rows, np.int64), self.batch_size
+        starts = enumerate(range(0, len(chosen), size))
+        return (self._chunk(index, chosen[start : start + size]) for index, start in starts)
+
+    def chunk(self, index: int) -> Chunk:
+        start = index * self.batch_size
+        return self._chunk(index, np.arange(start, min(start + self.batch_size, len(self.data))))
+
+    def fingerprint(self) -> str | None:
+        """Of all samples, labels and ids. Files count by name here, and by content in chunks."""
+        data, labels = self.data, self.data._labels.values
+        if data.count is None:
+            return None
+        if isinstance(data._items, Arrays):
+            items: Any = {n: arrays.blocks(a) for n, a in (self._arrays | self._shared).items()}
+        elif data._how.kind == "images":
+            items = (np.asarray(images.eight_bit(image)) for image in data._items.items)
+        else:
+            items = data._items.items
+        known = labels if labels is None or isinstance(labels, list) else arrays.blocks(labels)
+        return digest(items, known, data.classes, data.count, data._ids)
+
+    def _chunk(self, index: int, rows: Array) -> Chunk:
+        data, ids = self.data, self.data.ids
+        chunk = Chunk(index, rows, [ids[row] for row in rows], None, shared=self._shared)
+        if isinstance(data._items, Arrays):
+            chunk.items = {name: arrays.take(array, rows) for name, array in self._arrays.items()}
+        else:
+            chunk.items = [data._items.items[row] for row in rows]
+        if data._how.kind == "files":
+            # A worker may run in another folder.
+            chunk.files = chunk.items = [os.path.abspath(path) for path in chunk.items]
+        if isinstance(labels := data._labels.values, list):
+            chunk.labels = [os.path.abspath(labels[row]) for row in rows]
+            chunk.files = [*chunk.files, *chunk.labels]
+        elif labels is not None:
+            chunk.labels = arrays.take(labels, rows)
+        return chunk
+
+    def _streamed(self) -> Iterator[Chunk]:
+        start = 0
+        for index, item in enumerate(self.data._items):
+            given, labels, ids = streams.unpack(item, self._source, self._needed)
+            given = self.data._how.function(given) if self.data._how.function else given
+            chunk, count = self._inputs(index, given)
+            chunk.rows = np.arange(start, start + count)
+            if self.data._labels.values is not None:
+                labels = self.data._labels.values[start : start + count]
+            if self.data._ids is not None:
+                ids = self.data._ids[start : start + count]
+            chunk.ids = as_plain(chunk.rows if ids is None else ids)
+            check_count(len(chunk.ids), count, f"ids in batch {index}")
+            if labels is not None:
+                chunk.labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
+                check_count(len(chunk.labels), count, f"labels in batch {index}")
+            self.streamed = start = start + count
+            yield chunk
+
+    def _inputs(self, index: int, given: Any) -> tuple[Chunk, int]:
+        """One item's inputs, and the number of its samples."""
+        chunk, source = Chunk(index, np.arange(0), [], {}), self._source
+        if streams.is_texts(given):
+            return replace(chunk, items=list(given)), len(given)
+        for name, value in feeds.by_name(source, given, self._needed).items():
+            # A copy, since a generator may fill the same array again.
+            array = np.array(feeds.as_array(value, f"input {name!r} of batch {index}"))
+            if array.ndim + 1 == facts.rank_of(source.values[name]):
+                array = np.expand_dims(array, self.prepare.axis(name))
+            shared = arrays.is_shared(source, name, array.shape)
+            (chunk.shared if shared else chunk.items)[name] = array
+        counts = {a.shape[self.prepare.axis(n) % a.ndim] for n, a in chunk.items.items()}
+        if len(counts) > 1:
+            raise InputError(f"the inputs of batch {index} have {listing(counts)} samples.")
+        return chunk, next(iter(counts), 1)
+
+
+def fixed_batch_size(source: Source) -> int | None:
+    for value in source.standard.graph.inputs:
+        axis = source.axes.batch(value)
+        if axis is not None and isinstance(size := (facts.shape_of(value) or ())[axis], int):
+            return size
+    return None
+
+
+def as_plain(given: Any) -> list[Any]:
+    """As Python's own numbers and texts, which JSON can hold."""
+
+    def plain(item: Any) -> Any:
+        item = item.tolist() if hasattr(item, "tolist") else item
+        if isinstance(item, bytes | os.PathLike):
+            return os.fsdecode(item)
+        return item if item is None or isinstance(item, int | float | str | list) else str(item)
+
+    if isinstance(given, str) or not hasattr(given, "__iter__") or not getattr(given, "ndim", 1):
+        given = np.atleast_1d(given)
+    return [plain(item) for item in given]
+
+
+def check_count(count: int, wanted: int, what: str) -> None:
+    if count != wanted:
+        raise InputError(f"there are {wanted:,} samples, and {count:,} {what}.")

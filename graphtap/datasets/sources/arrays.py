@@ -1,0 +1,110 @@
+"""Arrays with one sample in each row, and which of a model's inputs they are for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
+from graphtap.graph import facts
+from graphtap.graph.facts import Array
+from graphtap.inputs import feeds
+
+LABEL_KEYS = ("labels", "label", "targets", "target")
+ID_KEYS = ("ids", "id", "paths", "path")
+_BLOCK = 2**22
+
+
+def lazy(given: Any, what: str) -> Any:
+    """`given` as something that gives rows. What is on disk, as with h5py, stays there."""
+    on_disk = isinstance(getattr(given, "dtype", None), np.dtype) and not hasattr(given, "iloc")
+    return given if on_disk and hasattr(given, "shape") else feeds.as_array(given, what)
+
+
+def take(array: Any, rows: Array) -> Array:
+    """A copy, so that no callback can change the data set."""
+    if len(rows) and (np.diff(rows) == 1).all():
+        return np.array(array[int(rows[0]) : int(rows[-1]) + 1])
+    # Arrays on disk want their rows in order.
+    ordered, back = np.unique(rows, return_inverse=True)
+    return np.asarray(array[ordered])[back]
+
+
+def blocks(array: Any) -> Iterator[Any]:
+    """All of an array, a few megabytes at a time."""
+    if not array.shape:
+        yield np.asarray(array)
+        return
+    step = max(_BLOCK // max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
+    for start in range(0, array.shape[0], step):
+        yield np.asarray(array[start : start + step])
+
+
+@dataclass
+class Arrays:
+    """The one array that has no name is called ''."""
+
+    named: dict[str, Any]
+    # The names that hold labels or ids. They go to the model only if it asks for them.
+    aside: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Arrays:
+        arrays = cls({name: lazy(array, repr(name)) for name, array in given.items()})
+        if not any(array.shape for array in arrays.named.values()):
+            raise InputError("the data holds no array with a row for each sample.")
+        # A vector may be a setting, which only the model can tell.
+        lengths = {n: a.shape[0] for n, a in arrays.named.items() if len(a.shape) > 1}
+        if len(set(lengths.values())) > 1:
+            raise _uneven(lengths)
+        return arrays
+
+    def __len__(self) -> int:
+        return int(max((a.shape for a in self.named.values()), key=lambda s: (len(s), s))[0])
+
+    def set_aside(self, keys: Sequence[str]) -> Any:
+        """The first array with one of these names and a row for each sample, if it is not alone."""
+        for key in keys if len(self.named.keys() - self.aside) > 1 else ():
+            if key in self.named and self.named[key].shape[:1] == (len(self),):
+                self.aside.add(key)
+                return self.named[key]
+        return None
+
+    def for_model(
+        self, source: Source, needed: Sequence[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """By input name: the arrays with a row for each sample, and those that all share."""
+        inputs = {value.name for value in source.model.graph.inputs} | source.defaults
+        given: Any = {n: a for n, a in self.named.items() if n in inputs or n not in self.aside}
+        if len(given) == 1 and not inputs & given.keys():
+            (given,) = given.values()
+        try:
+            named = feeds.by_name(source, given, needed)
+        except InputError as error:
+            hint = " If it holds the labels, name it with `--labels` (`labels=`)."
+            raise InputError(f"{error}{hint * isinstance(given, dict)}") from None
+        shared = {n: np.asarray(a) for n, a in named.items() if is_shared(source, n, a.shape)}
+        rows = {name: array for name, array in named.items() if name not in shared}
+        if any(array.shape[0] != len(self) for array in rows.values()):
+            raise _uneven({name: array.shape[0] for name, array in rows.items()})
+        return rows, shared
+
+
+def is_shared(source: Source, name: str, shape: Sequence[int]) -> bool:
+    """Whether an array is a setting of the model, such as a sample rate, and holds no samples."""
+    value = source.values[name]
+    declared = facts.shape_of(value)
+    whole = declared is not None and len(declared) == len(shape)
+    return not shape or name in source.defaults or (whole and source.axes.batch(value) is None)
+
+
+def _uneven(lengths: Mapping[str, int]) -> InputError:
+    counts = listing(f"{name!r} has {count}" for name, count in lengths.items())
+    return InputError(
+        f"the arrays differ in their number of samples: {counts}. Samples go along the first axis."
+    )

@@ -1,0 +1,184 @@
+"""Lists of files or texts, with their labels: from a folder, a manifest or a Python list."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from graphtap.datasets.sources import folders, tables
+from graphtap.datasets.sources.labels import Labels, from_cells, from_names
+from graphtap.datasets.sources.tables import Table
+from graphtap.errors import InputError, listing
+
+PATHS = (
+    *("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img"),
+    *("imagefile", "imagename", "paths", "files", "images"),
+)
+TEXTS = ("text", "sentence", "texts", "content", "document", "review", "prompt", "caption")
+LABELS = ("label", "labels", "class", "classid", "classname", "target", "category", "y")
+MASKS = ("mask", "maskpath", "maskfile", "masks", "segmentation", "annotation")
+IDS = ("id", "ids", "imageid", "sampleid", "uid")
+
+
+@dataclass
+class Listing:
+    # `files`, `texts` or `images`.
+    kind: str
+    items: list[Any]
+    labels: Labels = field(default_factory=Labels)
+    ids: Sequence[Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+
+def from_folder(folder: Path) -> Listing:
+    names, others = folders.list_folder(folder)
+    found = Listing("files", [str(folder / name) for name in names])
+    classes = [name.partition(os.sep)[0] if os.sep in name else "" for name in names]
+    if any(classes):
+        found.labels = from_names(classes)
+    if others:
+        found.notes.append(f"Not images, so left out of {folder}: {listing(others, 3)}.")
+    return found
+
+
+def from_list(items: Sequence[Any]) -> Listing:
+    if all(hasattr(item, "getbands") for item in items):
+        return Listing("images", list(items))
+    if _are_files(items):
+        return Listing("files", [os.fspath(item) for item in items])
+    return Listing("texts", [str(item) for item in items])
+
+
+def _are_files(cells: Sequence[Any]) -> bool:
+    """Most will do: a broken name must fail as a file, and not turn all the rest into text."""
+    files = sum(
+        isinstance(cell, os.PathLike) or folders.is_sample_file(str(cell).strip()) for cell in cells
+    )
+    return files * 2 > len(cells)
+
+
+def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
+    """`labels` and `ids` name columns that have none of the usual names."""
+    if path.suffix.lower() == ".txt" and not _has_header(path):
+        table = tables.read_lines(path)
+        if not table.lines:
+            raise InputError(f"{path} has no rows.")
+    else:
+        extra = [tables.column_key(name) for name in (labels, ids) if name]
+        table = tables.read_table(path, {*PATHS, *TEXTS, *LABELS, *MASKS, *extra})
+    kind, key = _sample_column(table)
+    find = folders.Finder(path.parent)
+    cells = _filled(table, key, blank=kind == "texts")
+    items = [find(cell.strip()) for cell in cells] if kind == "files" else cells
+    found = Listing(kind, items, notes=table.notes)
+    usual = _label_keys(table) if table.named else ("2",) * (len(table.columns) == 2)
+    if name := labels or table.find([other for other in usual if other != key]):
+        found.labels = _labels(table, name)
+    elif unused := [other for other in table.columns if other not in (key, *IDS)]:
+        found.notes.append(
+            f"No labels were read. `--labels` names their column: {listing(unused)}."
+        )
+    if name := ids or (table.find(IDS) if kind == "texts" else None):
+        found.ids = [cell.strip() if isinstance(cell, str) else cell for cell in table.column(name)]
+    return found
+
+
+def _has_header(path: Path) -> bool:
+    """Excel's "Unicode text" is a table with tabs. Other text files have a sample on each line."""
+    first = next(iter(tables.read_lines(path).columns["1"]), "")
+    return not {*PATHS, *TEXTS}.isdisjoint(map(tables.column_key, first.split("\t")))
+
+
+def _sample_column(table: Table) -> tuple[str, str]:
+    """What the samples are, and the column that has them."""
+    paths, texts = table.find(PATHS), table.find(TEXTS)
+    if paths and (not texts or _are_files(table.columns[paths])):
+        return "files", paths
+    if texts:
+        return "texts", texts
+    for key, cells in table.columns.items():
+        if key not in (*MASKS, *LABELS) and _are_files(cells):
+            if not table.named and not folders.is_sample_file(cells[0].strip()):
+                break
+            return "files", key
+    if table.path.suffix.lower() == ".txt" and not table.named:
+        return "texts", "1"
+    names = table.columns if table.named else [cells[0] for cells in table.columns.values()]
+    raise InputError(
+        f"{table.path} has no column of samples. Its header needs `path` or `text`, and has: "
+        f"{listing(f'{name!r:.40}' for name in names)}."
+    )
+
+
+def _filled(table: Table, key: str, blank: bool = False) -> list[str]:
+    cells = table.column(key)
+    for row, cell in enumerate(cells):
+        if not isinstance(cell, str) or not (blank or cell.strip()):
+            has = "nothing" if not cell else f"{cell!r:.40}, which is not text,"
+            raise InputError(f"{table.where(row)} has {has} under {key!r}. Mend or remove the row.")
+    return cells
+
+
+def _label_keys(table: Table) -> tuple[str, ...]:
+    """The likeliest first. A column such as `annotation` may hold remarks, and not masks."""
+    masks = (key for key in MASKS if _are_files(table.columns.get(key, ())))
+    return (*masks, *LABELS, *MASKS)
+
+
+def _labels(table: Table, name: str) -> Labels:
+    if _are_files(table.column(name)):
+        find = folders.Finder(table.path.parent)
+        return Labels([find(cell.strip()) for cell in _filled(table, name)])
+    return from_cells(table.column(name), table.where, typed=True)
+
+
+def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
+    """A table of labels. If it names the `files`, it may be in any order."""
+    table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
+    keys = list(table.columns)
+    name = table.find(_label_keys(table)) or (keys[-1] if len(keys) <= 2 else None)
+    if name is None:
+        raise InputError(f"{path} needs a column called `label`. It has: {listing(keys)}.")
+    others = [key for key in keys if key != name]
+    key = table.find((*PATHS, *IDS)) or next(
+        (key for key in others if _are_files(table.columns[key])), None
+    )
+    if files is not None and key is not None and key != name:
+        order = _matched(table, key, files)
+        table.columns[name] = [table.columns[name][row] for row in order]
+        table.lines = [table.lines[row] for row in order]
+    return _labels(table, name)
+
+
+def _matched(table: Table, key: str, files: Sequence[str]) -> list[int]:
+    """The row of each file: the one with the longest end of its path, with or without suffix."""
+
+    def parts(path: Any) -> tuple[str, ...]:
+        return PurePosixPath(folders.folded(str(path).strip()).replace("\\", "/")).parts
+
+    rows: dict[tuple[str, ...], int] = {}
+    for row, cell in enumerate(table.columns[key]):
+        if rows.setdefault(parts(cell), row) != row:
+            raise InputError(f"{table.where(row)} names {cell!r} a second time.")
+    order = []
+    for file in map(os.path.abspath, files):
+        whole, bare = parts(file), parts(os.path.splitext(file)[0])
+        ends = (path[start:] for start in range(len(whole)) for path in (whole, bare))
+        if (found := next((rows[end] for end in ends if end in rows), None)) is None:
+            raise InputError(f"{table.path} has no row for {file}.")
+        order.append(found)
+    return order
+
+
+def masks_in(folder: Path, files: Sequence[str]) -> Labels:
+    """The mask of each file has its name, but for the suffix."""
+    names, _ = folders.list_folder(folder)
+    stems = [os.path.splitext(name)[0] for name in names]
+    table = Table(folder, {"": stems}, list(range(1, len(names) + 1)))
+    return Labels([str(folder / names[row]) for row in _matched(table, "", files)])

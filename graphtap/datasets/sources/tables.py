@@ -1,0 +1,215 @@
+"""CSV, TSV and JSON Lines files, as people and spreadsheets save them."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from graphtap.datasets.sources.folders import is_sample_file
+from graphtap.errors import InputError, listing, nearest
+from graphtap.formats.files import head
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".txt")
+_DELIMITERS = ",;\t|"
+# How far down a header may be.
+_TITLE_LINES = 30
+
+
+def column_key(name: str) -> str:
+    """`File Name`, `file_name` and `filename` are one column."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+@dataclass
+class Table:
+    """Columns by `column_key`. Those of a file without a header are called 1, 2 and so on."""
+
+    path: Path
+    columns: dict[str, list[Any]]
+    # The line that each row starts on.
+    lines: list[int]
+    named: bool = True
+    notes: list[str] = field(default_factory=list)
+    repeated: Collection[str] = ()
+
+    def find(self, keys: Collection[str]) -> str | None:
+        key = next((key for key in keys if key in self.columns), None)
+        if key in self.repeated:
+            raise InputError(f"{self.path} has two columns called {key!r}. Rename one.")
+        return key
+
+    def column(self, name: str) -> list[Any]:
+        if (key := self.find([column_key(name)])) is None:
+            raise InputError(f"{self.path} has no column {name!r}. {nearest(name, self.columns)}")
+        return self.columns[key]
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, line {self.lines[row]}"
+
+
+def read_table(path: Path, known: Collection[str]) -> Table:
+    """The header is the first line with one of the `known` column keys."""
+    text, notes = _decoded(path)
+    start = text.lstrip()[:1]
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        table = _records(path, _json_array(path, text) if start == "[" else _json_lines(path, text))
+    else:
+        table = _delimited(path, text, known)
+    if not table.lines:
+        raise InputError(f"{path} has no rows.")
+    table.notes += notes
+    return table
+
+
+def read_lines(path: Path) -> Table:
+    """One column, with each line that is not blank."""
+    text, notes = _decoded(path)
+    rows = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
+    return Table(path, {"1": list(rows.values())}, list(rows), False, notes)
+
+
+def _decoded(path: Path) -> tuple[str, list[str]]:
+    start = head(path, InputError)
+    if start.startswith((b"PK\x03", b"\xd0\xcf\x11", b"\x1f\x8b")):
+        raise InputError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
+    encoding, notes = "utf-8-sig", []
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in start[:2]:
+        encoding = "utf-16-le" if start[0] else "utf-16-be"
+    try:
+        text = path.read_text(encoding)
+    except UnicodeError as cause:
+        text = path.read_text("cp1252", "replace")
+        # One bad byte in a UTF-8 file must not garble every other letter of it.
+        valid = path.read_bytes().decode("utf-8", "ignore")
+        if encoding != "utf-8-sig" or "\ufffd" in text or not valid.isascii():
+            raise InputError(f"{path} is not valid UTF-8 ({cause}). Save it as UTF-8.") from cause
+        notes.append(f"{path} is not UTF-8, so it was read as Windows-1252.")
+    text = text.rstrip("\x1a\0")
+    if text.startswith("```") and text.rstrip().endswith("\n```"):
+        # It was copied from a page of Markdown, with its fence.
+        text = text[text.index("\n") : text.rindex("```")]
+    return text, notes
+
+
+def _json_lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    decoder, end, line = json.JSONDecoder(), 0, 1
+    filler = re.compile(r"[\s\ufeff]*")
+    while (match := filler.match(text, end)) and (start := match.end()) < len(text):
+        line += text.count("\n", end, start)
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"{path}, line {line} is not JSON: {cause}") from cause
+        yield line, record
+        line += text.count("\n", start, end)
+
+
+def _json_array(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    for line, records in _json_lines(path, text):
+        yield from ((line, record) for record in records)
+
+
+def _records(path: Path, records: Iterator[tuple[int, Any]]) -> Table:
+    table = Table(path, {}, [])
+    for line, record in records:
+        record = {"text": record} if isinstance(record, str) else record
+        if not isinstance(record, dict):
+            raise InputError(f'{path}, line {line} is not an object, such as {{"path": "a.jpg"}}.')
+        cells = {column_key(name): value for name, value in record.items()}
+        for key in cells:
+            if key not in table.columns:
+                table.columns[key] = [None] * len(table.lines)
+        for key, column in table.columns.items():
+            column.append(cells.get(key))
+        table.lines.append(line)
+    return table
+
+
+def _rows(text: str, delimiter: str, quotes: bool = True) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with its line. Bad quoting is a `csv.Error`."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+    )
+    line = 1
+    try:
+        for row in reader:
+            if any(cell.strip() for cell in row):
+                yield line, row
+            line = reader.line_num + 1
+    except csv.Error as cause:
+        raise csv.Error(f"line {line}: {cause}") from cause
+
+
+def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, list[str]] | None:
+    """The delimiter, the header's line and its keys. A title may hold a known word too."""
+    lines = list(itertools.islice(io.StringIO(text), _TITLE_LINES))
+    best, found = (0, False), None
+    for (line, content), delimiter in itertools.product(enumerate(lines, 1), usual + _DELIMITERS):
+        cells = next(csv.reader([content[:10_000].strip("\n")], delimiter=delimiter), [])
+        keys = [column_key(cell) for cell in cells]
+        count = len(set(keys).intersection(known))
+        # A sample's label can be a known word, such as `Y`.
+        if count and not any(is_sample_file(cell.strip()) for cell in cells):
+            score = (count, any(keys[1:]))
+            below_title = count > 1 and found and line > found[1] and keys != found[2]
+            if score > best or (score == best and below_title):
+                best, found = score, (delimiter, line, keys)
+        # Below the header of a single column, a text such as "image, text" is no better one.
+        if found and line > found[1] + 2:
+            break
+    return found
+
+
+def _delimited(path: Path, text: str, known: Collection[str]) -> Table:
+    usual = "," if path.suffix.lower() == ".csv" else "\t"
+    if header := _header(text, usual, known):
+        delimiter, top, keys = header
+    else:
+        lines = [line for line in text[:20_000].split("\n")[:-1] if line.strip()] or [text]
+        steady = (d for d in usual + _DELIMITERS if all(d in line for line in lines))
+        delimiter, top, keys = next(steady, usual), 0, []
+    body = "\n" * top + "".join(text.split("\n", top)[top:])
+    try:
+        rows = list(_rows(body, delimiter))
+    except csv.Error as cause:
+        # Many TSV files have no quoting, and so have quotation marks that never close.
+        if delimiter != "\t":
+            raise InputError(f"{path}, {cause}. Check its quotation marks.") from cause
+        rows = list(_rows(body, delimiter, quotes=False))
+    keys = keys or [str(n + 1) for n in range(max((len(row) for _, row in rows), default=0))]
+    rows = [(line, row) for line, row in rows if len(keys) < 2 or not _repeats(row, keys)]
+    for line, row in rows:
+        if any(cell.strip() for cell in row[len(keys) :]):
+            raise InputError(
+                f"{path}, line {line} has {len(row)} cells, and the header has {len(keys)}: "
+                f"{listing(keys)}. Put quotation marks around a cell that holds {delimiter!r}."
+            )
+    columns = {
+        key: [row[i] if i < len(row) else "" for _, row in rows]
+        for i, key in enumerate(keys)
+        if key
+    }
+    repeated = {key for key in keys if keys.count(key) > 1}
+    return Table(path, columns, [line for line, _ in rows], bool(header), repeated=repeated)
+
+
+def _repeats(row: list[str], keys: list[str]) -> bool:
+    """Files that were joined end to end have their header more than once."""
+    return len(row) == len(keys) and all(
+        len(cell) < 100 and column_key(cell) == key for cell, key in zip(row, keys, strict=True)
+    )

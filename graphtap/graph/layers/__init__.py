@@ -1,0 +1,1 @@
+"""The author's view of a graph: its layers and parameters, and selection by name."""

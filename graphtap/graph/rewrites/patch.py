@@ -1,0 +1,71 @@
+"""Replaces the values of tensors by new inputs of the graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from graphtap.errors import InputError
+from graphtap.graph import facts, topology
+from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.facts import DataType
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.axes import Axes
+from graphtap.plan import Plan
+
+# Put before the name of the value that a patch replaces, which may be an input.
+UNPATCHED = "unpatched:"
+
+
+def apply_patches(graph: ir.Graph, plan: Plan) -> dict[str, str]:
+    """Patch in place, and return the new input of each patched tensor. Facts go stale."""
+    b, tensors, axes = Builder(graph), topology.values_by_name(graph), Axes(graph)
+    inputs = {}
+    for patch in plan.patches:
+        old = tensors[patch.tensor]
+        home, readers = topology.graph_of(old), list(old.uses())
+        dtype = DataType.INT64 if patch.mode == "channels" else old.dtype
+        assert dtype is not None
+        given = b.value(f"patch:{patch.tensor}", ir.TensorType(dtype))
+        graph.inputs.append(given.value)
+        inputs[patch.tensor] = topology.name_of(given.value)
+        with b.inside(home), b.naming(f"patch/{patch.tensor}"):
+            if patch.mode == "channels":
+                given.value.shape = ir.Shape([None])
+                new = _zero_channels(b[old], given, axes, plan.channel_axis)
+            elif patch.mode == "broadcast":
+                new = given.expand(b[old].shape).reshape(b[old].shape)
+            else:
+                if (shape := facts.shape_of(old)) is not None:
+                    given.value.shape = ir.Shape([_plain(dim) for dim in shape])
+                new = given
+            value = b.node("Identity", 1, new).outputs[0]
+        for reader, index in readers:
+            reader.replace_input_with(index, value)
+        home.outputs[:] = [value if output is old else output for output in home.outputs]
+        if old.is_initializer():
+            # Renaming an initializer would rename the tensor that it shares with the source.
+            del home.initializers[patch.tensor]
+            tensor, old.const_value = old.const_value, None
+            old.name, old.const_value = b.name(UNPATCHED + patch.tensor), tensor
+            home.initializers.add(old)
+        else:
+            old.name = b.name(UNPATCHED + patch.tensor)
+        value.name = patch.tensor
+    graph.sort()
+    return inputs
+
+
+def _plain(dim: dims.Dim) -> int | str | None:
+    """A size that an input can declare: a number or a name."""
+    return dims.shown(dim) if isinstance(dim, int) or dims.symbols(dim) == {str(dim)} else None
+
+
+def _zero_channels(x: Tensor, channels: Tensor, axes: Axes, channel_axis: int | None) -> Tensor:
+    if not x.rank:
+        raise InputError(f"{x.value.name!r} has no channel axis that is known before the run.")
+    axis = axes.channel_or_usual(x.value, x.rank) if channel_axis is None else channel_axis % x.rank
+    ones = x.b.full([x.size(axis)], 1, DataType.FLOAT)
+    # Gather refuses a channel that is out of range.
+    zeros = ones.op("Gather", channels) * 0
+    keep = ones.op("ScatterElements", channels, zeros).cast(DataType.BOOL)
+    return x.b.where(keep.reshape([-1] + [1] * (x.rank - axis - 1)), x, 0)

@@ -1,0 +1,1 @@
+"""Types, symbolic shapes and the roles of axes, inferred before any run."""

@@ -1,0 +1,94 @@
+"""How much memory a run needs, from the symbolic shapes of its tensors."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.graph import facts, topology
+from graphtap.graph.shapes import dims
+from graphtap.plan import Plan
+
+
+class Footprint:
+    """A lower bound: a size that depends on the data counts as 1."""
+
+    def __init__(self, graph: ir.Graph, values: Mapping[str, ir.Value], plan: Plan) -> None:
+        self._owners = topology.owners(graph)
+        self._returned = [values[name] for name in plan.outputs]
+        selected = [values[name] for name in plan.values]
+        if plan.reduce is None:
+            self._returned = list(dict.fromkeys(self._returned + selected))
+            self._returned += [values[name] for name in plan.grads]
+        self._returned += [values[name] for name in plan.weight_grads]
+        ends = [v for v in self._returned + selected if v.graph is graph]
+        needed = topology.ancestors(graph.outputs if plan.objective else ends)
+        self._passing = {_size(value) for node in needed for value in node.outputs}
+        self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
+
+    def bytes(
+        self, sizes: Mapping[str, int], inputs: Mapping[str, Any], most: int | None = None
+    ) -> int:
+        """`most` bounds what is returned at once."""
+        kept = sum(
+            _evaluate(size, sizes) * count * self._trips(graph, inputs)
+            for (size, graph), count in self._kept.items()
+        )
+        return max([min(kept, most or kept), *(_evaluate(size, sizes) for size in self._passing)])
+
+    def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
+        trips = 1
+        while (owner := self._owners.get(graph)) is not None:
+            graph = topology.graph_of(owner)
+            if (
+                owner.op_type == "Loop"
+                and (limit := owner.inputs[0]) is not None
+                and runs_out(owner)
+            ):
+                count = inputs.get(topology.name_of(limit), facts.constant_of(limit))
+                trips *= 1 if count is None else max(int(np.max(count)), 0)
+        return trips
+
+
+def sizes_of(graph: ir.Graph, inputs: Mapping[str, Any]) -> dict[str, int]:
+    """The size that these inputs give to each named dimension."""
+    return {
+        str(dims.shown(dim)): size
+        for value in graph.inputs
+        if isinstance(array := inputs.get(topology.name_of(value)), np.ndarray)
+        for dim, size in zip(facts.shape_of(value) or (), array.shape, strict=False)
+    }
+
+
+def bytes_of(value: ir.Value, root: ir.Graph, sizes: Mapping[str, int]) -> int | None:
+    """The size of a tensor, or None if only a run can tell."""
+    shape = facts.shape_of(value)
+    known = shape is not None and None not in map(dims.shown, shape) and value.graph is root
+    return _evaluate(_size(value), sizes) if known else None
+
+
+def runs_out(loop: ir.Node) -> bool:
+    """Whether a loop's condition never ends it early."""
+    body = facts.attribute(loop, "body")
+    go = body.outputs[0]
+    while (node := go.producer()) is not None and node.op_type == "Identity":
+        go = node.inputs[0]
+    known = facts.constant_of(go)
+    return go is body.inputs[1] or (known is not None and bool(known.all()))
+
+
+def _size(value: ir.Value) -> dims.Shape:
+    """The factors of a tensor's size in bytes."""
+    width = 1 if value.dtype is None else value.dtype.numpy().itemsize
+    return (width, *(facts.shape_of(value) or ()))
+
+
+def _evaluate(factors: dims.Shape, sizes: Mapping[str, int]) -> int:
+    total = 1
+    for dim in factors:
+        total *= max(dims.evaluate(dim, sizes), 0)
+    return total

@@ -1,0 +1,1 @@
+"""The inputs of one call: validation, synthetic inputs, images, text and array files."""

@@ -1,0 +1,205 @@
+"""Seeded inputs that a model accepts, for a look at it without any data."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphtap.errors import ModelError
+from graphtap.formats.source import Source
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import Array, DataType
+from graphtap.graph.protos import FOREIGN_TYPE, innermost
+from graphtap.graph.shapes import dims
+from graphtap.graph.shapes.shape_rules import operators
+from graphtap.inputs.sizes import candidate_sizes
+from graphtap.support.memory import check_fits
+
+T = TypeVar("T")
+_WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
+_PASS_ON = operators(
+    "Identity Cast Reshape Flatten Squeeze Unsqueeze Transpose Slice Expand Concat"
+)
+# Shapes to try for an input that declares none.
+_ANY_SHAPES = ((1, 16), (1, 3, 224, 224), (1, 16, 16), (16,), ())
+
+
+def run_on_made_up(
+    source: Source,
+    run: Callable[[dict[str, Any]], T],
+    names: Sequence[str],
+    sizes: Mapping[str, int],
+) -> tuple[dict[str, Any], T]:
+    """The first inputs that `run` succeeds on, and what it gave.
+
+    Much of what a model demands of its sizes shows only when it runs.
+    """
+    first: ModelError | None = None
+    for inputs in _candidates(source, names, sizes):
+        try:
+            return inputs, run(inputs)
+        except ModelError as error:
+            first = first or error
+    hint = "No made-up inputs fit. Give real ones with `--input`, or sizes with `--dim NAME=N`."
+    raise ModelError(f"{first}\n{hint}") from first
+
+
+def _candidates(
+    source: Source, names: Sequence[str], given: Mapping[str, int]
+) -> Iterator[dict[str, Any]]:
+    values = [source.values[name] for name in names]
+    shapeless = any(facts.shape_of(value) is None for value in values)
+    for sizes in candidate_sizes(source, given):
+        for fallback in _ANY_SHAPES if shapeless else _ANY_SHAPES[:1]:
+            maker = _Maker(source, sizes, fallback)
+            yield {topology.name_of(value): maker.make(value) for value in values}
+
+
+class _Maker:
+    def __init__(self, source: Source, sizes: Mapping[str, int], fallback: tuple[int, ...]) -> None:
+        self._source, self._sizes, self._fallback = source, sizes, fallback
+
+    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+        shape = facts.shape_of(value)
+        if shape is None:
+            return self._fallback
+        return tuple(dims.evaluate(dim, self._sizes, default=2) for dim in shape)
+
+    def make(self, value: ir.Value) -> Any:
+        # Each input has a seed of its own, so that pruning others does not change it.
+        random = np.random.default_rng(self._source.standard.graph.inputs.index(value))
+        if value.dtype is None:
+            return self._map(value, random)
+        shape = self._shape(value)
+        check_fits(
+            math.prod(shape) * 12,
+            f"a made-up {value.name!r} of shape {list(shape)} for {self._source.name}",
+            "Choose smaller sizes with `--dim`; selecting or reducing cannot shrink an input.",
+        )
+        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        count = 2 if isinstance(kind, ir.SequenceType) else 1
+        arrays = [
+            np.array(
+                np.broadcast_to(self._contents(value, shape, random), shape),
+                value.dtype.numpy(),
+                order="C",
+            )
+            for _ in range(count)
+        ]
+        tabular = "ai.onnx.ml" in self._source.standard.opset_imports and shape and shape[-1]
+        for columns, known in _categories(value, np.arange(shape[-1])) if tabular else ():
+            arrays[0][..., columns] = random.choice(known, (*shape[:-1], len(columns)))
+        return arrays if count > 1 else arrays[0]
+
+    def _map(self, value: ir.Value, random: np.random.Generator) -> Any:
+        declared = value.meta.get(FOREIGN_TYPE, onnx.TypeProto())
+        text = innermost(declared).map_type.key_type == onnx.TensorProto.STRING
+        name = "string_vocabulary" if text else "int64_vocabulary"
+        known = [key for node in value.consumers() for key in facts.attribute(node, name, [])]
+        row = {key: float(random.random()) for key in known or (_WORDS if text else range(4))}
+        return row if declared.HasField("map_type") else [row]
+
+    def _contents(
+        self, value: ir.Value, shape: tuple[int, ...], random: np.random.Generator
+    ) -> Any:
+        name, dtype = topology.name_of(value).lower(), value.dtype
+        assert dtype is not None
+        if dtype == DataType.STRING:
+            return random.choice(_WORDS, shape)
+        if "mask" in name:
+            # A padding mask is true where there is nothing.
+            return 0 if re.search("padding|has_", name) else 1
+        if dtype == DataType.BOOL:
+            return "cache" not in name
+        if re.fullmatch(r"sr|fs|.*sampl(e|ing)_?rate", name):
+            return next((n for n in _compared_with(value) if n >= 8000), 16000)
+        if (rows := _table_rows(value)) is not None and not re.search(
+            "type|segment|position", name
+        ):
+            return random.integers(
+                0, min(rows, np.iinfo(dtype.numpy()).max) if dtype.is_integer() else rows, shape
+            )
+        if dtype.is_integer():
+            return self._integers(value, name, shape, random)
+        if math.prod(shape) <= 4 and re.search("scale|speed|temperature|ratio|rate", name):
+            return 1
+        return random.standard_normal(shape, np.float32)
+
+    def _integers(
+        self, value: ir.Value, name: str, shape: tuple[int, ...], random: np.random.Generator
+    ) -> Any:
+        others = [v for v in self._source.standard.graph.inputs if v is not value]
+        data = max(others, key=lambda v: math.prod(self._shape(v)), default=value)
+        sizes = self._shape(data)
+        if re.search("type|segment|offset|start|past", name):
+            return 0
+        if "position" in name:
+            return np.arange(shape[-1]) if shape else 0
+        if re.search("size|shape", name) and shape[-1:] == (2,) and len(sizes) == 4:
+            return sizes[1:3] if self._source.axes.channel(data) == 3 else sizes[2:]
+        if re.search(r"len(s|gths?)?$", name) and len(shape) <= 1 and len(sizes) > 1:
+            declared = facts.shape_of(data) or ()
+            free = [a for a in range(len(sizes)) if a != (self._source.axes.batch(data) or 0)]
+            return sizes[
+                next((a for a in free if declared and isinstance(declared[a], dims.Sym)), free[0])
+            ]
+        if value.dtype is not None and value.dtype.bitwidth <= 8:
+            return random.integers(int(value.dtype.min), int(value.dtype.max), shape, endpoint=True)
+        if math.prod(shape) == 1:
+            counts = any(node.op_type in ("Loop", "Range") for node in value.consumers())
+            return next(iter(_compared_with(value)), 3 if counts else 1)
+        return random.integers(0, 2, shape) if len(shape) > 1 else 1
+
+
+def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Where an input's elements are used, after any rearranging."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, index in pending.pop().uses():
+            yield node, index
+            if node.op_type in _PASS_ON and index == 0 and node.outputs[0] not in seen:
+                seen.add(node.outputs[0])
+                pending.append(node.outputs[0])
+
+
+def _categories(value: ir.Value, columns: Array) -> Iterator[tuple[Array, list[Any]]]:
+    """The columns of a table that a one-hot encoder reads, with the only values that it takes."""
+    for node in (node for node, index in value.uses() if index == 0):
+        op = node.op_type
+        if op == "OneHotEncoder":
+            if known := facts.attribute(node, "cats_strings") or facts.attribute(
+                node, "cats_int64s"
+            ):
+                yield columns, list(known)
+        elif op == "ArrayFeatureExtractor" or (op == "Gather" and facts.attribute(node, "axis")):
+            if picked := facts.int_argument(node, 1):
+                yield from _categories(node.outputs[0], columns.take(picked, mode="wrap"))
+        elif op in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+            yield from _categories(node.outputs[0], columns)
+
+
+def _table_rows(value: ir.Value) -> int | None:
+    """The rows of the smallest table that an input indexes."""
+    rows = []
+    for node, index in _uses(value):
+        table = None
+        if node.op_type in ("Gather", "GatherBlockQuantized", "GatherElements") and index == 1:
+            table = node.inputs[0]
+        elif node.op_type.endswith("EmbedLayerNormalization") and index == 0:
+            table = node.inputs[2]
+        if table is not None and (shape := facts.shape_of(table)):
+            rows.append(shape[facts.attribute(node, "axis", 0) % len(shape)])
+    return min((n for n in rows if isinstance(n, int) and n > 0), default=None)
+
+
+def _compared_with(value: ir.Value) -> list[int]:
+    """The numbers that the model tests an input against, the largest first."""
+    others = (node.inputs[1 - index] for node, index in _uses(value) if node.op_type == "Equal")
+    constants: list[Array | None] = [facts.constant_of(v) for v in others if v is not None]
+    return sorted((int(c.item()) for c in constants if c is not None and c.size == 1), reverse=True)

@@ -1,0 +1,304 @@
+"""Spreads the batches of a run over the workers of dask.distributed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from graphtap.datasets import fingerprints, prefetch
+from graphtap.datasets.preprocessing import Preparation, Preparer
+from graphtap.datasets.samples import Chunk
+from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime import session
+from graphtap.errors import DeviceError, GraphtapError, InputError
+from graphtap.formats.onnx import reading, writing
+from graphtap.formats.onnx.weights import FileTensor, tensor_holders
+from graphtap.formats.source import Source
+from graphtap.plan import Plan
+from graphtap.results import Context, Result
+from graphtap.runs.batch import Batch
+from graphtap.runs.computing import SECTIONS, Computer, Survey, Tapped
+from graphtap.runs.store.shards import Writer
+from graphtap.runs.worker import Done, Worker
+
+_SHARED = "Workers need the model, the data and the store under the same paths as the client."
+
+
+def _distributed() -> Any:
+    try:
+        import distributed
+    except ImportError as cause:
+        raise InputError('a cluster needs Dask: `pip install "graphtap[dask]"`.') from cause
+    return distributed
+
+
+def check(scheduler: Any, workers: Any) -> None:
+    if scheduler is not None and workers is not None:
+        raise InputError("give a scheduler, or a number of local workers, not both.")
+    if workers is not None and (not isinstance(workers, int) or workers < 1):
+        raise InputError(f"workers is a whole number from 1 up, not {workers!r}.")
+    if scheduler is not None or workers is not None:
+        _distributed()
+
+
+@dataclass
+class _Orders:
+    """All that a worker needs in order to do as the client would: a path and a plan, no graph."""
+
+    load: Callable[[], Source]
+    fingerprint: str | None
+    tap: Callable[..., Tapped]
+    plan: Plan
+    runtime: Runtime
+    preparation: Preparation
+    skip_bad: bool
+    survey: Survey
+    has_masks: bool
+    writer: Writer | None
+    needs: Collection[str]
+
+    def worker(self, runtime: Runtime) -> Worker:
+        if self.writer is not None and not self.writer.folder.is_dir():
+            raise InputError(f"a worker cannot see {self.writer.folder.parents[2]}. {_SHARED}")
+        try:
+            source = self.load()
+        except GraphtapError as error:
+            raise type(error)(f"on a worker, {error}\n{_SHARED}") from error
+        tap = self.tap(source, runtime=runtime)
+        same = not self.fingerprint or self.fingerprint == fingerprints.of_graph(source.model.graph)
+        if not same or tap._plan != self.plan:
+            raise InputError(
+                f"a worker's {source.name} is not the client's. It must be the same file, read by "
+                "the same version of graphtap."
+            )
+        prepare = Preparer(self.preparation, source, tap.inputs, self.skip_bad)
+        return Worker(prepare, Computer(tap, self.survey, self.has_masks), self.writer)
+
+
+def _orders(worker: Worker, needs: Collection[str], threads: int | None) -> _Orders:
+    tap, prepare = worker.compute.tap, worker.prepare
+    source = tap._source
+    if source.origin is not None:
+        load, fingerprint = source.origin, fingerprints.of_graph(source.model.graph)
+    else:
+        tensors = (tensor for tensor, *_ in tensor_holders(source.standard.graph))
+        folder = next((Path(t.base_dir) for t in tensors if isinstance(t, FileTensor)), None)
+        content = writing.to_proto(source.standard).SerializeToString()
+        load = functools.partial(_from_bytes, content, source.name, folder, tap._runtime)
+        fingerprint = None
+    return _Orders(
+        load,
+        fingerprint,
+        tap._on,
+        tap._plan,
+        replace(tap._runtime, threads=threads),
+        prepare.portable(),
+        prepare.skip_bad,
+        worker.compute.survey,
+        worker.compute.has_masks,
+        worker.writer,
+        needs,
+    )
+
+
+def _from_bytes(content: bytes, name: str, folder: Path | None, runtime: Runtime) -> Source:
+    path = None if folder is None else folder / name
+    return reading.read_proto(reading.parse(content, name), name, path, session.oracle(runtime))
+
+
+class _Station:
+    """One run's state on one worker. It compiles at the first batch, so errors reach the client."""
+
+    def __init__(self, name: str, orders: _Orders) -> None:
+        self._name, self._orders = name, orders
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+        self.held = contextlib.ExitStack()
+
+    def __call__(self, chunk: Chunk) -> tuple[Done, dict[str, Any] | None]:
+        with self._lock:
+            if self._worker is None:
+                self._worker = self._orders.worker(
+                    placed(self._orders.runtime, self._name, self.held)
+                )
+        ready = self._worker.read(chunk)
+        # A worker's threads decode side by side, and take turns at the model.
+        with self._lock:
+            done = self._worker.run(*ready)
+        sent = None if done.batch is None else _packed(done.batch, self._orders.needs)
+        return replace(done, batch=None), sent
+
+
+def placed(runtime: Runtime, run: str, held: contextlib.ExitStack) -> Runtime:
+    """`runtime` on a GPU of its own, where there are any, until `held` is closed."""
+    count = _gpu_count() if runtime.gpu is not None or _may_move(runtime) else 0
+    return replace(runtime, device=f"cuda:{_claim_slot(run, held) % count}") if count else runtime
+
+
+def _may_move(runtime: Runtime) -> bool:
+    """Whether a tap on the client's CPU could use this worker's GPUs."""
+    try:
+        session.providers(replace(runtime, device="cuda"))
+    except DeviceError:
+        return False
+    return runtime.engine == "onnxruntime" and runtime.provider is None
+
+
+def _gpu_count() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len([name for name in visible.split(",") if name.strip() not in ("", "-1")])
+    try:
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return 0
+    return sum(line.startswith("GPU ") for line in listed.stdout.splitlines())
+
+
+def _claim_slot(run: str, held: contextlib.ExitStack) -> int:
+    """The lowest number that no live worker of this run has on this machine."""
+    for slot in itertools.count():
+        path = Path(tempfile.gettempdir(), f"{run}-{slot}.lock")
+        with contextlib.suppress(filelock.Timeout):
+            held.enter_context(filelock.FileLock(path, blocking=False, thread_local=False))
+            break
+    held.callback(path.unlink, missing_ok=True)
+    return slot
+
+
+def _packed(batch: Batch, needs: Collection[str]) -> dict[str, Any]:
+    """A batch as plain data, with only the fields that some callback needs."""
+    sent = {name: getattr(batch, name) for name in ("index", "ids", "notes", "_first_output")}
+    for name in ("inputs", "labels", "predictions", "loss"):
+        sent[name] = getattr(batch, name) if name in needs else None
+    sent |= {name: dict(getattr(batch, name)) if name in needs else {} for name in SECTIONS}
+    sent["_sent_back"] = dict(batch._sent_back) if "grads" in needs else {}
+    sent["_layouts"] = {
+        key: layout
+        for key, layout in batch._layouts.items()
+        if key[0] in needs or key == ("outputs", batch._first_output)
+    }
+    return sent
+
+
+def _unpacked(sent: dict[str, Any], context: Context) -> Batch:
+    result = Result(*map(sent.pop, SECTIONS), loss=sent.pop("loss"), context=context)
+    batch = Batch(result, sent["index"], sent["ids"])
+    vars(batch).update(sent)
+    return batch
+
+
+def _plugin(name: str, orders: _Orders) -> Any:
+    """The scheduler hands a plugin to every worker, also to one that joins or restarts later."""
+
+    class Plugin(_distributed().WorkerPlugin):  # type: ignore[misc]
+        def setup(self, worker: Any) -> None:
+            self.station = _Station(name, orders)
+
+        def teardown(self, worker: Any) -> None:
+            self.station.held.close()
+
+    return Plugin()
+
+
+def _task(name: str, chunk: Chunk) -> Any:
+    return _distributed().get_worker().plugins[name].station(chunk)
+
+
+@contextlib.contextmanager
+def _script_hidden() -> Iterator[None]:
+    """A new process runs the caller's script again, unless that has the name of a package's main.
+
+    Workers need nothing from it, since Dask sends its functions by value.
+    """
+    main = sys.modules["__main__"]
+    own, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = own
+
+
+@contextlib.contextmanager
+def _client(scheduler: Any, workers: int | None) -> Iterator[Any]:
+    """A Client that was given is left open."""
+    distributed = _distributed()
+    if isinstance(scheduler, distributed.Client):
+        yield scheduler
+        return
+    with contextlib.ExitStack() as stack:
+        if scheduler is None:
+            stack.enter_context(_script_hidden())
+            scheduler = stack.enter_context(
+                distributed.LocalCluster(
+                    n_workers=workers,
+                    threads_per_worker=2,
+                    host="127.0.0.1",
+                    dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": False},
+                    # Dask's even share of memory may be less than one model needs.
+                    memory_limit=0,
+                    silence_logs=logging.CRITICAL,
+                    # Ctrl-C reaches every process of a terminal, and the client closes the others.
+                    preload=["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"],
+                )
+            )
+        try:
+            client = distributed.Client(scheduler, set_as_default=False)
+        except (OSError, ValueError, TypeError) as cause:
+            raise InputError(f"cannot reach the Dask scheduler {scheduler!r}: {cause}") from cause
+        yield stack.enter_context(client)
+
+
+def run(
+    worker: Worker,
+    chunks: Iterable[Chunk],
+    needs: Collection[str],
+    scheduler: Any,
+    workers: int | None,
+) -> Generator[Done, None, None]:
+    """What `worker` would give for each chunk, in order. Dask redoes the work of one that dies."""
+    import dask.config
+    from distributed import KilledWorker
+    from distributed.comm.core import CommClosedError
+
+    chunks = iter(chunks)
+    if (first := next(chunks, None)) is None:
+        return
+    name, context = f"graphtap-{uuid.uuid4().hex}", worker.compute.tap._context
+    threads = workers and max(prefetch.cores() // workers, 1)
+    # A batch of arrays is rightly large.
+    quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
+    with quiet, _client(scheduler, workers) as client:
+        client.register_plugin(_plugin(name, _orders(worker, needs, threads)), name)
+
+        def submit(chunk: Chunk) -> Any:
+            task = functools.partial(_task, name, chunk)
+            return client.submit(task, key=f"{name}-{chunk.index}", priority=-chunk.index)
+
+        every = itertools.chain([first], chunks)
+        results = prefetch.ahead(every, submit, lambda: 2 * len(client.nthreads()) + 2)
+        try:
+            for done, sent in results:
+                yield replace(done, batch=sent and _unpacked(sent, context))
+        except (KilledWorker, CancelledError, CommClosedError) as cause:
+            raise GraphtapError(f"the cluster failed: {cause}\nThe same call resumes.") from cause
+        finally:
+            results.close()
+            with contextlib.suppress(OSError):
+                client.unregister_worker_plugin(name)

@@ -1,0 +1,257 @@
+"""Runs a tap over a data set: with callbacks, into a store, here or on a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphtap.datasets import fingerprints, prefetch
+from graphtap.datasets.dataset import dataset
+from graphtap.datasets.samples import Chunk
+from graphtap.engines import Runtime
+from graphtap.errors import InputError
+from graphtap.inputs import feeds
+from graphtap.runs import cluster
+from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard
+from graphtap.runs.computing import Computer, Survey, Tapped, batch_notes, storage_type, tensors_of
+from graphtap.runs.metrics import Scorer
+from graphtap.runs.store import shards, writing
+from graphtap.runs.store.manifest import Manifest
+from graphtap.runs.store.reading import Run
+from graphtap.runs.store.shards import Entry
+from graphtap.runs.store.writing import Store
+from graphtap.runs.worker import Done, Worker
+
+# What a sample's id and row take in a shard's header, and what each tensor does, about.
+_HEADER_BYTES = 120
+# Notes on the number of runs or passes, which hold for no other batch.
+_OF_ONE_BATCH = ("The model takes a batch", "To save memory")
+
+
+@dataclass
+class Options:
+    """Those of `Tap.run`."""
+
+    out: Any = None
+    callbacks: Any = ()
+    scheduler: Any = None
+    workers: int | None = None
+    shard: Any = None
+    dtype: Any = None
+    skip_bad: bool = False
+    overwrite: bool = False
+
+
+def run(tap: Tapped, data: Any, options: Options) -> Run | None:
+    job = _Job(tap, data, options)
+    job.run()
+    return None if job.folder is None else Run(job.folder)
+
+
+def parse_shard(given: Any) -> Shard:
+    if given is None:
+        return Shard()
+    text = "/".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not match or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise InputError(f"a shard is like 3/16, which is job 3 of 16, not {given!r}.")
+    return Shard(int(match[1]), int(match[2]))
+
+
+class _Job:
+    def __init__(self, tap: Tapped, data: Any, options: Options) -> None:
+        self._tap, self._options = tap, options
+        self._callbacks = Callbacks(options.callbacks)
+        self._shard, self._dtype = parse_shard(options.shard), storage_type(options.dtype)
+        if options.overwrite and self._shard.count > 1:
+            raise InputError(
+                "one job of several cannot overwrite their store. Remove the folder first."
+            )
+        if options.out is None and (options.dtype is not None or options.overwrite):
+            raise InputError(
+                "`dtype` and `overwrite` are for a store. Name one with `-o` (`out=`)."
+            )
+        cluster.check(options.scheduler, options.workers)
+        self.folder = None if options.out is None else Path(options.out).absolute()
+        self._data = data = dataset(data)
+        self._reader = data._reader(tap._source, tap.inputs, options.skip_bad)
+        self._computer = Computer(tap, Survey(), isinstance(data._labels.values, list))
+        self._info = RunInfo(
+            data,
+            self.folder,
+            shard=self._shard,
+            _source=tap._source,
+            _objective=tap._plan.objective,
+            _picture=self._reader.prepare.picture,
+        )
+        self._scorer = Scorer(self._info)
+        self._store: Store | None = None
+        # An iterable can be read only once.
+        self._rest = self._reader.chunks()
+        first = next(self._rest, None)
+        if first is None:
+            raise InputError("the data set has no samples. A generator can be read only once.")
+        self._first = first
+
+    def run(self) -> None:
+        if self.folder is None:
+            self._explore()
+        else:
+            self._store = self._open_store(self.folder)
+        info = self._info
+        with self._store.held() if self._store else contextlib.nullcontext():
+            chunks = self._left() if self._data.count else self._left_of_iterable()
+            info.stored = frozenset(self._store.stored if self._store else ())
+            if (count := self._reader.batch_count) is not None:
+                info.batches, info._total_batches = len(self._shard.of(count)), count
+            info.stopped = self._callbacks.send("on_start", info)
+            with contextlib.closing(self._work(chunks)) as work:
+                while not info.stopped and (done := next(work, None)) is not None:
+                    self._finish(done)
+                    # Or it would stay in memory while the next is computed.
+                    del done
+        self._callbacks.send("on_end", info)
+
+    def _finish(self, done: Done) -> None:
+        info = self._info
+        info.skipped += done.skipped
+        info.notes += [note for note in done.notes if note not in info.notes]
+        if done.batch is not None:
+            count = len(done.batch.ids)
+            done.batch.notes = list(dict.fromkeys([*info.notes, *done.batch.notes]))
+            done.batch._score = self._scorer.losses
+            info.stopped = self._callbacks.send("on_batch", done.batch)
+            info.samples_done += count
+        if self._store is not None:
+            self._store.commit(done.index)
+        info.batches_done += 1
+
+    def _work(self, chunks: Iterable[Chunk]) -> Generator[Done, None, None]:
+        options = self._options
+        writer = self._store.writer if self._store else None
+        worker = Worker(self._reader.prepare, self._computer, writer)
+        if options.scheduler is not None or options.workers:
+            needs = self._callbacks.needs
+            if "loss" in needs:
+                needs |= self._scorer.needs_for_losses
+            yield from cluster.run(worker, chunks, needs, options.scheduler, options.workers)
+            return
+        if self._data.count is None:
+            # An iterable may not be safe in another thread, and a DataLoader reads ahead itself.
+            ready = (worker.read(chunk) for chunk in chunks)
+        else:
+            ready = prefetch.in_threads(worker.read, chunks)
+        with contextlib.closing(ready):
+            # The first batch may compile a variant of the plan, so it has the tap to itself.
+            alone = 1 if _overlaps(self._tap._runtime) else None
+            yield from itertools.starmap(worker.run, itertools.islice(ready, alone))
+            yield from prefetch.in_pairs(lambda read: worker.run(*read), ready)
+
+    def _left(self) -> Iterator[Chunk]:
+        """This job's batches that are not stored. The others are checked before any work."""
+        store, reader = self._store, self._reader
+        own = self._shard.of(reader.batch_count or 0)
+        if store is not None:
+            for index in sorted(store.stored.intersection(own)):
+                # The manifest vouches for arrays and texts, but knows files only by name.
+                store.holds(reader.chunk(index)) if self._first.files else store.header(index)
+        return (reader.chunk(index) for index in own if not (store and index in store.stored))
+
+    def _left_of_iterable(self) -> Iterator[Chunk]:
+        store, last = self._store, self._first
+        for last in itertools.chain([self._first], self._rest):
+            if not (store and store.holds(last)) and last.index in self._shard:
+                yield last
+        if store is not None:
+            store.ended(last.index + 1, self._reader.streamed)
+
+    def _explore(self) -> Mapping[Key, Entry]:
+        """Survey the tensors on the first readable samples, and give the constants."""
+        reader, info = self._reader, self._info
+        chunks = reader.chunks() if self._data.count else [self._first]
+        samples = next(filter(len, map(reader.prepare, chunks)), None)
+        if samples is None:
+            why = reader.prepare(self._first).skipped[:1] or [("", "The first batch is empty.")]
+            raise InputError(f"no sample can be read. {why[0][1]}")
+        batch = self._computer.explore(samples)
+        constants = self._computer.survey.constants
+        notes = [note for note in batch.notes if not note.startswith(_OF_ONE_BATCH)]
+        alone = reader.batch_size == 1 and self._data.count
+        info.notes = [*reader.notes, *notes, *([] if alone else batch_notes(self._tap._source))]
+        kept = {
+            key: Entry("batch", shards.narrowed(value, self._dtype))
+            for key, value in tensors_of(batch)
+            if key in constants and key[0] != "outputs"
+        }
+        if self.folder is not None and (batches := reader.batch_count) is not None:
+            found = shards.entries(batch, constants, self._dtype)
+            count = self._data.count or batches * len(samples)
+            each = _size({key: entry for key, entry in found.items() if entry.by == "sample"})
+            info.expected_bytes = int(
+                _size(kept)
+                + count * (each / len(batch.ids) + len(repr(samples.ids[0])) + 8)
+                + batches * (_size(found) - each + _HEADER_BYTES * (len(found) + 2))
+            )
+        return kept
+
+    def _open_store(self, folder: Path) -> Store:
+        wanted = self._manifest()
+
+        def explore() -> Mapping[Key, Entry]:
+            constants = self._explore()
+            wanted.survey, wanted.notes = self._computer.survey, list(self._info.notes)
+            wanted.expected_bytes = self._info.expected_bytes
+            return constants
+
+        overwrite = self._options.overwrite
+        found = None if overwrite else writing.existing(folder, wanted)
+        found = found or writing.create(folder, wanted, explore, overwrite)
+        self._computer.survey = found.survey
+        self._info.notes, self._info.expected_bytes = list(found.notes), found.expected_bytes
+        return Store(folder, found, self._shard)
+
+    def _manifest(self) -> Manifest:
+        tap, reader, count = self._tap, self._reader, self._data.count
+        # Outputs and edges are not stored, and a seed may be drawn anew for each run.
+        plan = fingerprints.settings(tap._plan, "edges", "outputs", "seed")
+        values, grads = (list(dict.fromkeys(order.values())) for order in tap._order)
+        names = set(values)
+        return Manifest(
+            tap._source.name,
+            {
+                "model": fingerprints.of_graph(tap._source.model.graph),
+                "plan": fingerprints.digest(plan, _arrays(tap._patches), _arrays(tap._cotangents)),
+                "samples": reader.fingerprint() or self._first.fingerprint(),
+                "preprocessing": reader.prepare.fingerprint(self._first),
+            },
+            reader.batch_size if count else None,
+            self._dtype,
+            count,
+            reader.batch_count if count else None,
+            tap._plan.reduce,
+            list(self._data.classes),
+            {"values": values, "grads": grads},
+            {
+                path: list(layer.outputs)
+                for path, layer in tap._source.outline.layers.items()
+                if not names.isdisjoint(layer.outputs)
+            },
+        )
+
+
+def _overlaps(runtime: Runtime) -> bool:
+    """Whether two batches run at once, so that a GPU computes one while the other is copied."""
+    return runtime.gpu is not None and runtime.engine == "onnxruntime" and not runtime.max_memory
+
+
+def _arrays(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: feeds.as_array(getattr(value, "channels", value), n) for n, value in given.items()}
+
+
+def _size(found: Mapping[Key, Entry]) -> int:
+    return sum(array.nbytes for array in shards.encoded(found)[0].values())

@@ -1,0 +1,199 @@
+"""One batch in one safetensors file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphtap.datasets.fingerprints import digest
+from graphtap.datasets.samples import Chunk, Samples, joined
+from graphtap.datasets.sources import mapped
+from graphtap.errors import InputError, listing
+from graphtap.formats import array_file
+from graphtap.formats.encoding import Encoder, decode
+from graphtap.formats.result_file import GRAD
+from graphtap.runs.batch import Batch, Key
+
+FOLDER = "shards"
+CONSTANTS = f"{FOLDER}/constants.safetensors"
+_PREFIXES = {"values": "", "grads": GRAD}
+# What a shard holds beside the tensors.
+LABELS, LOSS = ("samples", "labels"), ("samples", "loss")
+# The type and shape of an array, or None for anything else.
+Form: TypeAlias = tuple[Any, tuple[int, ...]] | None
+
+
+def name_of(index: int) -> str:
+    return f"{index:08d}.safetensors"
+
+
+def numbers_in(folder: Path) -> list[int]:
+    names = os.listdir(folder / FOLDER) if (folder / FOLDER).is_dir() else []
+    return sorted(int(n[:-12]) for n in names if re.fullmatch(r"[0-9]{8,}\.safetensors", n))
+
+
+def extent(folder: Path) -> tuple[int, int]:
+    """How many batches are stored, and in how many bytes."""
+    files = (path for path in (folder / FOLDER).iterdir() if path.suffix == ".safetensors")
+    return len(numbers_in(folder)), sum(path.stat().st_size for path in files)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as it is stored: `by` `sample`, by `batch`, or `once`, among the constants."""
+
+    by: str
+    value: Any = None
+
+
+def entries(batch: Batch, constants: Mapping[Key, str], dtype: str | None) -> dict[Key, Entry]:
+    found = {}
+    for section in _PREFIXES:
+        for name, value in getattr(batch, section).items():
+            key = (section, name)
+            if (rows := batch._by_sample(*key)) is not None:
+                rows = joined(rows) if isinstance(rows, list) else rows
+                found[key] = Entry("sample", narrowed(rows, dtype))
+            elif key in constants and constants[key] == digest(value):
+                found[key] = Entry("once")
+            else:
+                found[key] = Entry("batch", narrowed(value, dtype))
+    for key, value in ((LABELS, batch.labels), (LOSS, batch.loss)):
+        if value is not None:
+            found[key] = Entry("sample" if len(value) == len(batch.ids) else "batch", value)
+    return found
+
+
+def narrowed(value: Any, dtype: str | None) -> Any:
+    """`value` in a narrower floating-point type, unless it is out of that type's range."""
+    if dtype is not None and isinstance(value, list):
+        return [narrowed(item, dtype) for item in value]
+    if dtype is None or not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return value
+    limits = np.finfo(dtype)
+    peak = float(np.abs(value).max(initial=0, where=np.isfinite(value)))
+    fits = peak == 0 or float(limits.tiny) <= peak <= float(limits.max)
+    return value.astype(dtype) if fits and limits.bits < value.itemsize * 8 else value
+
+
+def encoded(found: Mapping[Key, Entry]) -> tuple[dict[str, Any], list[Any]]:
+    """The arrays of a file, and the records of its header."""
+    encoder, records = Encoder(npz=False), []
+    for (section, name), entry in found.items():
+        key = encoder.key(_PREFIXES.get(section, "") + name)
+        records.append([section, name, entry.by, encoder.encode(entry.value, key)])
+    return encoder.arrays, records
+
+
+def write(path: Path, found: Mapping[Key, Entry], **header: Any) -> None:
+    arrays, records = encoded(found)
+    array_file.write(arrays, path, {**header, "tensors": records})
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Writes shards into a folder where they wait for their callbacks. It can go to a worker."""
+
+    folder: Path
+    dtype: str | None
+
+    @staticmethod
+    def identity(chunk: Chunk) -> dict[str, Any]:
+        """Taken before the samples are read, so that a change meanwhile shows later."""
+        return {"stamp": chunk.stamp(), "fingerprint": chunk.fingerprint()}
+
+    def write(
+        self,
+        samples: Samples,
+        batch: Batch | None,
+        identity: Mapping[str, Any],
+        constants: Mapping[Key, str],
+    ) -> list[str]:
+        """`batch` is None if every sample was skipped. Returns notes."""
+        found = {} if batch is None else entries(batch, constants, self.dtype)
+        wide = [
+            name
+            for (section, name), entry in found.items()
+            if self.dtype and section in _PREFIXES and _is_wider(entry.value, self.dtype)
+        ]
+        notes = [f"Out of the range of {self.dtype}, so kept wider: {listing(wide)}."] * bool(wide)
+        write(
+            self.folder / name_of(samples.index),
+            found,
+            batch=samples.index,
+            rows=samples.rows.tolist(),
+            ids=samples.ids,
+            skipped=samples.skipped,
+            notes=notes,
+            **identity,
+        )
+        return notes
+
+
+def _is_wider(value: Any, dtype: str) -> bool:
+    is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return is_float and value.itemsize > np.dtype(dtype).itemsize
+
+
+class ShardFile(Mapping[str, Any]):
+    """The header of a shard, and its arrays by key, each read when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                table, start = mapped.safetensors_header(file)
+            self.header = json.loads(table.pop("__metadata__")["graphtap"])
+            self.arrays = mapped.tensors_in(path, table, start)
+            self.records = {(s, name): (by, how) for s, name, by, how in self.header["tensors"]}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as cause:
+            raise InputError(
+                f"{path} is missing or damaged ({cause!r:.100}). The call that made the store "
+                "makes a missing shard again."
+            ) from cause
+
+    def __getitem__(self, key: str) -> Any:
+        return self.arrays[key][...]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def whole(self, key: Key) -> Any:
+        return decode(self.records[key][1], self)
+
+    def rows(self, key: Key, rows: list[int]) -> Any:
+        """Some samples of a tensor. They are None where its branch did not run."""
+        if key not in self.records:
+            return [None] * len(rows)
+        match self.records[key][1]:
+            case str(plain):
+                return self.arrays[plain][rows]
+            case {"list": items}:
+                return [decode(items[row], self) for row in rows]
+        whole = self.whole(key)
+        return whole[rows] if isinstance(whole, np.ndarray) else [whole[row] for row in rows]
+
+    def forms(self, key: Key) -> set[Form]:
+        """Those of a tensor's rows, which are not read if they are plain."""
+        by, record = self.records[key]
+        if by != "sample":
+            return {self._form(record)}
+        if isinstance(record, dict) and "list" in record:
+            return set(map(self._form, record["list"]))
+        form = self._form(record)
+        return {form and (form[0], form[1][1:])}
+
+    def _form(self, record: Any) -> Form:
+        if record is None or (isinstance(record, dict) and "key" not in record):
+            return None
+        array = self.arrays[record] if isinstance(record, str) else decode(record, self)
+        return array.dtype, array.shape
