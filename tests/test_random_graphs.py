@@ -5,7 +5,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import graphtap as gt
-from tests.helpers import build, relative_error, run_plain
+from harness.onnx_models import build, relative_error, run_plain
 from tests.test_node_cases import check_facts
 
 NAMES = ["t{}", "a/b.{}", "/s/t.{}/Op_output_0", "w[{}]", "x*{}?", " {}", "ü:{}", "{}"]

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
 
 import graphtap as gt
-from tests.helpers import build, parse, randn, relative_error, run_plain
+from harness.onnx_models import build, parse, randn, relative_error, run_plain
 
 CNN = Path(__file__).parent.parent / "models" / "cnn.onnx"
 IMAGE, X = randn(2, 3, 32, 32), randn(2, 3)

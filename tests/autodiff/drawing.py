@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from tests.autodiff.checking import NEWEST_OPSET, VARIANTS, NotRunnable, check_op, gradients
-from tests.helpers import randn, relative_error
+from harness.finite_differences import NEWEST_OPSET, VARIANTS, NotRunnable, check_op, gradients
+from harness.onnx_models import randn, relative_error
 
 
 class Draw:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tools.check_gradients import ARCHITECTURES, EXPORTERS, GOAL, compare
+from harness.architectures import ARCHITECTURES, EXPORTERS, GOAL, compare
 
 ENCODER = {
     "hidden_size": 16,

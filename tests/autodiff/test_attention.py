@@ -7,8 +7,8 @@ import pytest
 from onnx import helper
 
 import graphtap as gt
-from tests.autodiff.checking import VARIANTS, check_model, check_op, one_node
-from tests.helpers import build, randn
+from harness.finite_differences import VARIANTS, check_model, check_op, one_node
+from harness.onnx_models import build, randn
 
 check_fused = functools.partial(check_op, domain="com.microsoft")
 

@@ -10,8 +10,8 @@ from onnx import helper
 from torch.nn import functional as F
 
 import graphtap as gt
+from harness.onnx_models import build
 from tests.autodiff.drawing import Draw
-from tests.helpers import build
 
 
 class Network:

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.autodiff.checking import VARIANTS, check_model
+from harness.finite_differences import VARIANTS, check_model
+from harness.onnx_models import build, run_plain
 from tests.autodiff.drawing import Draw
-from tests.helpers import build, run_plain
 
 
 def axis(draw, shape):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.autodiff.checking import check_model
-from tests.helpers import parse, randn, run_plain
+from harness.finite_differences import check_model
+from harness.onnx_models import parse, randn, run_plain
 
 VARIANTS = [(np.float32, "static", False), (np.float32, "unknown", False)]
 X, W = randn(3, 2), randn(3, 2, seed=1)

@@ -5,9 +5,9 @@ from onnx import helper
 from torch.nn import functional
 
 import graphtap as gt
-from tests.autodiff.checking import check_op, gradients
+from harness.finite_differences import check_op, gradients
+from harness.onnx_models import build, randn, relative_error
 from tests.autodiff.drawing import Draw, by_torch, case, check_drawn
-from tests.helpers import build, randn, relative_error
 
 
 def windows(d, count):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.autodiff.checking import check_model, check_op, gradients, one_node
-from tests.helpers import parse, randn
+from harness.finite_differences import check_model, check_op, gradients, one_node
+from harness.onnx_models import parse, randn
 
 X = 2 * randn(2, 5)
 INSIDE = np.tanh(X) * 0.9

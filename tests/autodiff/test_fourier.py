@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.autodiff.checking import check_op
+from harness.finite_differences import check_op
+from harness.onnx_models import randn
 from tests.autodiff.drawing import case, check_drawn
-from tests.helpers import randn
 
 
 def dft(d):

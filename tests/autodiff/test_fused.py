@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 
 import graphtap as gt
-from tests.autodiff.checking import check_model, check_op
-from tests.helpers import build, randn
+from harness.finite_differences import check_model, check_op
+from harness.onnx_models import build, randn
 
 X, SKIP = randn(2, 3, 4), randn(2, 3, 4, seed=1)
 SCALE, SHIFT, BIAS = randn(3, 4, seed=2)

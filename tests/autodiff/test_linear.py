@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.autodiff.checking import check_op
-from tests.helpers import randn
+from harness.finite_differences import check_op
+from harness.onnx_models import randn
 
 
 def arrays(shapes):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.autodiff.checking import VARIANTS, check_model, check_op, one_node
-from tests.helpers import randn
+from harness.finite_differences import VARIANTS, check_model, check_op, one_node
+from harness.onnx_models import randn
 
 
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])

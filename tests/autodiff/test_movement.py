@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.autodiff.checking import check_op, gradients, one_node
-from tests.helpers import randn
+from harness.finite_differences import check_op, gradients, one_node
+from harness.onnx_models import randn
 
 X = randn(2, 3, 4)
 EMPTY = randn(2, 0, 4)

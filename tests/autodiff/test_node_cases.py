@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from tests.autodiff.checking import NEWEST_OPSET, NotRunnable
+from harness.finite_differences import NEWEST_OPSET, NotRunnable
+from harness.node_cases import as_case, check
 from tests.test_node_cases import all_cases
-from tools.gradient_coverage import as_case, check
 
 PARTS = 4
 

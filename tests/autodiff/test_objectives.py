@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import graphtap as gt
-from tests.helpers import parse, randn, run_plain
+from harness.onnx_models import parse, randn, run_plain
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

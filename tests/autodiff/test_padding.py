@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import graphtap as gt
+from harness.onnx_models import parse, randn
 from tests.autodiff.drawing import case, check_drawn
-from tests.helpers import parse, randn
 
 
 def some_axes(d, rank):

@@ -4,8 +4,8 @@ from onnx import helper
 from torch.nn import functional
 
 import graphtap as gt
+from harness.onnx_models import build, randn
 from tests.autodiff.drawing import case, check_against, check_drawn
-from tests.helpers import build, randn
 
 
 def pool(d, op_type, **attrs):

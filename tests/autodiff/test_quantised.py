@@ -8,8 +8,8 @@ import pytest
 from onnxruntime import quantization as q
 
 import graphtap as gt
-from tests.autodiff.checking import one_node
-from tests.helpers import parse, randn
+from harness.finite_differences import one_node
+from harness.onnx_models import parse, randn
 
 X = randn(4, 6) * 4
 ROUND_TRIP = """g (float[4,6] x) => (float[] y) {{

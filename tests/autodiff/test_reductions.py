@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.autodiff.checking import check_op, gradients
-from tests.helpers import randn
+from harness.finite_differences import check_op, gradients
+from harness.onnx_models import randn
 
 X = randn(2, 3, 4)
 NO_AXES = np.array([], np.int64)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from torch.nn import functional
 
-from tests.autodiff.checking import check_op
+from harness.finite_differences import check_op
+from harness.onnx_models import randn
 from tests.autodiff.drawing import case, check_against, check_drawn
-from tests.helpers import randn
 
 TRANSFORMATIONS = [
     "half_pixel",

@@ -8,8 +8,8 @@ import pytest
 
 import graphtap as gt
 from graphtap.autodiff.registry import RULES
-from tests.autodiff.checking import VARIANTS, check_model
-from tests.helpers import parse, randn
+from harness.finite_differences import VARIANTS, check_model
+from harness.onnx_models import parse, randn
 
 X = randn(2, 3, 3)
 NUMBERS = {"half": 0.5, "one": 1, "two": 2, "root": 2**0.5, "eps": 0.1}

@@ -6,8 +6,8 @@ import pytest
 
 import graphtap as gt
 from graphtap.autodiff.registry import RULES, STAND_INS
-from tests.autodiff.checking import VARIANTS, check_op
-from tests.helpers import build, parse, randn
+from harness.finite_differences import VARIANTS, check_op
+from harness.onnx_models import build, parse, randn
 
 X = randn(2, 3) * 3
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import graphtap as gt
 from graphtap.cli import main
-from tests.helpers import build, parse, randn, run_plain
+from harness.onnx_models import build, parse, randn, run_plain
 
 MODELS = Path(__file__).parents[2] / "models"
 CNN, NEURON = MODELS / "cnn.onnx", MODELS / "neuron.onnx"

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 import graphtap as gt
-from tests.helpers import CNN, build, randn, run_plain
+from harness.onnx_models import CNN, build, randn, run_plain
 from tests.render.commands import ESCAPE, FORMULA, command, hostile
 from tests.test_shared_cases import CASES
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from graphtap.analysis.tuning.learning import Learner
 from graphtap.cli import main
-from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
-from tests.helpers import CNN, randn, run_plain
+from harness.mxnet_files import WEIGHTS, checkpoint, classifier
+from harness.onnx_models import CNN, randn, run_plain
 
 NASTY = "<script>$(alert) 'it'\x1b[2J"
 

@@ -5,7 +5,7 @@ import pytest
 
 import graphtap as gt
 from graphtap.support.memory import as_bytes
-from tests.helpers import CNN, parse, randn, relative_error
+from harness.onnx_models import CNN, parse, randn, relative_error
 
 
 def passes(result):

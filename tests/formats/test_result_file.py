@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 import graphtap as gt
-from tests.helpers import randn
+from harness.onnx_models import randn
 
 SAMPLES = Path(__file__).parent / "samples"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

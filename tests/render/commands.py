@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from onnx import helper
 
 from graphtap.cli import main
-from tests.helpers import build, randn
+from harness.onnx_models import build, randn
 
 SCRIPT = "</script><script>alert(1)</script>"
 IMAGE = '"><img src=x onerror=alert(2)>&amp;{{ 7 * 7 }}'

@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 import pytest
 from onnx import helper
 
-from tests.formats.mxnet.files import SHARED
-from tests.helpers import CNN, build, parse, randn
+from harness.mxnet_files import SHARED
+from harness.onnx_models import CNN, build, parse, randn
 from tests.render.commands import hostile, written
 
 pytest.importorskip("torch")

@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 import pytest
 
 import graphtap as gt
-from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier, symbol
-from tests.helpers import CNN, randn
+from harness.mxnet_files import WEIGHTS, checkpoint, classifier, symbol
+from harness.onnx_models import CNN, randn
 
 torch = pytest.importorskip("torch")
 

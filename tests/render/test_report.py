@@ -5,8 +5,8 @@ import pytest
 from onnx import helper
 from PIL import Image
 
-from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
-from tests.helpers import CNN, build, randn, run_plain
+from harness.mxnet_files import WEIGHTS, checkpoint, classifier
+from harness.onnx_models import CNN, build, randn, run_plain
 from tests.render.commands import IMAGE, SCRIPT, hostile, written
 
 

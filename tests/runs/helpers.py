@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import graphtap as gt
-from tests.helpers import parse, randn
+from harness.onnx_models import parse, randn
 
 CNN = Path(__file__).parents[2] / "models" / "cnn.onnx"
 X, Y = randn(11, 3, 32, 32), np.arange(11) % 10

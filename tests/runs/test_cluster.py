@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import graphtap as gt
 from graphtap.engines import Runtime
 from graphtap.runs import cluster
-from tests.helpers import run_plain
+from harness.onnx_models import run_plain
 from tests.runs.helpers import CNN, X, Y, batches, column, files_in, log_softmax, photos, stop_at
 
 distributed = pytest.importorskip("distributed")

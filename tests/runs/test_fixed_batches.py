@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import graphtap as gt
 from graphtap.cli import main
-from tests.helpers import parse, randn
+from harness.onnx_models import parse, randn
 
 X, W = randn(7, 3, 4), randn(4, 4, seed=1)
 # Samples × heads × tokens × features.

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.formats.mxnet.files import SHARED
-from tests.helpers import randn
-from tests.with_mxnet import networks
-from tests.with_mxnet.reference import ENGINES, infer, mx
+from harness import mxnet_networks
+from harness.mxnet_files import SHARED
+from harness.mxnet_reference import ENGINES, infer, mx
+from harness.onnx_models import randn
 
 
 @pytest.fixture(scope="module")
 def resnet():
     """A small residual network: its symbol, an input and its weights."""
-    vision = networks.vision
+    vision = mxnet_networks.vision
     net = vision.ResNetV1(vision.BasicBlockV1, [1, 1], [4, 4, 8], classes=5, prefix="net_")
-    return networks.seeded(net, (2, 3, 16, 16))
+    return mxnet_networks.seeded(net, (2, 3, 16, 16))
 
 
 def loaded(model, folder, x):

@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.cli import main
-from tests.helpers import randn, run_plain
-from tests.with_mxnet.networks import assert_agree, both_engines
-from tests.with_mxnet.reference import ENGINES, bind, infer, mx, variables
+from harness.mxnet_networks import assert_agree, both_engines
+from harness.mxnet_reference import ENGINES, bind, infer, mx, variables
+from harness.onnx_models import randn, run_plain
 
 NEURON = Path(__file__).parents[2] / "models" / "neuron-symbol.json"
 X, LABELS = randn(3, 2, 8, 8, seed=5), np.array([1, 0, 4])

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import graphtap as gt
 from graphtap.formats.mxnet.params import read_params
 from graphtap.formats.mxnet.writing import params_chunks, symbol_json
-from tests.helpers import randn
-from tests.with_mxnet.networks import assert_agree, both_engines
-from tests.with_mxnet.reference import ENGINES, infer, mx, variables
+from harness.mxnet_networks import assert_agree, both_engines
+from harness.mxnet_reference import ENGINES, infer, mx, variables
+from harness.onnx_models import randn
 from tests.with_mxnet.test_engines import NET, WEIGHTS, X
 
 nn, rnn = mx.gluon.nn, mx.gluon.rnn

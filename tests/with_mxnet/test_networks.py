@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.formats.mxnet.files import SHARED
-from tests.with_mxnet.networks import checkpoint, distances, seeded, vision
-from tests.with_mxnet.reference import mx
+from harness.mxnet_files import SHARED
+from harness.mxnet_networks import checkpoint, distances, seeded, vision
+from harness.mxnet_reference import mx
 
 
 def part(features, *layers):

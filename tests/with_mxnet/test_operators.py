@@ -7,9 +7,9 @@ from graphtap.formats.mxnet.catalogue import ALIASES
 from graphtap.formats.mxnet.ops import RULES
 from graphtap.graph import facts
 from graphtap.graph.shapes import dims
-from tests.helpers import randn
+from harness.mxnet_reference import ENGINES, infer, mx, variables
+from harness.onnx_models import randn
 from tests.with_mxnet.cases import CASES
-from tests.with_mxnet.reference import ENGINES, infer, mx, variables
 
 
 def operator(name):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.analysis.diff.planting import BUGS, plant, scrambled
+from harness.planting import BUGS, plant, scrambled
 
 torch = pytest.importorskip("torch")
-networks = pytest.importorskip("tests.analysis.diff.networks")
+networks = pytest.importorskip("harness.port_networks")
 NAMES = ["cnn", "transformer"]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from tests.helpers import parse, randn, relative_error
+from harness.onnx_models import parse, randn, relative_error
 
 X, IMAGE = randn(4, 8), randn(2, 4, 6, 6)
 W = {f"w{i}": randn(8, 8, seed=i) / 3 for i in (1, 2, 3)}

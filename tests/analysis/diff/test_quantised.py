@@ -5,8 +5,8 @@ import pytest
 from onnxruntime import quantization
 
 import graphtap as gt
+from harness.onnx_models import randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import model
-from tests.helpers import randn, relative_error, run_plain
 
 X = randn(64, 8)
 BODY = """a = MatMul (x, w1) r = Relu (a) c = {} s = Relu (c) d = MatMul (s, w3) t = Relu (d)

@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 import graphtap as gt
+from harness.onnx_models import randn
 from tests.analysis.diff.test_ports import IMAGE, MLP, W, X, model, named
-from tests.helpers import randn
 
 
 def activations(names="hrusy", dtype=np.float32, **weights):

@@ -10,7 +10,7 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
-from tests.helpers import randn
+from harness.onnx_models import randn
 
 
 def named(**layers):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import graphtap as gt
+from harness.mxnet_files import WEIGHTS, checkpoint, classifier
+from harness.onnx_models import run_plain
 from tests.analysis.tuning.networks import cnn, exported, named, pictures, stored
-from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
-from tests.helpers import run_plain
 
 X, Y = pictures(120)
 

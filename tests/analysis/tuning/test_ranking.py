@@ -13,9 +13,9 @@ from torch.nn import functional
 
 import graphtap as gt
 from graphtap.analysis.tuning import transfer, trials
+from harness.mxnet_files import WEIGHTS, checkpoint, classifier
+from harness.onnx_models import CNN, randn
 from tests.analysis.tuning.networks import cnn, exported, named, pictures, transformer
-from tests.formats.mxnet.files import WEIGHTS, checkpoint, classifier
-from tests.helpers import CNN, randn
 
 X, Y = pictures()
 DATA = gt.dataset(X, labels=Y)

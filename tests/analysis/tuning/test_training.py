@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphtap as gt
+from harness.onnx_models import parse, randn, run_plain
 from tests.analysis.tuning.networks import (
     changed,
     cnn,
@@ -21,7 +22,6 @@ from tests.analysis.tuning.networks import (
     stored,
     transformer,
 )
-from tests.helpers import parse, randn, run_plain
 
 X, Y = pictures()
 DATA = gt.dataset(X, labels=Y, batch_size=10)

@@ -4,7 +4,7 @@ from scipy import optimize, stats
 from sklearn.linear_model import Ridge, RidgeCV
 
 from graphtap.analysis.tuning import transfer
-from tests.helpers import randn
+from harness.onnx_models import randn
 
 sizes = pytest.mark.parametrize(("count", "width"), [(90, 7), (30, 30), (24, 80)])
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.cli import main
-from tests.formats.mxnet.files import (
+from harness.mxnet_files import (
     IMAGES,
     ROOT,
     SHARED,
@@ -21,7 +21,7 @@ from tests.formats.mxnet.files import (
     params,
     symbol,
 )
-from tests.helpers import randn, relative_error, run_plain
+from harness.onnx_models import randn, relative_error, run_plain
 
 
 def command(*arguments, status=0):

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import graphtap as gt
 from graphtap.formats.mxnet.params import parse_params
-from tests.formats.mxnet.files import MIXED, TYPES, V1, V2, V3, dense, params, shape, sparse
-from tests.helpers import randn
+from harness.mxnet_files import MIXED, TYPES, V1, V2, V3, dense, params, shape, sparse
+from harness.onnx_models import randn
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 

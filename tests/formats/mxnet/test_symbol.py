@@ -14,7 +14,7 @@ from graphtap.formats.mxnet.params import plain_name
 from graphtap.formats.mxnet.reading import Reader
 from graphtap.formats.mxnet.symbol import parse_symbol
 from graphtap.formats.mxnet.writing import symbol_json
-from tests.formats.mxnet.files import IMAGES, WEIGHTS, checkpoint, classified, classifier, symbol
+from harness.mxnet_files import IMAGES, WEIGHTS, checkpoint, classified, classifier, symbol
 from tests.formats.mxnet.test_params import seeded
 
 
