@@ -117,7 +117,7 @@ class SaveMetrics:
 
 
 def _sources(info: RunInfo) -> list[Path]:
-    return [*info.data._origins, *(info._source.files if info._source else ())]
+    return [*info.data.origins, *(info.source.files if info.source else ())]
 
 
 def _encoded(rows: Iterable[Sequence[Any]], header: Sequence[str] | None) -> bytes:
@@ -167,19 +167,21 @@ class SaveMasks:
 
     def on_start(self, info: RunInfo) -> None:
         self._scorer, data = Scorer(info), info.data
-        for origin in data._origins:
+        for origin in data.origins:
             if self.folder.resolve().is_relative_to(origin.resolve()):
                 raise InputError(
                     f"pictures in {self.folder} would become part of the data set. Choose a "
                     f"folder outside {origin}."
                 )
         self._root, self._picture = None, None
-        if data._how.kind == "files" and data._ids is None:
+        if data.preparation.kind == "files" and data.given_ids is None:
             folders = {os.path.dirname(path) for path in data.ids}
             self._root = os.path.commonpath([os.path.abspath(folder) for folder in folders])
             # What a function does to an image is not known, so the mask lies over its result.
-            if not data._how.function and not any(p.lower().endswith(".npy") for p in data.ids):
-                self._picture = info._picture
+            if not data.preparation.function and not any(
+                p.lower().endswith(".npy") for p in data.ids
+            ):
+                self._picture = info.picture
         self.needs = ("predictions",) if self._picture else SaveMasks.needs
 
     def on_batch(self, batch: Batch) -> None:
@@ -189,7 +191,7 @@ class SaveMasks:
                 mask = np.asarray(self._scorer.verdict(output, is_mask=True).prediction)
             if mask.ndim != 2:
                 raise InputError(
-                    f"the first output, {batch._first_output!r}, is not a mask: a sample's has "
+                    f"the first output, {batch.first_output!r}, is not a mask: a sample's has "
                     f"shape {list(np.shape(output))}."
                 )
             picture = self._picture(own) if self._picture else _from_inputs(batch, place)

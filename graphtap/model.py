@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
 
-from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.session import Session, oracle, providers
+from graphtap.compiler.options import TapOptions
+from graphtap.engines import DEFAULT_ENGINE, Runtime
+from graphtap.engines.onnxruntime.session import Session, oracle
 from graphtap.errors import InputError, ModelError, listing
 from graphtap.formats import frameworks, mxnet
 from graphtap.formats.files import head
@@ -24,6 +25,7 @@ from graphtap.graph.layers.networkx_export import to_networkx
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import Patterns, parameter_index
 from graphtap.results import Collection, Result, Table
+from graphtap.runs.runner import Runner
 from graphtap.support.display import Shown
 from graphtap.support.memory import as_bytes
 from graphtap.tap import Tap
@@ -36,30 +38,31 @@ class Model(Shown):
     """A graph that can be explored, and tapped. `gt.load` makes one."""
 
     def __init__(self, source: Source, runtime: Runtime) -> None:
-        self._source, self._runtime = source, runtime
+        # These are for graphtap's own modules; they are no part of the public interface.
+        self.source, self.runtime = source, runtime
 
     def __repr__(self) -> str:
         return (
-            f"Model({self._source.name!r}, {len(self.layers)} layers, {len(self.tensors)} tensors)"
+            f"Model({self.source.name!r}, {len(self.layers)} layers, {len(self.tensors)} tensors)"
         )
 
     @functools.cached_property
     def layers(self) -> Mapping[str, Layer]:
         """The author's modules by dotted path, in forward order. The root is `model`."""
-        return Table(self._source.outline.layers, "layer")
+        return Table(self.source.outline.layers, "layer")
 
     @functools.cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         """Every input and node output by name, in forward order."""
-        return Table(self._source.outline.tensors, "tensor")
+        return Table(self.source.outline.tensors, "tensor")
 
     @property
     def inputs(self) -> Mapping[str, TensorInfo]:
-        return self._described(self._source.model.graph.inputs)
+        return self._described(self.source.model.graph.inputs)
 
     @property
     def outputs(self) -> Mapping[str, TensorInfo]:
-        return self._described(self._source.model.graph.outputs)
+        return self._described(self.source.model.graph.outputs)
 
     def _described(self, values: Sequence[ir.Value]) -> Mapping[str, TensorInfo]:
         return Table({name: self.tensors[name] for name in map(topology.name_of, values)}, "tensor")
@@ -67,13 +70,13 @@ class Model(Shown):
     @functools.cached_property
     def parameters(self) -> Collection:
         """The weights, by paths such as `layer1.0.conv1.weight`. Each is read when asked for."""
-        outline = self._source.outline
-        aliases = parameter_index(outline, self._source.name).tables
+        outline = self.source.outline
+        aliases = parameter_index(outline, self.source.name).tables
         return Collection({path: p.numpy for path, p in outline.parameters.items()}, aliases)
 
     def to_networkx(self) -> nx.DiGraph[str]:
         """The nodes as a directed graph. `docs/python.md` lists its attributes."""
-        return to_networkx(self._source.outline)
+        return to_networkx(self.source.outline)
 
     def tap(
         self,
@@ -94,17 +97,11 @@ class Model(Shown):
         replaces the values of tensors. Without `outputs`, the run stops at the last tensor needed.
         If the tensors exceed `max_memory` (bytes, or "2GB"), they take several passes.
         """
-        return Tap(
-            self._source,
-            replace(self._runtime, max_memory=None if max_memory is None else as_bytes(max_memory)),
-            select,
-            grad=grad,
-            grad_parameters=grad_parameters,
-            reduce=reduce,
-            channel_axis=channel_axis,
-            patch=patch,
-            outputs=outputs,
+        budget = None if max_memory is None else as_bytes(max_memory)
+        options = TapOptions(
+            select, grad, grad_parameters, reduce, channel_axis, patch, outputs, budget
         )
+        return Tap(Runner(self.source, self.runtime, options))
 
     def cut(self, to: Patterns, *, start: Patterns | None = None, head: int | None = None) -> Model:
         """The part that computes what leaves layer `to`, from the inputs or what leaves `start`.
@@ -113,13 +110,13 @@ class Model(Shown):
         """
         from graphtap.formats import editing
 
-        return Model(editing.cut(self._source, to, start, head), self._runtime)
+        return Model(editing.cut(self.source, to, start, head), self.runtime)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as ONNX, or an MXNet model to `NAME-symbol.json` and its `.params`."""
         from graphtap.formats import editing
 
-        editing.save(self._source, Path(path))
+        editing.save(self.source, Path(path))
 
 
 def load(
@@ -127,7 +124,7 @@ def load(
     example: Any = None,
     *,
     weights: Any = None,
-    engine: str = "onnxruntime",
+    engine: str = DEFAULT_ENGINE,
     device: str = "cpu",
     provider: str | None = None,
     custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
@@ -146,9 +143,11 @@ def load(
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
     runtime = Runtime(engine, device, provider, tuple(map(str, libraries)), tf32)
     if isinstance(source, Model):
-        return source if runtime == Runtime() else Model(source._source, runtime)
-    if engine == "onnxruntime":
-        providers(runtime)
+        fitted = source.source if example is None else source.source.fitted_to(example)
+        if runtime != Runtime():
+            return Model(fitted, runtime)
+        return source if fitted is source.source else Model(fitted, source.runtime)
+    runtime.abilities.check(runtime)
     options = {
         "weights": weights,
         "epoch": epoch,
@@ -168,9 +167,10 @@ def _absolute(path: Any) -> Any:
 
 
 def _read(source: Any, example: Any, runtime: Runtime, options: Mapping[str, Any]) -> Source:
+    native = not runtime.abilities.runs_onnx
     if mxnet.recognises(source):
-        return mxnet.read(source, example, engine=runtime.engine, **options)
-    given = {**options, "shapes": options["shapes"] or None, "engine": runtime.engine == "mxnet"}
+        return mxnet.read(source, example, on_mxnet=native, **options)
+    given = {**options, "shapes": options["shapes"] or None, "engine": native}
     odd = [name for name, value in given.items() if value is not None and value is not False]
     if frameworks.recognises(source):
         if odd := [name for name in odd if name not in ("weights", "shapes")]:
@@ -211,17 +211,6 @@ def _read_onnx(source: Any, runtime: Runtime) -> Source:
     return reading.read_proto(proto, name, None, oracle(runtime))
 
 
-_TAP_OPTIONS = (
-    "grad",
-    "grad_parameters",
-    "reduce",
-    "channel_axis",
-    "patch",
-    "outputs",
-    "max_memory",
-)
-
-
 def extract(
     source: Any,
     inputs: Any = None,
@@ -232,7 +221,8 @@ def extract(
     **options: Any,
 ) -> Result:
     """Load, tap and call in one. It takes the options of `load`, `Model.tap` and the call."""
-    tap_options = {name: options.pop(name) for name in _TAP_OPTIONS if name in options}
+    names = [field.name for field in fields(TapOptions)]
+    tap_options = {name: options.pop(name) for name in names if name in options}
     options.setdefault("example", inputs)
     tap = load(source, **options).tap(select, **tap_options)
     return tap(inputs, labels=labels, keep_on_device=keep_on_device)

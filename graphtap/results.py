@@ -90,36 +90,36 @@ class Collection(Shown):
     def __init__(
         self, getters: Mapping[str, Callable[[], Any]], aliases: Sequence[Aliases] = ()
     ) -> None:
-        self._getters = {key: getters[key] for key in sorted(getters, key=natural)}
+        self.getters = {key: getters[key] for key in sorted(getters, key=natural)}
         self._aliases = aliases
 
     def __getitem__(self, pattern: Patterns) -> Collection:
         index = Index(list(self), self._aliases, what="path", where=" among what was selected")
-        return Collection({key: self._getters[key] for key in index.find(pattern)}, self._aliases)
+        return Collection({key: self.getters[key] for key in index.find(pattern)}, self._aliases)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._getters
+        return key in self.getters
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._getters)
+        return iter(self.getters)
 
     def __len__(self) -> int:
-        return len(self._getters)
+        return len(self.getters)
 
     def __repr__(self) -> str:
-        return _lines("Collection", list(self), lambda key: self._getters[key]())
+        return _lines("Collection", list(self), lambda key: self.getters[key]())
 
     def keys(self) -> list[str]:
-        return list(self._getters)
+        return list(self.getters)
 
     def len(self) -> int:
         return len(self)
 
     def get_dict(self) -> dict[str, Any]:
-        return {key: get() for key, get in self._getters.items()}
+        return {key: get() for key, get in self.getters.items()}
 
     def get_list(self) -> list[Any]:
-        return [get() for get in self._getters.values()]
+        return [get() for get in self.getters.values()]
 
     def get_value(self) -> Any:
         """The one value. It is an error if there are more."""
@@ -135,7 +135,7 @@ class Collection(Shown):
         """The same, with a key such as `block.0/1` for each tensor of a tuple."""
         getters: dict[str, Callable[[], Any]] = {}
         parts: dict[str, list[str]] = {}
-        for key, get in self._getters.items():
+        for key, get in self.getters.items():
             if not isinstance(get, _Several):
                 getters[key] = get
                 continue
@@ -198,14 +198,14 @@ class Result(Shown):
         context: Context | None = None,
         sent_back: Mapping[tuple[str, str], Any] | None = None,
     ) -> None:
-        self._context = context or Context()
-        self.values = Tensors(values, self._context.index)
-        self.grads = Tensors(grads or {}, self._context.index)
-        self.outputs = Tensors(outputs or {}, self._context.index)
+        self.context = context or Context()
+        self.values = Tensors(values, self.context.index)
+        self.grads = Tensors(grads or {}, self.context.index)
+        self.outputs = Tensors(outputs or {}, self.context.index)
         self.notes = list(notes)
         self.loss = loss
         # What each layer sends back to each of its inputs, by layer path and tensor name.
-        self._sent_back = sent_back or {}
+        self.sent_back = sent_back or {}
 
     def __repr__(self) -> str:
         sections = {"values": self.values, "grads": self.grads, "outputs": self.outputs}
@@ -217,7 +217,7 @@ class Result(Shown):
     @property
     def parameters(self) -> Collection:
         """The weights of the selected layers, by paths such as `layer1.0.conv1.weight`."""
-        return self._context.parameters
+        return self.context.parameters
 
     @functools.cached_property
     def forward_input(self) -> Collection:
@@ -230,9 +230,7 @@ class Result(Shown):
     @functools.cached_property
     def backward_input(self) -> Collection:
         """What each layer alone sends back. At a fork, that is a part of the tensor's gradient."""
-        return self._view(
-            lambda layer: [self._sent_back.get((layer.path, n)) for n in layer.inputs]
-        )
+        return self._view(lambda layer: [self.sent_back.get((layer.path, n)) for n in layer.inputs])
 
     @functools.cached_property
     def backward_output(self) -> Collection:
@@ -240,22 +238,22 @@ class Result(Shown):
 
     def _view(self, tensors: Callable[[Layer], list[Any]]) -> Collection:
         getters: dict[str, Callable[[], Any]] = {}
-        for path, layer in self._context.layers.items():
+        for path, layer in self.context.layers.items():
             items = tensors(layer)
             if any(item is not None for item in items):
                 getters[path] = _Given(items[0]) if len(items) == 1 else _Several(tuple(items))
-        return Collection(getters, [self._context.fused])
+        return Collection(getters, [self.context.fused])
 
-    def _selection(self) -> Result:
+    def selection(self) -> Result:
         """The same with only what was selected: the values and their gradients."""
         outputs = {name: y for name, y in self.outputs.items() if y is self.values.get(name)}
-        whole = {key: g for key, g in self._sent_back.items() if g is self.grads.get(key[1])}
+        whole = {key: g for key, g in self.sent_back.items() if g is self.grads.get(key[1])}
         return Result(
             self.values,
             self.grads,
             outputs,
             notes=self.notes,
-            context=self._context,
+            context=self.context,
             sent_back=whole,
         )
 
@@ -267,12 +265,12 @@ class Result(Shown):
             self.outputs,
             self.notes,
             self.loss,
-            self._context.reduce,
-            self._context.layers,
-            self._sent_back,
-            self.parameters.get_dict() if self._context.keeps_parameters else {},
+            self.context.reduce,
+            self.context.layers,
+            self.sent_back,
+            self.parameters.get_dict() if self.context.keeps_parameters else {},
         )
-        result_file.write(stored, Path(path), self._context.files)
+        result_file.write(stored, Path(path), self.context.files)
 
 
 def open_file(path: Path) -> Result:

@@ -84,7 +84,7 @@ def distances(symbol, x, weights, tries=8):
 
 def switched(model):
     """The tensors whose gradients a ReLU or a max pool lets through, or does not."""
-    graph = model._source.standard.graph
+    graph = model.source.standard.graph
     gates = (node for node in graph if node.op_type in ("Relu", "Clip", "MaxPool"))
     return [name for node in gates if (name := node.inputs[0].name) in model.tensors]
 

@@ -130,7 +130,7 @@ def with_dynamic_sizes(model, feeds):
 
 def check_facts(model, result, feeds):
     """All that inference claimed before the run is true of it."""
-    source = model._source
+    source = model.source
     sizes = {}
     for value in source.model.graph.inputs:
         if facts.is_tensor(value):

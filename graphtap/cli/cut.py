@@ -44,7 +44,7 @@ def command(
     from graphtap.inputs.feeds import signature
     from graphtap.render import words
 
-    whole = loading.load(path)._source
+    whole = loading.load(path).source
     editing.files(whole, out)
     part = editing.cut(whole, to, start or None, head)
     editing.save(part, out)

@@ -39,8 +39,8 @@ class Reading:
         data = dataset.dataset(
             self.data, labels=labels, batch_size=self.batch_size, preprocess=preprocess
         )
-        chosen = sizes.chosen_sizes(model._source, feeding.dims)
-        return replace(data, _how=replace(data._how, sizes=chosen))
+        chosen = sizes.chosen_sizes(model.source, feeding.dims)
+        return replace(data, preparation=replace(data.preparation, sizes=chosen))
 
 
 reading = group(

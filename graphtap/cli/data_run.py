@@ -66,7 +66,7 @@ class Running:
             chosen.append(callbacks.SaveMetrics(self.save_metrics))
         if self.save_masks is not None:
             chosen.append(callbacks.SaveMasks(self.save_masks))
-        summed = totals.Totals(model, tap._plan)
+        summed = totals.Totals(model, tap.runner.plan)
         with Progress() as progress:
             try:
                 tap.run(
@@ -109,7 +109,7 @@ def _outcome(info: RunInfo, out: Path | None, seconds: float) -> Outcome:
         notes = [f"Read {count} {rate}."]
     else:
         stored, size = shards.extent(out)
-        total = info._total_batches
+        total = info.total_batches
         facts |= {"store": str(out), "bytes": size, "complete": stored == total}
         done = f"Stored {count} {rate}" if info.batches_done else "Nothing was left to do"
         state = "is complete" if stored == total else f"has {stored:,} of {total:,} batches"

@@ -43,7 +43,7 @@ def command(
     from graphtap.render import html
     from graphtap.render.picture import figure, title
 
-    source = loading.load(path)._source
+    source = loading.load(path).source
     canvas = figure(Tree(source), usual_sizes(source, dims), style, depth)
     html.write(out, canvas.svg(title(source)), source.files)
     output.show_notes([*source.notes, f"Wrote {out}."])

@@ -65,7 +65,7 @@ def command(
     from graphtap.render import saliency
 
     model = loading.load(path, feeding)
-    source = model._source
+    source = model.source
     if texts:
         example = examples.from_texts(source, texts, tokenizer)
     else:

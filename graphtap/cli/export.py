@@ -21,7 +21,7 @@ def command(path: str, out: Path, loading: options.Loading) -> None:
     from graphtap.graph.rewrites.prune import prune
     from graphtap.inputs.feeds import signature
 
-    source = loading.load(path)._source
+    source = loading.load(path).source
     check_writable(out, source.files)
     model = source.standard.clone()
     prune(model.graph)

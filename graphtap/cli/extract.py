@@ -95,7 +95,7 @@ def command(
         for text in (*feeding.inputs, *patches, differentiating.labels or "", reading.data or "")
     ]
     for target in filter(None, (file, save_graph)):
-        check_writable(target, [*model._source.files, *read, *map(Path, feeding.inputs)])
+        check_writable(target, [*model.source.files, *read, *map(Path, feeding.inputs)])
     tap = model.tap(
         select or None,
         grad=differentiating.objective(),
@@ -116,7 +116,7 @@ def command(
             # Both release the GIL for most of their time.
             counting = pool.submit(tensors.rows, model, result)
             if file is not None:
-                result._selection().save(file)
+                result.selection().save(file)
         rows = counting.result()
         if file is not None:
             count = len(result.values) + len(result.grads)
@@ -132,7 +132,7 @@ def command(
     if file is out:
         _report(model, rows, loss, notes, None if show_all else select, facts if as_json else None)
     elif as_json:
-        output.show_json({"model": model._source.name, **facts, "notes": notes})
+        output.show_json({"model": model.source.name, **facts, "notes": notes})
     else:
         output.show_notes(notes)
 
@@ -171,7 +171,7 @@ def _report(
         fault = tensors.first_fault(every)
         output.show_json(
             {
-                "model": model._source.name,
+                "model": model.source.name,
                 **json,
                 "tensors": tensor_table.records(rows),
                 "folded": folded,

@@ -94,7 +94,7 @@ def command(
     if as_json:
         output.show_json(dataclasses.asdict(record))
     else:
-        written = " and ".join(map(str, editing.files(tuned._source, out)))
+        written = " and ".join(map(str, editing.files(tuned.source, out)))
         output.show_table(training.lines(record, written))
         output.show_notes(record.notes)
     if record.interrupted:

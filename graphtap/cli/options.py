@@ -15,6 +15,7 @@ import click
 
 from graphtap.errors import InputError, listing
 from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
+from graphtap.support.notes import NoteKind, of_kind
 
 if TYPE_CHECKING:
     from graphtap.inputs.images import Recipe
@@ -145,7 +146,7 @@ class Feeding:
     def recipe(self, model: Model) -> Recipe:
         from graphtap.inputs.images import recipe_for
 
-        return recipe_for(model._source, self.preprocess, self.mean, self.std, self.bgr)
+        return recipe_for(model.source, self.preprocess, self.mean, self.std, self.bgr)
 
     def run(
         self, model: Model, needed: Sequence[str], call: Callable[[dict[str, Any]], T]
@@ -154,7 +155,7 @@ class Feeding:
         from graphtap.inputs import input_files, sizes, synthetic
         from graphtap.results import brief
 
-        source = model._source
+        source = model.source
         chosen = sizes.chosen_sizes(source, self.dims)
         if self.inputs:
             recipe = functools.partial(self.recipe, model)
@@ -172,7 +173,8 @@ class Feeding:
         inputs, result = synthetic.run_on_made_up(source, call, needed, chosen)
         made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
         notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
-        return input_files.Given(inputs, notes=notes + source.guesses if inputs else []), result
+        notes += of_kind(source.notes, NoteKind.ASSUMED_SHAPE)
+        return input_files.Given(inputs, notes=notes if inputs else []), result
 
 
 dims = click.option(

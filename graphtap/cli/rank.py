@@ -75,7 +75,7 @@ def command(
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
     if out is not None:
-        check_writable(out, [*model._source.files, *data._origins])
+        check_writable(out, [*model.source.files, *data.origins])
     with Status() as status:
         found = rank(
             model,
@@ -87,7 +87,7 @@ def command(
             progress=status.show,
             **vars(learning),
         )
-    following = _next_command(found, path, mxnet=model._source.native is not None)
+    following = _next_command(found, path, mxnet=model.source.native is not None)
     record = ranking.record(found, following)
     if out is not None:
         is_page = out.suffix.lower() == ".html"

@@ -56,8 +56,8 @@ def command(
     from graphtap.render import html, report
 
     model = loading.load(path, feeding)
-    check_writable(out, model._source.files)
-    chosen_sizes(model._source, feeding.dims)
+    check_writable(out, model.source.files)
+    chosen_sizes(model.source, feeding.dims)
     survey = Survey(model, differentiating.objective())
     tokens: list[str] = []
     if reading.data is not None:
@@ -66,14 +66,14 @@ def command(
         )
     elif text is not None or examples.are_texts(feeding.inputs):
         given = [*map(Path, feeding.inputs)] if text is None else [text]
-        example = examples.from_texts(model._source, given, reading.tokenizer)
+        example = examples.from_texts(model.source, given, reading.tokenizer)
         survey.run(example.inputs, differentiating.read_labels())
         about = listing(feeding.inputs) if text is None else f"{text!r:.300}"
         notes, tokens = [f"Input: {about}", *example.notes], example.tokens
     else:
         notes = _run_inputs(survey, model, feeding, differentiating)
     found = report.Report(survey, feeding.dims)
-    html.write(out, found.page(notes, tokens), model._source.files)
+    html.write(out, found.page(notes, tokens), model.source.files)
     output.show_notes(map(report.headline, found.alerts), "yellow")
     wrote = f"Wrote {out} ({byte_size(out.stat().st_size)})."
     output.show_notes(dict.fromkeys([*notes, *survey.notes, wrote]))
@@ -111,7 +111,7 @@ def _run_data(
 
     # Every tensor of a batch is held at once, and a text alone needs no padding.
     data = replace(reading, batch_size=reading.batch_size or 1).open(model, feeding, labels)
-    reader = data._reader(model._source, list(model.inputs), reading.skip_bad)
+    reader = data.reader(model.source, list(model.inputs), reading.skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most, len(data))).round().astype(int)
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphtap.compiler.options import TapOptions
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
@@ -56,15 +57,10 @@ class Request:
         self._patterns: set[str] = set()
         self._wildcards: list[Callable[[str], Any]] = []
 
-    def plan(
-        self,
-        select: Patterns | None,
-        grad: Any,
-        grad_parameters: Patterns | None,
-        reduce: str | None,
-        channel_axis: int | None,
-        outputs: bool,
-    ) -> Plan:
+    def plan(self, options: TapOptions) -> Plan:
+        """The plan for everything but the patches, whose kind depends on a call's arrays."""
+        select, grad, grad_parameters = options.select, options.grad, options.grad_parameters
+        reduce, channel_axis, outputs = options.reduce, options.channel_axis, options.outputs
         if reduce is not None and reduce not in REDUCTIONS:
             raise InputError(f"there is no reduction {reduce!r}. There are: {listing(REDUCTIONS)}.")
         if channel_axis is not None and not hasattr(channel_axis, "__index__"):
@@ -97,7 +93,7 @@ class Request:
         self.edges = self._edges(floats)
         return replace(
             plan,
-            objective=self._objective(grad),
+            objective=self.objective(grad),
             grads=tuple(map(name_of, floats)),
             weight_grads=tuple(n for n in weight_names if facts.is_float(self.source.values[n])),
             edges=tuple(dict.fromkeys(self.edges.values())),
@@ -149,16 +145,16 @@ class Request:
             )
         return found[0]
 
-    def _objective(self, grad: Any) -> Objective:
+    def objective(self, grad: Any) -> Objective:
         if any(grad is loss for loss in _LOSSES):
             grad = grad()
         if isinstance(grad, _LOSSES):
-            name = self._scored(grad.tensor)
+            name = self.scored_tensor(grad.tensor)
             if grad.tensor is None and not isinstance(grad, MeanSquaredError):
                 self._mention_softmaxes(name)
             return replace(grad, tensor=name)
         if isinstance(grad, Mapping) and grad:
-            return Cotangents(tuple(map(self._scored, grad)))
+            return Cotangents(tuple(map(self.scored_tensor, grad)))
         if not isinstance(grad, str):
             raise InputError(
                 "grad is a tensor's name, an indexed name, a dict of cotangents, or one of "
@@ -171,8 +167,8 @@ class Request:
         known = [i for i in starts[::-1] if grad[:i].rstrip() in self.outline.values] or starts[:1]
         if known and grad.rstrip().endswith("]"):
             name, index = grad[: known[0]].rstrip(), grad.rstrip()[known[0] + 1 : -1]
-            return Sum(self._scored(name), parse_index(index))
-        return Sum(self._scored(grad))
+            return Sum(self.scored_tensor(name), parse_index(index))
+        return Sum(self.scored_tensor(grad))
 
     def _mention_softmaxes(self, name: str) -> None:
         """A detector's first output is often its boxes, and its classes come later."""
@@ -184,7 +180,7 @@ class Request:
                 f"{listing(map(repr, others), 3)}, name it with `--grad`, or in the objective."
             )
 
-    def _scored(self, pattern: str | None) -> str:
+    def scored_tensor(self, pattern: str | None) -> str:
         """The tensor that an objective reads: by default, the first floating-point output."""
         graph = self.outline.graph
         if pattern is None:

@@ -31,15 +31,15 @@ class Dataset:
     """Samples, with their labels and ids. `gt.dataset` makes one, and any model can read it."""
 
     # `Arrays`, a `Listing`, or an iterable of batches.
-    _items: Any
-    _how: Preparation
-    _labels: Labels = field(default_factory=Labels)
-    _ids: Sequence[Any] | None = None
+    contents: Any
+    preparation: Preparation
+    label_source: Labels = field(default_factory=Labels)
+    given_ids: Sequence[Any] | None = None
     batch_size: int | None = None
     # What was assumed or left out in reading the source.
     notes: Sequence[str] = ()
     # The files and folders that it was opened from. No output may replace or join them.
-    _origins: Sequence[Path] = ()
+    origins: Sequence[Path] = ()
 
     def __repr__(self) -> str:
         size = "an iterable of batches" if self.count is None else f"{self.count:,} samples"
@@ -56,27 +56,27 @@ class Dataset:
     @property
     def count(self) -> int | None:
         """The number of samples. It is None for an iterable, which can be read only in order."""
-        return None if self._how.kind == "batches" else len(self._items)
+        return None if self.preparation.kind == "batches" else len(self.contents)
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The name of each class number, where labels came as names."""
-        return self._labels.classes
+        return self.label_source.classes
 
     @property
     def labels(self) -> Array | None:
         """Every label. None where there are none, or they come with each batch, as masks do."""
-        values = self._labels.values
+        values = self.label_source.values
         return None if values is None or isinstance(values, list) else np.asarray(values)
 
     @property
     def ids(self) -> Sequence[Any]:
         """File paths where there are files, else the samples' numbers."""
-        if self._ids is not None:
-            return self._ids
-        return self._items.items if self._how.kind == "files" else range(self.count or 0)
+        if self.given_ids is not None:
+            return self.given_ids
+        return self.contents.items if self.preparation.kind == "files" else range(self.count or 0)
 
-    def _reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
+    def reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
         """This data for the `needed` inputs of a model."""
         return Reader(self, source, needed, skip_bad)
 
@@ -97,24 +97,24 @@ def dataset(
     """
     data = source if isinstance(source, Dataset) else _opened(source, labels, ids)
     if labels is not None and not _is_inner(labels, source):
-        data = replace(data, _labels=_given_labels(labels, data))
+        data = replace(data, label_source=_given_labels(labels, data))
     if ids is not None and not _is_inner(ids, source):
-        data = replace(data, _ids=as_plain(_read_ids(ids) if _is_path(ids) else ids))
+        data = replace(data, given_ids=as_plain(_read_ids(ids) if _is_path(ids) else ids))
     if data.count is not None:
         if not data.count:
             raise InputError("the data set has no samples.")
         check_count(len(data.ids), data.count, "ids")
-        if (values := data._labels.values) is not None:
+        if (values := data.label_source.values) is not None:
             count = len(values) if isinstance(values, list) else (values.shape or [1])[0]
             check_count(count, data.count, "labels")
-    how, notes = data._how, [*data.notes, *data._labels.notes]
+    how, notes = data.preparation, [*data.notes, *data.label_source.notes]
     if preprocess is not None:
         how = replace(how, preprocess=_checked(preprocess))
         if data.count is None and not (how.function or is_tokenizer(preprocess)):
             raise InputError(
                 "an iterable's batches take a function as `preprocess`, or a tokenizer."
             )
-    if isinstance(data._labels.values, list) and masks.are_binary(data._labels.values):
+    if isinstance(data.label_source.values, list) and masks.are_binary(data.label_source.values):
         how = replace(how, binary_masks=True)
         notes.append("The masks are black and white, so white is class 1.")
     if batch_size is not None:
@@ -122,8 +122,8 @@ def dataset(
             raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
         data = replace(data, batch_size=operator.index(batch_size))
         notes += ["An iterable keeps its own batches, whatever batch_size is."] * (not data.count)
-    origins = [*data._origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
-    return replace(data, _how=how, notes=list(dict.fromkeys(notes)), _origins=origins)
+    origins = [*data.origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
+    return replace(data, preparation=how, notes=list(dict.fromkeys(notes)), origins=origins)
 
 
 def _is_path(given: Any) -> bool:
@@ -217,7 +217,7 @@ def _is_numbers(item: Any) -> bool:
 def _given_labels(given: Any, data: Dataset) -> Labels:
     if not _is_path(given):
         return _as_labels(given)
-    path, files = Path(given), data._items.items if data._how.kind == "files" else None
+    path, files = Path(given), data.contents.items if data.preparation.kind == "files" else None
     if path.is_dir() and files is not None:
         return listings.masks_in(path, files)
     if path.suffix.lower() in tables.SUFFIXES:

@@ -34,19 +34,19 @@ class Reader:
         self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool
     ) -> None:
         self.data, self._source, self._needed = data, source, needed
-        self.prepare = Preparer(data._how, source, needed, skip_bad)
+        self.prepare = Preparer(data.preparation, source, needed, skip_bad)
         # With a model's own batch size, no run is wasted on filling.
         fixed = fixed_batch_size(source) or 1
         self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
         # The samples that an iterable has given so far.
         self.streamed = 0
         self._shared: dict[str, Any] = {}
-        if isinstance(data._items, Arrays) and data._how.function:
+        if isinstance(data.contents, Arrays) and data.preparation.function:
             self._arrays = {
-                n: a for n, a in data._items.named.items() if n not in data._items.aside
+                n: a for n, a in data.contents.named.items() if n not in data.contents.aside
             }
-        elif isinstance(data._items, Arrays):
-            self._arrays, self._shared = data._items.for_model(source, needed)
+        elif isinstance(data.contents, Arrays):
+            self._arrays, self._shared = data.contents.for_model(source, needed)
 
     @property
     def notes(self) -> list[str]:
@@ -58,7 +58,7 @@ class Reader:
         if self.data.count is not None:
             return -(-self.data.count // self.batch_size)
         try:
-            return len(self.data._items) if isinstance(self.data._items, Sized) else None
+            return len(self.data.contents) if isinstance(self.data.contents, Sized) else None
         except TypeError:
             # A DataLoader has a length only if its data set has.
             return None
@@ -87,29 +87,29 @@ class Reader:
 
     def fingerprint(self) -> str | None:
         """Of all samples, labels and ids. Files count by name here, and by content in chunks."""
-        data, labels = self.data, self.data._labels.values
+        data, labels = self.data, self.data.label_source.values
         if data.count is None:
             return None
-        if isinstance(data._items, Arrays):
+        if isinstance(data.contents, Arrays):
             items: Any = {n: arrays.blocks(a) for n, a in (self._arrays | self._shared).items()}
-        elif data._how.kind == "images":
-            items = (np.asarray(images.eight_bit(image)) for image in data._items.items)
+        elif data.preparation.kind == "images":
+            items = (np.asarray(images.eight_bit(image)) for image in data.contents.items)
         else:
-            items = data._items.items
+            items = data.contents.items
         known = labels if labels is None or isinstance(labels, list) else arrays.blocks(labels)
-        return digest(items, known, data.classes, data.count, data._ids)
+        return digest(items, known, data.classes, data.count, data.given_ids)
 
     def _chunk(self, index: int, rows: Array) -> Chunk:
         data, ids = self.data, self.data.ids
         chunk = Chunk(index, rows, [ids[row] for row in rows], None, shared=self._shared)
-        if isinstance(data._items, Arrays):
+        if isinstance(data.contents, Arrays):
             chunk.items = {name: arrays.take(array, rows) for name, array in self._arrays.items()}
         else:
-            chunk.items = [data._items.items[row] for row in rows]
-        if data._how.kind == "files":
+            chunk.items = [data.contents.items[row] for row in rows]
+        if data.preparation.kind == "files":
             # A worker may run in another folder.
             chunk.files = chunk.items = [os.path.abspath(path) for path in chunk.items]
-        if isinstance(labels := data._labels.values, list):
+        if isinstance(labels := data.label_source.values, list):
             chunk.labels = [os.path.abspath(labels[row]) for row in rows]
             chunk.files = [*chunk.files, *chunk.labels]
         elif labels is not None:
@@ -118,15 +118,17 @@ class Reader:
 
     def _streamed(self) -> Iterator[Chunk]:
         start = 0
-        for index, item in enumerate(self.data._items):
+        for index, item in enumerate(self.data.contents):
             given, labels, ids = streams.unpack(item, self._source, self._needed)
-            given = self.data._how.function(given) if self.data._how.function else given
+            given = (
+                self.data.preparation.function(given) if self.data.preparation.function else given
+            )
             chunk, count = self._inputs(index, given)
             chunk.rows = np.arange(start, start + count)
-            if self.data._labels.values is not None:
-                labels = self.data._labels.values[start : start + count]
-            if self.data._ids is not None:
-                ids = self.data._ids[start : start + count]
+            if self.data.label_source.values is not None:
+                labels = self.data.label_source.values[start : start + count]
+            if self.data.given_ids is not None:
+                ids = self.data.given_ids[start : start + count]
             chunk.ids = as_plain(chunk.rows if ids is None else ids)
             check_count(len(chunk.ids), count, f"ids in batch {index}")
             if labels is not None:

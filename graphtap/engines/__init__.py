@@ -1,56 +1,101 @@
-"""Engines turn a model and a plan into a function from feeds to arrays."""
+"""Engines turn a model and a plan into a function from feeds to arrays.
+
+`ENGINES` lists them, with what each can do. Other code asks for an ability, as in
+`runtime.abilities.keeps_on_device`, and never for an engine's name.
+"""
 
 from __future__ import annotations
 
+import pkgutil
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from graphtap.compiler.program import Program
+from graphtap.engines.passes import Passes
 from graphtap.errors import DeviceError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.plan import Plan
 
-ENGINES = ("onnxruntime", "mxnet")
+DEFAULT_ENGINE = "onnxruntime"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How to compile for an engine, and what it can do."""
+
+    compile: Callable[[Source, Plan, Runtime], Program]
+    # Raises if the engine cannot use a runtime's device. It runs before a model is read.
+    check: Callable[[Runtime], Any] = lambda runtime: None
+    # Runs any ONNX graph, such as a part of a model. Otherwise it runs `Source.native` alone.
+    runs_onnx: bool = False
+    # Can leave results on the device.
+    keeps_on_device: bool = False
+    # One program can run in two threads at once.
+    runs_concurrently: bool = False
+    # Its programs have a `symbol`: the rewritten MXNet graph.
+    has_symbol: bool = False
 
 
 @dataclass(frozen=True)
 class Runtime:
     """Where and how a model runs."""
 
-    engine: str = "onnxruntime"
+    engine: str = DEFAULT_ENGINE
     device: str = "cpu"
     provider: str | None = None
     custom_ops: tuple[str, ...] = ()
     tf32: bool = False
-    # For one run. By default, one for each core.
+    # The threads of one run. By default, one for each core.
     threads: int | None = None
-    # The bytes that one pass may return.
-    max_memory: int | None = None
 
     def __post_init__(self) -> None:
-        if self.engine not in ENGINES:
+        if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise InputError(f"there is no engine {self.engine!r}. There are: {listing(ENGINES)}.")
         if not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device), re.ASCII):
             raise DeviceError(f"{self.device!r} is not a device. Give cpu, cuda or cuda:N.")
+
+    @property
+    def abilities(self) -> Engine:
+        """The engine's entry in the registry."""
+        return ENGINES[self.engine]
 
     @property
     def gpu(self) -> int | None:
         """The number of the CUDA device, or None for the CPU."""
         return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
 
+    def require(self, ability: str, feature: str) -> None:
+        """Raise unless the engine has `ability`. The error names the engines that have it."""
+        if not getattr(self.abilities, ability):
+            able = [repr(name) for name, engine in ENGINES.items() if getattr(engine, ability)]
+            raise InputError(f"{feature} needs the engine {' or '.join(able)}.")
 
-def compile_plan(source: Source, plan: Plan, runtime: Runtime) -> Program:
-    if runtime.max_memory is not None:
-        from graphtap.engines.passes import Passes
 
-        unlimited = replace(runtime, max_memory=None)
-        return Passes(
-            source, plan, runtime.max_memory, lambda p: compile_plan(source, p, unlimited)
-        )
-    if runtime.engine == "mxnet":
-        from graphtap.engines.mxnet import MXNetProgram
+def _imported_late(name: str) -> Callable[..., Any]:
+    """The callable `module:attribute`, imported at its first call."""
+    return lambda *arguments: pkgutil.resolve_name(f"{__name__}.{name}")(*arguments)
 
-        return MXNetProgram(source, plan, runtime)
-    from graphtap.engines.onnxruntime.program import OnnxProgram
 
-    return OnnxProgram(source, plan, runtime)
+ENGINES = {
+    "onnxruntime": Engine(
+        compile=_imported_late("onnxruntime.program:OnnxProgram"),
+        check=_imported_late("onnxruntime.session:providers"),
+        runs_onnx=True,
+        keeps_on_device=True,
+        runs_concurrently=True,
+    ),
+    "mxnet": Engine(compile=_imported_late("mxnet.program:MXNetProgram"), has_symbol=True),
+}
+
+
+def compile_plan(
+    source: Source, plan: Plan, runtime: Runtime, max_memory: int | None = None
+) -> Program:
+    """With `max_memory`, the program takes as many passes as keep its results within that."""
+
+    def compile(part: Plan) -> Program:
+        return runtime.abilities.compile(source, part, runtime)
+
+    return compile(plan) if max_memory is None else Passes(source, plan, max_memory, compile)

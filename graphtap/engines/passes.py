@@ -18,6 +18,7 @@ from graphtap.graph.rewrites.reduce import SIZE
 from graphtap.graph.shapes.footprint import bytes_of, sizes_of
 from graphtap.plan import Plan
 from graphtap.support.memory import Parking
+from graphtap.support.notes import Note, NoteKind
 
 _SECTIONS = ("outputs", "values", "grads", "weight_grads", "edges")
 
@@ -56,9 +57,10 @@ class Passes:
         for section in _SECTIONS:
             setattr(joined, section, parking.get(getattr(joined, section)))
         joined.outputs |= {n: joined.values[n] for n in joined.outputs if n in joined.values}
-        more = f" One tensor alone needs {byte_size(budget)}." * (budget > self._budget)
+        more = f" One tensor alone needs {byte_size(budget)}." if budget > self._budget else ""
         total = byte_size(sum(sizes.values()))
-        joined.notes = [f"To save memory, {total} of tensors took {len(groups)} passes.{more}"]
+        text = f"To save memory, {total} of tensors took {len(groups)} passes.{more}"
+        joined.notes = [Note(text, NoteKind.ONE_BATCH)]
         return joined
 
     def _sizes(self, plan: Plan, feeds: Feeds) -> dict[str, int]:

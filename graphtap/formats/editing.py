@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from graphtap.errors import InputError, listing
 from graphtap.formats.files import check_writable
 from graphtap.formats.mxnet import editing
@@ -21,7 +19,6 @@ from graphtap.graph.names import Namer
 from graphtap.graph.rewrites import cut as graphs
 from graphtap.graph.rewrites.prune import prune
 from graphtap.graph.shapes.axes import attention_mask
-from graphtap.graph.shapes.inference import infer
 from graphtap.graph.topology import name_of
 
 _SYMBOL = "-symbol.json"
@@ -45,7 +42,7 @@ def cut(
         return draft.read()
     model = source.model.clone()
     graphs.cut(model.graph, ends, starts)
-    return _changed(source, model)
+    return source.with_graph(model)
 
 
 def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Source:
@@ -65,7 +62,7 @@ def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Sourc
     graphs.cut(model.graph, [tensor])
     model.graph.inputs[:] = inputs
     graphs.add_head(model, tensor, layer, *weights)
-    return _changed(source, model)
+    return source.with_graph(model)
 
 
 def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
@@ -76,7 +73,7 @@ def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
         return draft.read()
     model = source.model.clone()
     graphs.replace_weights(model.graph, arrays)
-    return _changed(source, model)
+    return source.with_graph(model)
 
 
 def with_separate_weights(source: Source) -> Source:
@@ -86,22 +83,7 @@ def with_separate_weights(source: Source) -> Source:
         return source
     model = source.model.clone()
     graphs.separate_weights(model.graph, merged)
-    return _changed(source, model)
-
-
-def _changed(source: Source, model: ir.Model) -> Source:
-    infer(model.graph, source.oracle)
-    defaults = source.defaults.intersection(model.graph.initializers)
-    return Source(
-        source.name,
-        model,
-        model,
-        source.files,
-        source.notes,
-        defaults,
-        source.sizes,
-        oracle=source.oracle,
-    )
+    return source.with_graph(model)
 
 
 def _tensors(source: Source, patterns: Patterns) -> list[str]:

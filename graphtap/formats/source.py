@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from graphtap.graph.layers.outline import Outline
 from graphtap.graph.shapes.axes import Axes
-from graphtap.graph.shapes.inference import Oracle
+from graphtap.graph.shapes.inference import Oracle, infer
 from graphtap.graph.topology import values_by_name
 
 
@@ -29,23 +29,40 @@ class Source:
     # The model's file first, then its weights'. Nothing that graphtap writes may replace them.
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # Those of the notes that hold only until real inputs are given.
-    guesses: list[str] = field(default_factory=list, kw_only=True)
     # Initializers that the model lets a caller replace, as if they were inputs.
     defaults: frozenset[str] = frozenset()
     # A size that is known to work, for dynamic dimensions by name.
     sizes: dict[str, int] = field(default_factory=dict)
     # What an engine of the model's own framework needs.
     native: Any = None
-    # For a format that stores no input shapes: the same model read again for a call's inputs, if
-    # they do not fit this reading of it. Inputs of one shape always get the same object.
-    refit: Callable[[Any], Source | None] = lambda inputs: None
+    # Set by a format that stores no input shapes. It reads the model again for inputs that do not
+    # fit this reading. Inputs of one shape always get the same object. Call `fitted_to`.
+    reread: Callable[[Any], Source | None] = lambda inputs: None
     # Reads the same files again, in another process. It can be pickled, and `replace` drops it.
     origin: Callable[[], Source] | None = field(default=None, init=False)
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None
     # Gives the output types of the operators that only the runtime knows.
     oracle: Oracle | None = field(default=None, kw_only=True)
+
+    def fitted_to(self, inputs: Any) -> Source:
+        """The model as it is for these inputs. `gt.load(model, inputs)` and every run apply it."""
+        return self.reread(inputs) or self
+
+    def with_graph(self, model: ir.Model) -> Source:
+        """A source for an edited clone or a part of `standard`, with its shapes inferred anew."""
+        infer(model.graph, self.oracle)
+        return Source(
+            self.name,
+            model,
+            model,
+            self.files,
+            self.notes,
+            self.defaults.intersection(model.graph.initializers),
+            self.sizes,
+            verify=self.verify,
+            oracle=self.oracle,
+        )
 
     @functools.cached_property
     def outline(self) -> Outline:

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper
 
+from graphtap.compiler.options import TapOptions
 from graphtap.engines import Runtime
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.onnx import reading
 from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
 from graphtap.results import Result
-from graphtap.tap import Tap
+from graphtap.runs.runner import Runner
 
 _LOSSES = (CrossEntropy, MeanSquaredError, TopClass)
 
@@ -53,18 +54,8 @@ def cotangents(forward: Result, grad: Any, labels: Any, squashed: Mapping[str, S
     outputs = [declare(name, array) for name, array in zip(names, feeds.values(), strict=True)]
     graph = helper.make_graph(nodes, "objective", inputs, outputs)
     proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
-    tap = Tap(
-        reading.read_proto(proto, "the recording"),
-        Runtime(),
-        names,
-        grad=grad,
-        grad_parameters=None,
-        reduce=None,
-        channel_axis=None,
-        patch=None,
-        outputs=False,
-    )
-    return tap(feeds, labels=labels)
+    source = reading.read_proto(proto, "the recording")
+    return Runner(source, Runtime(), TapOptions(names, grad, outputs=False)).run(feeds, labels)
 
 
 def _resolved(forward: Result, grad: Any) -> tuple[Any, list[str]]:

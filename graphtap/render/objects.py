@@ -53,11 +53,11 @@ def as_html(item: object) -> str:
 
 def _tree(item: Model | Collection | Tensors | Result | Run, most: int | None = None) -> Line:
     if isinstance(item, Model):
-        root = trees.layers(Tree(item._source).root)
-        name, kind = item._source.name, item.layers["model"].type
+        root = trees.layers(Tree(item.source).root)
+        name, kind = item.source.name, item.layers["model"].type
         return replace(root, name=name, about="" if kind == name else kind)
     if isinstance(item, Collection):
-        entries = {path: _entry(get) for path, get in item._getters.items()}
+        entries = {path: _entry(get) for path, get in item.getters.items()}
         return Line(f"Collection ({len(item)})", below=trees.by_path(entries))
     if isinstance(item, Tensors):
         return _tensors("Tensors", item)

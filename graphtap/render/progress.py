@@ -82,7 +82,7 @@ def _opening(info: RunInfo, earlier: int) -> list[str]:
     lines = [f"{several(len(info.data), 'sample')} will take about {byte_size(size)} on disk."]
     if earlier:
         lines.append(f"Resuming: {earlier:,} of {info.batches:,} batches are stored already.")
-    if size * (1 - len(info.stored) / (info._total_batches or 1)) > free:
+    if size * (1 - len(info.stored) / (info.total_batches or 1)) > free:
         lines.append(
             f"Warning: only {byte_size(free)} is free. `--select`, `--reduce` and `--dtype "
             "float16` make a store smaller."

@@ -59,31 +59,35 @@ class Batch(Result):
         self.index, self.ids, self.inputs, self.labels = index, list(ids), inputs, labels
         self.phase, self.epoch = phase, epoch
         self.predictions = next(iter(result.outputs.values()), None)
-        self._first_output = next(iter(result.outputs), "")
-        self._layouts = layouts or {}
-        self._own_loss = result.loss
+        self.first_output = next(iter(result.outputs), "")
+        self.layouts = layouts or {}
+        self.objective_loss = result.loss
         # Works out losses from the labels, for a tap that has none. It is called only if asked.
-        self._score: Callable[[Batch], Array | None] | None = None
+        self.compute_loss: Callable[[Batch], Array | None] | None = None
 
     @property
     def loss(self) -> Array | None:
-        return self._score(self) if self._own_loss is None and self._score else self._own_loss
+        return (
+            self.compute_loss(self)
+            if self.objective_loss is None and self.compute_loss
+            else self.objective_loss
+        )
 
     @loss.setter
     def loss(self, loss: Array | None) -> None:
-        self._own_loss = loss
+        self.objective_loss = loss
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_own_loss": self.loss, "_score": None}
+        return {**vars(self), "objective_loss": self.loss, "compute_loss": None}
 
     def __repr__(self) -> str:
         return f"Batch {self.index} of {len(self.ids)} samples: {super().__repr__()}"
 
-    def _by_sample(self, section: str, name: str) -> Any:
+    def by_sample(self, section: str, name: str) -> Any:
         """A tensor with an entry for each sample, or None if it has none."""
-        first = (section, name) == ("outputs", self._first_output)
+        first = (section, name) == ("outputs", self.first_output)
         value = self.predictions if first else getattr(self, section).get(name)
-        layout = self._layouts.get((section, name), Layout())
+        layout = self.layouts.get((section, name), Layout())
         return None if layout is None or value is None else layout.split(value, len(self.ids))
 
 
@@ -121,11 +125,11 @@ class RunInfo:
     skipped: list[tuple[Any, str]] = field(default_factory=list)
     stopped: bool = False
     # Those of all jobs together.
-    _total_batches: int | None = field(default=None, repr=False)
-    _source: Source | None = field(default=None, repr=False)
-    _objective: Objective | None = field(default=None, repr=False)
+    total_batches: int | None = field(default=None, repr=False)
+    source: Source | None = field(default=None, repr=False)
+    objective: Objective | None = field(default=None, repr=False)
     # Makes the picture of an image file that lines up with the model's input.
-    _picture: Callable[[str], Any] | None = field(default=None, repr=False)
+    picture: Callable[[str], Any] | None = field(default=None, repr=False)
 
 
 class Callbacks:

@@ -21,6 +21,7 @@ from typing import Any
 
 import filelock
 
+from graphtap.compiler.options import TapOptions
 from graphtap.datasets import fingerprints, prefetch
 from graphtap.datasets.preprocessing import Preparation, Preparer
 from graphtap.datasets.samples import Chunk
@@ -33,7 +34,8 @@ from graphtap.formats.source import Source
 from graphtap.plan import Plan
 from graphtap.results import Context, Result
 from graphtap.runs.batch import Batch
-from graphtap.runs.computing import SECTIONS, Computer, Survey, Tapped
+from graphtap.runs.computing import SECTIONS, Computer, Survey
+from graphtap.runs.runner import Runner
 from graphtap.runs.store.shards import Writer
 from graphtap.runs.worker import Done, Worker
 
@@ -63,7 +65,7 @@ class _Orders:
 
     load: Callable[[], Source]
     fingerprint: str | None
-    tap: Callable[..., Tapped]
+    options: TapOptions
     plan: Plan
     runtime: Runtime
     preparation: Preparation
@@ -80,34 +82,34 @@ class _Orders:
             source = self.load()
         except GraphtapError as error:
             raise type(error)(f"on a worker, {error}\n{_SHARED}") from error
-        tap = self.tap(source, runtime=runtime)
+        runner = Runner(source, runtime, self.options)
         same = not self.fingerprint or self.fingerprint == fingerprints.of_graph(source.model.graph)
-        if not same or tap._plan != self.plan:
+        if not same or runner.plan != self.plan:
             raise InputError(
                 f"a worker's {source.name} is not the client's. It must be the same file, read by "
                 "the same version of graphtap."
             )
-        prepare = Preparer(self.preparation, source, tap.inputs, self.skip_bad)
-        return Worker(prepare, Computer(tap, self.survey, self.has_masks), self.writer)
+        prepare = Preparer(self.preparation, source, runner.inputs, self.skip_bad)
+        return Worker(prepare, Computer(runner, self.survey, self.has_masks), self.writer)
 
 
 def _orders(worker: Worker, needs: Collection[str], threads: int | None) -> _Orders:
-    tap, prepare = worker.compute.tap, worker.prepare
-    source = tap._source
+    runner, prepare = worker.compute.runner, worker.prepare
+    source = runner.source
     if source.origin is not None:
         load, fingerprint = source.origin, fingerprints.of_graph(source.model.graph)
     else:
         tensors = (tensor for tensor, *_ in tensor_holders(source.standard.graph))
         folder = next((Path(t.base_dir) for t in tensors if isinstance(t, FileTensor)), None)
         content = writing.to_proto(source.standard).SerializeToString()
-        load = functools.partial(_from_bytes, content, source.name, folder, tap._runtime)
+        load = functools.partial(_from_bytes, content, source.name, folder, runner.runtime)
         fingerprint = None
     return _Orders(
         load,
         fingerprint,
-        tap._on,
-        tap._plan,
-        replace(tap._runtime, threads=threads),
+        runner.options,
+        runner.plan,
+        replace(runner.runtime, threads=threads),
         prepare.portable(),
         prepare.skip_bad,
         worker.compute.survey,
@@ -157,7 +159,7 @@ def _may_move(runtime: Runtime) -> bool:
         session.providers(replace(runtime, device="cuda"))
     except DeviceError:
         return False
-    return runtime.engine == "onnxruntime" and runtime.provider is None
+    return runtime.abilities.runs_onnx and runtime.provider is None
 
 
 def _gpu_count() -> int:
@@ -183,15 +185,15 @@ def _claim_slot(run: str, held: contextlib.ExitStack) -> int:
 
 def _packed(batch: Batch, needs: Collection[str]) -> dict[str, Any]:
     """A batch as plain data, with only the fields that some callback needs."""
-    sent = {name: getattr(batch, name) for name in ("index", "ids", "notes", "_first_output")}
+    sent = {name: getattr(batch, name) for name in ("index", "ids", "notes", "first_output")}
     for name in ("inputs", "labels", "predictions", "loss"):
         sent[name] = getattr(batch, name) if name in needs else None
     sent |= {name: dict(getattr(batch, name)) if name in needs else {} for name in SECTIONS}
-    sent["_sent_back"] = dict(batch._sent_back) if "grads" in needs else {}
-    sent["_layouts"] = {
+    sent["sent_back"] = dict(batch.sent_back) if "grads" in needs else {}
+    sent["layouts"] = {
         key: layout
-        for key, layout in batch._layouts.items()
-        if key[0] in needs or key == ("outputs", batch._first_output)
+        for key, layout in batch.layouts.items()
+        if key[0] in needs or key == ("outputs", batch.first_output)
     }
     return sent
 
@@ -280,7 +282,7 @@ def run(
     chunks = iter(chunks)
     if (first := next(chunks, None)) is None:
         return
-    name, context = f"graphtap-{uuid.uuid4().hex}", worker.compute.tap._context
+    name, context = f"graphtap-{uuid.uuid4().hex}", worker.compute.runner.context
     threads = workers and max(prefetch.cores() // workers, 1)
     # A batch of arrays is rightly large.
     quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})

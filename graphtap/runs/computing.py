@@ -5,56 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.reader import fixed_batch_size
 from graphtap.datasets.samples import Samples, joined
-from graphtap.engines import Runtime
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.scores import class_axis
 from graphtap.inputs import feeds, masks
-from graphtap.plan import CrossEntropy, MeanSquaredError, Plan
-from graphtap.results import Context, Result
+from graphtap.plan import CrossEntropy, MeanSquaredError
+from graphtap.results import Result
 from graphtap.runs import layouts
 from graphtap.runs.batch import Batch, Key
 from graphtap.runs.layouts import Layout
+from graphtap.runs.runner import Runner
 
 SECTIONS = ("values", "grads", "outputs")
 # These scale a tensor by its range over the whole batch.
 _BATCH_WIDE = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 _SELECTING = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
-
-
-class Tapped(Protocol):
-    """What a data-set run uses of a `Tap`."""
-
-    _source: Source
-    _runtime: Runtime
-    _plan: Plan
-    _patches: dict[str, Any]
-    _cotangents: dict[str, Any]
-
-    @property
-    def _on(self) -> Callable[..., Tapped]: ...
-
-    @property
-    def _context(self) -> Context: ...
-
-    @property
-    def _order(self) -> tuple[dict[str, str], dict[str, str]]: ...
-
-    @property
-    def inputs(self) -> tuple[str, ...]: ...
-
-    def _call(self, given: Any, labels: Any = None, *, any_batch: bool = False) -> Result: ...
 
 
 @dataclass
@@ -81,9 +57,9 @@ def batch_notes(source: Source) -> list[str]:
 
 
 class Computer:
-    def __init__(self, tap: Tapped, survey: Survey, has_masks: bool = False) -> None:
-        self.tap, self.survey, self.has_masks = tap, survey, has_masks
-        self._source, self._surveying = tap._source, threading.Lock()
+    def __init__(self, runner: Runner, survey: Survey, has_masks: bool = False) -> None:
+        self.runner, self.survey, self.has_masks = runner, survey, has_masks
+        self._source, self._surveying = runner.source, threading.Lock()
 
     def __call__(self, samples: Samples) -> Batch:
         parts = [samples.take([i]) for i in range(len(samples))] if samples.apart else [samples]
@@ -103,21 +79,21 @@ class Computer:
         return self._batch(few, result)
 
     def _run(self, samples: Samples) -> Result:
-        objective, labels = self.tap._plan.objective, None
+        objective, labels = self.runner.plan.objective, None
         try:
             if isinstance(objective, CrossEntropy | MeanSquaredError):
                 labels = self._fitted_masks(samples) if self.has_masks else samples.labels
-            return self.tap._call(samples.inputs, labels, any_batch=True)
+            return self.runner.run(samples.inputs, labels, any_batch=True)
         except GraphtapError as error:
             where = f"This was batch {samples.index}, with the samples {listing(samples.ids, 3)}."
             raise type(error)(f"{error}\n{where}") from error
 
     def _fitted_masks(self, samples: Samples) -> Any:
         """Many models predict masks that are smaller than their images."""
-        source, objective = self._source, self.tap._plan.objective
+        source, objective = self._source, self.runner.plan.objective
         assert isinstance(objective, CrossEntropy | MeanSquaredError)
         value = source.values[objective.tensor or ""]
-        inputs = feeds.fit_inputs(source, samples.inputs, self.tap.inputs, any_batch=True)
+        inputs = feeds.fit_inputs(source, samples.inputs, self.runner.inputs, any_batch=True)
         shape = feeds.run_shape(value, inputs) or []
         if len(shape) == 4:
             given = getattr(objective, "class_axis", None)
@@ -197,10 +173,10 @@ class Computer:
         rank = facts.rank_of(value) or 0
         if value.graph is not self._source.standard.graph:
             # A loop puts an axis in front, and a reduction hides whether it did.
-            if self.tap._plan.reduce or array.ndim < rank:
+            if self.runner.plan.reduce or array.ndim < rank:
                 return None
             axis += array.ndim - rank
-        elif self.tap._plan.reduce and key[0] != "outputs" and rank > 2:
+        elif self.runner.plan.reduce and key[0] != "outputs" and rank > 2:
             axis = 0
         return Layout(axis, array.shape[:axis] + array.shape[axis + 1 :])
 
@@ -208,7 +184,7 @@ class Computer:
         """One batch from samples that ran alone. Its tensors have the samples first."""
         found: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
         known: dict[Key, Layout | None] = {}
-        weights = {("grads", name) for name in self.tap._plan.weight_grads}
+        weights = {("grads", name) for name in self.runner.plan.weight_grads}
         for key in dict.fromkeys(key for batch in batches for key, _ in tensors_of(batch)):
             section, name = key
             wholes = [getattr(batch, section).get(name) for batch in batches]
@@ -218,7 +194,7 @@ class Computer:
             elif constant and all(digest(whole) == constant for whole in wholes):
                 found[section][name], known[key] = wholes[0], None
             else:
-                rows = [batch._by_sample(*key) for batch in batches]
+                rows = [batch.by_sample(*key) for batch in batches]
                 each = [w if row is None else row[0] for w, row in zip(wholes, rows, strict=True)]
                 found[section][name], known[key] = joined(each), Layout()
         losses = [batch.loss.sum(keepdims=True) for batch in batches if batch.loss is not None]
@@ -226,7 +202,7 @@ class Computer:
             *found.values(),
             notes=list(dict.fromkeys(note for batch in batches for note in batch.notes)),
             loss=np.concatenate(losses) if losses else None,
-            context=self.tap._context,
+            context=self.runner.context,
         )
         return Batch(
             result, samples.index, samples.ids, samples.inputs, samples.labels, layouts=known

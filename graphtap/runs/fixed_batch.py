@@ -16,6 +16,7 @@ from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.protos import FOREIGN_TYPE
 from graphtap.inputs.feeds import Inputs
 from graphtap.plan import Edge, Patch, Plan
+from graphtap.support.notes import Note, NoteKind
 
 K = TypeVar("K")
 
@@ -99,7 +100,9 @@ class FixedBatch:
             np.concatenate(losses)[:count] if losses else None,
         )
         how = f"{count} samples took {len(parts)} runs" if count > size else "this was filled up"
-        notes = [f"The model takes a batch of {size}, so {how}."]
+        notes: list[str] = [
+            Note(f"The model takes a batch of {size}, so {how}.", NoteKind.ONE_BATCH)
+        ]
         if self._apart:
             notes.append(
                 f"With no batch axis, these have one entry for each run: {listing(self._apart)}."

@@ -13,24 +13,23 @@ from typing import Any
 from graphtap.datasets import fingerprints, prefetch
 from graphtap.datasets.dataset import dataset
 from graphtap.datasets.samples import Chunk
-from graphtap.engines import Runtime
 from graphtap.errors import InputError
 from graphtap.inputs import feeds
 from graphtap.runs import cluster
 from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard
-from graphtap.runs.computing import Computer, Survey, Tapped, batch_notes, storage_type, tensors_of
+from graphtap.runs.computing import Computer, Survey, batch_notes, storage_type, tensors_of
 from graphtap.runs.metrics import Scorer
+from graphtap.runs.runner import Runner
 from graphtap.runs.store import shards, writing
 from graphtap.runs.store.manifest import Manifest
 from graphtap.runs.store.reading import Run
 from graphtap.runs.store.shards import Entry
 from graphtap.runs.store.writing import Store
 from graphtap.runs.worker import Done, Worker
+from graphtap.support.notes import NoteKind, without_kind
 
 # What a sample's id and row take in a shard's header, and what each tensor does, about.
 _HEADER_BYTES = 120
-# Notes on the number of runs or passes, which hold for no other batch.
-_OF_ONE_BATCH = ("The model takes a batch", "To save memory")
 
 
 @dataclass
@@ -47,8 +46,8 @@ class Options:
     overwrite: bool = False
 
 
-def run(tap: Tapped, data: Any, options: Options) -> Run | None:
-    job = _Job(tap, data, options)
+def run(runner: Runner, data: Any, options: Options) -> Run | None:
+    job = _Job(runner, data, options)
     job.run()
     return None if job.folder is None else Run(job.folder)
 
@@ -64,8 +63,8 @@ def parse_shard(given: Any) -> Shard:
 
 
 class _Job:
-    def __init__(self, tap: Tapped, data: Any, options: Options) -> None:
-        self._tap, self._options = tap, options
+    def __init__(self, runner: Runner, data: Any, options: Options) -> None:
+        self._runner, self._options = runner, options
         self._callbacks = Callbacks(options.callbacks)
         self._shard, self._dtype = parse_shard(options.shard), storage_type(options.dtype)
         if options.overwrite and self._shard.count > 1:
@@ -79,15 +78,15 @@ class _Job:
         cluster.check(options.scheduler, options.workers)
         self.folder = None if options.out is None else Path(options.out).absolute()
         self._data = data = dataset(data)
-        self._reader = data._reader(tap._source, tap.inputs, options.skip_bad)
-        self._computer = Computer(tap, Survey(), isinstance(data._labels.values, list))
+        self._reader = data.reader(runner.source, runner.inputs, options.skip_bad)
+        self._computer = Computer(runner, Survey(), isinstance(data.label_source.values, list))
         self._info = RunInfo(
             data,
             self.folder,
             shard=self._shard,
-            _source=tap._source,
-            _objective=tap._plan.objective,
-            _picture=self._reader.prepare.picture,
+            source=runner.source,
+            objective=runner.plan.objective,
+            picture=self._reader.prepare.picture,
         )
         self._scorer = Scorer(self._info)
         self._store: Store | None = None
@@ -108,7 +107,7 @@ class _Job:
             chunks = self._left() if self._data.count else self._left_of_iterable()
             info.stored = frozenset(self._store.stored if self._store else ())
             if (count := self._reader.batch_count) is not None:
-                info.batches, info._total_batches = len(self._shard.of(count)), count
+                info.batches, info.total_batches = len(self._shard.of(count)), count
             info.stopped = self._callbacks.send("on_start", info)
             with contextlib.closing(self._work(chunks)) as work:
                 while not info.stopped and (done := next(work, None)) is not None:
@@ -124,7 +123,7 @@ class _Job:
         if done.batch is not None:
             count = len(done.batch.ids)
             done.batch.notes = list(dict.fromkeys([*info.notes, *done.batch.notes]))
-            done.batch._score = self._scorer.losses
+            done.batch.compute_loss = self._scorer.losses
             info.stopped = self._callbacks.send("on_batch", done.batch)
             info.samples_done += count
         if self._store is not None:
@@ -148,7 +147,7 @@ class _Job:
             ready = prefetch.in_threads(worker.read, chunks)
         with contextlib.closing(ready):
             # The first batch may compile a variant of the plan, so it has the tap to itself.
-            alone = 1 if _overlaps(self._tap._runtime) else None
+            alone = 1 if _overlaps(self._runner) else None
             yield from itertools.starmap(worker.run, itertools.islice(ready, alone))
             yield from prefetch.in_pairs(lambda read: worker.run(*read), ready)
 
@@ -180,9 +179,9 @@ class _Job:
             raise InputError(f"no sample can be read. {why[0][1]}")
         batch = self._computer.explore(samples)
         constants = self._computer.survey.constants
-        notes = [note for note in batch.notes if not note.startswith(_OF_ONE_BATCH)]
+        notes = without_kind(batch.notes, NoteKind.ONE_BATCH)
         alone = reader.batch_size == 1 and self._data.count
-        info.notes = [*reader.notes, *notes, *([] if alone else batch_notes(self._tap._source))]
+        info.notes = [*reader.notes, *notes, *([] if alone else batch_notes(self._runner.source))]
         kept = {
             key: Entry("batch", shards.narrowed(value, self._dtype))
             for key, value in tensors_of(batch)
@@ -216,16 +215,18 @@ class _Job:
         return Store(folder, found, self._shard)
 
     def _manifest(self) -> Manifest:
-        tap, reader, count = self._tap, self._reader, self._data.count
+        runner, reader, count = self._runner, self._reader, self._data.count
         # Outputs and edges are not stored, and a seed may be drawn anew for each run.
-        plan = fingerprints.settings(tap._plan, "edges", "outputs", "seed")
-        values, grads = (list(dict.fromkeys(order.values())) for order in tap._order)
+        plan = fingerprints.settings(runner.plan, "edges", "outputs", "seed")
+        values, grads = (list(dict.fromkeys(order.values())) for order in runner.public_names)
         names = set(values)
         return Manifest(
-            tap._source.name,
+            runner.source.name,
             {
-                "model": fingerprints.of_graph(tap._source.model.graph),
-                "plan": fingerprints.digest(plan, _arrays(tap._patches), _arrays(tap._cotangents)),
+                "model": fingerprints.of_graph(runner.source.model.graph),
+                "plan": fingerprints.digest(
+                    plan, _arrays(runner.patches), _arrays(runner.cotangents)
+                ),
                 "samples": reader.fingerprint() or self._first.fingerprint(),
                 "preprocessing": reader.prepare.fingerprint(self._first),
             },
@@ -233,20 +234,21 @@ class _Job:
             self._dtype,
             count,
             reader.batch_count if count else None,
-            tap._plan.reduce,
+            runner.plan.reduce,
             list(self._data.classes),
             {"values": values, "grads": grads},
             {
                 path: list(layer.outputs)
-                for path, layer in tap._source.outline.layers.items()
+                for path, layer in runner.source.outline.layers.items()
                 if not names.isdisjoint(layer.outputs)
             },
         )
 
 
-def _overlaps(runtime: Runtime) -> bool:
+def _overlaps(runner: Runner) -> bool:
     """Whether two batches run at once, so that a GPU computes one while the other is copied."""
-    return runtime.gpu is not None and runtime.engine == "onnxruntime" and not runtime.max_memory
+    runtime, in_passes = runner.runtime, runner.options.max_memory is not None
+    return runtime.gpu is not None and runtime.abilities.runs_concurrently and not in_passes
 
 
 def _arrays(given: Mapping[str, Any]) -> dict[str, Any]:

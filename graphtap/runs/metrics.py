@@ -38,12 +38,12 @@ class Scorer:
         self._info = info
         self.notes: dict[str, None] = {}
         self.names = info.data.classes
-        source = info._source
+        source = info.source
         outputs = source.standard.graph.outputs if source else ()
         self._output = outputs[0] if outputs else None
         self._form = self._form_of_output()
         self._measures: bool | None = None
-        self._own_loss = isinstance(info._objective, CrossEntropy | MeanSquaredError)
+        self._own_loss = isinstance(info.objective, CrossEntropy | MeanSquaredError)
 
     def _form_of_output(self) -> str:
         """`logits`, `probabilities` that sum to 1, or `sigmoids`, which need not."""
@@ -64,7 +64,7 @@ class Scorer:
         with np.errstate(all="ignore"):
             samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
             found = [self.verdict(*_unpadded(*sample)) for sample in samples]
-        own = batch._own_loss
+        own = batch.objective_loss
         if batch.labels is not None and own is not None and len(own) == len(found):
             for verdict, loss in zip(found, own, strict=True):
                 verdict.loss = float(loss)
@@ -78,7 +78,7 @@ class Scorer:
 
     def losses(self, batch: Batch) -> Array | None:
         """Each sample's, or NaN where its label gives none. None if no label does."""
-        if batch.labels is None or batch._by_sample("outputs", batch._first_output) is None:
+        if batch.labels is None or batch.by_sample("outputs", batch.first_output) is None:
             return None
         found = np.array([verdict.loss for verdict in self(batch)], np.float32)
         return None if np.isnan(found).all() else found
@@ -86,7 +86,7 @@ class Scorer:
     @property
     def mask(self) -> str | None:
         """The input that tells padding, if the output has an entry for each token."""
-        source, value = self._info._source, self._output
+        source, value = self._info.source, self._output
         if source is None or value is None or source.axes.mask is None:
             return None
         axes = source.axes
@@ -104,24 +104,24 @@ class Scorer:
                 "metrics and masks need the model's output. Leave out `--no-outputs` "
                 "(`outputs=False`)."
             )
-        found = batch._by_sample("outputs", batch._first_output)
+        found = batch.by_sample("outputs", batch.first_output)
         if found is None:
             raise InputError(
-                f"the first output, {batch._first_output!r}, has no entry for each sample, so it "
+                f"the first output, {batch.first_output!r}, has no entry for each sample, so it "
                 "gives no metrics or masks. A callback of your own can read it."
             )
         return found
 
     def _are_measurements(self, batch: Batch, output: Array) -> bool:
         """Whether the task is a regression. It is settled once, so all rows mean the same."""
-        objective = self._info._objective
+        objective = self._info.objective
         if self._own_loss:
             return isinstance(objective, MeanSquaredError)
         if self._form != "logits" or output.dtype.kind in "OUSiub":
             return False
         if batch.labels is None:
             return output.size == 1
-        known = self._info.data._labels.values
+        known = self._info.data.label_source.values
         if known is None or isinstance(known, list):
             known = batch.labels[0][None] if isinstance(batch.labels, list) else batch.labels
         rows = np.asarray(known[: max(_LOOKED_AT // max(np.size(known[0]), 1), 1)])
@@ -156,12 +156,12 @@ class Scorer:
         masked = is_mask or (label is not None and label.squeeze().ndim == 2)
         if output.ndim == 0 or (output.ndim == 2 and masked and not self._is_one_hot(label)):
             return None
-        source, value = self._info._source, self._output
+        source, value = self._info.source, self._output
         if sum(size > 1 for size in output.shape) < 2 and (label is None or label.size == 1):
             return int(np.argmax(output.shape))
         if source is None or value is None or facts.rank_of(value) != output.ndim + 1:
             return 0 if output.ndim > 2 else output.ndim - 1
-        objective = self._info._objective
+        objective = self._info.objective
         given = getattr(objective, "class_axis", None)
         given = given if getattr(objective, "tensor", None) == value.name else None
         axis = scores.class_axis(source.standard.graph, value, given, source.axes)

@@ -18,7 +18,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 def fitted(folder, declared, image, *recipe, **options):
     path = folder / "model.onnx"
     onnx.save(parse(f"g ({declared} x) => (float[] y) {{ y = Cast <to = 1> (x) }}"), path)
-    source = gt.load(path)._source
+    source = gt.load(path).source
     return images.ImageFitter(source, "x", images.recipe_for(source, *recipe, **options))(image)
 
 

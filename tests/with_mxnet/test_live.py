@@ -207,7 +207,7 @@ def test_arrays_of_every_kind_are_read_as_mxnet_saved_them(tmp_path):
 
 
 def test_mxnet_loads_what_graphtap_writes(tmp_path):
-    symbol = gt.load(NET, X, weights=WEIGHTS)._source.native.symbol
+    symbol = gt.load(NET, X, weights=WEIGHTS).source.native.symbol
     (tmp_path / "net-symbol.json").write_text(symbol_json(symbol))
     (tmp_path / "net-0000.params").write_bytes(b"".join(params_chunks(symbol, WEIGHTS)))
     loaded, arguments, states = mx.model.load_checkpoint(str(tmp_path / "net"), 0)

@@ -62,8 +62,8 @@ def test_an_operator_gives_what_mxnet_gives(case):
         for name, y in expected.items():
             assert_close(result.outputs[name], y, 1e-4, f"{name} on {engine}")
     for name, y in expected.items():
-        for dim, size in zip(facts.shape_of(model._source.values[name]), y.shape, strict=True):
-            assert not dims.shown(dim) or dims.evaluate(dim, model._source.sizes) == size
+        for dim, size in zip(facts.shape_of(model.source.values[name]), y.shape, strict=True):
+            assert not dims.shown(dim) or dims.evaluate(dim, model.source.sizes) == size
     assert list(lowered.grads) == list(real.grads)
     for name, grad in real.grads.items():
         assert_close(lowered.grads[name], grad, 1e-3, f"the gradient of {name}")

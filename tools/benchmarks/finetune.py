@@ -23,7 +23,7 @@ OPTIMISERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 
 def compare(network: str, optimiser: str, folder: Path) -> None:
     net, (x, y, *_) = pretrained(network, folder), task(network, "inverted", 320)
-    model = gt.Model(gt.load(folder / f"{network}.onnx")._source, Runtime(threads=1))
+    model = gt.Model(gt.load(folder / f"{network}.onnx").source, Runtime(threads=1))
     # The export folded each batch normalisation into its convolution, so the same is done here.
     for block in net.modules():
         if isinstance(block, torch.nn.Sequential) and len(block) > 1:

@@ -79,7 +79,7 @@ def prepared(x: np.ndarray, name: str, size: int) -> np.ndarray:
 def features(model: gt.Model, x: np.ndarray, path: Path) -> dict[str, np.ndarray]:
     """The mean of each candidate, by layer. It is kept at `path`."""
     if not path.exists():
-        tensors = cut_points(model._source)
+        tensors = cut_points(model.source)
         tap = model.tap(list(tensors.values()), reduce="mean", outputs=False)
         found = [tap(x[start : start + 16]).values for start in range(0, len(x), 16)]
         np.savez(path, **{n: np.concatenate([f[t] for f in found]) for n, t in tensors.items()})
@@ -120,7 +120,7 @@ def main() -> None:
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
     for name in args.model or MODELS:
-        source = gt.load(exported(name, args.size, args.cache))._source
+        source = gt.load(exported(name, args.size, args.cache)).source
         model, count = gt.Model(source, Runtime(threads=1)), args.samples
         for data in ("fashion", "digits"):
             x, y = (array[: args.total] for array in images(data))

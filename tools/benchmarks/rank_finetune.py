@@ -69,7 +69,7 @@ def compared(network: str, shift: str, folder: Path) -> dict[str, float]:
     best, data, row = max(accuracy, key=accuracy.get), gt.dataset(x, labels=y), {}
     for by in ("rgn", "snr", "fisher", "trials"):
         start = time.process_time()
-        model = gt.Model(gt.load(folder / f"{network}.onnx")._source, Runtime(threads=1))
+        model = gt.Model(gt.load(folder / f"{network}.onnx").source, Runtime(threads=1))
         first = gt.rank(model, data, purpose="finetune", by=by)[0]
         row[f"points lost by {by}"] = accuracy[best] - accuracy[first.layer]
     row |= {"seconds of trials": time.process_time() - start, "of brute force": truth["seconds"]}

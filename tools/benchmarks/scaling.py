@@ -49,7 +49,7 @@ def rewrite(arguments: Namespace) -> None:
             ours, runtime = np.median(
                 [
                     (
-                        _seconds(rewrite_graph, model._source, tap._plan),
+                        _seconds(rewrite_graph, model.source, tap.runner.plan),
                         _seconds(onnxruntime.InferenceSession, Path(name, "tapped.onnx")),
                     )
                     for _ in range(min(arguments.rounds, 3))

@@ -39,9 +39,9 @@ def of_dataset(stage: Stage, data: Dataset, skip_bad: bool = False) -> Survey:
             "a recording holds one batch, so it cannot be compared over a data set. Give the "
             "inputs that it was made from."
         )
-    fixed = fixed_batch_size(a._source) or fixed_batch_size(b._source)
+    fixed = fixed_batch_size(a.source) or fixed_batch_size(b.source)
     data = replace(data, batch_size=fixed or data.batch_size or BATCH_SIZE)
-    reader = data._reader(a._source, list(a.inputs), skip_bad)
+    reader = data.reader(a.source, list(a.inputs), skip_bad)
     skipped: list[Any] = []
 
     def batches() -> Iterator[tuple[list[Any], Batch]]:
@@ -71,7 +71,7 @@ def _fitted(stage: Stage, ids: list[Any] | None, given: Batch) -> Iterator[tuple
     for index, model in enumerate((stage.a, stage.b)):
         assert isinstance(model, Model)
         inputs, origins = stage.ways(index, given)[0]
-        source = model._source.refit(inputs) or model._source
+        source = model.source.fitted_to(inputs)
         own = [name for name in inputs if name in model.inputs]
         misfits = feeds.fit_inputs(source, inputs, own, any_batch=ids is not None).misfits
         if misfits:

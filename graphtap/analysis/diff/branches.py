@@ -24,7 +24,7 @@ Route = tuple[tuple[str, str], ...]
 
 
 def route(model: Model, inputs: Mapping[str, Any]) -> Route:
-    source = model._source
+    source = model.source
     forks = list(_forks(source.model.graph)) if source.model is source.standard else []
     if not forks:
         return ()
@@ -66,13 +66,13 @@ def _reads_activations(condition: ir.Value, known: Mapping[ir.Value, Kind]) -> b
 
 def along(model: Model, taken: Route) -> Model:
     """The model without the `If` nodes on a route. All else keeps its name."""
-    copy, choices = model._source.model.clone(), dict(taken)
+    copy, choices = model.source.model.clone(), dict(taken)
     graph = copy.graph
     while forks := [node for node in graph if name_of(node) in choices]:
         for node in forks:
             _inline(graph, node, node.attributes[choices.pop(name_of(node))].value)
-    infer(graph, oracle(model._runtime))
-    return Model(replace(model._source, model=copy, standard=copy), model._runtime)
+    infer(graph, oracle(model.runtime))
+    return Model(replace(model.source, model=copy, standard=copy), model.runtime)
 
 
 def _inline(graph: ir.Graph, fork: ir.Node, branch: ir.Graph) -> None:

@@ -45,7 +45,7 @@ def unit(*stretches: Stretch) -> float:
         if isinstance(side, Run):
             constants = [v for node in stretch.nodes for v in side.subject.constants(node)]
             touched += [v for n in topology.ancestors(constants) for v in topology.inputs_of(n)]
-            if side.subject.model._runtime.tf32 and _PRODUCTS & set(map(kind_of, stretch.nodes)):
+            if side.subject.model.runtime.tf32 and _PRODUCTS & set(map(kind_of, stretch.nodes)):
                 found.append(_TF32)
         found += [
             measure.spacing(t.numpy()) for t in facts.FLOAT_TYPES if t in {v.dtype for v in touched}

@@ -81,7 +81,7 @@ class Subject:
     """A model, compiled once for every batch that it is compared on. `outline` names it."""
 
     def __init__(self, model: Model, outline: Outline) -> None:
-        self.model, self.source, self.outline = model, model._source, outline
+        self.model, self.source, self.outline = model, model.source, outline
         self.graph = self.source.standard.graph
         self.kinds = kinds(self.graph)
         live = topology.ancestors(self.graph.outputs)
@@ -157,7 +157,7 @@ class Run(Side):
     """What a model computed for one batch."""
 
     def __init__(self, subject: Subject, feeds: Mapping[str, Any]) -> None:
-        runtime = subject.model._runtime
+        runtime = subject.model.runtime
         where = [x for x in (runtime.engine, runtime.device, runtime.provider) if x not in _USUAL]
         super().__init__(" on ".join([subject.source.name, *map(str, where)]), wired=True)
         self.subject, self.coarse = subject, runtime.tf32
@@ -167,7 +167,7 @@ class Run(Side):
         self.origins: dict[str, str] = {}
         self.tensors = subject.source.values
         # Another engine's kernels cannot be run a few at a time.
-        self.replayable = runtime.engine == "onnxruntime"
+        self.replayable = runtime.abilities.runs_onnx
         result = subject.tap(feeds)
         self.notes = list(result.notes)
         self.inputs = [name for name in map(name_of, subject.graph.inputs) if name in feeds]
@@ -259,7 +259,7 @@ class Run(Side):
             {self.tensors[name] for name in scaled},
         )
         part = Source(source.name, model, model, verify=source.verify)
-        runtime = replace(self.subject.model._runtime, engine="onnxruntime")
+        runtime = replace(self.subject.model.runtime, engine="onnxruntime")
         program = compile_plan(part, Plan(outputs=names), runtime)
 
         def replay(values: Mapping[str, Any], factors: Mapping[str, Array] = {}) -> dict[str, Any]:

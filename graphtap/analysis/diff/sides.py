@@ -117,7 +117,7 @@ class Recording(Side):
 
     def __init__(self, result: Result, name: str, ordered: bool = True) -> None:
         super().__init__(name, ordered=ordered)
-        context = self._context = result._context
+        context = self._context = result.context
         self.reduce = context.reduce
         self.given = {**result.values, **result.outputs}
         # The innermost layer that a tensor leaves is the one that made it.
@@ -169,7 +169,7 @@ class Recording(Side):
     def weights(self, tensor: str) -> dict[str, Array]:
         layer, known = self._layers.get(tensor), self._context.parameters
         paths = () if layer is None or layer.children or layer.path == ROOT else layer.parameters
-        getters: Mapping[str, Any] = known._getters
+        getters: Mapping[str, Any] = known.getters
         return {path: np.asarray(getters[path]()) for path in paths if path in known}
 
 

@@ -51,7 +51,7 @@ def open_side(given: Any, letter: str, example: Any = None) -> Opened:
     elif not isinstance(given, Result):
         name, path, given = str(given), Path(given), open_file(Path(given))
         # The format sorts its tensors, and only graphtap's header keeps their order.
-        ordered = path.suffix.lower() != ".safetensors" or bool(given._context.layers)
+        ordered = path.suffix.lower() != ".safetensors" or bool(given.context.layers)
     side = Recording(given, name, ordered)
     if not side.values:
         raise InputError(f"{name} holds no floating-point tensors to compare.")
@@ -65,7 +65,7 @@ def lead(a: Opened, b: Opened) -> Model | None:
 
 def named(a: Opened, b: Opened, given: Any) -> Batch:
     """The inputs by name. They may have the names of either side."""
-    models = [side._source for side in (a, b) if isinstance(side, Model)]
+    models = [side.source for side in (a, b) if isinstance(side, Model)]
     if not isinstance(given, Mapping):
         given = feeds.by_name(models[0], given, ports.input_names(models[0]))
     known = {name for source in models for name in (*ports.input_names(source), *source.defaults)}
@@ -101,8 +101,8 @@ class Stage:
 
     def subject(self, model: Model, inputs: Batch) -> Subject:
         """An MXNet model is lowered anew for inputs of another shape."""
-        source = model._source.refit(inputs) or model._source
-        fitted = model if source is model._source else Model(source, model._runtime)
+        source = model.source.fitted_to(inputs)
+        fitted = model if source is model.source else Model(source, model.runtime)
         route = branches.route(fitted, inputs)
         key = id(model), id(source), route
         if key not in self._subjects:
@@ -113,7 +113,7 @@ class Stage:
     def ways(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:
         model = (self.a, self.b)[index]
         assert isinstance(model, Model)
-        return ports.ways_to_feed(model._source, given, self._aliases[index])
+        return ports.ways_to_feed(model.source, given, self._aliases[index])
 
     def sides(self, given: Batch | None) -> tuple[Side, Side]:
         a, b = self.a, self.b
@@ -144,7 +144,7 @@ class Stage:
     def made_up(self, dims: Mapping[str, int]) -> Batch:
         model = lead(self.a, self.b)
         assert model is not None
-        source, taps = model._source, functools.cache(lambda: model.tap([]))
+        source, taps = model.source, functools.cache(lambda: model.tap([]))
         sizes = _sizes_of(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
         names = ports.input_names(source)
@@ -237,6 +237,6 @@ def _sizes_of(b: Model, a: Model) -> dict[str, int]:
 def fused(model: Opened) -> Model:
     from graphtap.engines.onnxruntime import fusion
 
-    if not isinstance(model, Model) or model._runtime.engine != "onnxruntime":
+    if not isinstance(model, Model) or not model.runtime.abilities.runs_onnx:
         raise InputError("only a model that runs on ONNX Runtime has a fused form, and B is none.")
-    return Model(fusion.fused(model._source, model._runtime), model._runtime)
+    return Model(fusion.fused(model.source, model.runtime), model.runtime)

@@ -79,13 +79,13 @@ def explain(
     method = _method(method, layer, steps, baseline)
     arrays = inputs if hasattr(inputs, "shape") or isinstance(inputs, dict) else None
     loaded = load(model, arrays)
-    example = examples.example(loaded._source, inputs, preprocess)
+    example = examples.example(loaded.source, inputs, preprocess)
     case = Case(loaded, example, target)
     if method == "gradcam" or (method is None and case.colours is not None):
         layer = case.layer(layer)
         if layer is None and method is not None:
             raise InputError(
-                f"{loaded._source.name} has no feature map or attention for Grad-CAM. Name a "
+                f"{loaded.source.name} has no feature map or attention for Grad-CAM. Name a "
                 "layer with `--layer`, or use `--method integrated`."
             )
     if layer is not None:
@@ -124,7 +124,7 @@ def explain(
         tokens,
         case.images(),
         tuple(dict.fromkeys([*case.notes, *case.target.notes, *found.notes])),
-        (*loaded._source.files, *example.files),
+        (*loaded.source.files, *example.files),
     )
 
 

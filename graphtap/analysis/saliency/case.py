@@ -24,8 +24,8 @@ class Case:
     """`input` is the one explained, and `start` the first tensor with a gradient that it makes."""
 
     def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
-        self.source = source = model._source.refit(example.inputs) or model._source
-        self._model, self.example = Model(source, model._runtime), example
+        self.source = source = model.source.fitted_to(example.inputs)
+        self._model, self.example = Model(source, model.runtime), example
         self.target = targets.resolve(source, target)
         scores = source.values[self.target.tensor]
         read = {v for node in topology.ancestors([scores]) for v in topology.reads(node)}
@@ -73,7 +73,7 @@ class Case:
         return self._model.tap([tensor, scores], outputs=False, **options)
 
     def run(self, tap: Tap, inputs: dict[str, Any] | None = None, **options: Any) -> Result:
-        result = tap._call(self.inputs | (inputs or {}), any_batch=True, **options)
+        result = tap.runner.run(self.inputs | (inputs or {}), any_batch=True, **options)
         self.notes += [note for note in result.notes if note not in self.notes]
         return result
 

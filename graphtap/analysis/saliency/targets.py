@@ -84,7 +84,7 @@ def resolve(source: Source, given: Any) -> Target:
     numbers = parts | numbers
     if isinstance(given, str) and given.casefold() not in numbers:
         try:
-            objective = request._objective(given)
+            objective = request.objective(given)
         except NotFoundError:
             known = [*numbers, *map(topology.name_of, source.model.graph.outputs)]
             raise NotFoundError(
@@ -119,7 +119,7 @@ def _axis(source: Source, value: ir.Value) -> int | None:
 
 def _usual(source: Source, request: Request) -> Target:
     """The output that looks most like class scores; of a softmax, the logits."""
-    first = request._objective(TopClass())
+    first = request.objective(TopClass())
     assert isinstance(first, TopClass)
     outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
     likely = (

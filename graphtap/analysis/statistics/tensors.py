@@ -151,14 +151,14 @@ def with_masks(model: Model, every: list[Row]) -> list[Row]:
     """The rows with `is_mask` set, if that could spare a warning."""
     if not any(map(gradient_trouble, every)):
         return every
-    kind = kinds(model._source.standard.graph)
-    scored = attention.masked(attention.attentions(model._source, kind), kind)
+    kind = kinds(model.source.standard.graph)
+    scored = attention.masked(attention.attentions(model.source, kind), kind)
     return [replace(row, is_mask=not scored.get(row.tensor, True)) for row in every]
 
 
 def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
     """The same rows without their statistics, each with its value."""
-    outline = model._source.outline
+    outline = model.source.outline
     weights = {p.name: p for p in outline.parameters.values() if p.name in result.grads}
     # Each weight goes before the first tensor with a gradient that follows it.
     before: dict[str | None, list[str]] = {None: []}

@@ -49,7 +49,7 @@ class Totals:
     """A callback. It leaves padding out, so its numbers do not depend on the batch size."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
-        self._model, self._source, self._plan = model, model._source, plan
+        self._model, self._source, self._plan = model, model.source, plan
         self._tensors: dict[str, _Tensor] = {}
         self.loss: float | None = None
         self.needs = ["values", "grads", "loss", *["inputs"] * (self._source.axes.mask is not None)]
@@ -58,12 +58,12 @@ class Totals:
         return tensors.with_masks(self._model, [t.total() for t in self._tensors.values()])
 
     def on_batch(self, batch: Batch) -> None:
-        if batch._own_loss is not None:
-            self.loss = (self.loss or 0) + float(batch._own_loss.sum(dtype=np.float64))
+        if batch.objective_loss is not None:
+            self.loss = (self.loss or 0) + float(batch.objective_loss.sum(dtype=np.float64))
         for row, whole in tensors.described(self._model, batch):
             name = row.tensor
             tensor = self._tensors.setdefault(name, _Tensor(row))
-            samples = batch._by_sample("values", name)
+            samples = batch.by_sample("values", name)
             if samples is None:
                 tensor.shapes.add(row.shape)
                 tensor.value.add(whole)
@@ -73,7 +73,7 @@ class Totals:
                 for part in self._unpadded(batch, name, samples):
                     tensor.value.add(part)
                     self._note_alive(tensor, part)
-            if (samples := batch._by_sample("grads", name)) is not None:
+            if (samples := batch.by_sample("grads", name)) is not None:
                 tensor.grad.add(self._unpadded(batch, name, samples))
             elif (grad := batch.grads.get(name)) is not None and row.kind == "weight":
                 tensor.summed = grad.astype(float) + (0 if tensor.summed is None else tensor.summed)

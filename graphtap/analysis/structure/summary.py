@@ -126,7 +126,7 @@ def summary(
     `select` chooses layers by path, wildcard or `op:Conv`. `depth` counts levels from the root, or
     from those layers. `dims` sets dynamic dimensions by name; by default the batch is 1.
     """
-    source = load(model)._source
+    source = load(model).source
     for name, size in {"depth": depth or 0, **(dims or {})}.items():
         if not hasattr(size, "__index__") or size < 0:
             raise InputError(f"{name} is a whole number from 0, not {size!r:.80}.")

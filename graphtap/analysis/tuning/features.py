@@ -40,7 +40,7 @@ def pooled(
     read: list[int] = []
     for samples in task.read(task.groups(rows)):
         for run in runs_of(samples):
-            values = tap._call(run.inputs, any_batch=True).values
+            values = tap.runner.run(run.inputs, any_batch=True).values
             for name, parts in found.items():
                 parts.append(_checked(name, values[name], run.ids))
         if not read:
@@ -81,7 +81,7 @@ def rank_features(
             "pooled features predict one label for each sample, and these labels are for pixels "
             "or tokens. `--purpose finetune` takes them."
         )
-    tensors = feature_candidates(model._source, patterns)
+    tensors = feature_candidates(model.source, patterns)
     # Any first part of this order has every class, should time run out.
     order = task.spread(task.rows, np.random.default_rng(seed))
     order = order if deadline < np.inf else task.rows
@@ -95,7 +95,7 @@ def rank_features(
             f"{len(rows)} different samples are too few to rank on. Give several of each class."
         )
     shares, items, merits = _compute_share(model, task), [], {}
-    position = {name: index for index, name in enumerate(model._source.outline.tensors)}
+    position = {name: index for index, name in enumerate(model.source.outline.tensors)}
     for index, (layer, name) in enumerate(sorted(tensors.items(), key=lambda t: position[t[1]])):
         task.report(f"scoring {layer}", index / len(tensors))
         features = found[name][kept]
@@ -139,7 +139,7 @@ def _distinct(found: dict[str, Array], task: Task) -> Array:
 
 
 def _compute_share(model: Model, task: Task) -> Callable[[str], float | None]:
-    run, source = task.first_run, model._source
+    run, source = task.first_run, model.source
     given = feeds.fit_inputs(source, run.inputs, list(run.inputs), any_batch=True).sizes
     compute = Compute(source, usual_sizes(source) | given)
     whole = compute.total().value

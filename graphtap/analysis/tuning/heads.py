@@ -67,7 +67,7 @@ class Fitted:
 
     @property
     def source(self) -> Source:
-        return self.model._source
+        return self.model.source
 
     def with_weights(self, arrays: Mapping[str, Array]) -> Source:
         held = {weight.name: weight.tensor for weight in self.source.outline.parameters.values()}
@@ -79,7 +79,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
     """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
-    source = editing.with_separate_weights(model._source)
+    source = editing.with_separate_weights(model.source)
     end = _output(source, task, output)
     tail, old = _head(source, end)
     width, squashed = _width(source, end), [n for n in tail if n.op_type in _SQUASHING]
@@ -101,7 +101,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
             )
         if task.classes and width and task.classes < width:
             task.note(f"The labels are taken as some of the model's own {width:,} classes.")
-        fitted = Fitted(Model(source, model._runtime), end if suits else logits)
+        fitted = Fitted(Model(source, model.runtime), end if suits else logits)
         if head == "auto" and old and (untrained := _untrained(source, old)):
             task.note(f"The head {_layer(source, old.weight)} is new, so it is trained too.")
             fitted.fresh = untrained
@@ -128,7 +128,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
         held = {weight.name: weight for weight in new.outline.parameters.values()}
         weights = {name: held[name].numpy() for name in (old.weight, old.bias) if name}
         what = f"A layer {_layer(new, old.weight)} is added on the mean of {features!r}"
-    fitted = Fitted(Model(new, model._runtime), end, weights)
+    fitted = Fitted(Model(new, model.runtime), end, weights)
     task.note(f"{what}, with {wanted} output{'s' * (wanted != 1)}, and is trained too.")
     if not task.dense and not (sigmoid and suits and swapped):
         _start_as_probe(fitted, old, task, rows, seed)
@@ -138,7 +138,7 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
 def _output(source: Source, task: Task, given: str | None) -> str:
     """Of several outputs, the one that looks most like scores for these labels."""
     if given is not None:
-        return Request(source)._scored(given)
+        return Request(source).scored_tensor(given)
     outputs = source.model.graph.outputs
     names = [name_of(v) for v in outputs if facts.is_float(v) and facts.is_tensor(v)]
     if not names:

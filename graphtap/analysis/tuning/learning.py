@@ -82,7 +82,7 @@ class Frozen:
         keys = [(row, sizes) for row in run.rows.tolist()]
         if all(key in self._kept for key in keys):
             return {n: np.stack([self._kept[key][n] for key in keys], self._axes[n]) for n in names}
-        values = self._tap._call(run.inputs, any_batch=True).values
+        values = self._tap.runner.run(run.inputs, any_batch=True).values
         if (size := sum(values[name].nbytes for name in self._names)) <= self._room:
             self._room -= size
             for place, key in enumerate(keys):
@@ -184,13 +184,13 @@ class Learner:
                 n: w.astype(self._held[n].tensor.dtype.numpy(), copy=False)
                 for n, w in weights.items()
             }
-        return tap._call(run.inputs, labels, patch=typed | self._frozen(run, self._border))
+        return tap.runner.run(run.inputs, labels, patch=typed | self._frozen(run, self._border))
 
     def _labels(self, run: Samples) -> Array:
         """Many models predict masks that are smaller than their images."""
         if not self._task.masks:
             return self._shaped(np.asarray(run.labels))
-        source = self._source.refit(run.inputs) or self._source
+        source = self._source.fitted_to(run.inputs)
         inputs = feeds.fit_inputs(source, run.inputs, list(run.inputs))
         shape = feeds.run_shape(source.values[self._fitted.scores], inputs) or []
         size = [n for axis, n in enumerate(shape) if n and axis not in (0, self._axis % len(shape))]

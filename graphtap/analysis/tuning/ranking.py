@@ -73,9 +73,8 @@ def open_task(
 ) -> tuple[Model, Task]:
     """An MXNet model is read again for the shape of the samples, which a new head depends on."""
     opened = load(model)
-    task = Task(opened._source, data, loss, skip_bad, progress)
-    other = opened._source.refit(task.first_run.inputs)
-    return (opened if other is None else Model(other, opened._runtime)), task
+    task = Task(opened.source, data, loss, skip_bad, progress)
+    return load(opened, task.first_run.inputs), task
 
 
 def by_trials(

@@ -43,11 +43,11 @@ class Task:
         if loss is not None and loss not in LOSSES:
             raise InputError(f"there is no loss {loss!r:.60}. There are: {listing(LOSSES)}.")
         self.data = data = dataset(data)
-        self._reader = data._reader(source, list(map(name_of, source.model.graph.inputs)), skip_bad)
+        self.reader = data.reader(source, list(map(name_of, source.model.graph.inputs)), skip_bad)
         self._notes: dict[str, None] = {}
         self.skipped: dict[Any, str] = {}
         self._held = None if data.count is not None else self._hold()
-        self.masks = isinstance(data._labels.values, list)
+        self.masks = isinstance(data.label_source.values, list)
         self.classes: int | None = None
         self.dense = self.soft = self.numbered = False
         if self.masks:
@@ -65,7 +65,7 @@ class Task:
     @property
     def notes(self) -> list[str]:
         lost = [f"Left out as unreadable: {listing(self.skipped, 3)}."] * bool(self.skipped)
-        return [*self._reader.notes, *self._notes, *lost]
+        return [*self.reader.notes, *self._notes, *lost]
 
     def note(self, text: str) -> None:
         self._notes[text] = None
@@ -97,11 +97,11 @@ class Task:
     @property
     def repeats(self) -> bool:
         """Whether a sample is the same each time. A preprocessing function may be random."""
-        return self._held is not None or not self.data._how.function
+        return self._held is not None or not self.data.preparation.function
 
     def _hold(self) -> list[Samples]:
         held = []
-        for samples in self._reader.batches():
+        for samples in self.reader.batches():
             held.append(samples)
             size = sum(getattr(array, "nbytes", 0) for array in samples.inputs.values())
             check_fits(16 * size, "keeping the iterable's batches", "Give files or arrays.")
@@ -135,7 +135,7 @@ class Task:
 
     def _read_masks(self) -> None:
         present, rows = set[int](), list[int]()
-        for samples in self._noted(self._reader.batches()):
+        for samples in self._noted(self.reader.batches()):
             rows += samples.rows.tolist()
             present.update(n for mask in samples.labels for n in np.unique(mask).tolist())
         self.dense, self.rows, self.labels = True, np.array(rows), np.zeros(len(self.data))
@@ -252,7 +252,7 @@ class Task:
         if self._held is not None:
             kept = (samples.rows[np.isin(samples.rows, rows)] for samples in self._held)
             return [group for group in kept if group.size]
-        size = self._reader.batch_size
+        size = self.reader.batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def read(self, groups: Sequence[Array]) -> Iterator[Samples]:
@@ -265,11 +265,13 @@ class Task:
                 for samples, group in zip(whole, groups, strict=True)
             )
         else:
-            chunks = (chunk for group in groups for chunk in self._reader.chunks(group))
-            plain = self.data._how.kind == "arrays" and self.data._how.preprocess is None
+            chunks = (chunk for group in groups for chunk in self.reader.chunks(group))
+            plain = (
+                self.data.preparation.kind == "arrays" and self.data.preparation.preprocess is None
+            )
             # Threads would draw a function's random numbers in another order on every run.
-            ahead = map if plain or self.data._how.function else prefetch.in_threads
-            found = ahead(self._reader.prepare, chunks)
+            ahead = map if plain or self.data.preparation.function else prefetch.in_threads
+            found = ahead(self.reader.prepare, chunks)
         for samples in self._noted(found):
             if self.dense and not self.masks:
                 yield replace(samples, labels=np.asarray(samples.labels, np.int64))

@@ -75,8 +75,8 @@ def finetune(
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     listeners, guessed = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
-    for file in [] if out is None else editing.files(opened._source, Path(out)):
-        check_writable(file, task.data._origins)
+    for file in [] if out is None else editing.files(opened.source, Path(out)):
+        check_writable(file, task.data.origins)
     rows = task.split(task.rows, share, np.random.default_rng(seed))
     if isinstance(train, str) and train == "auto":
         best = by_trials(opened, task, rows[0], None, head, scores, deadline, seed)[0]
@@ -128,9 +128,9 @@ class _Run:
         loss = MeanSquaredError if task.classes is None else CrossEntropy
         self._info = RunInfo(
             task.data,
-            _source=fitted.source,
-            _objective=loss(fitted.scores),
-            _picture=task._reader.prepare.picture,
+            source=fitted.source,
+            objective=loss(fitted.scores),
+            picture=task.reader.prepare.picture,
         )
 
     def train(
@@ -173,7 +173,7 @@ class _Run:
         if after is None:
             self._best = self._weights
             self._save()
-        return Tuned(self._fitted.with_weights(self._best), self._fitted.model._runtime, record)
+        return Tuned(self._fitted.with_weights(self._best), self._fitted.model.runtime, record)
 
     def _epoch(self, epoch: int, epochs: int, groups: list[Array], validation: list[Array]) -> None:
         record, total, count = self._record, 0.0, 0.0

@@ -40,15 +40,18 @@ def read(
     epoch: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     random_weights: bool = False,
-    engine: str = "onnxruntime",
+    on_mxnet: bool = False,
 ) -> Source:
-    """The shapes of the inputs are those of `example`, else `shapes`, else ones that fit."""
+    """Read a checkpoint or a live object. `on_mxnet` says that MXNet itself will run it.
+
+    The shapes of the inputs are those of `example`, else `shapes`, else ones that fit.
+    """
     from graphtap.formats.mxnet.oracle import ask_mxnet
     from graphtap.formats.mxnet.reading import Reader
 
     if epoch is not None and (weights is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("`epoch` picks a checkpoint's .params file, so it does not apply here.")
-    if engine == "mxnet":
+    if on_mxnet:
         import_mxnet()
     files, bound, arrays = [], {}, None
     if isinstance(source, str | os.PathLike):
@@ -66,7 +69,7 @@ def read(
         arrays = read_params(Path(weights))
     elif weights is not None:
         arrays = to_weights(weights)
-    reader = Reader(symbol, arrays, files, random_weights, ask_mxnet if engine == "mxnet" else None)
+    reader = Reader(symbol, arrays, files, random_weights, ask_mxnet if on_mxnet else None)
     return reader.read({**bound, **_checked(shapes), **reader.shapes_of(example)})
 
 

@@ -37,6 +37,7 @@ from graphtap.graph.facts import Array, DataType
 from graphtap.graph.layers.parameters import PATH
 from graphtap.graph.layers.scopes import SCOPE
 from graphtap.support.memory import check_fits
+from graphtap.support.notes import Note, NoteKind
 
 # The inputs of each operator that are weights.
 _WEIGHT_SLOTS = {
@@ -174,19 +175,18 @@ class Reader:
             "A symbol stores no input shape, so one that fits was worked out: "
             f"{_shown(guessed)}. An input, or `--shape`, overrides it."
         )
-        guesses = [said] if guessed else []
+        guesses = [Note(said, NoteKind.ASSUMED_SHAPE)] if guessed else []
         source = Source(
             symbol.name,
             _authors_model(symbol, lowered),
             ir.Model(lowered.graph, ir_version=10, producer_name="graphtap"),
             self.files,
             [*symbol.notes, *guesses, *self._notes(symbol, guessed, absent)],
-            guesses=guesses,
             sizes=fit.sizes,
             native=Native(symbol, weights),
             verify=functools.partial(_verify, symbol.name),
         )
-        source.refit = functools.partial(self._refit, source, fit, lowered)
+        source.reread = functools.partial(self._reread, source, fit, lowered)
         return source
 
     def _misfit(self, cause: Misfit, given: Mapping[str, Sizes]) -> ModelError:
@@ -255,7 +255,7 @@ class Reader:
             notes.append("Dropout with mode=always drops nothing here, so that runs repeat.")
         return notes
 
-    def _refit(self, source: Source, fit: Fit, lowered: Lowering, inputs: Any) -> Source | None:
+    def _reread(self, source: Source, fit: Fit, lowered: Lowering, inputs: Any) -> Source | None:
         given = self.shapes_of(inputs)
         if _serves(fit, lowered, given):
             return None

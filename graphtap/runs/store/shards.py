@@ -58,7 +58,7 @@ def entries(batch: Batch, constants: Mapping[Key, str], dtype: str | None) -> di
     for section in _PREFIXES:
         for name, value in getattr(batch, section).items():
             key = (section, name)
-            if (rows := batch._by_sample(*key)) is not None:
+            if (rows := batch.by_sample(*key)) is not None:
                 rows = joined(rows) if isinstance(rows, list) else rows
                 found[key] = Entry("sample", narrowed(rows, dtype))
             elif key in constants and constants[key] == digest(value):

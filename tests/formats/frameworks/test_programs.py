@@ -18,7 +18,7 @@ from tests.formats.frameworks.hooks import (  # noqa: E402
     assert_views_equal,
     hooked,
 )
-from tests.formats.frameworks.networks import ResNet
+from tests.formats.frameworks.networks import ResNet  # noqa: E402
 
 X = randn(3, 3, 12, 12)
 

@@ -15,7 +15,7 @@ from tests.formats.frameworks.hooks import (  # noqa: E402
     assert_views_equal,
     hooked,
 )
-from tests.formats.frameworks.networks import Calling, ResNet
+from tests.formats.frameworks.networks import Calling, ResNet  # noqa: E402
 
 both_ways = pytest.mark.parametrize("way", ["load", "record"])
 

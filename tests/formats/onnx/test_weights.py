@@ -54,7 +54,7 @@ def test_optimising_leaves_the_weights_as_they_were(body):
         assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
         if found.flags.writeable:
             found[...] = 0
-    for name, value in model._source.model.graph.initializers.items():
+    for name, value in model.source.model.graph.initializers.items():
         assert_array_equal(value.const_value.numpy(), WEIGHTS[name])
 
 

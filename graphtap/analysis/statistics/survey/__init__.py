@@ -23,7 +23,7 @@ from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
 from graphtap.inputs.images import Recipe
-from graphtap.model import Model
+from graphtap.model import Model, load
 from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result, brief
 
@@ -53,13 +53,13 @@ class Survey:
 
     def __init__(self, model: Model, grad: Any = None) -> None:
         self._model, self.objective = model, grad
-        self.tree = Tree(model._source)
+        self.tree = Tree(model.source)
         self.probes: dict[str, Probe] = {}
         self.samples = 0
         self.sizes: dict[str, int] = {}
         # The first sample of each input that is an image.
         self.images: dict[str, Array] = {}
-        self.notes = list(model._source.notes)
+        self.notes = list(model.source.notes)
         self._masks = attention.masked(self.tree.operations.attentions, self.tree.operations.kinds)
         self._tap: Any = None
 
@@ -71,16 +71,16 @@ class Survey:
         self, inputs: Mapping[str, Any], labels: Any = None, recipe: Recipe | None = None
     ) -> None:
         """A run that fails leaves nothing behind."""
-        if not self.samples and (other := self._model._source.refit(inputs)) is not None:
-            vars(self).update(vars(Survey(Model(other, self._model._runtime), self.objective)))
+        if not self.samples and (other := load(self._model, inputs)) is not self._model:
+            vars(self).update(vars(Survey(other, self.objective)))
         source = self.tree.source
         if self._tap is None:
             outputs = self._model.outputs
             names = [n for n, t in self._model.tensors.items() if t.kind == "data" or n in outputs]
             self._tap = self._model.tap(names, grad=self.objective)
-        result = self._tap._call(inputs, labels, any_batch=True)
+        result = self._tap.runner.run(inputs, labels, any_batch=True)
         self.notes += [note for note in result.notes if note not in self.notes]
-        source = source.refit(inputs) or source
+        source = source.fitted_to(inputs)
         fitted = feeds.fit_inputs(source, inputs, self._tap.inputs, any_batch=True)
         count = self._count(fitted.arrays)
         if not self.samples:
