@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
+from graphtap.compiler.objective import resolve_objective
 from graphtap.compiler.options import TapOptions
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.source import Source
@@ -25,20 +25,11 @@ from graphtap.graph.scores import holds_probabilities
 from graphtap.graph.topology import name_of
 from graphtap.plan import (
     REDUCTIONS,
-    Cotangents,
-    CrossEntropy,
     Edge,
     MeanSquaredError,
     Objective,
     Plan,
-    Sum,
-    TopClass,
 )
-from graphtap.plan import Index as Position
-
-_LOSSES = (CrossEntropy, MeanSquaredError, TopClass)
-_INT = r"\s*([-+]?[0-9]{1,18})\s*"
-_MAYBE_INT = r"\s*([-+]?[0-9]{1,18})?\s*"
 
 
 @dataclass
@@ -146,29 +137,15 @@ class Request:
         return found[0]
 
     def objective(self, grad: Any) -> Objective:
-        if any(grad is loss for loss in _LOSSES):
-            grad = grad()
-        if isinstance(grad, _LOSSES):
-            name = self.scored_tensor(grad.tensor)
-            if grad.tensor is None and not isinstance(grad, MeanSquaredError):
+        """The objective that `grad` describes, on tensors of this model."""
+
+        def find(pattern: str | None) -> str:
+            name = self.scored_tensor(pattern)
+            if pattern is None and _needs_classes(grad):
                 self._mention_softmaxes(name)
-            return replace(grad, tensor=name)
-        if isinstance(grad, Mapping) and grad:
-            return Cotangents(tuple(map(self.scored_tensor, grad)))
-        if not isinstance(grad, str):
-            raise InputError(
-                "grad is a tensor's name, an indexed name, a dict of cotangents, or one of "
-                f"gt.CrossEntropy, gt.MeanSquaredError and gt.TopClass, not {grad!r:.80}."
-            )
-        # Names can hold brackets, so try the shortest index first.
-        starts = (
-            [] if grad in self.outline.values else [m.start() for m in re.finditer(r"\[", grad)]
-        )
-        known = [i for i in starts[::-1] if grad[:i].rstrip() in self.outline.values] or starts[:1]
-        if known and grad.rstrip().endswith("]"):
-            name, index = grad[: known[0]].rstrip(), grad.rstrip()[known[0] + 1 : -1]
-            return Sum(self.scored_tensor(name), parse_index(index))
-        return Sum(self.scored_tensor(grad))
+            return name
+
+        return resolve_objective(grad, self.outline.values, find)
 
     def _mention_softmaxes(self, name: str) -> None:
         """A detector's first output is often its boxes, and its classes come later."""
@@ -199,23 +176,5 @@ class Request:
         return name
 
 
-def parse_index(text: str) -> tuple[Position, ...]:
-    """`:, 281` as a tuple. The text is parsed, never evaluated."""
-    items: list[Position] = []
-    for part in re.split(r",(?![^\[]*\])", text.strip().removesuffix(",")):
-        if re.fullmatch(_INT, part):
-            items.append(int(part))
-        elif match := re.fullmatch(f"{_MAYBE_INT}:{_MAYBE_INT}(?::{_MAYBE_INT})?", part):
-            items.append(slice(*(None if n is None else int(n) for n in match.groups())))
-        elif part.strip() == "..." and ... not in items:
-            items.append(...)
-        elif re.fullmatch(rf"\s*\[{_INT}(,{_INT})*\]\s*", part) and tuple not in map(type, items):
-            items.append(tuple(map(int, part.strip()[1:-1].split(","))))
-        else:
-            raise InputError(
-                f"cannot read {part.strip()!r} in the index [{text}]. An index holds numbers, "
-                "slices, one `...` and one list, as in 'logits[:, 281]'."
-            )
-    if any(isinstance(item, slice) and item.step == 0 for item in items):
-        raise InputError(f"a slice in the index [{text}] has a step of zero.")
-    return tuple(items)
+def _needs_classes(grad: Any) -> bool:
+    return grad is not MeanSquaredError and not isinstance(grad, MeanSquaredError)

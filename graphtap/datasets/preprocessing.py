@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.fingerprints import digest, settings
-from graphtap.datasets.samples import Chunk, Samples, joined
+from graphtap.datasets.samples import Chunk, Samples
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import DataType
 from graphtap.inputs import feeds, images, masks, text
 from graphtap.inputs.input_files import read_one
+from graphtap.inputs.sample_axis import input_axis, stacked
 
 _NEAREST = 0
 
@@ -75,7 +76,9 @@ class Preparer:
 
     def __call__(self, chunk: Chunk) -> Samples:
         if self.how.kind == "batches" and isinstance(chunk.items, dict):
-            axes: dict[str, int | None] = {name: self.axis(name) for name in chunk.items}
+            axes: dict[str, int | None] = {
+                name: input_axis(self._source, name) for name in chunk.items
+            }
             inputs = chunk.items | chunk.shared
             return Samples(chunk.index, chunk.rows, chunk.ids, inputs, chunk.labels, axes)
         samples = Samples(chunk.index, chunk.rows, chunk.ids, dict(chunk.shared), chunk.labels)
@@ -122,12 +125,9 @@ class Preparer:
         left, top, right, bottom = (round(x * by) for x, by in zip(crop, scales, strict=True))
         return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
-    def axis(self, name: str) -> int:
-        return self._source.axes.batch(self._source.values[name]) or 0
-
     def _batched(self, name: str, column: Any) -> tuple[Any, int | None]:
         """A column of samples as the input takes it, and the axis that they are on."""
-        shape, axis = facts.shape_of(self._source.values[name]), self.axis(name)
+        shape, axis = facts.shape_of(self._source.values[name]), input_axis(self._source, name)
         if shape is not None and np.ndim(column[0]) == len(shape):
             if shape and np.shape(column[0])[axis] == 1:
                 column = [np.squeeze(sample, axis) for sample in column]
@@ -143,13 +143,17 @@ class Preparer:
             moved = f"Samples are read along the first axis, and go to axis {axis} of {name!r}."
             self._notes[moved] = None
         if isinstance(column, list):
-            return joined(column, axis), axis
+            return stacked(column, axis), axis
         return np.ascontiguousarray(np.moveaxis(column, 0, axis)), axis
 
     def _widened(self, name: str, column: Any) -> Any:
         """Samples with the axes of size 1 that they lack, as the channels of a grey image."""
         value = self._source.values[name]
-        sizes = [n for a, n in enumerate(facts.shape_of(value) or ()) if a != self.axis(name)]
+        sizes = [
+            n
+            for a, n in enumerate(facts.shape_of(value) or ())
+            if a != input_axis(self._source, name)
+        ]
         ones = [a for a, size in enumerate(sizes) if size == 1]
         if np.ndim(column[0]) + len(ones) != len(sizes):
             # A call would take the whole batch for one sample.
@@ -211,7 +215,7 @@ class Preparer:
                 samples.skipped.append((own, str(error)))
         samples.rows, samples.ids = chunk.rows[list(kept)], [chunk.ids[place] for place in kept]
         if isinstance(chunk.labels, list):
-            samples.labels = joined([mask for _, mask in kept.values()])
+            samples.labels = stacked([mask for _, mask in kept.values()])
         elif chunk.labels is not None:
             samples.labels = chunk.labels[list(kept)]
         names = next(iter(kept.values()))[0] if kept else ()

@@ -20,6 +20,8 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images
+from graphtap.inputs.sample_axis import fixed_batch_size as fixed_batch_size
+from graphtap.inputs.sample_axis import input_axis
 
 if TYPE_CHECKING:
     from graphtap.datasets.dataset import Dataset
@@ -146,21 +148,13 @@ class Reader:
             # A copy, since a generator may fill the same array again.
             array = np.array(feeds.as_array(value, f"input {name!r} of batch {index}"))
             if array.ndim + 1 == facts.rank_of(source.values[name]):
-                array = np.expand_dims(array, self.prepare.axis(name))
+                array = np.expand_dims(array, input_axis(source, name))
             shared = arrays.is_shared(source, name, array.shape)
             (chunk.shared if shared else chunk.items)[name] = array
-        counts = {a.shape[self.prepare.axis(n) % a.ndim] for n, a in chunk.items.items()}
+        counts = {a.shape[input_axis(source, n) % a.ndim] for n, a in chunk.items.items()}
         if len(counts) > 1:
             raise InputError(f"the inputs of batch {index} have {listing(counts)} samples.")
         return chunk, next(iter(counts), 1)
-
-
-def fixed_batch_size(source: Source) -> int | None:
-    for value in source.standard.graph.inputs:
-        axis = source.axes.batch(value)
-        if axis is not None and isinstance(size := (facts.shape_of(value) or ())[axis], int):
-            return size
-    return None
 
 
 def as_plain(given: Any) -> list[Any]:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from graphtap.datasets.fingerprints import contents, digest
 from graphtap.graph.facts import Array
+from graphtap.inputs.sample_axis import stacked
 
 
 @dataclass
@@ -83,19 +82,15 @@ class Samples:
             elif axis is None and len(places) == 1:
                 inputs[name] = given[places[0]]
             else:
-                inputs[name] = joined([given[i] for i in places], axis)
+                inputs[name] = stacked([given[i] for i in places], axis)
         return replace(
             self,
             rows=self.rows[list(places)],
             ids=[self.ids[i] for i in places],
             inputs=inputs,
-            labels=None if self.labels is None else joined([self.labels[i] for i in places]),
+            labels=None if self.labels is None else stacked([self.labels[i] for i in places]),
         )
 
 
-def joined(items: list[Any], axis: int | None = 0) -> Any:
-    """Stacked along a new axis if they are arrays of one shape and type, else the list itself."""
-    arrays = all(isinstance(item, np.ndarray | np.generic) for item in items)
-    if axis is None or not arrays or len({(item.shape, item.dtype) for item in items}) != 1:
-        return items
-    return np.stack(items, axis)
+# Imported from here by analyses that have yet to use its home.
+joined = stacked

@@ -15,6 +15,7 @@ from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.shapes import dims
 from graphtap.graph.topology import name_of
+from graphtap.inputs.sample_axis import input_axis
 
 
 def signature(value: ir.Value) -> str:
@@ -174,7 +175,7 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
         f"{what} has shape {list(array.shape)}, which does not fit {signature(value)}."
     )
     if array.ndim == len(shape) - 1:
-        axis = source.axes.batch(value) or 0
+        axis = input_axis(source, name)
         if isinstance(shape[axis], dims.Sym) or shape[axis] == 1:
             array = np.expand_dims(array, axis)
     elif not shape and array.shape == (1,):

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphtap.errors import InputError
+from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
+from graphtap.graph.scores import class_axis
+from graphtap.graph.topology import name_of
+from graphtap.inputs import feeds
 from graphtap.inputs.images import opened
 from graphtap.inputs.input_files import read_one
-from graphtap.plan import IGNORED_LABEL
+from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -73,3 +77,25 @@ def resized(masks: Array, size: Sequence[int]) -> Array:
             places = (np.arange(wanted) + 0.5) * masks.shape[axis] / wanted
             masks = masks.take(places.astype(int), axis)
     return masks
+
+
+def resized_to_output(
+    source: Source,
+    objective: CrossEntropy | MeanSquaredError,
+    labels: Array,
+    inputs: Mapping[str, Any],
+) -> Array:
+    """Label masks at the size that the objective's tensor has for these inputs.
+
+    Many models predict masks that are smaller than their images.
+    """
+    source = source.fitted_to(inputs)
+    given = [name for name in map(name_of, source.standard.graph.inputs) if name in inputs]
+    value = source.values[objective.tensor or ""]
+    shape = feeds.run_shape(value, feeds.fit_inputs(source, inputs, given, any_batch=True)) or []
+    other_axes = {0}
+    if len(shape) == 4:
+        chosen = objective.class_axis if isinstance(objective, CrossEntropy) else None
+        other_axes.add(class_axis(source.standard.graph, value, chosen, source.axes) % 4)
+    size = [n for axis, n in enumerate(shape) if n and axis not in other_axes]
+    return resized(labels, size) if len(size) == 2 else np.asarray(labels)

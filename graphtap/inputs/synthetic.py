@@ -18,6 +18,7 @@ from graphtap.graph.facts import Array, DataType
 from graphtap.graph.protos import FOREIGN_TYPE, innermost
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.shape_rules import operators
+from graphtap.inputs.sample_axis import input_axis
 from graphtap.inputs.sizes import candidate_sizes
 from graphtap.support.memory import check_fits
 
@@ -145,7 +146,8 @@ class _Maker:
             return sizes[1:3] if self._source.axes.channel(data) == 3 else sizes[2:]
         if re.search(r"len(s|gths?)?$", name) and len(shape) <= 1 and len(sizes) > 1:
             declared = facts.shape_of(data) or ()
-            free = [a for a in range(len(sizes)) if a != (self._source.axes.batch(data) or 0)]
+            batch = input_axis(self._source, topology.name_of(data))
+            free = [a for a in range(len(sizes)) if a != batch]
             return sizes[
                 next((a for a in free if declared and isinstance(declared[a], dims.Sym)), free[0])
             ]

@@ -11,6 +11,7 @@ from graphtap.formats.source import Source
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.scores import class_axis
 from graphtap.inputs.feeds import Inputs, as_array, cast, fits, run_shape
+from graphtap.inputs.sample_axis import fixed_batch_size
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError, Objective, ZeroChannels
 
 _Shape = list[int | None] | None
@@ -22,7 +23,11 @@ def _shape(source: Source, name: str, inputs: Inputs) -> _Shape:
     shape = run_shape(value, inputs)
     if shape and inputs.misfits:
         first, axis = next(iter(inputs.misfits.items()))
-        shape[source.axes.batch(value) or 0] = inputs.arrays[first].shape[axis]
+        if (own := source.axes.batch(value)) is not None:
+            shape[own] = inputs.arrays[first].shape[axis]
+        elif shape[0] == fixed_batch_size(source):
+            # The graph does not show whether this axis holds the samples.
+            shape[0] = None
     return shape
 
 

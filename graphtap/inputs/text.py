@@ -15,9 +15,10 @@ import numpy as np
 from graphtap.errors import InputError
 from graphtap.formats.files import head
 from graphtap.formats.source import Source
-from graphtap.graph import facts
+from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images
+from graphtap.inputs.sample_axis import input_axis
 
 FILE = "tokenizer.json"
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
@@ -80,7 +81,9 @@ class TextFitter:
             raise InputError(f"cannot tell which input takes the tokens.\n{feeds.expected(source)}")
         self.tokenizer = tokenizer = _load(given)
         value = source.values[needed[0]]
-        length = (facts.shape_of(value) or (None, None))[1 - (source.axes.batch(value) or 0)]
+        length = (facts.shape_of(value) or (None, None))[
+            1 - input_axis(source, topology.name_of(value))
+        ]
         fixed = length if isinstance(length, int) else None
         cutting = tokenizer.truncation or {}
         limit = fixed or cutting.get("max_length") or _limit(given)

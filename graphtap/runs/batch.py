@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
+from graphtap.inputs.sample_axis import SampleLayout
 from graphtap.plan import Objective
 from graphtap.results import Result
-from graphtap.runs.layouts import Layout
 
 if TYPE_CHECKING:
     from graphtap.datasets.dataset import Dataset
@@ -53,7 +53,7 @@ class Batch(Result):
         *,
         phase: str = "extract",
         epoch: int | None = None,
-        layouts: Mapping[Key, Layout | None] | None = None,
+        layouts: Mapping[Key, SampleLayout | None] | None = None,
     ) -> None:
         vars(self).update(vars(result))
         self.index, self.ids, self.inputs, self.labels = index, list(ids), inputs, labels
@@ -87,7 +87,7 @@ class Batch(Result):
         """A tensor with an entry for each sample, or None if it has none."""
         first = (section, name) == ("outputs", self.first_output)
         value = self.predictions if first else getattr(self, section).get(name)
-        layout = self.layouts.get((section, name), Layout())
+        layout = self.layouts.get((section, name), SampleLayout())
         return None if layout is None or value is None else layout.split(value, len(self.ids))
 
 

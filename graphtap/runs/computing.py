@@ -12,20 +12,18 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.fingerprints import digest
-from graphtap.datasets.reader import fixed_batch_size
-from graphtap.datasets.samples import Samples, joined
+from graphtap.datasets.samples import Samples
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import topology
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.scores import class_axis
-from graphtap.inputs import feeds, masks
+from graphtap.inputs import masks
+from graphtap.inputs.sample_axis import SampleLayout, fixed_batch_size, stacked, traced_layout
 from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result
-from graphtap.runs import layouts
 from graphtap.runs.batch import Batch, Key
-from graphtap.runs.layouts import Layout
 from graphtap.runs.runner import Runner
+from graphtap.runs.sample_probe import measured_layout
 
 SECTIONS = ("values", "grads", "outputs")
 # These scale a tensor by its range over the whole batch.
@@ -37,7 +35,7 @@ _SELECTING = ("NonZero", "NonMaxSuppression", "Compress", "Unique")
 class Survey:
     """What the first samples showed. Every process of a run works from the same one."""
 
-    layouts: dict[Key, Layout | None] = field(default_factory=dict)
+    layouts: dict[Key, SampleLayout | None] = field(default_factory=dict)
     # The fingerprints of tensors that may be the same in every batch.
     constants: dict[Key, str] = field(default_factory=dict)
 
@@ -82,24 +80,15 @@ class Computer:
         objective, labels = self.runner.plan.objective, None
         try:
             if isinstance(objective, CrossEntropy | MeanSquaredError):
-                labels = self._fitted_masks(samples) if self.has_masks else samples.labels
+                labels = samples.labels
+                if self.has_masks:
+                    labels = masks.resized_to_output(
+                        self._source, objective, labels, samples.inputs
+                    )
             return self.runner.run(samples.inputs, labels, any_batch=True)
         except GraphtapError as error:
             where = f"This was batch {samples.index}, with the samples {listing(samples.ids, 3)}."
             raise type(error)(f"{error}\n{where}") from error
-
-    def _fitted_masks(self, samples: Samples) -> Any:
-        """Many models predict masks that are smaller than their images."""
-        source, objective = self._source, self.runner.plan.objective
-        assert isinstance(objective, CrossEntropy | MeanSquaredError)
-        value = source.values[objective.tensor or ""]
-        inputs = feeds.fit_inputs(source, samples.inputs, self.runner.inputs, any_batch=True)
-        shape = feeds.run_shape(value, inputs) or []
-        if len(shape) == 4:
-            given = getattr(objective, "class_axis", None)
-            del shape[class_axis(source.standard.graph, value, given, source.axes)]
-        size = [n for n in shape[1:] if n]
-        return masks.resized(samples.labels, size) if len(size) == 2 else samples.labels
 
     def _batch(self, samples: Samples, result: Result) -> Batch:
         with self._surveying:
@@ -108,14 +97,14 @@ class Computer:
                 self._learn(result, self._probe(samples))
             known = dict(self.survey.layouts)
         if None in samples.axes.values():
-            whole = Layout(runs=True)
+            whole = SampleLayout(runs=True)
             known = {key: None if key in self.survey.constants else whole for key in known}
         return Batch(
             result, samples.index, samples.ids, samples.inputs, samples.labels, layouts=known
         )
 
     def _probe(self, samples: Samples) -> list[tuple[Samples, Result]]:
-        """The runs that `layouts.probed` compares, or none if the tap refuses their sizes."""
+        """The runs that `measured_layout` compares, or none if the tap refuses their sizes."""
         if None not in samples.axes.values():
             with contextlib.suppress(GraphtapError):
                 two = self._unlike(samples.take([0, len(samples) - 1]))
@@ -144,9 +133,10 @@ class Computer:
             if not fixed and key[1] in self._found_in_data:
                 self.survey.layouts[key] = None
             elif key in two and key in three:
-                self.survey.layouts[key] = layouts.probed(two[key], three[key], fixed == 1)
+                self.survey.layouts[key] = measured_layout(two[key], three[key], fixed == 1)
             else:
-                self.survey.layouts[key] = self._proved(key, value)
+                reduced = self.runner.plan.reduce is not None and key[0] != "outputs"
+                self.survey.layouts[key] = traced_layout(self._source, key[1], value, reduced)
 
     @functools.cached_property
     def _found_in_data(self) -> set[str]:
@@ -164,26 +154,10 @@ class Computer:
                 found.update(topology.name_of(v) for v in made if axes.merged_batch(v) is None)
         return found
 
-    def _proved(self, key: Key, array: Any) -> Layout | None:
-        """The layout that follows from the graph."""
-        value = self._source.values.get(key[1])
-        axis = None if value is None else self._source.axes.batch(value)
-        if value is None or axis is None or not isinstance(array, np.ndarray):
-            return None
-        rank = facts.rank_of(value) or 0
-        if value.graph is not self._source.standard.graph:
-            # A loop puts an axis in front, and a reduction hides whether it did.
-            if self.runner.plan.reduce or array.ndim < rank:
-                return None
-            axis += array.ndim - rank
-        elif self.runner.plan.reduce and key[0] != "outputs" and rank > 2:
-            axis = 0
-        return Layout(axis, array.shape[:axis] + array.shape[axis + 1 :])
-
     def _joined(self, samples: Samples, batches: list[Batch]) -> Batch:
         """One batch from samples that ran alone. Its tensors have the samples first."""
         found: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
-        known: dict[Key, Layout | None] = {}
+        known: dict[Key, SampleLayout | None] = {}
         weights = {("grads", name) for name in self.runner.plan.weight_grads}
         for key in dict.fromkeys(key for batch in batches for key, _ in tensors_of(batch)):
             section, name = key
@@ -196,7 +170,7 @@ class Computer:
             else:
                 rows = [batch.by_sample(*key) for batch in batches]
                 each = [w if row is None else row[0] for w, row in zip(wholes, rows, strict=True)]
-                found[section][name], known[key] = joined(each), Layout()
+                found[section][name], known[key] = stacked(each), SampleLayout()
         losses = [batch.loss.sum(keepdims=True) for batch in batches if batch.loss is not None]
         result = Result(
             *found.values(),

@@ -10,11 +10,18 @@ import numpy as np
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.errors import listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.protos import FOREIGN_TYPE
 from graphtap.inputs.feeds import Inputs
+from graphtap.inputs.sample_axis import (
+    SampleLayout,
+    loops_around,
+    padded_runs,
+    sum_without_padding,
+    traced_layout,
+)
 from graphtap.plan import Edge, Patch, Plan
 from graphtap.support.notes import Note, NoteKind
 
@@ -28,8 +35,7 @@ class FixedBatch:
         self._source, self._plan, self._misfits = source, plan, inputs.misfits
         self._count, self._size = _counts(source, inputs)
         self._kinds = kinds(source.standard.graph)
-        self._owners = topology.owners(source.standard.graph)
-        self._apart: dict[str, None] = {}
+        self._not_joined: dict[str, None] = {}
 
     @staticmethod
     def runs(source: Source, inputs: Inputs) -> int:
@@ -63,16 +69,10 @@ class FixedBatch:
         def part(rows: Array) -> Fetched:
             return program(self._rows(feeds, rows))
 
-        # The last sample fills the last run. What it adds to sums over samples is taken off again.
-        spare = -count % size
-        parts = [
-            part(rows) for rows in np.minimum(np.arange(count + spare), count - 1).reshape(-1, size)
-        ]
-        filler = (
-            part(np.full(size, count - 1))
-            if spare and (parts[0].grads or parts[0].weight_grads)
-            else None
-        )
+        runs = list(padded_runs(count, size))
+        parts, real = [part(rows) for rows, _ in runs], runs[-1][1]
+        has_sums = parts[0].grads or parts[0].weight_grads
+        padding = part(np.full(size, count - 1)) if real < size and has_sums else None
 
         def section(
             get: Callable[[Fetched], dict[K, Any]], gradient: bool, reduced: bool
@@ -84,8 +84,9 @@ class FixedBatch:
                 if self._is_data(name) or not _alike(items):
                     joined[key] = self._join(name, items, reduced)
                 elif gradient:
-                    extra = 0 if filler is None else get(filler)[key] * (spare / size)
-                    joined[key] = np.asarray(np.sum(items, 0) - extra, items[0].dtype)
+                    if padding is not None:
+                        items[-1] = sum_without_padding(items[-1], get(padding)[key], size, real)
+                    joined[key] = np.asarray(np.sum(items, 0), items[0].dtype)
                 else:
                     joined[key] = items[0]
             return joined
@@ -103,9 +104,9 @@ class FixedBatch:
         notes: list[str] = [
             Note(f"The model takes a batch of {size}, so {how}.", NoteKind.ONE_BATCH)
         ]
-        if self._apart:
+        if self._not_joined:
             notes.append(
-                f"With no batch axis, these have one entry for each run: {listing(self._apart)}."
+                f"With no batch axis, these have one entry for each run: {listing(self._not_joined)}."
             )
         return fetched, notes
 
@@ -120,39 +121,23 @@ class FixedBatch:
         value = self._source.values[name]
         if FOREIGN_TYPE in value.meta and all(isinstance(item, list) for item in items):
             return [row for item in items for row in item][: self._count]
-        if _alike(items):
-            axis = self._axis(name)
-            if (
-                axis is None
-                and facts.shape_of(value) is None
-                and items[0].shape[:1] == (1,) == (self._size,)
-            ):
-                axis = 0
-            merge = self._source.axes.merges.get(value) if axis is None else None
-            axis = merge.axis if merge and 1 in (merge.outer, merge.inner) else axis
-            if axis is not None:
-                axis = 0 if reduced and len(self._shape(name)) > 2 else axis
-                axis += self._loops_around(value)
-                if merge is None:
-                    return np.concatenate(items, axis).take(range(self._count), axis)
-                if items[0].shape[axis] % self._size == 0:
-                    return self._join_merged(items, axis, merge.outer == 1)
-        self._apart[name] = None
+        layout = self._layout(name, items[0], reduced) if _alike(items) else None
+        joined = None if layout is None else layout.join(items, self._size, self._count)
+        if joined is not None:
+            return joined
+        self._not_joined[name] = None
         return np.stack(items) if _alike(items) else items
 
-    def _join_merged(self, items: list[Array], axis: int, outer: bool) -> Array:
-        """Along an axis that has the samples outside or inside something else, such as heads."""
-        shape = items[0].shape
-        before, rest, after = shape[:axis], shape[axis] // self._size, shape[axis + 1 :]
-        pair, at = ((self._size, rest), axis) if outer else ((rest, self._size), axis + 1)
-        apart = np.concatenate([item.reshape(*before, *pair, *after) for item in items], at)
-        return apart.take(range(self._count), at).reshape(*before, rest * self._count, *after)
-
-    def _loops_around(self, value: Any) -> int:
-        count = 0
-        while (owner := self._owners.get(topology.graph_of(value))) is not None:
-            count, value = count + (owner.op_type != "If"), owner
-        return count
+    def _layout(self, name: str, array: Array, reduced: bool) -> SampleLayout | None:
+        """The traced layout, or with a batch of one, a leading axis of size 1."""
+        layout = traced_layout(self._source, name, array, reduced)
+        if layout is not None or self._size != 1:
+            return layout
+        value = self._source.values[name]
+        shape = facts.shape_of(value)
+        if (array.shape if shape is None else shape)[:1] != (1,):
+            return None
+        return SampleLayout(loops_around(self._source, value))
 
 
 def _counts(source: Source, inputs: Inputs) -> tuple[int, int]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic
+from graphtap.inputs.sample_axis import SampleLayout
 from graphtap.runs.computing import Survey
-from graphtap.runs.layouts import Layout
 
 NAME = "manifest.json"
 FORMAT, VERSION = "graphtap-store", 1
@@ -92,6 +92,6 @@ def read(folder: Path) -> Manifest:
         raise InputError(f"{folder / NAME} is damaged: {cause!r:.200}") from cause
 
 
-def _layout(record: dict[str, Any]) -> Layout:
-    layout = Layout(**record)
+def _layout(record: dict[str, Any]) -> SampleLayout:
+    layout = SampleLayout(**record)
     return layout if layout.shape is None else replace(layout, shape=tuple(layout.shape))

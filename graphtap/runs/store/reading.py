@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets.samples import joined
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Index
+from graphtap.inputs.sample_axis import stacked
 from graphtap.results import Tensors
 from graphtap.runs.batch import Key
 from graphtap.runs.store import manifest, shards
@@ -184,7 +184,7 @@ class Column:
                     found[target] = row
             else:
                 found[group] = part
-        return joined(found) if isinstance(found, list) else found
+        return stacked(found) if isinstance(found, list) else found
 
     def _part(self, place: int, rows: list[int]) -> Any:
         file, key = self._files[place], self._key

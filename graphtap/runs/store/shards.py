@@ -13,12 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphtap.datasets.fingerprints import digest
-from graphtap.datasets.samples import Chunk, Samples, joined
+from graphtap.datasets.samples import Chunk, Samples
 from graphtap.datasets.sources import mapped
 from graphtap.errors import InputError, listing
 from graphtap.formats import array_file
 from graphtap.formats.encoding import Encoder, decode
 from graphtap.formats.result_file import GRAD
+from graphtap.inputs.sample_axis import stacked
 from graphtap.runs.batch import Batch, Key
 
 FOLDER = "shards"
@@ -59,7 +60,7 @@ def entries(batch: Batch, constants: Mapping[Key, str], dtype: str | None) -> di
         for name, value in getattr(batch, section).items():
             key = (section, name)
             if (rows := batch.by_sample(*key)) is not None:
-                rows = joined(rows) if isinstance(rows, list) else rows
+                rows = stacked(rows) if isinstance(rows, list) else rows
                 found[key] = Entry("sample", narrowed(rows, dtype))
             elif key in constants and constants[key] == digest(value):
                 found[key] = Entry("once")
