@@ -10,27 +10,10 @@ import onnx_ir as ir
 
 from graphtap.autodiff.calls import ports
 from graphtap.autodiff.registry import RULES
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import STOPS_GRADIENT
 from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.layers import metadata
-from graphtap.graph.quantised import is_quantised_op
-from graphtap.graph.shapes.shape_rules import operators
-
-# Their floating-point results are constant between jumps, so the derivative is zero. Comparisons,
-# ArgMax, casts to integers and the like need no entry: a result of such a type has no gradient.
-STEPWISE = operators("Bernoulli Ceil Floor Hardmax Round Sign TfIdfVectorizer") | {"Binarizer"}
-# The inputs of which only the shape, the type or the presence is read.
-FORM_ONLY = {
-    "CastLike": 1,
-    "EyeLike": 0,
-    "OptionalHasElement": 0,
-    "RandomNormalLike": 0,
-    "RandomUniformLike": 0,
-    "SequenceLength": 0,
-    "Shape": 0,
-    "Size": 0,
-}
 
 
 class Link(NamedTuple):
@@ -97,8 +80,9 @@ def _links(node: ir.Node) -> Iterator[Link]:
         return
     inputs, outputs = ports(node)
     captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
-    skipped = FORM_ONLY.get(node.op_type) if node.domain == "" else None
-    stepwise = node.op_type in STEPWISE and (node.domain, node.op_type) not in RULES
+    skipped = operators.UNREAD_INPUT.get(node.op_type) if node.domain == "" else None
+    # Comparisons, ArgMax and the like need no entry there: their types have no gradient.
+    stepwise = node.op_type in operators.STEPWISE and (node.domain, node.op_type) not in RULES
     stops = stepwise or node.meta.get(STOPS_GRADIENT) or metadata.STOP in node.metadata_props
     for index, x in enumerate([*inputs, *captured]):
         if x is not None and index != skipped:
@@ -109,7 +93,7 @@ def _links(node: ir.Node) -> Iterator[Link]:
 
 def _depends(node: ir.Node, index: int, y: ir.Value) -> bool:
     """An embedding layer also counts the tokens of its mask, which reads no other input."""
-    if node.op_type.endswith("EmbedLayerNormalization") and y in node.outputs[1:2]:
+    if node.op_type in operators.FUSED_EMBEDDINGS and y in node.outputs[1:2]:
         return index == 7
     return True
 
@@ -140,6 +124,6 @@ def _has_gradient(x: ir.Value, y: ir.Value, node: ir.Node) -> bool:
         return True
     if not y.dtype.is_integer() or y.dtype == DataType.INT64:
         return False
-    if is_quantised_op(node.op_type):
+    if operators.is_quantised_op(node.op_type):
         return y is node.outputs[0]
     return x.dtype is not None and x.dtype.is_integer()

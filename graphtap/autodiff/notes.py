@@ -13,7 +13,7 @@ from graphtap.graph.builder import origin_of
 from graphtap.graph.facts import DataType
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.names import public_name
-from graphtap.graph.quantised import is_quantised, is_quantised_op
+from graphtap.graph.operators import is_quantised, is_quantised_op
 
 QUANTISED = (
     "The model is quantised, so its gradients are straight-through estimates: rounding counts as "

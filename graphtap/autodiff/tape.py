@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphtap.autodiff.algebra import element, is_optional
 from graphtap.errors import GradientError
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import ORIGIN, Builder, Tensor, origin_of
 from graphtap.graph.copying import Copier
 from graphtap.graph.facts import attribute
@@ -24,7 +24,7 @@ def again(b: Builder, body: ir.Graph, arguments: Sequence[Tensor]) -> tuple[list
     """Add a copy of the nodes of `body`, applied to `arguments`."""
     for node in topology.all_nodes(body):
         node.meta[ORIGIN] = origin_of(node)
-        if _is_random(node):
+        if operators.is_random(node) and any(map(_contents_used, node.outputs)):
             raise GradientError(
                 f"{node.op_type} node {origin_of(node)!r} draws random numbers inside a branch or "
                 "loop, which the backward pass computes again, and it would draw others. Fix its "
@@ -38,18 +38,6 @@ def again(b: Builder, body: ir.Graph, arguments: Sequence[Tensor]) -> tuple[list
     nodes = [copier.node(node) for node in body]
     b.graph.extend(nodes)
     return nodes, copier
-
-
-def _is_random(node: ir.Node) -> bool:
-    """Whether a node draws numbers that are used."""
-    op = node.op_type
-    if not any(_contents_used(value) for value in node.outputs):
-        return False
-    if op.endswith("Dropout"):
-        training = facts.input_at(node, 4 if "Bias" in op else 2)
-        known = None if training is None else facts.constant_of(training)
-        return training is not None and (known is None or bool(known.any()))
-    return op.startswith("Random") or op in ("Bernoulli", "Multinomial")
 
 
 def _contents_used(value: ir.Value) -> bool:

@@ -6,7 +6,7 @@ import enum
 
 import onnx_ir as ir
 
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.facts import is_float, shape_of
 from graphtap.graph.shapes import dims
 
@@ -28,9 +28,9 @@ def kinds(graph: ir.Graph) -> dict[ir.Value, Kind]:
         inputs = topology.inputs_of(node)
         results = [value for inner in topology.subgraphs(node) for value in inner.outputs]
         kind = max((found[value] for value in results or inputs), default=Kind.CONSTANT)
-        if node.op_type in ("Shape", "Size") or (results and kind is Kind.CONSTANT):
+        if node.op_type in operators.SHAPE_READERS or (results and kind is Kind.CONSTANT):
             kind = Kind.SHAPE
-        elif node.op_type.startswith("Random"):
+        elif node.op_type in operators.RANDOM_GENERATORS:
             kind = Kind.DATA
         elif kind is Kind.SHAPE and any(found[v] is Kind.CONSTANT and _is_table(v) for v in inputs):
             # Position embeddings depend on the input's length alone, and are data all the same.

@@ -81,7 +81,7 @@ def owners(graph: ir.Graph) -> dict[ir.Graph, ir.Node]:
 
 
 def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """The nodes that must run to compute `values`, but for those nested in them."""
+    """`subgraph.nodes_behind` replaces this."""
     found: set[ir.Node] = set()
     pending = list(values)
     while pending:

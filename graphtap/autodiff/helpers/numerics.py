@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
-from graphtap.graph.shapes.shape_rules import operators
 
 # Whether a slope that may be infinite went into a value, as a key of `Value.meta`.
 _SINGULAR = "singular"
 # These add up, or pick from, the elements of their first input.
-_SUMMING = operators(
-    "AveragePool Cast Expand Flatten Gather GlobalAveragePool Identity ReduceMean ReduceSum "
-    "Reshape Slice Split Squeeze Transpose Unsqueeze"
+_SUMMING = (
+    operators.MOVES
+    | operators.SLICES
+    | operators.named("AveragePool Cast GlobalAveragePool ReduceMean ReduceSum")
 )
 
 

@@ -10,6 +10,7 @@ from graphtap.autodiff.helpers.positions import spread
 from graphtap.autodiff.registry import Op, rule
 from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
+from graphtap.graph.operators import einsum_subscripts
 
 # In the subscripts of this module, one dot stands for the ellipsis.
 Term = tuple[str, Tensor]
@@ -17,12 +18,8 @@ Term = tuple[str, Tensor]
 
 @rule("Einsum")
 def einsum(op: Op, grad: Tensor) -> list[Tensor | None]:
-    equation = "".join(op.attr("equation").split()).replace("...", ".")
-    left, arrow, result = equation.partition("->")
-    if not arrow:
-        once = sorted(c for c in left if c.isalpha() and left.count(c) == 1)
-        result = "." * ("." in left) + "".join(once)
-    terms = [(subscripts, op[i]) for i, subscripts in enumerate(left.split(","))]
+    operands, result = einsum_subscripts(op.node)
+    terms = [(subscripts, op[i]) for i, subscripts in enumerate(operands)]
     return [
         _to_operand(*term, [(result, grad), *terms[:i], *terms[i + 1 :]]) if op.needs(i) else None
         for i, term in enumerate(terms)

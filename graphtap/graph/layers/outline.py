@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.layers.metadata import Declared, declared
 from graphtap.graph.layers.parameters import Parameter, parameters
@@ -217,7 +217,8 @@ class Outline:
             for value in made
             if value.is_graph_output()
             or any(
-                n not in inside and n.op_type not in ("Shape", "Size") for n in value.consumers()
+                n not in inside and n.op_type not in operators.SHAPE_READERS
+                for n in value.consumers()
             )
         ]
         leaving = leaving or [value for value in made if inside.isdisjoint(value.consumers())]

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.metadata import declared
 from graphtap.graph.layers.scopes import Scope
 from graphtap.graph.names import Namer
-from graphtap.graph.quantised import is_quantised_op
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.padding import HIDING
 
 # A format that knows a weight's dotted path puts it under this key of `Value.meta`.
 PATH = "path"
@@ -29,25 +28,7 @@ _FOLDED = re.compile(
     r"(add|sub|rsub|mul|div|pow|neg|exp|log|r?sqrt|reciprocal|clamp|clone|detach|_to_copy|full|ones"
     r"|zeros|view|expand|unsqueeze|lift_fresh_copy|lifted_tensor|scalar_tensor)(_default)?(_\d+)?"
 )
-# Operators whose inputs after the first are settings.
-_TAKE_SETTINGS = operators(
-    "Resize Upsample Clip Pad Dropout Range NonMaxSuppression OneHot STFT Reshape Slice Expand Tile"
-)
-# An attention mask adds zeros, and this or less.
-_MASKED = -100
 _ABOUT_QUANTISING = re.compile("scale|zero_?point|_zp")
-_ROLES = {
-    **dict.fromkeys(
-        ["Conv", "ConvTranspose", "Gemm", "FusedConv", "PRelu"], ("", "weight", "bias")
-    ),
-    **dict.fromkeys(
-        ["LayerNormalization", "InstanceNormalization", "GroupNormalization"],
-        ("", "weight", "bias"),
-    ),
-    "BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"),
-    "Add": ("bias", "bias"),
-    **dict.fromkeys(["LSTM", "GRU", "RNN"], ("", "weight_ih", "weight_hh", "bias")),
-}
 
 
 @dataclass(frozen=True)
@@ -100,11 +81,11 @@ def _may_be_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
     if tensor.dtype in (*facts.INDEX_TYPES, DataType.STRING, DataType.BOOL):
         # Quantised biases are int32.
         return tensor.dtype == DataType.INT32 and any(
-            is_quantised_op(use.node.op_type) for use in value.uses()
+            operators.is_quantised_op(use.node.op_type) for use in value.uses()
         )
     named = value.is_initializer() and not _GENERATED.search(topology.name_of(value))
     named = named and not _is_folded(value)
-    in_role = any(use.node.op_type in _ROLES and use.node.op_type != "Add" for use in value.uses())
+    in_role = any(operators.weight_role(*use) for use in value.uses())
     return tensor.size > 1 or (tensor.size == 1 and (named or in_role))
 
 
@@ -143,14 +124,14 @@ def _is_table(
     added = all(node.op_type in ("Add", "Attention") for node, _ in uses)
     if not added or len(tensor.shape) < 2 or isinstance(tensor, ir.ExternalTensor):
         return False
-    hidden = (array := tensor.numpy()).astype("float32") <= _MASKED
+    hidden = (array := tensor.numpy()).astype("float32") <= HIDING
     return bool(hidden.any() and (hidden | (array == 0)).all())
 
 
 def _is_first_state(node: ir.Node, index: int) -> bool:
     if node.op_type in ("Expand", "Slice") and index == 0:
         return all(_is_first_state(*use) for use in node.outputs[0].uses())
-    return node.op_type in ("LSTM", "GRU", "RNN") and index in (5, 6)
+    return node.op_type in operators.RECURRENT and index in (5, 6)
 
 
 def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:
@@ -158,7 +139,7 @@ def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.
     pending, seen = [value], {value}
     while pending:
         for node, index in pending.pop().uses():
-            if _is_setting(node, index) or node.op_type in ("Shape", "Size"):
+            if _is_setting(node, index) or node.op_type in operators.SHAPE_READERS:
                 continue
             if any(kinds[output] is Kind.DATA for output in node.outputs):
                 yield node, index
@@ -170,7 +151,7 @@ def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.
 def _is_setting(node: ir.Node, index: int) -> bool:
     op, value = node.op_type, node.inputs[index]
     # Scales and zero points describe a weight, and are none.
-    if op.endswith("uantizeLinear") or op in _TAKE_SETTINGS or op == "Pow":
+    if op in operators.TAKE_SETTINGS:
         return index > 0
     if op == "Where":
         return index == 0
@@ -184,13 +165,13 @@ def _is_setting(node: ir.Node, index: int) -> bool:
     scales = op == "Mul" and any(
         p is not None and p.op_type == "DynamicQuantizeLinear" for p in peers
     )
-    return scales or (named and is_quantised_op(op))
+    return scales or (named and operators.is_quantised_op(op))
 
 
 def _path(name: str, layer: str, node: ir.Node, index: int) -> str:
     if _GENERATED.search(name):
-        roles = _ROLES.get(node.op_type, ())
-        last = roles[index] if index < len(roles) and roles[index] else "weight"
+        added = operators.float_equivalent(node.op_type) == "Add"
+        last = "bias" if added else operators.weight_role(node, index) or "weight"
         return f"{layer}.{last}" if layer else last
     dotted = re.sub(r"/+", ".", name).removesuffix(":0")
     # Folding a batch normalisation into a convolution gives it a bias that is named so.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import InputError
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.layers import metadata
@@ -18,34 +18,11 @@ from graphtap.graph.rewrites.prune import prune
 from graphtap.graph.rewrites.reduce import Reducer, reduce_opset
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.graph.shapes import dims
+from graphtap.graph.subgraph import made_from as made_from
+from graphtap.graph.subgraph import reached_by as reached_by
 from graphtap.graph.topology import name_of
 
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
-
-
-def made_from(values: Iterable[ir.Value], given: Collection[ir.Value] = ()) -> set[ir.Value]:
-    """`values`, and the tensors whose contents, not just sizes, reach them without `given`."""
-    found = set(values)
-    pending = list(found)
-    while pending:
-        value = pending.pop()
-        node = None if value in given else value.producer()
-        if node is not None and node.op_type not in ("Shape", "Size"):
-            fresh = set(topology.reads(node)) - found
-            found |= fresh
-            pending += fresh
-    return found
-
-
-def reached_by(graph: ir.Graph, values: Iterable[ir.Value]) -> set[ir.Value]:
-    """`values`, and the tensors of `graph` that their contents reach."""
-    found = set(values)
-    for node in topology.all_nodes(graph):
-        inner = (value for body in topology.subgraphs(node) for value in body.outputs)
-        read = (*topology.inputs_of(node), *inner)
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(read):
-            found.update(node.outputs)
-    return found
 
 
 def cut(graph: ir.Graph, ends: Sequence[str], starts: Sequence[str] = ()) -> None:
@@ -83,7 +60,7 @@ def _read_sizes_from(graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
     }
     for node in list(graph):
         read = facts.input_at(node, 0)
-        if node.op_type not in ("Shape", "Size", "Gather") or read in later:
+        if node.op_type not in (*operators.SHAPE_READERS, "Gather") or read in later:
             continue
         old = node.outputs[0]
         data = facts.data_of(old)

@@ -14,11 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import ModelError
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.rewrites import legacy
-from graphtap.graph.shapes import shape_rules
 from graphtap.graph.shapes.inference import schema_of
 
 Step = Callable[[Builder, ir.Node], Sequence[Tensor] | None]
@@ -134,7 +133,7 @@ _to_inputs(11, ["Clip"], min=None, max=None)
 _to_inputs(11, ["Pad"], pads=_INT, value=None)
 _to_inputs(13, ["Squeeze", "Unsqueeze", "ReduceSum"], axes=_INT)
 _to_inputs(13, ["Split"], split=_INT)
-_to_inputs(18, sorted(shape_rules.REDUCTIONS - {"ReduceSum"}), axes=_INT)
+_to_inputs(18, sorted(operators.REDUCTIONS - {"ReduceSum", *operators.FORMS}), axes=_INT)
 for _op, (_version, _replacement) in legacy.REPLACEMENTS.items():
     _step(_version, _op)(_replacement)
 

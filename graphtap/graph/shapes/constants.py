@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.graph import operators
 from graphtap.graph.facts import (
     INDEX_TYPES,
     SMALL,
@@ -82,7 +83,7 @@ _ON_FLOATS: dict[str, Callable[..., Array]] = {
     "Floor": np.floor,
     "Ceil": np.ceil,
 }
-_KEEP_ORDER = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+_KEEP_ORDER = operators.RESHAPES | {"Identity"}
 
 
 def fold(node: ir.Node) -> Array | None:
@@ -132,7 +133,7 @@ def _compute(node: ir.Node, shape: Any) -> Any:
     op, inputs = node.op_type, [value for value in node.inputs if value is not None]
     if not inputs:
         return None
-    if op in ("Shape", "Size"):
+    if op in operators.SHAPE_READERS:
         source = shape_of(inputs[0])
         if source is None:
             return None

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from graphtap.graph import facts, topology
 from graphtap.graph.shapes import dims
+from graphtap.graph.subgraph import nodes_behind
 from graphtap.plan import Plan
 
 
@@ -26,7 +27,7 @@ class Footprint:
             self._returned += [values[name] for name in plan.grads]
         self._returned += [values[name] for name in plan.weight_grads]
         ends = [v for v in self._returned + selected if v.graph is graph]
-        needed = topology.ancestors(graph.outputs if plan.objective else ends)
+        needed = nodes_behind(graph.outputs if plan.objective else ends)
         self._passing = {_size(value) for node in needed for value in node.outputs}
         self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
+from graphtap.graph import operators
 from graphtap.graph.facts import (
     DataType,
     attribute,
@@ -278,7 +279,7 @@ def _plain_type(node: ir.Node) -> ir.TypeProtocol | None:
         return ir.TensorType(DataType(attribute(node, "to")))
     if op == "Shape":
         return ir.TensorType(DataType.INT64)
-    if op in shape_rules.COMPARISONS:
+    if op in operators.COMPARISONS:
         return ir.TensorType(DataType.BOOL)
     if op in ("ConstantOfShape", "SequenceAt") or (op == "MaxPool" and len(node.outputs) > 1):
         return None

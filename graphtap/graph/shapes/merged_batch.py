@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from graphtap.graph.facts import shape_of
 from graphtap.graph.shapes import dims
-
-Axis: TypeAlias = tuple[ir.Value, int]
+from graphtap.graph.shapes.axis_links import Axis
 
 # Stands for every dynamic size. It is prime, so it divides nothing by chance.
 _ANY_SIZE = 7919

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.graph import operators as ops
 from graphtap.graph.facts import argument, attribute, input_at, int_argument, shape_of
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.dims import Dim, Shape
@@ -23,32 +24,20 @@ ShapeRule = Callable[[ir.Node], Shape | list[Shape]]
 RULES: dict[str, ShapeRule] = {}
 
 
-def operators(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-# One input, and an output of its shape and type.
-UNARY = operators(
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Floor Gelu "
-    "HardSigmoid HardSwish Identity LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Sigmoid "
-    "Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu"
-)
-# Broadcast inputs, and an output of the first one's type.
-ARITHMETIC = operators("Add And Div Max Mean Min Mod Mul Or Pow PRelu Sub Sum Xor")
-COMPARISONS = operators("Equal Greater GreaterOrEqual Less LessOrEqual")
-REDUCTIONS = operators(
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-    "ReduceSum ReduceSumSquare"
-)
+# The former home of these. Use `operators.named` and `operators.ARITHMETIC`.
+operators = ops.named
+ARITHMETIC = ops.ARITHMETIC
 
 
 class Unknown(Exception):
     """A rule lacks a fact that it needs."""
 
 
-def _rule(*ops: str) -> Callable[[ShapeRule], ShapeRule]:
+def _rule(*names: str) -> Callable[[ShapeRule], ShapeRule]:
+    """Register a rule. Quantised and fused forms order their inputs otherwise, and get none."""
+
     def register(function: ShapeRule) -> ShapeRule:
-        RULES.update(dict.fromkeys(ops, function))
+        RULES.update(dict.fromkeys(set(names).difference(ops.FORMS), function))
         return function
 
     return register
@@ -76,12 +65,12 @@ def _ceil_divide(a: Dim, b: int) -> Dim:
     return dims.floor_divide(a + (b - 1), b)
 
 
-@_rule(*UNARY, "Cast", "Softmax", "LogSoftmax", "CumSum", "ScatterND", "ScatterElements")
+@_rule(*ops.UNARY, "Cast", "Softmax", "LogSoftmax", "CumSum", "ScatterND", "ScatterElements")
 def _same(node: ir.Node) -> Shape:
     return _shape(node)
 
 
-@_rule(*ARITHMETIC, *COMPARISONS, "Where")
+@_rule(*ops.BROADCASTING)
 def _broadcast(node: ir.Node) -> Shape:
     return dims.broadcast_shapes(*(_shape(node, i) for i in range(len(node.inputs))))
 
@@ -142,7 +131,7 @@ def _unsqueeze(node: ir.Node) -> Shape:
     return tuple(shape)
 
 
-@_rule(*REDUCTIONS)
+@_rule(*ops.REDUCTIONS)
 def _reduce(node: ir.Node) -> Shape:
     shape, axes = _shape(node), int_argument(node, 1, "axes", [])
     keep = attribute(node, "keepdims", 1)
@@ -288,12 +277,9 @@ def _matmul(node: ir.Node) -> Shape:
 @_rule("Einsum")
 def _einsum(node: ir.Node) -> Shape:
     """ONNX takes each size from the first operand that has it, even where that one is 1."""
-    equation = "".join(attribute(node, "equation").split()).replace("...", ".")
-    left, arrow, result = equation.partition("->")
-    if not arrow:
-        result = "." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    terms, result = ops.einsum_subscripts(node)
     sizes: dict[str, Shape] = {".": ()}
-    for index, term in enumerate(left.split(",")):
+    for index, term in enumerate(terms):
         shape, at = _shape(node, index), 0
         for letter in term:
             count = len(shape) - len(term) + 1 if letter == "." else 1
@@ -343,7 +329,7 @@ def _conv(node: ir.Node) -> Shape:
     return _slide(node, weight[2:], weight[0])
 
 
-@_rule("MaxPool", "AveragePool", "LpPool")
+@_rule(*ops.WINDOW_POOLS)
 def _pool(node: ir.Node) -> list[Shape]:
     return [_slide(node, tuple(attribute(node, "kernel_shape")))] * len(node.outputs)
 
@@ -380,7 +366,7 @@ def _scaled(size: Dim, scale: Any) -> Dim:
     return size * int(scale) if float(scale).is_integer() else dims.unknown()
 
 
-@_rule("Resize", "Upsample")
+@_rule(*ops.RESIZES)
 def _resize(node: ir.Node) -> Shape:
     shape = list(_shape(node))
     axes = attribute(node, "axes", list(range(len(shape))))
