@@ -12,7 +12,7 @@ from graphtap.cli import data_options, options, output
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
-    from graphtap.analysis.diff.staging import Opened
+    from graphtap.analysis.diff.feeding.batch_runner import Opened
 
 DRIFT_STATUS = 1
 
@@ -109,10 +109,10 @@ def command(
 def _open(
     path: str, letter: str, loading: options.Loading, feeding: options.Feeding, other: str
 ) -> Opened:
-    from graphtap.analysis.diff import staging
+    from graphtap.analysis.diff.feeding import batch_runner
 
-    if staging.is_recording(path):
-        return staging.open_side(path, letter)
+    if batch_runner.is_recording(path):
+        return batch_runner.open_side(path, letter)
     if path.lower().endswith(".onnx") and not other.lower().endswith(".onnx"):
         # These are meant for the other side.
         loading = replace(loading, engine="onnxruntime", weights=None, epoch=None, shapes={})

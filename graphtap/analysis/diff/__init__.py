@@ -9,14 +9,23 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from graphtap.analysis.diff import batches, jumps, mapping, ports, staging, verdict
-from graphtap.analysis.diff.align import Aligner
-from graphtap.analysis.diff.blame import Blame
-from graphtap.analysis.diff.found import Culprit, Diff, Pair
-from graphtap.analysis.diff.likeness import Likeness, Link
-from graphtap.analysis.diff.local import Lesson
-from graphtap.analysis.diff.running import Run
-from graphtap.analysis.diff.sides import Recording, Side
+from graphtap.analysis.diff.feeding import output_errors
+from graphtap.analysis.diff.culprits import from_recordings
+from graphtap.analysis.diff.pairing import name_map
+from graphtap.analysis.diff.pairing import io_pairs
+from graphtap.analysis.diff.feeding import batch_runner
+from graphtap.analysis.diff import verdict
+from graphtap.analysis.diff.pairing.alignment import Aligner
+from graphtap.analysis.diff.culprits.from_replay import Blame
+from graphtap.analysis.diff.result import Culprit
+from graphtap.analysis.diff.result import Diff
+from graphtap.analysis.diff.result import Pair
+from graphtap.analysis.diff.pairing.distances import Likeness
+from graphtap.analysis.diff.pairing.distances import Link
+from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.activations.base import Recording
+from graphtap.analysis.diff.activations.base import Side
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError, ModelError
 
@@ -55,22 +64,22 @@ def compare(
     """`diff`, with two options of the command: sizes of made-up inputs, and `--skip-bad`."""
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
         raise InputError(f"the tolerance is a relative error, such as 0.01, not {tolerance!r:.40}.")
-    names = mapping.read(names)
+    names = name_map.read(names)
     data = dataset(inputs) if _is_data(inputs) else None
     example = inputs if data is None else None
-    a, b = staging.open_side(a, "A", example), staging.open_side(b, "B", example)
-    stage = staging.Stage(a, staging.fused(b) if fused else b, names)
+    a, b = batch_runner.open_side(a, "A", example), batch_runner.open_side(b, "B", example)
+    stage = batch_runner.Stage(a, batch_runner.fused(b) if fused else b, names)
     recorded = [isinstance(side, Recording) for side in (a, b)]
     survey = None
     if data is not None:
-        survey = batches.of_dataset(stage, data, skip_bad)
+        survey = output_errors.of_dataset(stage, data, skip_bad)
     elif not all(recorded) and inputs is not None:
-        survey = batches.of_batch(stage, staging.named(a, b, inputs))
+        survey = output_errors.of_batch(stage, batch_runner.named(a, b, inputs))
     elif not any(recorded):
-        survey = batches.of_batch(stage, stage.made_up(dims or {}))
+        survey = output_errors.of_batch(stage, stage.made_up(dims or {}))
     sides = stage.sides(survey.worst if survey else None)
     found = Diff(sides[0].name, sides[1].name)
-    _examine(found, *sides, mapping.resolve(names, *sides))
+    _examine(found, *sides, name_map.resolve(names, *sides))
     if survey is not None:
         found.outputs = [
             replace(
@@ -112,11 +121,11 @@ def _examine(found: Diff, a: Side, b: Side, prescribed: list[tuple[str, str]]) -
         return
     likeness = Likeness(a, b, b.values)
     fixed, ends = _fixed(likeness, prescribed)
-    jumps.fill(found, likeness, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
+    from_recordings.fill(found, likeness, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
 
 
 def _fixed(likeness: Likeness, pairs: list[tuple[str, str]]) -> tuple[list[Link], list[Link]]:
     """The links that alignment may not change, and those of them that are between outputs."""
     mapped = {tensor: likeness.between(tensor, partner) for partner, tensor in pairs}
-    ends = ports.output_links(likeness, mapped)
-    return [*ports.input_links(likeness), *ends, *mapped.values()], ends
+    ends = io_pairs.output_links(likeness, mapped)
+    return [*io_pairs.input_links(likeness), *ends, *mapped.values()], ends

@@ -12,12 +12,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.diff import measure, symptoms, weights
-from graphtap.analysis.diff.folding import fold
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.causes import symptoms
+from graphtap.analysis.diff.causes import weight_changes
+from graphtap.analysis.diff.causes.batch_norm_folding import fold
 from graphtap.analysis.diff.formulas import odd_one_out
-from graphtap.analysis.diff.running import CONVERSIONS, MOVES, Run, kind_of
-from graphtap.analysis.diff.steps import Stretch
-from graphtap.analysis.diff.traits import COMMUTATIVE, epsilons, shown, traits, with_bodies
+from graphtap.analysis.diff.activations.model_run import CONVERSIONS
+from graphtap.analysis.diff.activations.model_run import MOVES
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.activations.model_run import kind_of
+from graphtap.analysis.diff.local_errors.steps import Stretch
+from graphtap.analysis.diff.causes.node_settings import COMMUTATIVE
+from graphtap.analysis.diff.causes.node_settings import epsilons
+from graphtap.analysis.diff.causes.node_settings import shown
+from graphtap.analysis.diff.causes.node_settings import traits
+from graphtap.analysis.diff.causes.node_settings import with_bodies
 from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
@@ -170,7 +179,7 @@ class _Graphs:
             low, high = case.found.min(), case.found.max()
             slack = (high - low) / 100
             if cut := np.mean((case.expected < low - slack) | (case.expected > high + slack)):
-                text += f", whose range of {low:.3g} to {high:.3g} clips {weights.percent(cut)}"
+                text += f", whose range of {low:.3g} to {high:.3g} clips {weight_changes.percent(cut)}"
         return Finding(text, node)
 
     def _differences(
@@ -182,14 +191,14 @@ class _Graphs:
             if partly and name in ("beta", "bias") and not (np.any(expected) and np.any(found)):
                 continue
             if _is_weight(name, expected) and _is_weight(name, found):
-                if change := weights.change(expected, found):
+                if change := weight_changes.change(expected, found):
                     role = "bias" if node.op_type == "Add" and found.ndim == 1 else "weight"
                     folded_in = partly and "channel by channel" in change
                     text = f"the {name.replace('constant', role)} {change}"
                     yield Finding(text, node, vague=folded_in)
             elif not _is_weight(name, found) and shown(expected) != shown(found):
                 numbers = measure.is_float(expected) and measure.is_float(found)
-                if not (numbers and weights.equal(expected, found)):
+                if not (numbers and weight_changes.equal(expected, found)):
                     yield Finding(f"{name} is {shown(found)}, not {shown(expected)[:60]}", node)
         for name in sorted(own.keys() ^ theirs.keys()) if not partly else ():
             if _is_weight(name, value := (own | theirs)[name]) and value.any():
@@ -347,7 +356,7 @@ def _match(
 
 
 def _nearest_change(candidates: list[Array], weight: Array) -> str | None:
-    changes = [weights.change(w, weight) for w in candidates if w.size == weight.size]
+    changes = [weight_changes.change(w, weight) for w in candidates if w.size == weight.size]
     if None in changes:
         return None
     return min(filter(None, changes), key=lambda text: text.startswith("differs"), default=None)

@@ -11,11 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.diff import branches, ports
-from graphtap.analysis.diff.likeness import Likeness, Link
-from graphtap.analysis.diff.mapping import Names, resolve
-from graphtap.analysis.diff.running import Run, Subject
-from graphtap.analysis.diff.sides import Recording, Side
+from graphtap.analysis.diff.activations import branches
+from graphtap.analysis.diff.pairing import io_pairs
+from graphtap.analysis.diff.pairing.distances import Likeness
+from graphtap.analysis.diff.pairing.distances import Link
+from graphtap.analysis.diff.pairing.name_map import Names
+from graphtap.analysis.diff.pairing.name_map import resolve
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.activations.model_run import Subject
+from graphtap.analysis.diff.activations.base import Recording
+from graphtap.analysis.diff.activations.base import Side
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats import array_file, frameworks
 from graphtap.inputs import feeds, synthetic
@@ -67,8 +72,8 @@ def named(a: Opened, b: Opened, given: Any) -> Batch:
     """The inputs by name. They may have the names of either side."""
     models = [side.source for side in (a, b) if isinstance(side, Model)]
     if not isinstance(given, Mapping):
-        given = feeds.by_name(models[0], given, ports.input_names(models[0]))
-    known = {name for source in models for name in (*ports.input_names(source), *source.defaults)}
+        given = feeds.by_name(models[0], given, io_pairs.input_names(models[0]))
+    known = {name for source in models for name in (*io_pairs.input_names(source), *source.defaults)}
     if len(models) == 2:
         feeds.by_name(models[0], {n: x for n, x in given.items() if n not in known}, ())
 
@@ -113,7 +118,7 @@ class Stage:
     def ways(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:
         model = (self.a, self.b)[index]
         assert isinstance(model, Model)
-        return ports.ways_to_feed(model.source, given, self._aliases[index])
+        return io_pairs.ways_to_feed(model.source, given, self._aliases[index])
 
     def sides(self, given: Batch | None) -> tuple[Side, Side]:
         a, b = self.a, self.b
@@ -139,7 +144,7 @@ class Stage:
         likeness = Likeness(a, b, b.values)
         mapped = {n: likeness.between(n, other) for other, n in resolve(self._names, a, b)}
         self.notes.clear()
-        return Rehearsal(self._chosen, ports.output_links(likeness, mapped))
+        return Rehearsal(self._chosen, io_pairs.output_links(likeness, mapped))
 
     def made_up(self, dims: Mapping[str, int]) -> Batch:
         model = lead(self.a, self.b)
@@ -147,7 +152,7 @@ class Stage:
         source, taps = model.source, functools.cache(lambda: model.tap([]))
         sizes = _sizes_of(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
-        names = ports.input_names(source)
+        names = io_pairs.input_names(source)
         inputs, _ = synthetic.run_on_made_up(source, lambda x: taps()(x), names, sizes)
         if inputs:
             shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
@@ -164,7 +169,7 @@ class Stage:
             run = self._best(index, given or held or recording.given, recording)
             guessed = not (given or held) and any(n != o for n, o in run.origins.items())
             # An activation can have the shape of an input.
-            if guessed and ports.agreement(recording, run) < 0.9:
+            if guessed and io_pairs.agreement(recording, run) < 0.9:
                 raise InputError(feeds.expected(run.subject.source))
         except InputError as error:
             if given:
@@ -198,7 +203,7 @@ class Stage:
             except (ModelError, InputError) as error:
                 failure = failure or error
                 continue
-            score = ports.agreement(other, run) if len(ways) > 1 else 0.0
+            score = io_pairs.agreement(other, run) if len(ways) > 1 else 0.0
             if best is None or score > 1.2 * best[0] + 0.1:
                 best, self._chosen = (score, run, origins), way
             if score > 0.9 * min(len(run.computed), len(other.computed)):

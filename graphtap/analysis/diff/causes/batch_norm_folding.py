@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.diff import measure, weights
-from graphtap.analysis.diff.running import Run, kind_of
-from graphtap.analysis.diff.traits import LARGEST_EPSILON, traits
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.causes import weight_changes
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.activations.model_run import kind_of
+from graphtap.analysis.diff.causes.node_settings import LARGEST_EPSILON
+from graphtap.analysis.diff.causes.node_settings import traits
 from graphtap.graph.facts import Array
 
 _ROUNDING = 8 * measure.SINGLE
@@ -42,7 +45,7 @@ class Fold:
             return None
         bias = self.traits["bias"]
         shifted = measure.error(other.get("bias", 0 * bias), bias) > _ROUNDING
-        if weights.equal(theirs, own):
+        if weight_changes.equal(theirs, own):
             return "shifts its channels by other amounts than A" if shifted else None
         epsilon = float(np.median(ratios**2 * (self.variance + self.epsilon) - self.variance))
         implied = np.sqrt(np.abs(self.variance + epsilon) / (self.variance + self.epsilon))

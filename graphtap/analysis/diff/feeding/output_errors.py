@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.staging import Batch, Stage
+from graphtap.analysis.diff.feeding.batch_runner import Batch
+from graphtap.analysis.diff.feeding.batch_runner import Stage
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.reader import fixed_batch_size
 from graphtap.errors import InputError, listing

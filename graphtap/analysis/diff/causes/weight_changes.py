@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.layouts import layouts
+from graphtap.analysis.diff.pairing.layouts import layouts
 from graphtap.graph.facts import Array
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from graphtap.analysis.diff.sides import Side
+from graphtap.analysis.diff.activations.base import Side
 from graphtap.errors import InputError, NotFoundError, nearest
 
 Names = Mapping[str, str | None]

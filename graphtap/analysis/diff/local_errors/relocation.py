@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING
 import networkx as nx
 import numpy as np
 
-from graphtap.analysis.diff import noise
-from graphtap.analysis.diff.layouts import layouts
-from graphtap.analysis.diff.likeness import Likeness, Link
+from graphtap.analysis.diff.local_errors import noise
+from graphtap.analysis.diff.pairing.layouts import layouts
+from graphtap.analysis.diff.pairing.distances import Likeness
+from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.errors import ModelError
 
 if TYPE_CHECKING:
-    from graphtap.analysis.diff.local import Lesson
+    from graphtap.analysis.diff.local_errors.replay import Lesson
 
 # The places that are tried for a tensor, and how many tensors are computed from each.
 _PLACES, _AHEAD = 24, 80

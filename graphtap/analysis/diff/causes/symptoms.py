@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.diff import measure, weights
+from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.causes import weight_changes
 from graphtap.graph.facts import Array
 
 # GELU's two forms are this close.
@@ -45,10 +46,10 @@ def describe(expected: Any, found: Any) -> str | None:
         return f"the result is scaled by {factor:.6g}"
     if left < 0.85 and abs(factor - 1) < 0.02:
         size = "large" if factor > 1 else "small"
-        return f"the result is {weights.percent(abs(factor - 1))} too {size}, as by another epsilon"
+        return f"the result is {weight_changes.percent(abs(factor - 1))} too {size}, as by another epsilon"
     if measure.norm(gap - gap.mean()) < 0.05 * measure.norm(gap) and gap.size > 1:
         return f"the result is shifted by {gap.mean():.6g}"
     wrong = np.abs(gap) > 0.01 * np.abs(gap).max()
     if 0 < wrong.mean() < 0.3:
-        return f"only {weights.percent(float(wrong.mean()))} of the elements are off"
+        return f"only {weight_changes.percent(float(wrong.mean()))} of the elements are off"
     return None
