@@ -9,23 +9,17 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from graphtap.analysis.diff.feeding import output_errors
-from graphtap.analysis.diff.culprits import from_recordings
-from graphtap.analysis.diff.pairing import name_map
-from graphtap.analysis.diff.pairing import io_pairs
-from graphtap.analysis.diff.feeding import batch_runner
 from graphtap.analysis.diff import verdict
-from graphtap.analysis.diff.pairing.alignment import Aligner
-from graphtap.analysis.diff.culprits.from_replay import Blame
-from graphtap.analysis.diff.result import Culprit
-from graphtap.analysis.diff.result import Diff
-from graphtap.analysis.diff.result import Pair
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.activations.base import Recording, Side
 from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.base import Recording
-from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.culprits import from_recordings
+from graphtap.analysis.diff.culprits.from_replay import Blame
+from graphtap.analysis.diff.feeding import batch_runner, output_errors
+from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.pairing import io_pairs, name_map
+from graphtap.analysis.diff.pairing.alignment import Aligner
+from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.result import Culprit, Diff, Pair
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError, ModelError
 

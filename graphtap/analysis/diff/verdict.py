@@ -9,10 +9,10 @@ import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.result import Diff
-from graphtap.analysis.diff.pairing.distances import RELATED
 from graphtap.analysis.diff.activations.base import Side
 from graphtap.analysis.diff.causes.weight_changes import percent
+from graphtap.analysis.diff.pairing.distances import RELATED
+from graphtap.analysis.diff.result import Diff
 from graphtap.errors import listing
 
 # With a smaller share of the smaller side paired, a culprit stands for a long stretch of nodes.

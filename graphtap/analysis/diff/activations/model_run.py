@@ -11,10 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.base import Mark
-from graphtap.analysis.diff.activations.base import Place
-from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.activations.base import marks_of
+from graphtap.analysis.diff.activations.base import Mark, Place, Side, marks_of
 from graphtap.compiler.program import Feeds
 from graphtap.engines import compile_plan
 from graphtap.formats.source import Source

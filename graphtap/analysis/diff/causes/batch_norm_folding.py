@@ -10,11 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.activations.model_run import Run, kind_of
 from graphtap.analysis.diff.causes import weight_changes
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import kind_of
-from graphtap.analysis.diff.causes.node_settings import LARGEST_EPSILON
-from graphtap.analysis.diff.causes.node_settings import traits
+from graphtap.analysis.diff.causes.node_settings import LARGEST_EPSILON, traits
 from graphtap.graph.facts import Array
 
 _ROUNDING = 8 * measure.SINGLE

@@ -13,20 +13,18 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.causes import symptoms
-from graphtap.analysis.diff.causes import weight_changes
+from graphtap.analysis.diff.activations.model_run import CONVERSIONS, MOVES, Run, kind_of
+from graphtap.analysis.diff.causes import symptoms, weight_changes
 from graphtap.analysis.diff.causes.batch_norm_folding import fold
+from graphtap.analysis.diff.causes.node_settings import (
+    COMMUTATIVE,
+    epsilons,
+    shown,
+    traits,
+    with_bodies,
+)
 from graphtap.analysis.diff.formulas import odd_one_out
-from graphtap.analysis.diff.activations.model_run import CONVERSIONS
-from graphtap.analysis.diff.activations.model_run import MOVES
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import kind_of
 from graphtap.analysis.diff.local_errors.steps import Stretch
-from graphtap.analysis.diff.causes.node_settings import COMMUTATIVE
-from graphtap.analysis.diff.causes.node_settings import epsilons
-from graphtap.analysis.diff.causes.node_settings import shown
-from graphtap.analysis.diff.causes.node_settings import traits
-from graphtap.analysis.diff.causes.node_settings import with_bodies
 from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
@@ -179,7 +177,9 @@ class _Graphs:
             low, high = case.found.min(), case.found.max()
             slack = (high - low) / 100
             if cut := np.mean((case.expected < low - slack) | (case.expected > high + slack)):
-                text += f", whose range of {low:.3g} to {high:.3g} clips {weight_changes.percent(cut)}"
+                text += (
+                    f", whose range of {low:.3g} to {high:.3g} clips {weight_changes.percent(cut)}"
+                )
         return Finding(text, node)
 
     def _differences(

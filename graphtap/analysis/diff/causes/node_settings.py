@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import kind_of
+from graphtap.analysis.diff.activations.model_run import Run, kind_of
 from graphtap.graph import facts, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.shapes.inference import schema_of

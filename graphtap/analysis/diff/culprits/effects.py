@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.local_errors.replay import Lesson
 from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.errors import GraphtapError
 from graphtap.graph.facts import Array
 

@@ -10,17 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.causes.graph_differences import Case
-from graphtap.analysis.diff.causes.graph_differences import explain
-from graphtap.analysis.diff.result import Culprit
-from graphtap.analysis.diff.result import Diff
-from graphtap.analysis.diff.result import Pair
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.local_errors.noise import MOST
 from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.local_errors.steps import Stretch
+from graphtap.analysis.diff.causes.graph_differences import Case, explain
 from graphtap.analysis.diff.causes.symptoms import is_activation
+from graphtap.analysis.diff.local_errors.noise import MOST
+from graphtap.analysis.diff.local_errors.steps import Stretch
+from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.result import Culprit, Diff, Pair
 from graphtap.graph.layers.outline import natural
 
 # Rounding errors grow from layer to layer, but not by this factor in one.

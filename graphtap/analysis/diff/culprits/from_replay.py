@@ -9,25 +9,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.local_errors import noise
-from graphtap.analysis.diff.culprits.effects import effects
-from graphtap.analysis.diff.causes.graph_differences import Case
-from graphtap.analysis.diff.causes.graph_differences import Finding
-from graphtap.analysis.diff.causes.graph_differences import explain
-from graphtap.analysis.diff.causes.graph_differences import other_epsilon
-from graphtap.analysis.diff.result import Culprit
-from graphtap.analysis.diff.result import Diff
-from graphtap.analysis.diff.result import Pair
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.local_errors.replay import Lesson
-from graphtap.analysis.diff.activations.model_run import CONVERSIONS
-from graphtap.analysis.diff.activations.model_run import MOVES
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import kind_of
 from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.local_errors.steps import Step
-from graphtap.analysis.diff.local_errors.steps import Stretch
-from graphtap.analysis.diff.local_errors.steps import with_idle
+from graphtap.analysis.diff.activations.model_run import CONVERSIONS, MOVES, Run, kind_of
+from graphtap.analysis.diff.causes.graph_differences import Case, Finding, explain, other_epsilon
+from graphtap.analysis.diff.culprits.effects import effects
+from graphtap.analysis.diff.local_errors import noise
+from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.local_errors.steps import Step, Stretch, with_idle
+from graphtap.analysis.diff.pairing.distances import Link
+from graphtap.analysis.diff.result import Culprit, Diff, Pair
 from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
 

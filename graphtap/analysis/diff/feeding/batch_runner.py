@@ -12,15 +12,11 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff.activations import branches
+from graphtap.analysis.diff.activations.base import Recording, Side
+from graphtap.analysis.diff.activations.model_run import Run, Subject
 from graphtap.analysis.diff.pairing import io_pairs
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.pairing.name_map import Names
-from graphtap.analysis.diff.pairing.name_map import resolve
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import Subject
-from graphtap.analysis.diff.activations.base import Recording
-from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.pairing.name_map import Names, resolve
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats import array_file, frameworks
 from graphtap.inputs import feeds, synthetic
@@ -73,7 +69,9 @@ def named(a: Opened, b: Opened, given: Any) -> Batch:
     models = [side.source for side in (a, b) if isinstance(side, Model)]
     if not isinstance(given, Mapping):
         given = feeds.by_name(models[0], given, io_pairs.input_names(models[0]))
-    known = {name for source in models for name in (*io_pairs.input_names(source), *source.defaults)}
+    known = {
+        name for source in models for name in (*io_pairs.input_names(source), *source.defaults)
+    }
     if len(models) == 2:
         feeds.by_name(models[0], {n: x for n, x in given.items() if n not in known}, ())
 

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.feeding.batch_runner import Batch
-from graphtap.analysis.diff.feeding.batch_runner import Stage
+from graphtap.analysis.diff.feeding.batch_runner import Batch, Stage
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.reader import fixed_batch_size
 from graphtap.errors import InputError, listing

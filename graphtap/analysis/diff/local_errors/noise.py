@@ -15,11 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.activations.model_run import Run, kind_of
+from graphtap.analysis.diff.local_errors.steps import Step, Stretch
 from graphtap.analysis.diff.measure import SINGLE
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.activations.model_run import kind_of
-from graphtap.analysis.diff.local_errors.steps import Step
-from graphtap.analysis.diff.local_errors.steps import Stretch
 from graphtap.errors import ModelError
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array

@@ -14,9 +14,8 @@ import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff.local_errors import noise
+from graphtap.analysis.diff.pairing.distances import Likeness, Link
 from graphtap.analysis.diff.pairing.layouts import layouts
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.errors import ModelError
 
 if TYPE_CHECKING:

@@ -15,17 +15,14 @@ import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.local_errors import noise
-from graphtap.analysis.diff.pairing.alignment import Aligner
-from graphtap.analysis.diff.local_errors.relocation import bridge
-from graphtap.analysis.diff.pairing.layouts import layouts
-from graphtap.analysis.diff.pairing.layouts import positions
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.activations.model_run import Run
 from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.local_errors.steps import Step
-from graphtap.analysis.diff.local_errors.steps import steps
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.local_errors import noise
+from graphtap.analysis.diff.local_errors.relocation import bridge
+from graphtap.analysis.diff.local_errors.steps import Step, steps
+from graphtap.analysis.diff.pairing.alignment import Aligner
+from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.pairing.layouts import layouts, positions
 from graphtap.errors import ModelError
 from graphtap.graph import topology
 from graphtap.graph.topology import name_of

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.activations.model_run import Run
 from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.graph import topology
 from graphtap.graph.excerpt import nodes_behind
 from graphtap.graph.quantised import is_quantised_op

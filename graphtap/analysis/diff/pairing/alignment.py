@@ -17,13 +17,9 @@ from collections.abc import Collection, Iterable, Mapping
 import networkx as nx
 import numpy as np
 
-from graphtap.analysis.diff.pairing.distances import SAME
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
-from graphtap.analysis.diff.pairing.layout_choice import TELLING
-from graphtap.analysis.diff.pairing.layout_choice import laid_out
-from graphtap.analysis.diff.activations.base import Mark
-from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.activations.base import Mark, Side
+from graphtap.analysis.diff.pairing.distances import SAME, Likeness, Link
+from graphtap.analysis.diff.pairing.layout_choice import TELLING, laid_out
 from graphtap.graph.facts import Array
 from graphtap.graph.shapes.shape_rules import operators
 

@@ -12,11 +12,8 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.pairing.layouts import Layout
-from graphtap.analysis.diff.pairing.layouts import Shape
-from graphtap.analysis.diff.pairing.layouts import layouts
-from graphtap.analysis.diff.pairing.layouts import positions
 from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.pairing.layouts import Layout, Shape, layouts, positions
 from graphtap.graph.facts import Array
 
 # Distances below this are rounding, and say nothing of which partner is the better.

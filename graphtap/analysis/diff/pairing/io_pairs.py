@@ -10,12 +10,9 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.pairing.layouts import layouts
-from graphtap.analysis.diff.pairing.layouts import orders
-from graphtap.analysis.diff.pairing.distances import RELATED
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.pairing.distances import RELATED, Likeness, Link
+from graphtap.analysis.diff.pairing.layouts import layouts, orders
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts

@@ -8,14 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.pairing.layouts import Layout
-from graphtap.analysis.diff.pairing.layouts import layouts
-from graphtap.analysis.diff.pairing.layouts import positions
-from graphtap.analysis.diff.pairing.layouts import transposition
-from graphtap.analysis.diff.pairing.distances import RELATED
-from graphtap.analysis.diff.pairing.distances import Likeness
-from graphtap.analysis.diff.pairing.distances import Link
 from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.pairing.distances import RELATED, Likeness, Link
+from graphtap.analysis.diff.pairing.layouts import Layout, layouts, positions, transposition
 from graphtap.graph.facts import Array
 from graphtap.graph.shapes.shape_rules import operators
 

@@ -1,0 +1,5 @@
+"""The name under which `formulas.py` imports `ModelRun`."""
+
+from graphtap.analysis.diff.activations.model_run import Run
+
+__all__ = ["Run"]
