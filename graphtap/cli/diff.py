@@ -12,14 +12,14 @@ from graphtap.cli import data_options, options, output
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
-    from graphtap.analysis.diff.feeding.batch_runner import Opened
+    from graphtap.analysis.diff.activations.opening import OpenedSide
 
 DRIFT_STATUS = 1
 
 
 @dataclass
-class _Second:
-    """How B is loaded, where that is not as A is."""
+class _LoadingOfB:
+    """The options for loading B, where they differ from A's."""
 
     device_b: str | None
     provider_b: str | None
@@ -32,9 +32,9 @@ class _Second:
         return replace(first, **given)
 
 
-_second = options.group(
-    "second",
-    _Second,
+_loading_of_b = options.group(
+    "of_b",
+    _LoadingOfB,
     click.option("--device-b", metavar="cpu|cuda[:N]", help="Where B runs, if not where A does."),
     click.option("--provider-b", metavar="NAME", help="B's execution provider."),
     click.option("--engine-b", type=click.Choice(["onnxruntime", "mxnet"]), help="B's engine."),
@@ -60,14 +60,14 @@ _second = options.group(
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
 @options.output("Write an HTML page.")
 @options.loading
-@_second
+@_loading_of_b
 def command(
     a: str,
     b: str,
     feeding: options.Feeding,
     reading: data_options.Reading,
     loading: options.Loading,
-    second: _Second,
+    of_b: _LoadingOfB,
     names: str | None,
     fused: bool,
     tolerance: float | None,
@@ -86,33 +86,33 @@ def command(
 
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"cannot write {out}: its name must end in .html. --json prints JSON.")
-    sides = _open(a, "A", loading, feeding, b), _open(b, "B", second.loading(loading), feeding, a)
+    sides = _open(a, "A", loading, feeding, b), _open(b, "B", of_b.loading(loading), feeding, a)
     read = [Path(text) for text in (a, b, names, reading.data, *feeding.inputs) if text]
     if out is not None:
         check_writable(out, read)
     inputs, notes = _inputs(sides, feeding, reading)
-    found = compare(*sides, inputs, names, fused, tolerance, feeding.dims, reading.skip_bad)
-    found.notes += notes
+    result = compare(*sides, inputs, names, fused, tolerance, feeding.dims, reading.skip_bad)
+    result.notes += notes
     if out is not None:
-        html.write(out, diff.page(found), read)
+        html.write(out, diff.page(result), read)
     if as_json:
-        output.show_json(diff.record(found))
+        output.show_json(diff.record(result))
     else:
-        verdict, *rest = diff.lines(found, output.width(), top)
-        click.secho(verdict, fg="green" if found.match else "red", bold=True)
+        verdict, *rest = diff.lines(result, output.width(), top)
+        click.secho(verdict, fg="green" if result.match else "red", bold=True)
         click.echo("\n".join(rest))
         output.show_notes([f"Wrote {out}."] if out else [])
-    if not found.match:
+    if not result.match:
         raise click.exceptions.Exit(DRIFT_STATUS)
 
 
 def _open(
     path: str, letter: str, loading: options.Loading, feeding: options.Feeding, other: str
-) -> Opened:
-    from graphtap.analysis.diff.feeding import batch_runner
+) -> OpenedSide:
+    from graphtap.analysis.diff.activations import opening
 
-    if batch_runner.is_recording(path):
-        return batch_runner.open_side(path, letter)
+    if opening.is_recording(path):
+        return opening.open_side(path, letter)
     if path.lower().endswith(".onnx") and not other.lower().endswith(".onnx"):
         # These are meant for the other side.
         loading = replace(loading, engine="onnxruntime", weights=None, epoch=None, shapes={})
@@ -124,7 +124,7 @@ def _open(
 
 
 def _inputs(
-    sides: tuple[Opened, Opened], feeding: options.Feeding, reading: data_options.Reading
+    sides: tuple[OpenedSide, OpenedSide], feeding: options.Feeding, reading: data_options.Reading
 ) -> tuple[Any, list[str]]:
     from graphtap.model import Model
 

@@ -10,7 +10,7 @@ from typing import Any
 from markupsafe import Markup
 
 from graphtap.analysis.diff import Culprit, Diff, Pair
-from graphtap.analysis.diff.verdict import shown
+from graphtap.analysis.diff.verdict import format_error
 from graphtap.errors import listing
 from graphtap.render import html
 from graphtap.render.chart import chart
@@ -27,14 +27,14 @@ def lines(found: Diff, width: int | None = None, top: int = TOP) -> list[str]:
     sections = [
         [safe(found.verdict), safe(f"A: {found.a}   B: {found.b}")],
         _culprits(found.culprits, width, top),
-        _floats(found.nodes_to_exclude[:top]),
+        _nodes_to_exclude(found.nodes_to_exclude[:top]),
         _plot(found, min(_COLUMNS, max((width or 80) - 8, 20))),
-        [safe(line) for line in (*_outputs(found), *_pairing(found), *_brief(found.notes))],
+        [safe(line) for line in (*_outputs(found), *_pairing(found), *_first_notes(found.notes))],
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
 
 
-def _brief(notes: Sequence[str]) -> list[str]:
+def _first_notes(notes: Sequence[str]) -> list[str]:
     return (
         [*notes[:4], f"--json has {several(len(notes) - 4, 'more note')}."]
         if notes[5:]
@@ -43,7 +43,7 @@ def _brief(notes: Sequence[str]) -> list[str]:
 
 
 def _error(error: float | None) -> str:
-    return "" if error is None else shown(error)
+    return "" if error is None else format_error(error)
 
 
 def _effect(effect: float) -> str:
@@ -78,21 +78,24 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
     return found
 
 
-def _floats(names: Sequence[str]) -> list[str]:
+def _nodes_to_exclude(names: Sequence[str]) -> list[str]:
     if not names:
         return []
     items = [f"  {json.dumps(name)}," for name in names]
     return ["Best left in float: nodes_to_exclude=[", *items, "]"]
 
 
-def _marked(found: Diff, top: int | None = None) -> set[int]:
+def _culprit_indices(found: Diff, top: int | None = None) -> set[int]:
     worst = {culprit.pair for culprit in found.culprits[:top]}
     return {index for index, pair in enumerate(found.pairs) if pair in worst}
 
 
 def _plot(found: Diff, most: int) -> list[str]:
-    """Each column holds the largest errors of some neighbouring pairs, on a log scale."""
-    pairs, marked = found.pairs, _marked(found, TOP)
+    """A text plot of error against depth, on a log scale.
+
+    A column shows its pairs' largest errors.
+    """
+    pairs, marked = found.pairs, _culprit_indices(found, TOP)
     if len(pairs) < 3:
         return []
     columns = min(most, 3 * len(pairs))
@@ -101,10 +104,10 @@ def _plot(found: Diff, most: int) -> list[str]:
         _LOCAL: [pair.local_error for pair in pairs],
     }
     peaks: dict[tuple[str, int], float] = {}
-    for mark, errors in series.items():
+    for symbol, errors in series.items():
         for index, error in enumerate(errors):
             if error is not None:
-                key = mark, index * columns // len(pairs)
+                key = symbol, index * columns // len(pairs)
                 peaks[key] = max(error, peaks.get(key, 0))
     for index in marked:
         error = pairs[index].local_error or pairs[index].total_error
@@ -115,15 +118,16 @@ def _plot(found: Diff, most: int) -> list[str]:
     high, low = round(max(exponents)), max(round(min(exponents)), round(max(exponents)) - 10)
     step = max(math.ceil((high - low) / (_ROWS - 1)), 1)
     ticks = [f"1e{t}" if t else "1" for t in range(high, low - step, -step)]
-    labels = ["inf"] * (math.inf in peaks.values()) + ticks + ["0"] * (0 in peaks.values())
+    above = ["inf"] if math.inf in peaks.values() else []
+    labels = above + ticks + (["0"] if 0 in peaks.values() else [])
     grid = {label: [" "] * columns for label in labels}
-    for (mark, column), error in peaks.items():
+    for (symbol, column), error in peaks.items():
         label = "inf" if error else "0"
         if 0 < error < math.inf:
             label = ticks[min(max(round((high - math.log10(error)) / step), 0), len(ticks) - 1)]
-        grid[label][column] = mark
+        grid[label][column] = symbol
     keys = {_TOTAL: "total", _LOCAL: "local", _CULPRIT: "culprit"}
-    legend = "  ".join(f"{mark} {keys[mark]}" for mark in dict.fromkeys(m for m, _ in peaks))
+    legend = "  ".join(f"{symbol} {keys[symbol]}" for symbol in dict.fromkeys(m for m, _ in peaks))
     rows = [f"{label:>6} |{''.join(row)}".rstrip() for label, row in grid.items()]
     return [f"Error against depth:  {legend}", *rows, f"{'':6} +{'-' * columns}"]
 
@@ -131,7 +135,8 @@ def _plot(found: Diff, most: int) -> list[str]:
 def _outputs(found: Diff) -> Iterator[str]:
     if len(found.outputs) > 1:
         worst = sorted(found.outputs, key=lambda pair: -pair.total_error)
-        yield f"Outputs: {listing((f'{p.tensor} {shown(p.total_error)}' for p in worst), 4)}."
+        errors = (f"{pair.tensor} {format_error(pair.total_error)}" for pair in worst)
+        yield f"Outputs: {listing(errors, 4)}."
 
 
 def _pairing(found: Diff) -> Iterator[str]:
@@ -146,7 +151,7 @@ def page(found: Diff) -> Markup:
 
 
 def _context(found: Diff) -> dict[str, Any]:
-    pairs, marked = found.pairs, _marked(found)
+    pairs, marked = found.pairs, _culprit_indices(found)
     series = {"total error": [pair.total_error for pair in pairs]}
     local = any(pair.local_error is not None for pair in pairs)
     if local:
@@ -155,7 +160,7 @@ def _context(found: Diff) -> dict[str, Any]:
     plotted = any(0 < error < math.inf for errors in series.values() for error in errors)
     across = "pairs, in B's order of execution"
     figure = plotted and chart(
-        labels, series, log=True, across=across, marked=_marked(found, TOP), width=1100
+        labels, series, log=True, across=across, marked=_culprit_indices(found, TOP), width=1100
     )
     return {
         "found": found,
@@ -169,7 +174,7 @@ def _context(found: Diff) -> dict[str, Any]:
 
 
 def record(found: Diff) -> dict[str, Any]:
-    """An error that is infinite is the text `inf`, since JSON has no such number."""
+    """The result as data for JSON, which has no infinity: an infinite error is the text `inf`."""
 
     def plain(error: float | None) -> float | str | None:
         return "inf" if error == math.inf else error

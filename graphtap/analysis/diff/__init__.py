@@ -1,4 +1,32 @@
-"""Compares two models, or recordings of them, and names the steps where they part."""
+"""Compares two models, or recordings of them, and names the nodes at which they diverge.
+
+A and B are the two *sides*. An error spreads to every later tensor, so comparing two runs shows
+only where the first fault is. Instead, the tensors of the sides are paired, and one side (the
+*candidate*) is run again with each paired tensor replaced by its value on the other side (the
+*reference*). The nodes from one pair to the next are a *step*, and the error that remains at the
+end of a step is its *local error*. A step whose local error exceeds rounding noise is a *culprit*.
+
+The candidate is B, unless only A can be run again. Between two recordings nothing can, and the
+culprit is the first layer at which the error jumps.
+
+The data passes through these folders in order:
+
+1. `activations/` holds one side's tensors (`base.py`). `opening.py` gives a `recording.py`, or a
+   model, which `branches.py` straightens, `tapped_model.py` compiles and `model_run.py` runs.
+2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `batch_runner.py`), and picks
+   the batch on which their outputs differ most (`output_errors.py`).
+3. `pairing/` measures the `distances.py` between all tensors under all `layouts.py`. It pairs those
+   that the user names (`name_map.py`), the inputs and outputs (`io_pairs.py`), and then the rest
+   (`alignment.py`, `layout_choice.py`). Each pair is a `tensor_pair.py`.
+4. `local_errors/` runs the candidate on the reference's values (`replay.py`), cuts both sides into
+   `steps.py`, corrects wrong pairs (`repair.py`, `relocation.py`) and estimates `noise.py`.
+5. `culprits/` picks the wrong steps (`from_replay.py`, `from_recordings.py`), and ranks them by
+   their `effects.py` on the outputs.
+6. `causes/` says what differs in each wrong step, starting from `explain.py`.
+
+`verdict.py` then decides on a match, and `result.py` holds the outcome. `measure.py` defines the
+error between two arrays.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +38,20 @@ from numbers import Real
 from typing import Any
 
 from graphtap.analysis.diff import verdict
-from graphtap.analysis.diff.activations.base import Recording, Side
-from graphtap.analysis.diff.activations.model_run import Run
+from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.opening import fused_model, open_side
+from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.culprits import from_recordings
-from graphtap.analysis.diff.culprits.from_replay import Blame
-from graphtap.analysis.diff.feeding import batch_runner, output_errors
-from graphtap.analysis.diff.local_errors.replay import Lesson
+from graphtap.analysis.diff.culprits.from_replay import ReplayCulprits
+from graphtap.analysis.diff.feeding import output_errors
+from graphtap.analysis.diff.feeding.batch_runner import BatchRunner, named_inputs
+from graphtap.analysis.diff.local_errors.repair import align_and_repair
+from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing import io_pairs, name_map
 from graphtap.analysis.diff.pairing.alignment import Aligner
-from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.pairing.distances import Distances
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.analysis.diff.result import Culprit, Diff, Pair
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError, ModelError
@@ -55,71 +88,84 @@ def compare(
     dims: Mapping[str, int] | None = None,
     skip_bad: bool = False,
 ) -> Diff:
-    """`diff`, with two options of the command: sizes of made-up inputs, and `--skip-bad`."""
+    """`diff` with the command's two extra options: sizes for synthetic inputs, and `skip_bad`."""
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
         raise InputError(f"the tolerance is a relative error, such as 0.01, not {tolerance!r:.40}.")
     names = name_map.read(names)
-    data = dataset(inputs) if _is_data(inputs) else None
+    data = dataset(inputs) if _is_dataset(inputs) else None
     example = inputs if data is None else None
-    a, b = batch_runner.open_side(a, "A", example), batch_runner.open_side(b, "B", example)
-    stage = batch_runner.Stage(a, batch_runner.fused(b) if fused else b, names)
+    a, b = open_side(a, "A", example), open_side(b, "B", example)
+    runner = BatchRunner(a, fused_model(b) if fused else b, names)
     recorded = [isinstance(side, Recording) for side in (a, b)]
-    survey = None
+    output_summary = None
     if data is not None:
-        survey = output_errors.of_dataset(stage, data, skip_bad)
+        output_summary = output_errors.over_dataset(runner, data, skip_bad)
     elif not all(recorded) and inputs is not None:
-        survey = output_errors.of_batch(stage, batch_runner.named(a, b, inputs))
+        output_summary = output_errors.over_batch(runner, named_inputs(a, b, inputs))
     elif not any(recorded):
-        survey = output_errors.of_batch(stage, stage.made_up(dims or {}))
-    sides = stage.sides(survey.worst if survey else None)
-    found = Diff(sides[0].name, sides[1].name)
-    _examine(found, *sides, name_map.resolve(names, *sides))
-    if survey is not None:
-        found.outputs = [
+        output_summary = output_errors.over_batch(runner, runner.synthetic_inputs(dims or {}))
+    sides = runner.sides(output_summary.worst if output_summary else None)
+    result = Diff(sides[0].name, sides[1].name)
+    _find_culprits(result, *sides, name_map.resolve(names, *sides))
+    if output_summary is not None:
+        result.outputs = [
             replace(
-                pair, total_error=survey.errors.get((pair.tensor, pair.reference), pair.total_error)
+                pair,
+                total_error=output_summary.errors.get(
+                    (pair.tensor, pair.reference), pair.total_error
+                ),
             )
-            for pair in found.outputs
+            for pair in result.outputs
         ]
-    verdict.give(found, *sides, tolerance)
-    notes = [*(survey.notes if survey else ()), *stage.notes, *sides[0].notes, *sides[1].notes]
-    found.notes = list(dict.fromkeys(found.notes + notes))
-    return found
+    verdict.decide(result, *sides, tolerance)
+    notes = [
+        *(output_summary.notes if output_summary else ()),
+        *runner.notes,
+        *sides[0].notes,
+        *sides[1].notes,
+    ]
+    result.notes = list(dict.fromkeys(result.notes + notes))
+    return result
 
 
-def _is_data(inputs: Any) -> bool:
-    """Arrays are one batch. Files, texts and iterables of batches are a data set."""
+def _is_dataset(inputs: Any) -> bool:
+    """Whether `inputs` is a data set: files, texts or an iterable of batches, but not arrays."""
     if isinstance(inputs, list | tuple):
         return bool(inputs) and all(isinstance(item, str | os.PathLike) for item in inputs)
     single = hasattr(inputs, "shape") or hasattr(inputs, "keys")
     return isinstance(inputs, Dataset | os.PathLike | Iterable) and not single
 
 
-def _examine(found: Diff, a: Side, b: Side, prescribed: list[tuple[str, str]]) -> None:
-    runs = [side for side in (b, a) if isinstance(side, Run)]
-    # Where both run on another engine, B's lowering stands in for it.
-    for pupil in [run for run in runs if run.replayable][:1] or runs[:1]:
-        teacher = a if pupil is b else b
-        pairs = prescribed if pupil is b else [pair[::-1] for pair in prescribed]
-        likeness = Likeness(teacher, pupil, pupil.values)
-        fixed, ends = _fixed(likeness, pairs)
-        lesson = Lesson(teacher, pupil, fixed, likeness)
+def _find_culprits(
+    result: Diff, a: Activations, b: Activations, prescribed: list[tuple[str, str]]
+) -> None:
+    """Fill in the pairs and the culprits, by a replay if either side can be run again."""
+    runs = [side for side in (b, a) if isinstance(side, ModelRun)]
+    # If both sides ran on another engine, the replay uses the ONNX form of B.
+    for candidate in [run for run in runs if run.replayable][:1] or runs[:1]:
+        reference = a if candidate is b else b
+        names_paired = prescribed if candidate is b else [pair[::-1] for pair in prescribed]
+        distances = Distances(reference, candidate, candidate.values)
+        fixed, ends = _fixed_pairs(distances, names_paired)
+        replay = Replay(reference, candidate, fixed, distances)
         try:
-            lesson.settle()
+            align_and_repair(replay)
         except ModelError as error:
-            found.notes.append(
+            result.notes.append(
                 f"The steps cannot be run alone, so there are no local errors: {error}"
             )
             break
-        Blame(lesson, a, b).fill(found, ends)
+        ReplayCulprits(replay, a, b).fill(result, ends)
         return
-    likeness = Likeness(a, b, b.values)
-    fixed, ends = _fixed(likeness, prescribed)
-    from_recordings.fill(found, likeness, Aligner(a, b).align(likeness, fixed, b.ignored), ends)
+    distances = Distances(a, b, b.values)
+    fixed, ends = _fixed_pairs(distances, prescribed)
+    from_recordings.fill(result, distances, Aligner(a, b).align(distances, fixed, b.ignored), ends)
 
 
-def _fixed(likeness: Likeness, pairs: list[tuple[str, str]]) -> tuple[list[Link], list[Link]]:
-    """The links that alignment may not change, and those of them that are between outputs."""
-    mapped = {tensor: likeness.between(tensor, partner) for partner, tensor in pairs}
-    ends = io_pairs.output_links(likeness, mapped)
-    return [*io_pairs.input_links(likeness), *ends, *mapped.values()], ends
+def _fixed_pairs(
+    distances: Distances, names_paired: list[tuple[str, str]]
+) -> tuple[list[TensorPair], list[TensorPair]]:
+    """The pairs that alignment may not change, and the pairs of outputs among them."""
+    mapped = {tensor: distances.between(tensor, partner) for partner, tensor in names_paired}
+    ends = io_pairs.output_pairs(distances, mapped)
+    return [*io_pairs.input_pairs(distances), *ends, *mapped.values()], ends

@@ -1,4 +1,4 @@
-"""How far apart two arrays are."""
+"""The relative error between two arrays, which ignores what both mask in the same way."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from graphtap.graph.facts import Array
 
-SINGLE = float(np.finfo(np.float32).eps)
+FLOAT32_EPS = float(np.finfo(np.float32).eps)
 # Attention masks hold -10000, the lowest float or -inf, and all of those mean the same.
 _MASK, _MASK_GAP = -9000.0, 20
 
@@ -25,7 +25,7 @@ def spacing(dtype: np.dtype[Any]) -> float:
 
 
 def wide(x: Array) -> Array:
-    """`x` in a type that NumPy computes with quickly."""
+    """`x` as float32 or float64, which NumPy computes with quickly."""
     if x.dtype in (np.float32, np.float64):
         return x
     return x.astype(np.float32 if is_float(x) else np.float64)
@@ -42,6 +42,7 @@ def norm(x: Array) -> float:
 
 
 def finite_norm(x: Array) -> float:
+    """The norm of `x` without its masked, NaN and infinite elements."""
     return norm(comparable(x, x)[0])
 
 
@@ -50,7 +51,7 @@ def rms(x: Array) -> float:
 
 
 def masked(x: Array) -> Array | None:
-    """Where `x` holds a mask's stand-in for minus infinity, if it does anywhere."""
+    """Where `x` holds the huge negative number of an attention mask, or None if nowhere."""
     x = wide(x)
     if not x.size or not x.min() <= _MASK:
         return None
@@ -78,10 +79,10 @@ def difference(a: Array, b: Array) -> Array:
 
 
 def error(a: Any, b: Any) -> float:
-    """The size of `b - a` as a share of the size of `a`, or of `b` if `a` is zero.
+    """The norm of `b - a` divided by the norm of `a`, or of `b` if `a` is zero.
 
-    For what is not floating-point, it is the share of elements that differ. It is infinite for
-    different shapes, and for a NaN or an infinity on one side alone.
+    For arrays that are not floating-point, it is the share of elements that differ. It is infinite
+    for different shapes, and for a NaN or an infinity in only one array.
     """
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return error(np.array(list(a.values())), np.array([b[key] for key in a]))

@@ -1,7 +1,7 @@
-"""Puts the branches that a batch takes in the place of their `If` nodes.
+"""Replaces each `If` node by the branch that a batch takes.
 
-Some models lie wholly inside one branch, and would otherwise be a single step. A condition that
-reads activations stays as it is, since an error before it could send B down the other branch.
+Some models lie wholly inside one branch, and would otherwise be a single step. An `If` whose
+condition reads activations stays, since an error before it could send B down the other branch.
 """
 
 from __future__ import annotations
@@ -20,16 +20,17 @@ from graphtap.graph.topology import name_of
 from graphtap.model import Model
 
 # The name of each `If` that runs, with the attribute that holds the branch it takes.
-Route = tuple[tuple[str, str], ...]
+TakenBranches = tuple[tuple[str, str], ...]
 
 
-def route(model: Model, inputs: Mapping[str, Any]) -> Route:
+def taken_branches(model: Model, inputs: Mapping[str, Any]) -> TakenBranches:
+    """The branch that each `If` takes for these inputs, unless activations decide it."""
     source = model.source
-    forks = list(_forks(source.model.graph)) if source.model is source.standard else []
-    if not forks:
+    if_nodes = list(_if_nodes(source.model.graph)) if source.model is source.standard else []
+    if not if_nodes:
         return ()
     known = kinds(source.model.graph)
-    conditions = {name_of(node): topology.inputs_of(node)[0] for node in forks}
+    conditions = {name_of(node): topology.inputs_of(node)[0] for node in if_nodes}
     conditions = {name: x for name, x in conditions.items() if not _reads_activations(x, known)}
     stored = {name_of(x): facts.constant_of(x) for x in conditions.values()}
     values = {name: array for name, array in stored.items() if array is not None}
@@ -43,13 +44,13 @@ def route(model: Model, inputs: Mapping[str, Any]) -> Route:
     )
 
 
-def _forks(graph: ir.Graph) -> Iterator[ir.Node]:
+def _if_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """The `If` nodes outside loops."""
     for node in graph:
         if (node.domain, node.op_type) == ("", "If"):
             yield node
             for branch in topology.subgraphs(node):
-                yield from _forks(branch)
+                yield from _if_nodes(branch)
 
 
 def _reads_activations(condition: ir.Value, known: Mapping[ir.Value, Kind]) -> bool:
@@ -64,31 +65,31 @@ def _reads_activations(condition: ir.Value, known: Mapping[ir.Value, Kind]) -> b
     return False
 
 
-def along(model: Model, taken: Route) -> Model:
-    """The model without the `If` nodes on a route. All else keeps its name."""
+def with_branches_inlined(model: Model, taken: TakenBranches) -> Model:
+    """A copy of the model with the taken branches inlined. All names are kept."""
     copy, choices = model.source.model.clone(), dict(taken)
     graph = copy.graph
-    while forks := [node for node in graph if name_of(node) in choices]:
-        for node in forks:
+    while if_nodes := [node for node in graph if name_of(node) in choices]:
+        for node in if_nodes:
             _inline(graph, node, node.attributes[choices.pop(name_of(node))].value)
     infer(graph, oracle(model.runtime))
     return Model(replace(model.source, model=copy, standard=copy), model.runtime)
 
 
-def _inline(graph: ir.Graph, fork: ir.Node, branch: ir.Graph) -> None:
+def _inline(graph: ir.Graph, if_node: ir.Node, branch: ir.Graph) -> None:
     nodes, results, weights = list(branch), list(branch.outputs), list(branch.initializers.values())
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(nodes)
     # The other branch must not stay on as a reader of the graph's tensors.
-    for node in [n for other in topology.subgraphs(fork) for n in topology.all_nodes(other)]:
+    for node in [n for other in topology.subgraphs(if_node) for n in topology.all_nodes(other)]:
         node.resize_inputs(0)
     for weight in weights:
         graph.register_initializer(weight)
     ends = [
-        ir.Node("", "Identity", [result], name=f"{fork.name}:{index}" if index else fork.name)
+        ir.Node("", "Identity", [result], name=f"{if_node.name}:{index}" if index else if_node.name)
         for index, result in enumerate(results)
     ]
     ir.convenience.replace_nodes_and_values(
-        graph, fork, [fork], nodes + ends, fork.outputs, [end.outputs[0] for end in ends]
+        graph, if_node, [if_node], nodes + ends, if_node.outputs, [end.outputs[0] for end in ends]
     )

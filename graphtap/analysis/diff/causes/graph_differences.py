@@ -1,30 +1,32 @@
-"""Says what differs in a step that is wrong, and so which of its nodes is to blame."""
+"""Compares the nodes of a wrong step between two graphs, to find the one that is to blame."""
 
 from __future__ import annotations
 
 import difflib
 import itertools
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.model_run import CONVERSIONS, MOVES, Run, kind_of
-from graphtap.analysis.diff.causes import symptoms, weight_changes
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.node_kinds import CONVERSIONS, MOVES, kind_of
+from graphtap.analysis.diff.causes import weight_changes
 from graphtap.analysis.diff.causes.batch_norm_folding import fold
+from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.node_settings import (
     COMMUTATIVE,
     epsilons,
-    shown,
-    traits,
+    format_setting,
+    is_weight,
+    settings_of_node,
     with_bodies,
 )
+from graphtap.analysis.diff.causes.weight_changes import nearest_change
 from graphtap.analysis.diff.formulas import odd_one_out
-from graphtap.analysis.diff.local_errors.steps import Stretch
+from graphtap.analysis.diff.local_errors.steps import Segment
 from graphtap.errors import listing
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
@@ -32,195 +34,171 @@ from graphtap.graph.quantised import is_quantised_op
 from graphtap.graph.shapes.shape_rules import operators
 from graphtap.graph.topology import name_of
 
-# Constants of more elements than this are weights, too long to print.
-_FEW = 8
 _ALIKE = 0.01
-_SETTINGS = {"scales", "roi", "min", "max", "constant_value", "exponent"}
-_SPELLINGS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+_EQUIVALENT_OPERATORS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 _QUANTISER_PARTS = CONVERSIONS | operators("DynamicQuantizeLinear")
 
 
-@dataclass(frozen=True)
-class Finding:
-    """`node` is B's, if one can be named. `lacking` is a node of A's that B leaves out."""
-
-    text: str
-    node: ir.Node | None = None
-    lacking: ir.Node | None = None
-    # Whether this may be just another way to compute the same.
-    vague: bool = False
-
-
-@dataclass
-class Case:
-    """A step with A's part and B's, and their results in one layout.
-
-    `partners` gives, for each of B's sources, A's family that it is paired with. `values` are
-    A's tensors and B's, from a run of the step on the same sources.
-    """
-
-    a: Stretch
-    b: Stretch
-    expected: Any
-    found: Any
-    partners: Mapping[str, str] = field(default_factory=dict)
-    values: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
-    same_layout: bool = True
-
-
-def explain(case: Case) -> list[Finding]:
-    """The surest finding first, then others that are about the same node."""
-    if isinstance(case.a.side, Run) and isinstance(case.b.side, Run):
-        found = list(_Graphs(case, case.a.side, case.b.side).findings())
-    else:
-        found = list(_recorded_weights(case))
-    kept = [finding for finding in found if finding.node is found[0].node][:3]
-    kept = [finding for finding in kept if not finding.vague] or kept
-    if (
-        all(finding.vague for finding in kept)
-        or measure.error(case.expected, case.found) == math.inf
-    ):
-        symptom = symptoms.describe(case.expected, case.found)
-        kept += [Finding(symptom)] if symptom else []
-    return kept
-
-
-def other_epsilon(a: Stretch, b: Stretch) -> Finding | None:
-    """A wrong epsilon can be seen in the graphs, even where it moves less than rounding does."""
-    if not isinstance(a.side, Run) or not isinstance(b.side, Run):
+def other_epsilon(a: Segment, b: Segment) -> Finding | None:
+    """A finding if the segments' epsilons differ, even by less than rounding would show."""
+    if not isinstance(a.side, ModelRun) or not isinstance(b.side, ModelRun):
         return None
-    theirs, own = epsilons(a.side, a.nodes), epsilons(b.side, b.nodes)
+    of_a, of_b = epsilons(a.side, a.nodes), epsilons(b.side, b.nodes)
     # Converters to float16 lift a tiny epsilon to about the least that the type can hold.
     halves = any(x.side.values[x.tensor].dtype == np.float16 for x in (a, b) if x.made)
-    for (_, expected), (node, found) in zip(theirs, own, strict=False):
-        if len(theirs) == len(own) and abs(found - expected) > 0.01 * expected + 2e-7 * halves:
+    for (_, expected), (node, found) in zip(of_a, of_b, strict=False):
+        if len(of_a) == len(of_b) and abs(found - expected) > 0.01 * expected + 2e-7 * halves:
             return Finding(f"epsilon is {found:.3g}, not {expected:.3g}", node)
     return None
 
 
-def _is_weight(name: str, value: Any) -> bool:
-    if not isinstance(value, np.ndarray) or name in _SETTINGS:
-        return False
-    return value.size > _FEW or (value.size > 1 and measure.is_float(value))
+class GraphDifferences:
+    """The differences between A's nodes and B's in one step.
 
+    Nodes that run the same operator on both sides are *matched*, and their settings are compared.
+    The *unmatched* ones come in runs, each a list of A's nodes and a list of B's.
+    """
 
-class _Graphs:
-    def __init__(self, case: Case, a: Run, b: Run) -> None:
-        self.case = case
-        self.a, self.b = list(with_bodies(a, case.a.nodes)), list(with_bodies(b, case.b.nodes))
+    def __init__(self, evidence: StepEvidence, a: ModelRun, b: ModelRun) -> None:
+        self.evidence = evidence
+        self.a, self.b = (
+            list(with_bodies(a, evidence.a.nodes)),
+            list(with_bodies(b, evidence.b.nodes)),
+        )
         self.runs = a, b
-        theirs = {name: a.original(name) for name in case.a.sources}
-        self._origins = _origins(self.a, theirs), _origins(self.b, case.partners)
+        of_a = {name: a.original(name) for name in evidence.a.sources}
+        self._origins = _origins(self.a, of_a), _origins(self.b, evidence.partners)
 
     def findings(self) -> Iterator[Finding]:
-        case = self.case
-        if case.b.quantised != case.a.quantised:
+        """All differences, the surest first."""
+        evidence = self.evidence
+        if evidence.b.quantised != evidence.a.quantised:
             yield self._quantisation()
             return
         yield from (Finding("draws random numbers", n) for n in self.b if "Random" in n.op_type)
-        if epsilon := other_epsilon(case.a, case.b):
+        if epsilon := other_epsilon(evidence.a, evidence.b):
             yield epsilon
         in_a, in_b = fold(self.runs[0], self.a, self.b), fold(self.runs[1], self.b, self.a)
-        folded = {x.conv: x.traits for x in (in_a, in_b) if x}
-        idle = {x.norm for x in (in_a, in_b) if x}
-        idle |= {node for node in (*self.a, *self.b) if node.op_type in MOVES | CONVERSIONS}
-        twins, odd = _match(*([n for n in nodes if n not in idle] for nodes in (self.a, self.b)))
-        for theirs, own in twins:
-            if epsilon and epsilon.node is own and own.op_type == "Add":
+        folded = {x.conv: x.settings for x in (in_a, in_b) if x}
+        ignored = {x.norm for x in (in_a, in_b) if x}
+        ignored |= {node for node in (*self.a, *self.b) if node.op_type in MOVES | CONVERSIONS}
+        matched, unmatched = _match_nodes(
+            *([n for n in nodes if n not in ignored] for nodes in (self.a, self.b))
+        )
+        for of_a, of_b in matched:
+            if epsilon and epsilon.node is of_b and of_b.op_type == "Add":
                 continue
-            expected = folded.get(theirs) or traits(self.runs[0], theirs)
-            if not (case.same_layout or self._reads_the_same(theirs, own)):
+            expected = folded.get(of_a) or settings_of_node(self.runs[0], of_a)
+            if not (evidence.same_layout or self._reads_the_same(of_a, of_b)):
                 expected = {name: x for name, x in expected.items() if name not in ("axis", "axes")}
-            if in_b and own is in_b.conv and (fault := in_b.fault_of_norm(expected)):
+            if in_b and of_b is in_b.conv and (fault := in_b.norm_difference(expected)):
                 yield Finding(fault, in_b.norm)
-            found = folded.get(own) or traits(self.runs[1], own)
-            yield from self._differences(expected, found, own, bool(odd))
-        if not odd:
-            yield from (finding for pair in twins for finding in self._order(*pair))
-        yield from self._loose_weights(odd)
+            found = folded.get(of_b) or settings_of_node(self.runs[1], of_b)
+            yield from self._differences(expected, found, of_b, bool(unmatched))
+        if not unmatched:
+            yield from (finding for pair in matched for finding in self._input_order(*pair))
+        yield from self._unmatched_weights(unmatched)
         yield from self._overflow()
-        odd = [runs for runs in odd if any(runs) and not self._only_adds_bias(*runs)]
-        if len(odd) > 1 and not any(own for _, own in odd):
-            odd = [([node for theirs, _ in odd for node in theirs], [])]
-        yield from itertools.starmap(self._operators, odd)
-        yield from self._wiring()
-        if not (twins and self._reads_the_same(*twins[-1]) and twins[-1][1] is self.b[-1]):
-            for strands in self._strands():
-                yield from self._movement(*strands)
-            yield from self._flattening(twins)
+        unmatched = [runs for runs in unmatched if any(runs) and not self._only_adds_bias(*runs)]
+        if len(unmatched) > 1 and not any(of_b for _, of_b in unmatched):
+            unmatched = [([node for of_a, _ in unmatched for node in of_a], [])]
+        yield from itertools.starmap(self._operators, unmatched)
+        yield from self._input_differences()
+        if not (matched and self._reads_the_same(*matched[-1]) and matched[-1][1] is self.b[-1]):
+            for paths in self._paths():
+                yield from self._layout_differences(*paths)
+            yield from self._flattening(matched)
 
-    def _only_adds_bias(self, theirs: list[ir.Node], own: list[ir.Node]) -> bool:
+    def _only_adds_bias(self, of_a: list[ir.Node], of_b: list[ir.Node]) -> bool:
         """Whether one side has an Add for the bias that the other gives to its Gemm or Conv."""
-        if [node.op_type for node in theirs + own] != ["Add"]:
+        if [node.op_type for node in of_a + of_b] != ["Add"]:
             return False
-        run, others = (self.runs[0], self.a) if own else (self.runs[1], self.b)
+        run, others = (self.runs[0], self.a) if of_b else (self.runs[1], self.b)
         products = [node for node in others if kind_of(node) in ("MatMul", "Conv")]
-        return bool(products) and _is_weight("bias", traits(run, products[-1]).get("bias"))
+        return bool(products) and is_weight("bias", settings_of_node(run, products[-1]).get("bias"))
 
-    def _reads_the_same(self, theirs: ir.Node, own: ir.Node) -> bool:
+    def _reads_the_same(self, of_a: ir.Node, of_b: ir.Node) -> bool:
         """Whether two nodes get equal activations in one layout, whatever came before them."""
         expected, found = (
             [values[name] for name in map(name_of, topology.inputs_of(node)) if name in values]
-            for node, values in zip((theirs, own), self.case.values, strict=True)
+            for node, values in zip((of_a, of_b), self.evidence.values, strict=True)
         )
         return bool(found) and all(any(_alike(x, y) for x in expected) for y in found)
 
     def _quantisation(self) -> Finding:
-        case = self.case
-        if case.a.quantised:
+        evidence = self.evidence
+        if evidence.a.quantised:
             return Finding("is in float where A is quantised")
         work = [node for node in self.b if node.op_type not in _QUANTISER_PARTS | MOVES]
         integer = [node for node in work if is_quantised_op(node.op_type)]
         node = (integer or work or [n for n in self.b if is_quantised_op(n.op_type)] or self.b)[0]
         text = f"quantised {kind_of(node) if work else 'activation'}"
-        if not work and measure.is_float(case.found) and case.found.shape == case.expected.shape:
-            low, high = case.found.min(), case.found.max()
+        if (
+            not work
+            and measure.is_float(evidence.actual)
+            and evidence.actual.shape == evidence.expected.shape
+        ):
+            low, high = evidence.actual.min(), evidence.actual.max()
             slack = (high - low) / 100
-            if cut := np.mean((case.expected < low - slack) | (case.expected > high + slack)):
+            if cut := np.mean(
+                (evidence.expected < low - slack) | (evidence.expected > high + slack)
+            ):
                 text += (
                     f", whose range of {low:.3g} to {high:.3g} clips {weight_changes.percent(cut)}"
                 )
         return Finding(text, node)
 
     def _differences(
-        self, theirs: dict[str, Any], own: dict[str, Any], node: ir.Node, partly: bool
+        self, of_a: dict[str, Any], of_b: dict[str, Any], node: ir.Node, partly: bool
     ) -> Iterator[Finding]:
-        """`partly` is whether other nodes of the step may do some of this one's work."""
-        for name in (name for name in own if name in theirs and name != "epsilon"):
-            expected, found = theirs[name], own[name]
+        """The differences between the settings of two matched nodes.
+
+        `partly` says that other nodes of the step may do some of this node's work.
+        """
+        for name in (name for name in of_b if name in of_a and name != "epsilon"):
+            expected, found = of_a[name], of_b[name]
             if partly and name in ("beta", "bias") and not (np.any(expected) and np.any(found)):
                 continue
-            if _is_weight(name, expected) and _is_weight(name, found):
+            if is_weight(name, expected) and is_weight(name, found):
                 if change := weight_changes.change(expected, found):
                     role = "bias" if node.op_type == "Add" and found.ndim == 1 else "weight"
                     folded_in = partly and "channel by channel" in change
                     text = f"the {name.replace('constant', role)} {change}"
                     yield Finding(text, node, vague=folded_in)
-            elif not _is_weight(name, found) and shown(expected) != shown(found):
+            elif not is_weight(name, found) and format_setting(expected) != format_setting(found):
                 numbers = measure.is_float(expected) and measure.is_float(found)
                 if not (numbers and weight_changes.equal(expected, found)):
-                    yield Finding(f"{name} is {shown(found)}, not {shown(expected)[:60]}", node)
-        for name in sorted(own.keys() ^ theirs.keys()) if not partly else ():
-            if _is_weight(name, value := (own | theirs)[name]) and value.any():
-                yield Finding(f"has {'a' if name in own else 'no'} {name}, unlike A", node)
+                    yield Finding(
+                        f"{name} is {format_setting(found)}, not {format_setting(expected)[:60]}",
+                        node,
+                    )
+        for name in sorted(of_b.keys() ^ of_a.keys()) if not partly else ():
+            if is_weight(name, value := (of_b | of_a)[name]) and value.any():
+                yield Finding(f"has {'a' if name in of_b else 'no'} {name}, unlike A", node)
 
-    def _loose_weights(self, odd: list[tuple[list[ir.Node], list[ir.Node]]]) -> Iterator[Finding]:
-        """Where the operators differ, a weight is compared with the nearest one of its size."""
+    def _unmatched_weights(
+        self, unmatched: list[tuple[list[ir.Node], list[ir.Node]]]
+    ) -> Iterator[Finding]:
+        """Compare each weight of B's unmatched nodes with A's nearest weight of the same size."""
 
-        def held(run: Run, node: ir.Node) -> list[Array]:
-            return [value for name, value in traits(run, node).items() if _is_weight(name, value)]
+        def held(run: ModelRun, node: ir.Node) -> list[Array]:
+            return [
+                value
+                for name, value in settings_of_node(run, node).items()
+                if is_weight(name, value)
+            ]
 
-        nodes = [node for _, own in odd for node in own]
-        theirs = [w for node in self.a for w in held(self.runs[0], node)] if nodes else []
+        nodes = [node for _, of_b in unmatched for node in of_b]
+        of_a = [w for node in self.a for w in held(self.runs[0], node)] if nodes else []
         for node in nodes:
             for weight in held(self.runs[1], node):
-                change = _nearest_change(theirs, weight)
+                change = nearest_change(of_a, weight)
                 # Vectors get folded into each other, as in a normalisation that is spelled out.
                 if change and (weight.squeeze().ndim > 1 or not change.startswith("differs by")):
                     yield Finding(f"the weight {change}", node)
 
     def _overflow(self) -> Iterator[Finding]:
-        if measure.is_float(self.case.expected) and np.isfinite(self.case.expected).all():
+        if measure.is_float(self.evidence.expected) and np.isfinite(self.evidence.expected).all():
             values = self.runs[1].values
             for node in self.b:
                 made = (values.get(value.name or "") for value in node.outputs)
@@ -229,51 +207,58 @@ class _Graphs:
                         yield Finding("overflows its type", node)
                     return
 
-    def _operators(self, theirs: list[ir.Node], own: list[ir.Node]) -> Finding:
-        expected, found = (listing([node.op_type for node in x], 5) for x in (theirs, own))
-        if len(theirs) == 1 and (odd := odd_one_out(theirs[0], self.runs[1], own)):
-            return Finding(*odd)
-        if own and theirs:
+    def _operators(self, of_a: list[ir.Node], of_b: list[ir.Node]) -> Finding:
+        """The finding for one run of unmatched nodes."""
+        expected, found = (listing([node.op_type for node in x], 5) for x in (of_a, of_b))
+        if len(of_a) == 1 and (unmatched := odd_one_out(of_a[0], self.runs[1], of_b)):
+            return Finding(*unmatched)
+        if of_b and of_a:
             return Finding(
-                f"is {found} where A has {expected}", own[-1], vague=len(theirs + own) > 2
+                f"is {found} where A has {expected}", of_b[-1], vague=len(of_a + of_b) > 2
             )
-        if own:
-            return Finding(f"has {found}, which A does not", own[0])
-        idle = [node for node in self.b if node.op_type in ("Identity", "Dropout")]
-        if idle:
-            return Finding(f"is {idle[0].op_type} where A has {expected}", idle[0])
-        where = "after it" if theirs[-1] is self.a[-1] else "before it"
-        return Finding(f"lacks the {expected} that A has {where}", lacking=theirs[-1])
+        if of_b:
+            return Finding(f"has {found}, which A does not", of_b[0])
+        ignored = [node for node in self.b if node.op_type in ("Identity", "Dropout")]
+        if ignored:
+            return Finding(f"is {ignored[0].op_type} where A has {expected}", ignored[0])
+        where = "after it" if of_a[-1] is self.a[-1] else "before it"
+        return Finding(f"lacks the {expected} that A has {where}", lacking=of_a[-1])
 
-    def _wiring(self) -> Iterator[Finding]:
-        case = self.case
-        theirs = list(dict.fromkeys(map(case.a.side.original, case.a.sources)))
-        own = {name: case.partners[name] for name in case.b.sources if name in case.partners}
-        missing = [name for name in theirs if name not in own.values()]
-        for name, partner in own.items():
-            if partner not in theirs:
+    def _input_differences(self) -> Iterator[Finding]:
+        """Findings where B's step reads other tensors than A's."""
+        evidence = self.evidence
+        of_a = list(dict.fromkeys(map(evidence.a.side.original, evidence.a.sources)))
+        of_b = {
+            name: evidence.partners[name]
+            for name in evidence.b.sources
+            if name in evidence.partners
+        }
+        missing = [name for name in of_a if name not in of_b.values()]
+        for name, partner in of_b.items():
+            if partner not in of_a:
                 readers = [n for n in self.b if partner in self._origins[1][n.outputs[0]]]
                 node = next((n for n in readers if n.op_type not in MOVES), readers[0])
-                yield Finding(f"reads {name}, where A reads its {listing(missing or theirs)}", node)
-        if missing and len(own) < len(theirs):
+                yield Finding(f"reads {name}, where A reads its {listing(missing or of_a)}", node)
+        if missing and len(of_b) < len(of_a):
             yield Finding(f"does not read what A calls {listing(missing)}")
 
-    def _order(self, theirs: ir.Node, own: ir.Node) -> Iterator[Finding]:
+    def _input_order(self, of_a: ir.Node, of_b: ir.Node) -> Iterator[Finding]:
         expected, found = (
             [sorted(origins.get(value, ())) for value in topology.inputs_of(node)]
-            for node, origins in zip((theirs, own), self._origins, strict=True)
+            for node, origins in zip((of_a, of_b), self._origins, strict=True)
         )
         swapped = found != expected and sorted(found) == sorted(expected)
-        if swapped and own.op_type not in COMMUTATIVE:
-            yield Finding("takes its inputs in another order", own)
+        if swapped and of_b.op_type not in COMMUTATIVE:
+            yield Finding("takes its inputs in another order", of_b)
 
-    def _flattening(self, twins: list[tuple[ir.Node, ir.Node]]) -> Iterator[Finding]:
-        for theirs, own in twins[:1]:
+    def _flattening(self, matched: list[tuple[ir.Node, ir.Node]]) -> Iterator[Finding]:
+        """A finding if a matrix product gets the right elements in the wrong order."""
+        for of_a, of_b in matched[:1]:
             expected, found = (
                 values.get(name_of(topology.inputs_of(node)[0]))
-                for node, values in zip((theirs, own), self.case.values, strict=True)
+                for node, values in zip((of_a, of_b), self.evidence.values, strict=True)
             )
-            if kind_of(own) == "MatMul" and measure.is_float(expected) and measure.is_float(found):
+            if kind_of(of_b) == "MatMul" and measure.is_float(expected) and measure.is_float(found):
                 ordered = (np.sort(measure.wide(x), axis=None) for x in (expected, found))
                 if (
                     expected.shape == found.shape
@@ -281,38 +266,44 @@ class _Graphs:
                     and _alike(*ordered)
                 ):
                     yield Finding(
-                        "gets its input in another order than its weight is made for", own
+                        "gets its input in another order than its weight is made for", of_b
                     )
 
-    def _strands(self) -> list[tuple[list[ir.Node], list[ir.Node]]]:
-        """The nodes of both sides by the sources that they work on, but for those that agree."""
+    def _paths(self) -> list[tuple[list[ir.Node], list[ir.Node]]]:
+        """Both sides' nodes, grouped by the sources that they read, where the results differ."""
         found: dict[frozenset[str], tuple[list[ir.Node], list[ir.Node]]] = {}
         for index, nodes in enumerate((self.a, self.b)):
             for node in nodes:
                 found.setdefault(self._origins[index][node.outputs[0]], ([], []))[index].append(
                     node
                 )
-        theirs, own = self.case.values
+        of_a, of_b = self.evidence.values
         return [
             (a, b)
             for a, b in found.values()
-            if not (a and b) or not _alike(theirs.get(_result(a)), own.get(_result(b)))
+            if not (a and b) or not _alike(of_a.get(_result(a)), of_b.get(_result(b)))
         ]
 
-    def _movement(self, a: list[ir.Node], b: list[ir.Node]) -> Iterator[Finding]:
-        """Reshaping and transposing never change a value, so they come under suspicion last."""
-        twins, odd = _match(a, b)
-        for theirs, own in twins:
+    def _layout_differences(self, a: list[ir.Node], b: list[ir.Node]) -> Iterator[Finding]:
+        """Differences in reshapes and transposes.
+
+        These change no value, so they are checked last.
+        """
+        matched, unmatched = _match_nodes(a, b)
+        for of_a, of_b in matched:
             sizes = [
                 list(np.shape(run.values.get(name_of(n.outputs[0]), ())))
-                for run, n in zip(self.runs, (theirs, own), strict=True)
+                for run, n in zip(self.runs, (of_a, of_b), strict=True)
             ]
-            if own.op_type == "Transpose":
-                settings = traits(self.runs[0], theirs), traits(self.runs[1], own)
-                yield from self._differences(*settings, own, partly=True)
-            elif own.op_type in MOVES and sizes[0] != sizes[1]:
-                yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", own)
-        for nodes, others in odd:
+            if of_b.op_type == "Transpose":
+                settings = (
+                    settings_of_node(self.runs[0], of_a),
+                    settings_of_node(self.runs[1], of_b),
+                )
+                yield from self._differences(*settings, of_b, partly=True)
+            elif of_b.op_type in MOVES and sizes[0] != sizes[1]:
+                yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", of_b)
+        for nodes, others in unmatched:
             if any(node.op_type == "Transpose" for node in (*nodes, *others)):
                 yield self._operators(nodes, others)
 
@@ -336,48 +327,22 @@ def _origins(nodes: list[ir.Node], names: Mapping[str, str]) -> dict[ir.Value, f
     return found
 
 
-def _match(
+def _match_nodes(
     a: list[ir.Node], b: list[ir.Node]
 ) -> tuple[list[tuple[ir.Node, ir.Node]], list[tuple[list[ir.Node], list[ir.Node]]]]:
-    """The nodes that do the same on both sides, and the runs of nodes that do not."""
-    twins: list[tuple[ir.Node, ir.Node]] = []
-    odd = []
+    """The pairs of nodes with the same operator, and the runs of nodes that have no match."""
+    matched: list[tuple[ir.Node, ir.Node]] = []
+    unmatched = []
     # The two end at the same tensor, so in doubt the later nodes belong together.
     a, b = a[::-1], b[::-1]
-    kinds = [[_SPELLINGS.get(kind, kind) for kind in map(kind_of, nodes)] for nodes in (a, b)]
+    kinds = [
+        [_EQUIVALENT_OPERATORS.get(kind, kind) for kind in map(kind_of, nodes)] for nodes in (a, b)
+    ]
     matcher = difflib.SequenceMatcher(None, kinds[0], kinds[1], False)
     for tag, a_from, a_to, b_from, b_to in reversed(matcher.get_opcodes()):
-        theirs, own = a[a_from:a_to][::-1], b[b_from:b_to][::-1]
+        of_a, of_b = a[a_from:a_to][::-1], b[b_from:b_to][::-1]
         if tag == "equal":
-            twins += zip(theirs, own, strict=True)
+            matched += zip(of_a, of_b, strict=True)
         else:
-            odd.append((theirs, own))
-    return twins, odd
-
-
-def _nearest_change(candidates: list[Array], weight: Array) -> str | None:
-    changes = [weight_changes.change(w, weight) for w in candidates if w.size == weight.size]
-    if None in changes:
-        return None
-    return min(filter(None, changes), key=lambda text: text.startswith("differs"), default=None)
-
-
-def _recorded_weights(case: Case) -> Iterator[Finding]:
-    def held(stretch: Stretch) -> dict[str, Array]:
-        run = stretch.side
-        if not isinstance(run, Run):
-            return run.weights(stretch.tensor)
-        # The vectors of a normalisation that is spelled out are not the ones that a layer holds.
-        nodes = (node for node in stretch.nodes if node.op_type not in ("Mul", "Div", "Sub"))
-        every = (item for node in nodes for item in traits(run, node).items())
-        return {f"{name} {i}": x for i, (name, x) in enumerate(every) if _is_weight(name, x)}
-
-    theirs, own = list(held(case.a).values()), held(case.b)
-    if sorted(w.size for w in theirs) != sorted(w.size for w in own.values()):
-        # One side has folded its vectors into each other, so they cannot be compared.
-        own = {name: weight for name, weight in own.items() if weight.squeeze().ndim > 1}
-    for name, weight in own.items():
-        change = _nearest_change(theirs, weight)
-        # Frameworks disagree on which way round a weight is stored.
-        if change and not change.startswith(("is transposed", "has the same numbers")):
-            yield Finding(f"the {name.split('.')[-1].split()[0]} {change}")
+            unmatched.append((of_a, of_b))
+    return matched, unmatched

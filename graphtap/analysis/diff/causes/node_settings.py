@@ -1,4 +1,4 @@
-"""What a node is set to do: its attributes and constant inputs, in one form for every opset."""
+"""A node's settings: its attributes and constant inputs, in one form for every opset."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.model_run import Run, kind_of
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.graph import facts, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.shapes.inference import schema_of
@@ -19,14 +20,17 @@ COMMUTATIVE = operators("Add Mul Sum Max Min Mean And Or Equal")
 _ARITHMETIC = COMMUTATIVE | operators("Sub Div Where")
 _WINDOWED = operators("Conv ConvTranspose MaxPool AveragePool LpPool")
 _NAMES = {"W": "weight", "B": "bias", "C": "bias", "Scale": "scale", "Y": "exponent"}
-# They say how the rest is stored, or repeat a weight's shape.
+# These attributes only say how data is stored, or do not affect inference.
 _IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate"}
 LARGEST_EPSILON = 0.011
+# Constants of more elements than this are weights, too long to print.
+_MAX_SETTING_SIZE = 8
+_SETTINGS = {"scales", "roi", "min", "max", "constant_value", "exponent"}
 
 
-def traits(run: Run, node: ir.Node) -> dict[str, Any]:
-    """Arrays and strings by name. An input has the name that older opsets give the attribute."""
-    opset = run.subject.graph.opset_imports.get(node.domain, 1)
+def settings_of_node(run: ModelRun, node: ir.Node) -> dict[str, Any]:
+    """A node's settings by name. An input has the name of its attribute in older opsets."""
+    opset = run.tapped.graph.opset_imports.get(node.domain, 1)
     schema = schema_of(node.op_type, node.domain, opset)
     defaults = [a.default_value for a in schema.attributes.values()] if schema else []
     attributes = [ir.serde.deserialize_attribute(a) for a in defaults if a.name]
@@ -37,7 +41,7 @@ def traits(run: Run, node: ir.Node) -> dict[str, Any]:
             found[attr.name] = value if isinstance(value, str) else np.asarray(value)
     formal = [item.name for item in schema.inputs] if schema else []
     for index, value in enumerate(node.inputs):
-        if value is not None and run.subject.kinds[value] is Kind.CONSTANT:
+        if value is not None and run.tapped.kinds[value] is Kind.CONSTANT:
             array = run.constant(value)
             if array is not None and array.size:
                 flipped = index < 2 and facts.attribute(node, f"trans{'AB'[index % 2]}")
@@ -48,16 +52,16 @@ def traits(run: Run, node: ir.Node) -> dict[str, Any]:
     return found
 
 
-def _zeros_before(run: Run, conv: ir.Node) -> Any:
+def _zeros_before(run: ModelRun, conv: ir.Node) -> Any:
     """The padding that a Pad node does for a convolution, which other exporters fold into it."""
     pad = topology.inputs_of(conv)[0].producer()
-    own = traits(run, pad) if pad is not None and pad.op_type == "Pad" else {}
-    zeros = own.get("mode") == "constant" and not np.any(
-        own.get("constant_value", own.get("value"))
+    settings = settings_of_node(run, pad) if pad is not None and pad.op_type == "Pad" else {}
+    zeros = settings.get("mode") == "constant" and not np.any(
+        settings.get("constant_value", settings.get("value"))
     )
-    if not zeros or "pads" not in own or "axes" in own:
+    if not zeros or "pads" not in settings or "axes" in settings:
         return 0
-    return own["pads"].reshape(2, -1)[:, 2:].ravel()
+    return settings["pads"].reshape(2, -1)[:, 2:].ravel()
 
 
 def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:
@@ -70,6 +74,7 @@ def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:
 
 
 def _normalised(node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
+    """The settings with defaults filled in and axes made positive, so that they compare well."""
     x = facts.input_at(node, 0)
     rank = None if x is None else facts.rank_of(x)
     for name in ("axis", "axes"):
@@ -86,29 +91,36 @@ def _normalised(node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def with_bodies(run: Run, nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+def is_weight(name: str, value: Any) -> bool:
+    """Whether a setting is a weight, which is described in words, and not printed."""
+    if not isinstance(value, np.ndarray) or name in _SETTINGS:
+        return False
+    return value.size > _MAX_SETTING_SIZE or (value.size > 1 and measure.is_float(value))
+
+
+def with_bodies(run: ModelRun, nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """The nodes, and before each the nodes of its branches or body that work on data."""
     for node in nodes:
         for graph in topology.subgraphs(node):
-            yield from filter(run.subject.is_work, topology.all_nodes(graph))
+            yield from filter(run.tapped.is_work, topology.all_nodes(graph))
         yield node
 
 
-def epsilons(run: Run, nodes: Iterable[ir.Node]) -> list[tuple[ir.Node, float]]:
-    """The small numbers that keep a divisor from zero, whether attributes or added constants."""
+def epsilons(run: ModelRun, nodes: Iterable[ir.Node]) -> list[tuple[ir.Node, float]]:
+    """The epsilons of some nodes: attributes of normalisations, and small added constants."""
     found = []
     for node in with_bodies(run, nodes):
         if "Norm" in node.op_type and node.op_type != "LpNormalization":
             found.append((node, float(facts.attribute(node, "epsilon", 1e-5))))
         elif node.op_type == "Add":
-            for array in map(facts.constant_of, run.subject.constants(node)):
+            for array in map(facts.constant_of, run.tapped.constants(node)):
                 small = array is not None and measure.is_float(array) and array.size == 1
                 if array is not None and small and 0 <= array.item() < LARGEST_EPSILON:
                     found.append((node, float(array.item())))
     return found
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
     if isinstance(value, str):
         return value
     items = [f"{x:.6g}" if isinstance(x, float) else str(x) for x in value.ravel().tolist()]

@@ -1,4 +1,4 @@
-"""What an error looks like, for where its cause cannot be seen."""
+"""Describes an error from the values alone, where no cause can be seen in the graphs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CLOSE = 2e-3
 
 
 def is_activation(x: Any, y: Any) -> bool:
-    """Whether one of the usual activations makes `y` of `x`."""
+    """Whether `y` is one of the usual activation functions of `x`."""
     if not (measure.is_float(x) and measure.is_float(y) and x.ndim and x.size):
         return False
     with np.errstate(all="ignore"):
@@ -33,20 +33,24 @@ def _activated(x: Array) -> Iterator[Array]:
     yield powers / powers.sum(-1, keepdims=True)
 
 
-def describe(expected: Any, found: Any) -> str | None:
-    if not measure.is_float(expected) or not measure.is_float(found):
+def describe(expected: Any, actual: Any) -> str | None:
+    """The pattern of an error in words, such as a scale or a shift, or None if it has none."""
+    if not measure.is_float(expected) or not measure.is_float(actual):
         return None
-    if expected.shape != found.shape:
-        return f"gives the shape {list(found.shape)}, not {list(expected.shape)}"
-    gap = measure.difference(expected, found)
+    if expected.shape != actual.shape:
+        return f"gives the shape {list(actual.shape)}, not {list(expected.shape)}"
+    gap = measure.difference(expected, actual)
     if not np.isfinite(gap).all():
-        return "A has NaN or infinity here" if np.isfinite(found).all() else "gives NaN or infinity"
-    factor, left = measure.gain(expected, found)
+        return (
+            "A has NaN or infinity here" if np.isfinite(actual).all() else "gives NaN or infinity"
+        )
+    factor, left = measure.gain(expected, actual)
     if left < 0.05:
         return f"the result is scaled by {factor:.6g}"
     if left < 0.85 and abs(factor - 1) < 0.02:
         size = "large" if factor > 1 else "small"
-        return f"the result is {weight_changes.percent(abs(factor - 1))} too {size}, as by another epsilon"
+        share = weight_changes.percent(abs(factor - 1))
+        return f"the result is {share} too {size}, as by another epsilon"
     if measure.norm(gap - gap.mean()) < 0.05 * measure.norm(gap) and gap.size > 1:
         return f"the result is shifted by {gap.mean():.6g}"
     wrong = np.abs(gap) > 0.01 * np.abs(gap).max()

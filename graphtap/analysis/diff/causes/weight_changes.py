@@ -1,4 +1,4 @@
-"""Says how one side's weight was made from the other's."""
+"""Describes how B's weight differs from A's: transposed, scaled, rounded and so on."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from graphtap.graph.facts import Array
 
 def _tolerance(a: Array, b: Array) -> float:
     spacings = (measure.spacing(x.dtype) for x in (a, b) if measure.is_float(x))
-    return 2 * max([measure.SINGLE, *spacings])
+    return 2 * max([measure.FLOAT32_EPS, *spacings])
 
 
 def equal(a: Array, b: Array) -> bool:
-    """Whether two weights hold the same, give or take their types and axes of size 1."""
+    """Whether two weights are equal, up to the rounding of their types and axes of size 1."""
     return measure.error(a.squeeze(), b.squeeze()) <= _tolerance(a, b)
 
 
 def rearranged(a: Array, b: Array) -> Array:
-    """`a` in whichever layout is nearest to `b`, as frameworks each have their own."""
+    """`a` in the layout that is nearest to `b`, since each framework has its own."""
     options = [layout.apply(a) for layout in layouts(a.shape, b.shape)]
     return min(options, key=lambda option: measure.error(option, b), default=a)
 
@@ -95,3 +95,11 @@ def _rounding(a: Array, b: Array) -> str | None:
     if error < 0.5 and levels <= 0.7 * len(np.unique(a)) and np.mean(a != b) > 0.5:
         return f"is rounded to {levels} values, which moves it by {percent(error)}"
     return None
+
+
+def nearest_change(candidates: list[Array], weight: Array) -> str | None:
+    """The most specific change from one of `candidates` to `weight`. None if one equals it."""
+    changes = [change(w, weight) for w in candidates if w.size == weight.size]
+    if None in changes:
+        return None
+    return min(filter(None, changes), key=lambda text: text.startswith("differs"), default=None)

@@ -1,77 +1,45 @@
-"""Opens both sides, and has each compute its tensors from the same inputs."""
+"""Runs both sides on the same batch."""
 
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.diff.activations import branches
-from graphtap.analysis.diff.activations.base import Recording, Side
-from graphtap.analysis.diff.activations.model_run import Run, Subject
+from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.opening import OpenedSide
+from graphtap.analysis.diff.activations.recording import Recording
+from graphtap.analysis.diff.activations.tapped_model import TappedModel
+from graphtap.analysis.diff.feeding.input_assignment import input_assignments, input_names
 from graphtap.analysis.diff.pairing import io_pairs
-from graphtap.analysis.diff.pairing.distances import Likeness, Link
-from graphtap.analysis.diff.pairing.name_map import Names, resolve
+from graphtap.analysis.diff.pairing.distances import Distances
+from graphtap.analysis.diff.pairing.name_map import NameMap, resolve
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats import array_file, frameworks
 from graphtap.inputs import feeds, synthetic
 from graphtap.inputs.sizes import chosen_sizes
-from graphtap.model import Model, load
-from graphtap.results import Result, brief, open_file
+from graphtap.model import Model
+from graphtap.results import brief
 
-Opened = Model | Recording
 Batch = dict[str, Any]
 
 
-def is_recording(given: Any) -> bool:
-    if isinstance(given, str | os.PathLike):
-        return Path(given).suffix.lower() in (".npy", *array_file.SUFFIXES)
-    # An MLX module is a dict of its weights.
-    return isinstance(given, Result | Mapping) and not frameworks.recognises(given)
-
-
-def open_side(given: Any, letter: str, example: Any = None) -> Opened:
-    if isinstance(given, Model | Recording):
-        return given
-    if not is_recording(given):
-        try:
-            return load(given, example)
-        except InputError:
-            # The example may be under the other side's names.
-            if example is None:
-                raise
-            return load(given)
-    name, ordered = f"recording {letter}", True
-    if isinstance(given, Mapping):
-        given = Result({str(k): feeds.as_array(x, f"{k!r} of {name}") for k, x in given.items()})
-    elif not isinstance(given, Result):
-        name, path, given = str(given), Path(given), open_file(Path(given))
-        # The format sorts its tensors, and only graphtap's header keeps their order.
-        ordered = path.suffix.lower() != ".safetensors" or bool(given.context.layers)
-    side = Recording(given, name, ordered)
-    if not side.values:
-        raise InputError(f"{name} holds no floating-point tensors to compare.")
-    return side
-
-
-def lead(a: Opened, b: Opened) -> Model | None:
-    """The model whose inputs the data is prepared for."""
+def first_model(a: OpenedSide, b: OpenedSide) -> Model | None:
+    """The first side that is a model. Synthetic inputs are made for it."""
     return next((side for side in (a, b) if isinstance(side, Model)), None)
 
 
-def named(a: Opened, b: Opened, given: Any) -> Batch:
-    """The inputs by name. They may have the names of either side."""
+def named_inputs(a: OpenedSide, b: OpenedSide, given: Any) -> Batch:
+    """The inputs as a dict of arrays. They may have the names of either side."""
     models = [side.source for side in (a, b) if isinstance(side, Model)]
     if not isinstance(given, Mapping):
-        given = feeds.by_name(models[0], given, io_pairs.input_names(models[0]))
-    known = {
-        name for source in models for name in (*io_pairs.input_names(source), *source.defaults)
-    }
+        given = feeds.by_name(models[0], given, input_names(models[0]))
+    known = {name for source in models for name in (*input_names(source), *source.defaults)}
     if len(models) == 2:
         feeds.by_name(models[0], {n: x for n, x in given.items() if n not in known}, ())
 
@@ -84,41 +52,46 @@ def named(a: Opened, b: Opened, given: Any) -> Batch:
 
 
 @dataclass
-class Rehearsal:
-    """`way` counts in what `Stage.ways` gives for B."""
+class IoMatch:
+    """How B's inputs and outputs correspond to A's.
 
-    way: int
-    ends: list[Link]
+    `assignment` is an index into B's `BatchRunner.assignments`, and `ends` pairs the outputs.
+    """
+
+    assignment: int
+    ends: list[TensorPair]
 
 
-class Stage:
-    """Turns a batch into two sides. A model is compiled once for all batches."""
+class BatchRunner:
+    """Gives the activations of both sides for a batch. Each model is compiled once."""
 
-    def __init__(self, a: Opened, b: Opened, names: Names) -> None:
+    def __init__(self, a: OpenedSide, b: OpenedSide, names: NameMap) -> None:
         self.a, self.b, self._names, self._chosen = a, b, names, 0
         pairs = {key: value for key, value in names.items() if value is not None}
         # For each side, the other's name for some of its inputs.
         self._aliases = pairs, {value: key for key, value in pairs.items()}
-        self._subjects: dict[tuple[int, int, branches.Route], Subject] = {}
+        self._tapped_models: dict[tuple[int, int, branches.TakenBranches], TappedModel] = {}
         self.notes: list[str] = []
 
-    def subject(self, model: Model, inputs: Batch) -> Subject:
-        """An MXNet model is lowered anew for inputs of another shape."""
+    def tapped(self, model: Model, inputs: Batch) -> TappedModel:
+        """The model as it runs on these inputs: for their shapes, and with its branches inlined."""
         source = model.source.fitted_to(inputs)
         fitted = model if source is model.source else Model(source, model.runtime)
-        route = branches.route(fitted, inputs)
-        key = id(model), id(source), route
-        if key not in self._subjects:
-            straight = branches.along(fitted, route) if route else fitted
-            self._subjects[key] = Subject(straight, source.outline)
-        return self._subjects[key]
+        taken = branches.taken_branches(fitted, inputs)
+        key = id(model), id(source), taken
+        if key not in self._tapped_models:
+            inlined = branches.with_branches_inlined(fitted, taken) if taken else fitted
+            self._tapped_models[key] = TappedModel(inlined, source.outline)
+        return self._tapped_models[key]
 
-    def ways(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:
+    def assignments(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:
+        """The possible feeds for side A (`index` 0) or side B (1)."""
         model = (self.a, self.b)[index]
         assert isinstance(model, Model)
-        return io_pairs.ways_to_feed(model.source, given, self._aliases[index])
+        return input_assignments(model.source, given, self._aliases[index])
 
-    def sides(self, given: Batch | None) -> tuple[Side, Side]:
+    def sides(self, given: Batch | None) -> tuple[Activations, Activations]:
+        """The activations of A and B. Without a batch, a recording supplies the inputs."""
         a, b = self.a, self.b
         if isinstance(a, Recording) and isinstance(b, Recording):
             if a.reduce != b.reduce:
@@ -128,47 +101,48 @@ class Stage:
                 )
             return a, b
         if isinstance(a, Recording):
-            return a, self._against(1, a, given)
+            return a, self._run_against(1, a, given)
         if isinstance(b, Recording):
-            return self._against(0, b, given), b
+            return self._run_against(0, b, given), b
         assert given is not None
-        first = self._run(a, self.ways(0, given)[0][0])
-        return first, self._best(1, given, first)
+        first = self._run(a, self.assignments(0, given)[0][0])
+        return first, self._best_run(1, given, first)
 
-    def rehearse(self, given: Batch) -> Rehearsal:
-        """How B is fed, and which outputs belong together."""
+    def match_io(self, given: Batch) -> IoMatch:
+        """Find, on one batch, how to feed B and which outputs correspond."""
         a, b = self.sides(given)
-        assert isinstance(b, Run)
-        likeness = Likeness(a, b, b.values)
-        mapped = {n: likeness.between(n, other) for other, n in resolve(self._names, a, b)}
+        assert isinstance(b, ModelRun)
+        distances = Distances(a, b, b.values)
+        mapped = {n: distances.between(n, other) for other, n in resolve(self._names, a, b)}
         self.notes.clear()
-        return Rehearsal(self._chosen, io_pairs.output_links(likeness, mapped))
+        return IoMatch(self._chosen, io_pairs.output_pairs(distances, mapped))
 
-    def made_up(self, dims: Mapping[str, int]) -> Batch:
-        model = lead(self.a, self.b)
+    def synthetic_inputs(self, dims: Mapping[str, int]) -> Batch:
+        """Seeded random inputs that suit both models."""
+        model = first_model(self.a, self.b)
         assert model is not None
         source, taps = model.source, functools.cache(lambda: model.tap([]))
-        sizes = _sizes_of(self.b, model) if isinstance(self.b, Model) else {}
+        sizes = _sizes_fixed_by(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
-        names = io_pairs.input_names(source)
+        names = input_names(source)
         inputs, _ = synthetic.run_on_made_up(source, lambda x: taps()(x), names, sizes)
         if inputs:
             shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
             self.notes.append(f"No inputs were given, so these are made up (seeded): {shown}.")
         return inputs
 
-    def _run(self, model: Model, inputs: Batch) -> Run:
-        return Run(self.subject(model, inputs), inputs)
+    def _run(self, model: Model, inputs: Batch) -> ModelRun:
+        return ModelRun(self.tapped(model, inputs), inputs)
 
-    def _against(self, index: int, recording: Recording, given: Batch | None) -> Side:
-        """Without inputs, the model gets those that the recording holds."""
+    def _run_against(self, index: int, recording: Recording, given: Batch | None) -> Activations:
+        """Run a model for comparison with a recording, by default on the recorded inputs."""
         held = {name: recording.given[name] for name in recording.declared_inputs}
         try:
-            run = self._best(index, given or held or recording.given, recording)
+            run = self._best_run(index, given or held or recording.given, recording)
             guessed = not (given or held) and any(n != o for n, o in run.origins.items())
             # An activation can have the shape of an input.
             if guessed and io_pairs.agreement(recording, run) < 0.9:
-                raise InputError(feeds.expected(run.subject.source))
+                raise InputError(feeds.expected(run.tapped.source))
         except InputError as error:
             if given:
                 raise
@@ -180,30 +154,31 @@ class Stage:
         if recording.reduce is None:
             recording.merge_repeats()
             return run
-        tap = run.subject.model.tap(run.subject.watched, reduce=recording.reduce)
+        tap = run.tapped.model.tap(run.tapped.watched, reduce=recording.reduce)
         return Recording(tap(run.feeds), run.name)
 
-    def _best(self, index: int, given: Batch, other: Side) -> Run:
-        """The run on whichever way to name and lay out the inputs agrees most with `other`."""
+    def _best_run(self, index: int, given: Batch, other: Activations) -> ModelRun:
+        """The model's run under the assignment of inputs that agrees best with `other`."""
         model = (self.a, self.b)[index]
         assert isinstance(model, Model)
-        ways = self.ways(index, given)
-        # Inputs of one name and shape are the same inputs, and a port that disagrees is wrong.
+        assignments = self.assignments(index, given)
+        # If names and shapes match, the assignment is certain, and any disagreement is B's fault.
         if all(
-            n == o and np.shape(ways[0][0][n]) == np.shape(given[o]) for n, o in ways[0][1].items()
+            n == o and np.shape(assignments[0][0][n]) == np.shape(given[o])
+            for n, o in assignments[0][1].items()
         ):
-            ways = ways[:1]
-        best: tuple[float, Run, dict[str, str]] | None = None
+            assignments = assignments[:1]
+        best: tuple[float, ModelRun, dict[str, str]] | None = None
         failure: GraphtapError | None = None
-        for way, (inputs, origins) in enumerate(ways):
+        for assignment, (inputs, origins) in enumerate(assignments):
             try:
                 run = self._run(model, inputs)
             except (ModelError, InputError) as error:
                 failure = failure or error
                 continue
-            score = io_pairs.agreement(other, run) if len(ways) > 1 else 0.0
+            score = io_pairs.agreement(other, run) if len(assignments) > 1 else 0.0
             if best is None or score > 1.2 * best[0] + 0.1:
-                best, self._chosen = (score, run, origins), way
+                best, self._chosen = (score, run, origins), assignment
             if score > 0.9 * min(len(run.computed), len(other.computed)):
                 break
         if best is None:
@@ -215,7 +190,7 @@ class Stage:
         return run
 
 
-def _feeding_notes(run: Run, given: Batch) -> Iterator[str]:
+def _feeding_notes(run: ModelRun, given: Batch) -> Iterator[str]:
     for name, origin in run.origins.items():
         old, new = given[origin], run.feeds.get(name)
         if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
@@ -225,21 +200,13 @@ def _feeding_notes(run: Run, given: Batch) -> Iterator[str]:
                 yield f"{run.name} got {origin!r} as its input {name!r}."
 
 
-def _sizes_of(b: Model, a: Model) -> dict[str, int]:
-    """Sizes that A leaves open, and B has fixed."""
+def _sizes_fixed_by(b: Model, a: Model) -> dict[str, int]:
+    """The sizes that B fixes for the dynamic dimensions of A's inputs."""
     found: dict[str, int] = {}
-    for own, theirs in zip(a.inputs.values(), b.inputs.values(), strict=False):
-        theirs = b.inputs.get(own.name, theirs)
-        if own.shape and theirs.shape and len(own.shape) == len(theirs.shape):
-            dims = list(zip(own.shape, theirs.shape, strict=True))
+    for in_a, in_b in zip(a.inputs.values(), b.inputs.values(), strict=False):
+        in_b = b.inputs.get(in_a.name, in_b)
+        if in_a.shape and in_b.shape and len(in_a.shape) == len(in_b.shape):
+            dims = list(zip(in_a.shape, in_b.shape, strict=True))
             if all(x == y for x, y in dims if isinstance(x, int) and isinstance(y, int)):
                 found |= {x: y for x, y in dims if isinstance(x, str) and isinstance(y, int)}
     return found
-
-
-def fused(model: Opened) -> Model:
-    from graphtap.engines.onnxruntime import fusion
-
-    if not isinstance(model, Model) or not model.runtime.abilities.runs_onnx:
-        raise InputError("only a model that runs on ONNX Runtime has a fused form, and B is none.")
-    return Model(fusion.fused(model.source, model.runtime), model.runtime)

@@ -1,4 +1,4 @@
-"""Compares the outputs over many batches, and picks the one that is worth a closer look."""
+"""Compares the outputs over many batches, and picks the worst batch for the search for culprits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.feeding.batch_runner import Batch, Stage
+from graphtap.analysis.diff.feeding.batch_runner import Batch, BatchRunner
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.reader import fixed_batch_size
 from graphtap.errors import InputError, listing
@@ -25,15 +25,18 @@ BATCH_SIZE = 8
 
 
 @dataclass
-class Survey:
+class OutputErrors:
+    """The errors of the outputs over all batches, and the batch with the largest error."""
+
     worst: Batch
     # The error over all batches, by the names of B's output and A's.
     errors: dict[tuple[str, str], float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-def of_dataset(stage: Stage, data: Dataset, skip_bad: bool = False) -> Survey:
-    a, b = stage.a, stage.b
+def over_dataset(runner: BatchRunner, data: Dataset, skip_bad: bool = False) -> OutputErrors:
+    """Compare the outputs of two models on every sample of a data set."""
+    a, b = runner.a, runner.b
     if not isinstance(a, Model) or not isinstance(b, Model):
         raise InputError(
             "a recording holds one batch, so it cannot be compared over a data set. Give the "
@@ -49,31 +52,34 @@ def of_dataset(stage: Stage, data: Dataset, skip_bad: bool = False) -> Survey:
             skipped.extend(name for name, _ in samples.skipped)
             alone = (samples.take([place]) for place in range(len(samples)))
             for part in alone if samples.apart else [samples]:
-                yield from _fitted(stage, part.ids, part.inputs)
+                yield from _fitted(runner, part.ids, part.inputs)
 
-    found = _survey(stage, a, b, batches())
+    found = _compare_outputs(runner, a, b, batches())
     found.notes = [*reader.notes, *found.notes]
     if skipped:
         found.notes.append(f"Skipped as unreadable: {listing(skipped)}.")
     return found
 
 
-def of_batch(stage: Stage, inputs: Batch) -> Survey:
-    a, b = stage.a, stage.b
+def over_batch(runner: BatchRunner, inputs: Batch) -> OutputErrors:
+    """Compare the outputs on one batch, if a fixed batch size makes it take several runs."""
+    a, b = runner.a, runner.b
     if not isinstance(a, Model) or not isinstance(b, Model):
-        return Survey(inputs)
-    parts = list(_fitted(stage, None, inputs))
-    return Survey(parts[0][1]) if len(parts) == 1 else _survey(stage, a, b, parts)
+        return OutputErrors(inputs)
+    parts = list(_fitted(runner, None, inputs))
+    return OutputErrors(parts[0][1]) if len(parts) == 1 else _compare_outputs(runner, a, b, parts)
 
 
-def _fitted(stage: Stage, ids: list[Any] | None, given: Batch) -> Iterator[tuple[list[Any], Batch]]:
+def _fitted(
+    runner: BatchRunner, ids: list[Any] | None, given: Batch
+) -> Iterator[tuple[list[Any], Batch]]:
     """The batch in parts that a model with a fixed batch size can run, step by step."""
-    for index, model in enumerate((stage.a, stage.b)):
+    for index, model in enumerate((runner.a, runner.b)):
         assert isinstance(model, Model)
-        inputs, origins = stage.ways(index, given)[0]
+        inputs, origins = runner.assignments(index, given)[0]
         source = model.source.fitted_to(inputs)
-        own = [name for name in inputs if name in model.inputs]
-        misfits = feeds.fit_inputs(source, inputs, own, any_batch=ids is not None).misfits
+        in_b = [name for name in inputs if name in model.inputs]
+        misfits = feeds.fit_inputs(source, inputs, in_b, any_batch=ids is not None).misfits
         if misfits:
             size = fixed_batch_size(source) or 1
             axes = {origins[name]: axis for name, axis in misfits.items()}
@@ -87,31 +93,35 @@ def _fitted(stage: Stage, ids: list[Any] | None, given: Batch) -> Iterator[tuple
     yield ids or [], given
 
 
-def _survey(stage: Stage, a: Model, b: Model, batches: Iterable[tuple[list[Any], Batch]]) -> Survey:
+def _compare_outputs(
+    runner: BatchRunner, a: Model, b: Model, batches: Iterable[tuple[list[Any], Batch]]
+) -> OutputErrors:
     taps = functools.cache(lambda model: model.tap([]))
     squares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     worst: tuple[float, list[Any], Batch] | None = None
     count = parts = 0
-    plan = None
+    io = None
     for ids, given in batches:
-        plan = plan or stage.rehearse(given)
-        theirs, own = (
-            _outputs(taps(model), stage.ways(index, given)[way][0])
-            for index, (model, way) in enumerate(((a, 0), (b, plan.way)))
+        io = io or runner.match_io(given)
+        in_a, in_b = (
+            _outputs(taps(model), runner.assignments(index, given)[assignment][0])
+            for index, (model, assignment) in enumerate(((a, 0), (b, io.assignment)))
         )
         errors = [0.0]
-        for link in plan.ends:
-            expected = link.refitted(theirs[link.partner], own[link.tensor])
-            errors.append(measure.error(expected, own[link.tensor]))
+        for pair in io.ends:
+            expected = pair.laid_out_like(in_a[pair.partner], in_b[pair.tensor])
+            errors.append(measure.error(expected, in_b[pair.tensor]))
             weight = measure.finite_norm(expected) ** 2 if measure.is_float(expected) else len(ids)
-            squares[link.tensor, link.partner][0] += errors[-1] ** 2 * (weight or 1e-300)
-            squares[link.tensor, link.partner][1] += weight or 1e-300
+            squares[pair.tensor, pair.partner][0] += errors[-1] ** 2 * (weight or 1e-300)
+            squares[pair.tensor, pair.partner][1] += weight or 1e-300
         if worst is None or max(errors) > worst[0]:
             worst = max(errors), ids, given
         count, parts = count + len(ids), parts + 1
     if worst is None:
         raise InputError("the data set has no samples that can be read.")
-    found = Survey(worst[2], {key: math.sqrt(gap / size) for key, (gap, size) in squares.items()})
+    found = OutputErrors(
+        worst[2], {key: math.sqrt(gap / size) for key, (gap, size) in squares.items()}
+    )
     if parts > 1:
         found.notes.append(
             f"The outputs were compared on {count:,} samples, and the steps on the batch where "

@@ -1,8 +1,8 @@
-"""How much error rounding alone can put into a step.
+"""Estimates how much of a step's local error rounding alone can explain.
 
-A bound from the types and the lengths of sums settles most steps. For those above it, the noise is
-measured: every tensor of the step is moved by one unit in the last place, on both sides, and the
-result moves as far as the step's conditioning lets rounding move it.
+A bound from the types and the lengths of sums settles most steps. For a step above the bound, the
+noise is measured: each of its tensors is perturbed by one unit in the last place, on both sides,
+and the change in the result shows how far rounding can move it.
 """
 
 from __future__ import annotations
@@ -15,16 +15,17 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.model_run import Run, kind_of
-from graphtap.analysis.diff.local_errors.steps import Step, Stretch
-from graphtap.analysis.diff.measure import SINGLE
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.node_kinds import kind_of
+from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment
+from graphtap.analysis.diff.measure import FLOAT32_EPS
 from graphtap.errors import ModelError
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.shapes.shape_rules import operators
 
-# No step may be further off than this and be put down to rounding.
-MOST = 0.05
+# No larger error is ever put down to rounding.
+MAX_NOISE = 0.05
 # Attributes are float32 even where tensors are float64.
 _FINEST = 1e-8
 _TF32 = 2.0**-10
@@ -34,18 +35,18 @@ _APPROXIMATED = operators("Sigmoid Tanh Erf Softplus Elu Selu Celu")
 _MARGIN, _TRIALS, _FEW = 2.0, 6, 1024
 
 
-def unit(*stretches: Stretch) -> float:
+def unit(*segments: Segment) -> float:
     """The spacing of the coarsest floating-point type on either side of a step."""
     found = [_FINEST]
-    for stretch in stretches:
-        side = stretch.side
-        if measure.is_float(value := side.values[stretch.tensor]):
+    for segment in segments:
+        side = segment.side
+        if measure.is_float(value := side.values[segment.tensor]):
             found.append(measure.spacing(value.dtype))
-        touched = [v for n in stretch.nodes for v in (*topology.reads(n), *n.outputs)]
-        if isinstance(side, Run):
-            constants = [v for node in stretch.nodes for v in side.subject.constants(node)]
+        touched = [v for n in segment.nodes for v in (*topology.reads(n), *n.outputs)]
+        if isinstance(side, ModelRun):
+            constants = [v for node in segment.nodes for v in side.tapped.constants(node)]
             touched += [v for n in topology.ancestors(constants) for v in topology.inputs_of(n)]
-            if side.subject.model.runtime.tf32 and _PRODUCTS & set(map(kind_of, stretch.nodes)):
+            if side.tapped.model.runtime.tf32 and _PRODUCTS & set(map(kind_of, segment.nodes)):
                 found.append(_TF32)
         found += [
             measure.spacing(t.numpy()) for t in facts.FLOAT_TYPES if t in {v.dtype for v in touched}
@@ -53,9 +54,9 @@ def unit(*stretches: Stretch) -> float:
     return max(found)
 
 
-def _terms(stretch: Stretch, node: ir.Node) -> float:
+def _terms(segment: Segment, node: ir.Node) -> float:
     """About how many numbers are summed for each element of a node's result."""
-    values, kind = stretch.side.values, kind_of(node)
+    values, kind = segment.side.values, kind_of(node)
     x, y = (
         values.get(v.name or "") if v else None for v in (facts.input_at(node, 0), node.outputs[0])
     )
@@ -70,52 +71,57 @@ def _terms(stretch: Stretch, node: ir.Node) -> float:
     return max(x.shape[-1] if along_rows else 1, x.size / y.size)
 
 
-def bound(step: Step) -> float:
-    """The error that rounding gives a step that is well conditioned."""
-    sides, spacing = (step.teacher, step.pupil), unit(step.teacher, step.pupil)
-    result = step.teacher.side.values[step.teacher.tensor]
+def bound(step: PairedStep) -> float:
+    """The largest error that rounding gives a well-conditioned step."""
+    sides, spacing = (step.reference, step.candidate), unit(step.reference, step.candidate)
+    result = step.reference.side.values[step.reference.tensor]
     if not measure.is_float(result):
         return 0.0
-    terms = max((_terms(stretch, node) for stretch in sides for node in stretch.nodes), default=1)
+    terms = max((_terms(segment, node) for segment in sides for node in segment.nodes), default=1)
     # Half-precision kernels keep their sums in float32.
-    found = (4 if spacing <= SINGLE else 2) * spacing + min(spacing, SINGLE) * math.sqrt(terms) / 4
-    if any(kind_of(node) in _APPROXIMATED for stretch in sides for node in stretch.nodes):
-        found += min(spacing, SINGLE) * 2 / max(measure.rms(result), 1e-3)
-    return min(found, MOST)
+    found = (4 if spacing <= FLOAT32_EPS else 2) * spacing + min(spacing, FLOAT32_EPS) * math.sqrt(
+        terms
+    ) / 4
+    if any(kind_of(node) in _APPROXIMATED for segment in sides for node in segment.nodes):
+        found += min(spacing, FLOAT32_EPS) * 2 / max(measure.rms(result), 1e-3)
+    return min(found, MAX_NOISE)
 
 
-def measured(suspects: Sequence[Step], fed: Mapping[str, Any]) -> dict[str, float]:
-    """The error that rounding can give each step, by the pupil's tensor. `fed` is what it reads."""
-    units = [unit(step.teacher, step.pupil) for step in suspects]
-    own = _shaken([step.pupil for step in suspects], units, fed)
-    theirs = _shaken([step.teacher for step in suspects], units, {})
+def measured(suspects: Sequence[PairedStep], fed: Mapping[str, Any]) -> dict[str, float]:
+    """The measured rounding noise of each step, by the candidate's tensor.
+
+    `fed` holds the reference's values that the candidate's steps read.
+    """
+    units = [unit(step.reference, step.candidate) for step in suspects]
+    cand = _sensitivities([step.candidate for step in suspects], units, fed)
+    ref = _sensitivities([step.reference for step in suspects], units, {})
     return {
-        step.link.tensor: min(_MARGIN * math.hypot(a, b or a), MOST)
-        for step, a, b in zip(suspects, own, theirs, strict=True)
+        step.pair.tensor: min(_MARGIN * math.hypot(a, b or a), MAX_NOISE)
+        for step, a, b in zip(suspects, cand, ref, strict=True)
     }
 
 
-def _shaken(
-    stretches: Sequence[Stretch], units: Sequence[float], fed: Mapping[str, Any]
+def _sensitivities(
+    segments: Sequence[Segment], units: Sequence[float], fed: Mapping[str, Any]
 ) -> list[float]:
-    """How far the result of each stretch moves when all its tensors are rounded another way."""
-    found = [0.0] * len(stretches)
-    live = [i for i, stretch in enumerate(stretches) if stretch.nodes]
-    side = stretches[0].side if live else None
-    if not isinstance(side, Run):
+    """How far each segment's result moves when its tensors are perturbed by its `units`."""
+    found = [0.0] * len(segments)
+    live = [i for i, segment in enumerate(segments) if segment.nodes]
+    side = segments[0].side if live else None
+    if not isinstance(side, ModelRun):
         return found
     values = {**side.values, **fed}
     sources, inner = dict[str, float](), dict[str, float]()
-    for stretch, size in zip(stretches, units, strict=True):
-        for names, sizes in ((stretch.sources, sources), (stretch.made, inner)):
+    for segment, size in zip(segments, units, strict=True):
+        for names, sizes in ((segment.sources, sources), (segment.made, inner)):
             sizes.update({name: max(size, sizes.get(name, 0)) for name in names})
     inner = {
-        n: size for n, size in inner.items() if _rounds(values[n]) and n not in side.subject.grids
+        n: size for n, size in inner.items() if _can_round(values[n]) and n not in side.tapped.grids
     }
-    # Whatever else is known cuts the excerpt short, where it needs a tensor for its shape alone.
-    skipped = {name for stretch in stretches for name in stretch.made} - sources.keys()
+    # Giving all other values keeps the subgraph small where it needs a tensor only for its shape.
+    skipped = {name for segment in segments for name in segment.made} - sources.keys()
     given = {name: value for name, value in values.items() if name not in skipped}
-    few = min(np.size(values[stretches[i].tensor]) for i in live) < _FEW
+    few = min(np.size(values[segments[i].tensor]) for i in live) < _FEW
     rng = np.random.default_rng(0)
 
     def factor(name: str, size: float) -> Array:
@@ -123,17 +129,17 @@ def _shaken(
         return np.asarray(side.encoded(name, np.asarray(1 + size * signs.astype(np.float64))))
 
     try:
-        replay = side.compile((stretches[i].tensor for i in live), given, inner)
-        still = replay(given, {name: factor(name, 0) for name in inner})
+        run = side.compile_part((segments[i].tensor for i in live), given, inner)
+        baseline = run(given, {name: factor(name, 0) for name in inner})
         for _ in range(_TRIALS if few else 1):
             moved = {
                 name: values[name] * factor(name, size)
                 for name, size in sources.items()
-                if _rounds(values[name]) and name not in side.subject.grids
+                if _can_round(values[name]) and name not in side.tapped.grids
             }
-            shaken = replay(given | moved, {name: factor(name, inner[name]) for name in inner})
+            perturbed = run(given | moved, {name: factor(name, inner[name]) for name in inner})
             for i in live:
-                gap = measure.error(still[stretches[i].tensor], shaken[stretches[i].tensor])
+                gap = measure.error(baseline[segments[i].tensor], perturbed[segments[i].tensor])
                 found[i] = max(found[i], gap if math.isfinite(gap) else 0.0)
     except ModelError:
         # The runtime cannot multiply every type. The bound then stands alone, which errs towards
@@ -142,6 +148,9 @@ def _shaken(
     return found
 
 
-def _rounds(value: Any) -> bool:
-    """Whole numbers are masks and indices more often than not, and those are exact."""
+def _can_round(value: Any) -> bool:
+    """Whether a value has fractions.
+
+    Whole numbers are mostly masks and indices, which are exact.
+    """
     return measure.is_float(value) and bool((np.rint(measure.wide(value)) != value).any())

@@ -1,98 +1,111 @@
-"""Finds the way again in a recording, where a wrong step has left the values unrelated.
+"""Finds the place in the candidate of a recorded tensor whose values a wrong step has spoiled.
 
-A recording has no graph to follow. But a recorded tensor belongs in the place from which the
-pupil computes those that were recorded after it.
+A recording has no graph to follow. But a recorded tensor belongs where, if it is fed in, the
+candidate reproduces the tensors that were recorded after it.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff.local_errors import noise
-from graphtap.analysis.diff.pairing.distances import Likeness, Link
+from graphtap.analysis.diff.local_errors.replay import Replay
+from graphtap.analysis.diff.pairing.distances import Distances
 from graphtap.analysis.diff.pairing.layouts import layouts
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import ModelError
 
-if TYPE_CHECKING:
-    from graphtap.analysis.diff.local_errors.replay import Lesson
-
-# The places that are tried for a tensor, and how many tensors are computed from each.
-_PLACES, _AHEAD = 24, 80
+# How many of the candidate's tensors are tried, and how many later ones each trial computes.
+_MAX_TARGETS, _AHEAD = 24, 80
 _EXACT = 1e-3
 
 
-def bridge(lesson: Lesson, settled: set[str]) -> Link | None:
-    """A link for one recorded tensor. `settled` gains those that were tried."""
-    teacher, pupil = lesson.teacher, lesson.pupil
-    partners = {name: teacher.family[link.partner] for name, link in lesson.links.items()}
+def relocate(replay: Replay, tried: set[str]) -> TensorPair | None:
+    """A new pair for one recorded tensor, if any is found.
+
+    The tensors tried are added to `tried`.
+    """
+    reference, candidate = replay.reference, replay.candidate
+    partners = {name: reference.group[pair.partner] for name, pair in replay.pairs.items()}
     # Of two tensors with one partner, the later may be a step that wrongly does nothing.
-    sound = {partners[n]: n for n in reversed(partners) if lesson.error(n) < noise.MOST}
-    ends = {pupil.family[name] for name in pupil.outputs}
-    if len(sound) == len(set(partners.values())) and ends <= {pupil.family[n] for n in partners}:
+    agreeing = {partners[n]: n for n in reversed(partners) if replay.error(n) < noise.MAX_NOISE}
+    ends = {candidate.group[name] for name in candidate.outputs}
+    if len(agreeing) == len(set(partners.values())) and ends <= {
+        candidate.group[n] for n in partners
+    }:
         return None
-    lost = [name for name in teacher.computed if name not in sound and name not in teacher.ignored]
-    for options, before, after in _gaps(lesson, lost, sound, settled):
-        done = {pupil.family[name] for name in before}
-        done |= {family for start in done for family in nx.ancestors(pupil.flow, start)}
-        later = [pupil.family[name] for name in after]
-        done |= {family for start in later for family in nx.descendants(pupil.flow, start)}
-        sizes = {np.size(teacher.values[name]) for name in options}
-        places = [f for f in pupil.computed if f not in done and np.size(lesson.values[f]) in sizes]
-        best: tuple[int, Link] | None = None
-        for tensor in places[:_PLACES]:
-            for count, link in _outcomes(lesson, tensor, options, lost):
-                best = (count, link) if count > (best[0] if best else 0) else best
+    unexplained = [
+        name
+        for name in reference.computed
+        if name not in agreeing and name not in reference.ignored
+    ]
+    for options, before, after in _gaps(replay, unexplained, agreeing, tried):
+        done = {candidate.group[name] for name in before}
+        done |= {group for start in done for group in nx.ancestors(candidate.dataflow, start)}
+        later = [candidate.group[name] for name in after]
+        done |= {group for start in later for group in nx.descendants(candidate.dataflow, start)}
+        sizes = {np.size(reference.values[name]) for name in options}
+        targets = [
+            g for g in candidate.computed if g not in done and np.size(replay.values[g]) in sizes
+        ]
+        best: tuple[int, TensorPair] | None = None
+        for tensor in targets[:_MAX_TARGETS]:
+            for count, pair in _trial_pairs(replay, tensor, options, unexplained):
+                best = (count, pair) if count > (best[0] if best else 0) else best
             if best is not None:
-                settled.add(best[1].partner)
+                tried.add(best[1].partner)
                 return best[1]
     return None
 
 
 def _gaps(
-    lesson: Lesson, lost: list[str], sound: dict[str, str], settled: set[str]
+    replay: Replay, unexplained: list[str], agreeing: dict[str, str], tried: set[str]
 ) -> Iterator[tuple[list[str], list[str], list[str]]]:
-    """Recorded tensors to find a place for, with the pupil's tensors before and after it."""
-    if not lesson.teacher.ordered:
-        pinned = [name for name, link in lesson.links.items() if link.partner in settled]
-        yield [name for name in lost if name not in settled], [*sound.values(), *pinned], []
+    """Recorded tensors that need a pair, with the candidate's tensors that lie before and after."""
+    if not replay.reference.ordered:
+        pinned = [name for name, pair in replay.pairs.items() if pair.partner in tried]
+        yield [name for name in unexplained if name not in tried], [*agreeing.values(), *pinned], []
         return
-    before, computed = list[str](), lesson.teacher.computed
+    before, computed = list[str](), replay.reference.computed
     for name, following in itertools.pairwise(computed):
-        if name in sound:
-            before.append(sound[name])
-        elif name not in settled and name in lost and following in lost:
-            settled.add(name)
+        if name in agreeing:
+            before.append(agreeing[name])
+        elif name not in tried and name in unexplained and following in unexplained:
+            tried.add(name)
             rest = computed[computed.index(name) :]
-            exact = (sound[n] for n in rest if n in sound)
-            yield [name], before, [n for n in exact if lesson.error(n) < _EXACT][:_AHEAD]
+            exact = (agreeing[n] for n in rest if n in agreeing)
+            yield [name], before, [n for n in exact if replay.error(n) < _EXACT][:_AHEAD]
 
 
-def _outcomes(
-    lesson: Lesson, tensor: str, options: list[str], lost: list[str]
-) -> Iterator[tuple[int, Link]]:
-    """For each way to feed a tensor, how many of the `lost` tensors come out."""
-    teacher, pupil, own = lesson.teacher, lesson.pupil, lesson.values[tensor]
-    later = nx.descendants(pupil.flow, tensor)
-    after = [family for family in pupil.computed if family in later][:_AHEAD]
-    if not after or not lesson.trial():
+def _trial_pairs(
+    replay: Replay, tensor: str, options: list[str], unexplained: list[str]
+) -> Iterator[tuple[int, TensorPair]]:
+    """Each pair of `tensor` with one of `options`, and how many `unexplained` it reproduces."""
+    reference, candidate, cand = replay.reference, replay.candidate, replay.values[tensor]
+    later = nx.descendants(candidate.dataflow, tensor)
+    after = [group for group in candidate.computed if group in later][:_AHEAD]
+    if not after or not replay.spend_trial():
         return
     later.add(tensor)
-    # Where a tensor that is tried here has been put by a guess, it spoils what follows.
-    for name in (n for n in lesson.fed if teacher.family[lesson.links[n].partner] in options):
-        later |= {pupil.family[name], *nx.descendants(pupil.flow, pupil.family[name])}
-    given = lesson.known_outside(later, [n for n in lesson.fed if pupil.family[n] in later])
+    # A guessed pair for one of `options` would spoil what follows it, so that is computed again.
+    for name in (n for n in replay.fed if reference.group[replay.pairs[n].partner] in options):
+        later |= {candidate.group[name], *nx.descendants(candidate.dataflow, candidate.group[name])}
+    given = replay.known_outside(later, [n for n in replay.fed if candidate.group[n] in later])
     try:
-        replay = pupil.compile(after, [*given, tensor])
-        for partner in [name for name in options if np.size(teacher.values[name]) == own.size][:32]:
-            others = [name for name in lost if name != partner]
-            for layout in layouts(teacher.values[partner].shape, own.shape)[:3]:
-                link = Link(tensor, partner, layout)
-                found = Likeness(teacher, pupil, replay(given | {tensor: lesson.food(link)}))
-                yield found.matched(others), link
+        run = candidate.compile_part(after, [*given, tensor])
+        for partner in [name for name in options if np.size(reference.values[name]) == cand.size][
+            :32
+        ]:
+            others = [name for name in unexplained if name != partner]
+            for layout in layouts(reference.values[partner].shape, cand.shape)[:3]:
+                pair = TensorPair(tensor, partner, layout)
+                found = Distances(
+                    reference, candidate, run(given | {tensor: replay.reference_value(pair)})
+                )
+                yield found.matched(others), pair
     except ModelError:
         return

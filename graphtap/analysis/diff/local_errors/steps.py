@@ -1,4 +1,4 @@
-"""The nodes that each side runs between one pair of tensors and the next."""
+"""Cuts both sides into steps: the nodes that each runs from one pair of tensors to the next."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.activations.model_run import Run
-from graphtap.analysis.diff.pairing.distances import Link
+from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph import topology
 from graphtap.graph.excerpt import nodes_behind
 from graphtap.graph.quantised import is_quantised_op
@@ -17,75 +17,79 @@ from graphtap.graph.topology import name_of
 
 
 @dataclass
-class Stretch:
+class Segment:
     """One side's part of a step: the nodes that make `tensor` from the paired `sources`.
 
-    A recording has no nodes to show.
+    A recording's segments have no nodes.
     """
 
-    side: Side
+    side: Activations
     tensor: str
     nodes: list[ir.Node] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
 
     @property
     def made(self) -> list[str]:
-        """The tensors of the nodes that the side has values for."""
+        """The nodes' results that the side has values for."""
         names = (name_of(value) for node in self.nodes for value in node.outputs)
         return [name for name in names if name in self.side.values]
 
     @property
     def quantised(self) -> bool:
-        if not isinstance(self.side, Run):
+        if not isinstance(self.side, ModelRun):
             return False
-        subject = self.side.subject
-        constants = [value for node in self.nodes for value in subject.constants(node)]
+        tapped = self.side.tapped
+        constants = [value for node in self.nodes for value in tapped.constants(node)]
         return any(is_quantised_op(n.op_type) for n in (*self.nodes, *nodes_behind(constants, ())))
 
 
 @dataclass
-class Step:
-    link: Link
-    teacher: Stretch
-    pupil: Stretch
+class PairedStep:
+    """The segments of both sides that end at one pair of tensors."""
+
+    pair: TensorPair
+    reference: Segment
+    candidate: Segment
 
     @property
     def quantises(self) -> bool:
-        """Whether one side alone is quantised here, which is a difference that needs no search."""
-        return self.teacher.quantised != self.pupil.quantised
+        """Whether only one side is quantised here, which explains the error without a search."""
+        return self.reference.quantised != self.candidate.quantised
 
 
-def _stretch(side: Side, tensor: str, stops: Collection[str]) -> Stretch:
-    if not isinstance(side, Run):
-        return Stretch(side, tensor)
-    nodes = side.step(tensor, stops)
+def _segment(side: Activations, tensor: str, stops: Collection[str]) -> Segment:
+    if not isinstance(side, ModelRun):
+        return Segment(side, tensor)
+    nodes = side.nodes_between(tensor, stops)
     made = {value for node in nodes for value in node.outputs}
     read = [name_of(v) for node in nodes for v in topology.reads(node) if v not in made]
-    return Stretch(
+    return Segment(
         side, tensor, nodes, [name for name in dict.fromkeys(read) if name in side.values]
     )
 
 
-def steps(teacher: Side, pupil: Side, links: Mapping[str, Link]) -> dict[str, Step]:
-    """The step that ends at each link, but for those of inputs."""
-    claimed = {teacher.family[link.partner] for link in links.values()}
+def paired_steps(
+    reference: Activations, candidate: Activations, pairs: Mapping[str, TensorPair]
+) -> dict[str, PairedStep]:
+    """The step that ends at each pair, by the candidate's tensor. Inputs have none."""
+    claimed = {reference.group[pair.partner] for pair in pairs.values()}
     found = {}
-    for name, link in links.items():
-        if name in pupil.inputs:
+    for name, pair in pairs.items():
+        if name in candidate.inputs:
             continue
-        own, family = _stretch(pupil, name, links), teacher.family[link.partner]
-        fed = {links[source].partner for source in own.sources if source in links}
-        if link.partner in fed or link.partner in teacher.inputs:
-            theirs = Stretch(teacher, link.partner, [], [link.partner])
+        cand, group = _segment(candidate, name, pairs), reference.group[pair.partner]
+        fed = {pairs[source].partner for source in cand.sources if source in pairs}
+        if pair.partner in fed or pair.partner in reference.inputs:
+            ref = Segment(reference, pair.partner, [], [pair.partner])
         else:
-            repeated = family in map(teacher.family.__getitem__, fed)
-            theirs = _stretch(teacher, link.partner, claimed if repeated else claimed - {family})
-        found[name] = Step(link, theirs, own)
+            repeated = group in map(reference.group.__getitem__, fed)
+            ref = _segment(reference, pair.partner, claimed if repeated else claimed - {group})
+        found[name] = PairedStep(pair, ref, cand)
     return found
 
 
-def with_idle(step: Step, every: Mapping[str, Step]) -> Step:
-    """The step, with the pupil's steps just before it for which the teacher does nothing."""
-    busy = {name for name, other in every.items() if other.teacher.nodes}
-    side = step.pupil.side
-    return replace(step, pupil=_stretch(side, step.pupil.tensor, busy | set(side.inputs)))
+def with_preceding_no_ops(step: PairedStep, every: Mapping[str, PairedStep]) -> PairedStep:
+    """The step, extended over the candidate's earlier steps where the reference has no nodes."""
+    busy = {name for name, other in every.items() if other.reference.nodes}
+    side = step.candidate.side
+    return replace(step, candidate=_segment(side, step.candidate.tensor, busy | set(side.inputs)))

@@ -1,4 +1,4 @@
-"""How alike the values of every two families are, judged from a sample of their elements."""
+"""The distance between each tensor of one side and each of the other, from sampled elements."""
 
 from __future__ import annotations
 
@@ -6,48 +6,20 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.pairing.layouts import Layout, Shape, layouts, positions
+from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.pairing.layouts import Shape, layouts, positions
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph.facts import Array
 
 # Distances below this are rounding, and say nothing of which partner is the better.
 SAME = 1e-6
 # Unrelated tensors are at a distance of about 1. Beyond this, the best layout is mere chance.
 RELATED = 0.7
-
-
-@dataclass(frozen=True)
-class Link:
-    """A tensor of the side that is fed, the one that feeds it, and the way from that to this."""
-
-    tensor: str
-    partner: str
-    layout: Layout | None = None
-
-    def bring(self, teacher: Side) -> Any:
-        """The partner's value, in the layout of the tensor."""
-        value = teacher.values[self.partner]
-        return value if self.layout is None else self.layout.apply(value)
-
-    def refitted(self, theirs: Any, own: Any) -> Any:
-        """The partner's value for another batch, whose sizes may differ, laid out like `own`."""
-        if self.layout is None or not isinstance(theirs, np.ndarray):
-            return theirs
-        ways = layouts(theirs.shape, np.shape(own)) if theirs.size else ()
-        ways = ways if self.layout.reorders else ways[:1]
-        options = [layout.apply(theirs) for layout in ways]
-        return min(options, key=lambda option: measure.error(option, own), default=theirs)
-
-    def send(self, value: Array, teacher: Side) -> Array:
-        """An array in the layout of the tensor, in that of the partner."""
-        shape = teacher.values[self.partner].shape
-        return value if self.layout is None else self.layout.inverse(shape).apply(value)
 
 
 def _by_shape(values: Mapping[str, Any]) -> dict[Shape, list[str]]:
@@ -58,38 +30,45 @@ def _by_shape(values: Mapping[str, Any]) -> dict[Shape, list[str]]:
     return found
 
 
-def _sample(x: Array, places: Array) -> Array:
-    """The elements at `places`, without the masks and infinities that would drown the rest."""
-    found = measure.wide(np.take(x, places)).astype(np.float64)
+def _sample(x: Array, indices: Array) -> Array:
+    """The elements at flat `indices`, with masks and infinities made too small to dominate."""
+    found = measure.wide(np.take(x, indices)).astype(np.float64)
     found = np.nan_to_num(found, nan=0.0, posinf=0.0, neginf=-np.inf)
     low = measure.masked(found)
     return np.clip(found if low is None else np.where(low, -1.0, found), -1e100, 1e100)
 
 
 def _spread(samples: Array) -> Array:
-    """Mostly the squares about the mean, since any two outputs of a ReLU share a mean."""
+    """The squared scale of each sample. It discounts the mean, which any two ReLU outputs share."""
     return np.asarray(samples.shape[-1] * (samples.var(-1) + 0.01 * samples.mean(-1) ** 2))
 
 
 @functools.lru_cache(maxsize=256)
-def _places(source: Shape, target: Shape) -> Array:
+def _sample_positions(source: Shape, target: Shape) -> Array:
+    """For each layout change, the positions in the source that give the target's sample."""
     at = positions(math.prod(target))
     return np.stack([layout.sources(at) for layout in layouts(source, target)])
 
 
-class Likeness:
-    """The distances between the tensors of `teacher` and the `values` of the tensors of `pupil`."""
+class Distances:
+    """The distances between the reference's tensors and `values`, under the best layout of each.
 
-    def __init__(self, teacher: Side, pupil: Side, values: Mapping[str, Any]) -> None:
-        self.teacher, self.pupil, self.values = teacher, pupil, values
+    `values` are the candidate's tensors, from its own run or from a replay. Equal tensors are at
+    `SAME`, and unrelated ones at about 1.
+    """
+
+    def __init__(
+        self, reference: Activations, candidate: Activations, values: Mapping[str, Any]
+    ) -> None:
+        self.reference, self.candidate, self.values = reference, candidate, values
         self._rows = {name: i for i, name in enumerate(values)}
-        self._columns = {name: i for i, name in enumerate(teacher.values)}
-        self._partners = list(teacher.values)
+        self._columns = {name: i for i, name in enumerate(reference.values)}
+        self._partners = list(reference.values)
         self._distance = np.full((len(self._rows), len(self._columns)), np.inf, np.float32)
         self._layout = np.zeros(self._distance.shape, np.int8)
-        # Tensors whose sample is one number, which anything with that number would match.
+        # Tensors whose sampled elements are all equal. Their agreement is weak evidence.
         self.flat: set[str] = set()
-        sources = _by_shape(teacher.values)
+        sources = _by_shape(reference.values)
         for target, names in _by_shape(values).items():
             at = positions(math.prod(target))
             samples = np.stack([_sample(values[name], at) for name in names])
@@ -97,68 +76,72 @@ class Likeness:
             self.flat.update(n for n, one in zip(names, flat, strict=True) if one and len(at) > 1)
             for source, partners in sources.items():
                 if math.prod(source) == math.prod(target):
-                    self._compare(names, samples, partners, _places(source, target))
+                    self._compare(names, samples, partners, _sample_positions(source, target))
 
-    def _compare(self, names: list[str], own: Array, partners: list[str], places: Array) -> None:
-        theirs = np.stack([_sample(self.teacher.values[name], places) for name in partners])
-        squares = (own**2).sum(-1)[:, None, None] + (theirs**2).sum(-1)
-        gaps = np.maximum(squares - 2 * np.tensordot(own, theirs, (1, 2)), 0)
-        scale = _spread(own)[:, None, None] + _spread(theirs) + 1e-300
-        distances = np.maximum(np.sqrt(gaps / scale), SAME)
+    def _compare(self, names: list[str], cand: Array, partners: list[str], indices: Array) -> None:
+        ref = np.stack([_sample(self.reference.values[name], indices) for name in partners])
+        squares = (cand**2).sum(-1)[:, None, None] + (ref**2).sum(-1)
+        gaps = np.maximum(squares - 2 * np.tensordot(cand, ref, (1, 2)), 0)
+        scale = _spread(cand)[:, None, None] + _spread(ref) + 1e-300
+        by_layout = np.maximum(np.sqrt(gaps / scale), SAME)
         # A layout must be clearly better than a likelier one, and than chance, to be chosen.
-        chance = RELATED * min(1, math.sqrt(own.shape[1]) / 12)
-        handicap = 1.1 + 0.001 * np.arange(len(places))
+        chance = RELATED * min(1, math.sqrt(cand.shape[1]) / 12)
+        handicap = 1.1 + 0.001 * np.arange(len(indices))
         handicap[0] = 1
-        best = np.where(distances.min(-1) < chance, (distances * handicap).argmin(-1), 0)
+        best = np.where(by_layout.min(-1) < chance, (by_layout * handicap).argmin(-1), 0)
         cells = np.ix_([self._rows[n] for n in names], [self._columns[n] for n in partners])
-        self._distance[cells] = np.take_along_axis(distances, best[..., None], -1)[..., 0]
+        self._distance[cells] = np.take_along_axis(by_layout, best[..., None], -1)[..., 0]
         self._layout[cells] = best
 
-    def _block(self, family: str, partner: str) -> Array:
-        rows = [self._rows[name] for name in self.pupil.members[family]]
-        return self._distance[rows][:, [self._columns[n] for n in self.teacher.members[partner]]]
+    def _block(self, group: str, partner: str) -> Array:
+        rows = [self._rows[name] for name in self.candidate.members[group]]
+        return self._distance[rows][:, [self._columns[n] for n in self.reference.members[partner]]]
 
-    def distance(self, family: str, partner: str) -> float:
-        """Infinite if their sizes differ."""
-        if len(self.pupil.members[family]) == len(self.teacher.members[partner]) == 1:
-            return float(self._distance[self._rows[family], self._columns[partner]])
-        return float(self._block(family, partner).min())
+    def distance(self, group: str, partner: str) -> float:
+        """The least distance between members of two groups.
 
-    def nearest(self, family: str) -> list[str]:
-        """The teacher's families whose values are closest."""
-        row = self._distance[[self._rows[name] for name in self.pupil.members[family]]].min(0)
+        It is infinite if their sizes differ.
+        """
+        if len(self.candidate.members[group]) == len(self.reference.members[partner]) == 1:
+            return float(self._distance[self._rows[group], self._columns[partner]])
+        return float(self._block(group, partner).min())
+
+    def nearest(self, group: str) -> list[str]:
+        """The reference's groups that are closest to a group of the candidate, closest first."""
+        row = self._distance[[self._rows[name] for name in self.candidate.members[group]]].min(0)
         close = np.flatnonzero(row < min(RELATED, 100 * row.min()))
         ranked = close[np.argsort(row[close], kind="stable")][:24]
-        return list(dict.fromkeys(self.teacher.family[self._partners[i]] for i in ranked))
+        return list(dict.fromkeys(self.reference.group[self._partners[i]] for i in ranked))
 
     def matched(self, partners: Iterable[str]) -> int:
-        """How many of some tensors of the teacher are among the values."""
+        """How many of `partners`, which are reference tensors, agree with some tensor in `values`."""
         rows = [row for name, row in self._rows.items() if name not in self.flat]
         block = self._distance[rows][:, [self._columns[name] for name in partners]]
         return int((block < 1e-3).any(0).sum())
 
-    def link(self, family: str, partner: str) -> Link:
-        """The members of two families that correspond best, and of those the earliest."""
-        block = self._block(family, partner)
+    def best_pair(self, group: str, partner: str) -> TensorPair:
+        """The pair of members of two groups that agree best. Ties go to the earliest."""
+        block = self._block(group, partner)
         # Each layout is sampled at other elements, so equal members differ a little.
         least = block.min()
         limit = 1.1 * least + min(least, 0.01) if least < RELATED else np.finfo(np.float32).max
         options = [
-            self.between(self.pupil.members[family][i], self.teacher.members[partner][j])
+            self.between(self.candidate.members[group][i], self.reference.members[partner][j])
             for i, j in np.argwhere(block <= limit)
         ]
 
-        def cost(link: Link) -> tuple[bool, bool, bool]:
-            shapes = self.values[link.tensor].shape, self.teacher.values[link.partner].shape
-            reorders = link.layout is not None and link.layout.reorders
-            return link.tensor != family, reorders, shapes[0] != shapes[1]
+        def cost(pair: TensorPair) -> tuple[bool, bool, bool]:
+            shapes = self.values[pair.tensor].shape, self.reference.values[pair.partner].shape
+            reorders = pair.layout is not None and pair.layout.reorders
+            return pair.tensor != group, reorders, shapes[0] != shapes[1]
 
-        return min(options, key=cost, default=Link(family, partner))
+        return min(options, key=cost, default=TensorPair(group, partner))
 
-    def between(self, tensor: str, partner: str) -> Link:
+    def between(self, tensor: str, partner: str) -> TensorPair:
+        """The pair of two given tensors, with the layout change that fits best."""
         cell = self._rows[tensor], self._columns[partner]
-        own, theirs = self.values[tensor], self.teacher.values[partner]
-        if not isinstance(own, np.ndarray) or not isinstance(theirs, np.ndarray):
-            return Link(tensor, partner)
-        ways = layouts(theirs.shape, own.shape) if own.size else ()
-        return Link(tensor, partner, ways[self._layout[cell]] if ways else None)
+        cand, ref = self.values[tensor], self.reference.values[partner]
+        if not isinstance(cand, np.ndarray) or not isinstance(ref, np.ndarray):
+            return TensorPair(tensor, partner)
+        ways = layouts(ref.shape, cand.shape) if cand.size else ()
+        return TensorPair(tensor, partner, ways[self._layout[cell]] if ways else None)

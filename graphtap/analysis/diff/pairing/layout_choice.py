@@ -1,4 +1,4 @@
-"""Chooses the layout of a pair whose values are too far apart to show it."""
+"""Chooses the layout change of a pair whose values are too far apart to show it."""
 
 from __future__ import annotations
 
@@ -8,76 +8,93 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.base import Side
-from graphtap.analysis.diff.pairing.distances import RELATED, Likeness, Link
-from graphtap.analysis.diff.pairing.layouts import Layout, layouts, positions, transposition
+from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.pairing.distances import RELATED, Distances
+from graphtap.analysis.diff.pairing.layouts import LayoutChange, layouts, positions, transposition
+from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph.facts import Array
 from graphtap.graph.shapes.shape_rules import operators
 
 # Further apart than this, a wrong layout can fit best by chance.
-TELLING = 0.1
-# A map that is nearly the same everywhere fits this well with its rows and columns swapped.
+LAYOUT_UNSURE = 0.1
+# A nearly uniform feature map fits this well with its rows and columns swapped.
 _SMOOTH = 1e-3
 _CHANNELS_FIRST = operators("Conv ConvTranspose MaxPool AveragePool")
 _CHANNELS_FIRST |= operators("BatchNormalization InstanceNormalization GroupNormalization")
 _DEPTH = 3
 
 
-def laid_out(
-    likeness: Likeness, family: str, partner: str, earlier: Mapping[str, Link], above: Iterable[str]
-) -> Link:
-    """A link between two families. In doubt, it is laid out like what they are computed from."""
-    link, distance = likeness.link(family, partner), likeness.distance(family, partner)
-    own, theirs = likeness.values[family], likeness.teacher.values[partner]
-    sure = distance < (_SMOOTH if link.layout and link.layout.reorders else TELLING)
-    if sure or not (measure.is_float(own) and measure.is_float(theirs) and own.size):
-        return link
-    kinds = {likeness.pupil.places[family].kind, likeness.teacher.places[partner].kind}
-    # The standard fixes the layout of some operators, and a product has none of its operands'.
+def pair_with_layout(
+    distances: Distances,
+    group: str,
+    partner: str,
+    earlier: Mapping[str, TensorPair],
+    above: Iterable[str],
+) -> TensorPair:
+    """The pair for two groups. If the values leave its layout open, earlier pairs decide.
+
+    `earlier` holds the pairs so far, and `above` the groups that this one is computed from.
+    """
+    pair, distance = distances.best_pair(group, partner), distances.distance(group, partner)
+    cand, ref = distances.values[group], distances.reference.values[partner]
+    sure = distance < (_SMOOTH if pair.layout and pair.layout.reorders else LAYOUT_UNSURE)
+    if sure or not (measure.is_float(cand) and measure.is_float(ref) and cand.size):
+        return pair
+    kinds = {distances.candidate.producers[group].kind, distances.reference.producers[partner].kind}
+    # ONNX fixes the layout of some operators, and a matrix product does not keep its operands'.
     fixed = kinds <= _CHANNELS_FIRST
-    plain = [transposition(theirs.shape, tuple(range(theirs.ndim)))] * (
-        fixed or kinds == {"MatMul"}
-    )
+    unchanged = transposition(ref.shape, tuple(range(ref.ndim)))
+    plain = [unchanged] if fixed or kinds == {"MatMul"} else []
     before = (earlier[near].layout for near in above if near in earlier)
-    for layout in itertools.chain(plain, _of_operands(likeness, family, partner, earlier), before):
-        if layout is not None and len(layout.axes) == theirs.ndim == own.ndim:
-            usual = transposition(theirs.shape, layout.axes)
-            if usual.shape == own.shape or not layouts(theirs.shape, own.shape):
-                if distance < RELATED and not fixed and link.layout is not None:
-                    arrays = likeness.teacher.values[link.partner], likeness.values[link.tensor]
-                    if _gap(link.layout, *arrays) < 0.5 * _gap(usual, theirs, own):
-                        return link
-                return Link(family, partner, usual)
-    return link
+    for layout in itertools.chain(
+        plain, _operand_layouts(distances, group, partner, earlier), before
+    ):
+        if layout is not None and len(layout.axes) == ref.ndim == cand.ndim:
+            usual = transposition(ref.shape, layout.axes)
+            if usual.shape == cand.shape or not layouts(ref.shape, cand.shape):
+                if distance < RELATED and not fixed and pair.layout is not None:
+                    arrays = distances.reference.values[pair.partner], distances.values[pair.tensor]
+                    if _sampled_error(pair.layout, *arrays) < 0.5 * _sampled_error(
+                        usual, ref, cand
+                    ):
+                        return pair
+                return TensorPair(group, partner, usual)
+    return pair
 
 
-def _of_operands(
-    likeness: Likeness, family: str, partner: str, earlier: Mapping[str, Link]
-) -> Iterator[Layout]:
-    """The layouts between the tensors that both sides read, once the pupil is fed."""
-    teacher, pupil = likeness.teacher, likeness.pupil
-    paired = {pupil.family[name]: teacher.family[link.partner] for name, link in earlier.items()}
-    others = list(_operands(teacher, partner, set(paired.values())))
-    for name in _operands(pupil, family, paired):
-        own = earlier[name].bring(teacher) if name in earlier else likeness.values[name]
-        for other in (x for x in others if teacher.family[x] == paired[pupil.family[name]]):
-            theirs = teacher.values[other]
-            if measure.is_float(own) and measure.is_float(theirs):
-                gaps = {way: _gap(way, theirs, own) for way in layouts(theirs.shape, own.shape)}
+def _operand_layouts(
+    distances: Distances, group: str, partner: str, earlier: Mapping[str, TensorPair]
+) -> Iterator[LayoutChange]:
+    """The layout changes between the operands of two groups, as they are in a replay."""
+    reference, candidate = distances.reference, distances.candidate
+    paired = {
+        candidate.group[name]: reference.group[pair.partner] for name, pair in earlier.items()
+    }
+    others = list(_operands(reference, partner, set(paired.values())))
+    for name in _operands(candidate, group, paired):
+        cand = earlier[name].partner_value(reference) if name in earlier else distances.values[name]
+        for other in (x for x in others if reference.group[x] == paired[candidate.group[name]]):
+            ref = reference.values[other]
+            if measure.is_float(cand) and measure.is_float(ref):
+                gaps = {
+                    layout: _sampled_error(layout, ref, cand)
+                    for layout in layouts(ref.shape, cand.shape)
+                }
                 good = min(1.5 * min(gaps.values(), default=0), RELATED / 2)
-                yield from (way for way, gap in gaps.items() if gap <= good)
+                yield from (layout for layout, gap in gaps.items() if gap <= good)
 
 
 def _operands(
-    side: Side, family: str, paired: Collection[str], depth: int = _DEPTH
+    side: Activations, group: str, paired: Collection[str], depth: int = _DEPTH
 ) -> Iterator[str]:
-    for name in side.reads[family] if depth else ():
-        if side.family[name] in paired:
+    """The nearest tensors in `paired` groups that a group is computed from."""
+    for name in side.reads[group] if depth else ():
+        if side.group[name] in paired:
             yield name
         else:
-            yield from _operands(side, side.family[name], paired, depth - 1)
+            yield from _operands(side, side.group[name], paired, depth - 1)
 
 
-def _gap(layout: Layout, theirs: Array, own: Array) -> float:
-    at = positions(own.size)
-    return measure.error(np.take(theirs, layout.sources(at)), np.take(own, at))
+def _sampled_error(layout: LayoutChange, ref: Array, cand: Array) -> float:
+    at = positions(cand.size)
+    return measure.error(np.take(ref, layout.sources(at)), np.take(cand, at))

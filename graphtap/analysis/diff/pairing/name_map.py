@@ -1,4 +1,4 @@
-"""The pairs that a user prescribes."""
+"""Reads the `map` option, with which a user prescribes pairs by name."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from graphtap.analysis.diff.activations.base import Side
+from graphtap.analysis.diff.activations.base import Activations
 from graphtap.errors import InputError, NotFoundError, nearest
 
-Names = Mapping[str, str | None]
+NameMap = Mapping[str, str | None]
 _FORM = 'A map holds a name of B for each name of A, as in {"conv1": "stem.conv"}.'
 
 
-def read(given: Any) -> Names:
-    """A dict, or a file of JSON or of two names a line."""
+def read(given: Any) -> NameMap:
+    """The map from a dict, or from a file that holds JSON or two names on each line."""
     if isinstance(given, str | os.PathLike):
         given = _from_file(Path(given))
     given = {} if given is None else given
@@ -45,32 +45,32 @@ def _from_file(path: Path) -> Any:
     return found
 
 
-def resolve(names: Names, a: Side, b: Side) -> list[tuple[str, str]]:
-    """Pairs of tensors, A's first. A tensor that is mapped to None is marked as ignored."""
+def resolve(names: NameMap, a: Activations, b: Activations) -> list[tuple[str, str]]:
+    """The prescribed pairs of tensors, A's first. A name mapped to None is added to `ignored`."""
     found: list[tuple[str, str]] = []
     for key, value in names.items():
         if value is None:
             sides = [side for side in (a, b) if side.named(key)][:1] or [a]
-            sides[0].ignored.update(map(sides[0].family.__getitem__, _tensors(sides[0], key, "A")))
+            sides[0].ignored.update(map(sides[0].group.__getitem__, _tensors(sides[0], key, "A")))
         else:
             found += _paired(a, b, key, value)
     return found
 
 
-def _paired(a: Side, b: Side, key: str, value: str) -> Iterator[tuple[str, str]]:
-    theirs, own = _tensors(a, key, "A"), _tensors(b, value, "B")
-    if len(theirs) != len(own):
+def _paired(a: Activations, b: Activations, key: str, value: str) -> Iterator[tuple[str, str]]:
+    in_a, in_b = _tensors(a, key, "A"), _tensors(b, value, "B")
+    if len(in_a) != len(in_b):
         raise InputError(
-            f"the map pairs {key!r}, which stands for {len(theirs)} tensors, with {value!r}, which "
-            f"stands for {len(own)}. Name single tensors."
+            f"the map pairs {key!r}, which stands for {len(in_a)} tensors, with {value!r}, which "
+            f"stands for {len(in_b)}. Name single tensors."
         )
-    return zip(theirs, own, strict=True)
+    return zip(in_a, in_b, strict=True)
 
 
-def _tensors(side: Side, name: str, letter: str) -> list[str]:
+def _tensors(side: Activations, name: str, letter: str) -> list[str]:
     if found := side.named(name):
         return found
-    known = [*side.values, *(place.layer for place in side.places.values())]
+    known = [*side.values, *(producer.layer for producer in side.producers.values())]
     raise NotFoundError(
         f"the map names {name!r}, and {letter} ({side.name}) has no such floating-point tensor, "
         f"node or layer. {nearest(name, known)} {_FORM}"
