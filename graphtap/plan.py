@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import TypeAlias
 
+# The keys of `graph.rewrites.reductions.REDUCTIONS`, for code that must not import ONNX.
 REDUCTIONS = ("mean", "max", "first", "norm", "stats")
 # The last axis of what the `stats` reduction gives.
 STATS = ("mean", "std", "min", "max", "zeros")

@@ -71,11 +71,11 @@ class Axes:
         )
 
     def channel(self, value: ir.Value) -> int | None:
-        """The axis of channels or features, if an operator that is linked to the tensor shows it."""
+        """The axis of channels, if an operator that is linked to the tensor shows it."""
         return next((a for a in self._channel.get(value, ()) if a != self.batch(value)), None)
 
     def channel_or_usual(self, value: ir.Value, rank: int) -> int:
-        """The channel axis. If unknown, that of N×T×D, or of N×C×H×W from four axes on."""
+        """The channel axis if known. Else that of N×T×D, or of N×C×H×W from four axes on."""
         found, batch = self.channel(value), self.batch(value)
         if found is not None:
             return found

@@ -3,6 +3,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import graphtap as gt
+from graphtap import plan
+from graphtap.graph.rewrites.reductions import REDUCTIONS
 from harness.onnx_models import parse, randn
 
 FORMULAS = {
@@ -160,3 +162,7 @@ def test_infinities_are_extremes_and_no_nan(kind, dtype):
     stats = gt.extract(model, x, reduce="stats").values["y"]
     assert stats[..., 2].tolist() == x.min((2, 3)).tolist()
     assert stats[..., 3].tolist() == x.max((2, 3)).tolist()
+
+
+def test_the_command_line_offers_every_reduction_and_each_has_a_formula_here():
+    assert list(REDUCTIONS) == list(plan.REDUCTIONS) == list(FORMULAS)

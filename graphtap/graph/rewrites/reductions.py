@@ -1,0 +1,122 @@
+"""The reductions that pool a tensor to samples × channels, one record each.
+
+To add one, write a function of a `Pooling`, give it a row in `REDUCTIONS`, and add its name to
+`plan.REDUCTIONS`, which the command line reads without importing ONNX. `reduce.py` does the rest:
+it finds the axes, the masks and the type, and handles tensors of unknown rank.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphtap.graph.builder import Tensor
+from graphtap.graph.facts import DataType
+from graphtap.plan import STATS
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """A tensor, the axes that a reduction must remove from it, and the masks of its padding."""
+
+    x: Tensor
+    rank: int
+    axes: Sequence[int]
+    # By token axis: float32 that is 1 at real tokens and 0 at padding, and broadcasts against `x`.
+    masks: Mapping[int, Tensor] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _weights(self) -> Tensor:
+        return functools.reduce(Tensor.__mul__, (m.cast(self.x.dtype) for m in self.masks.values()))
+
+    @functools.cached_property
+    def _real(self) -> Tensor:
+        return self._weights.cast(DataType.BOOL)
+
+    def filled(self, y: Tensor, fill: float) -> Tensor:
+        """`y`, which has the shape of `x`, with `fill` at the padding."""
+        return y.b.where(self._real, y, fill) if self.masks else y
+
+    def mean(self, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The mean of `y`, which has the shape of `x`, over the real positions."""
+        if not self.masks:
+            return y.mean(self.axes, keepdims)
+        # The mask's mean is the share of real positions, whatever it was broadcast over.
+        share = self._weights.mean(self.axes, keepdims).op("Max", y.like(1e-30))
+        return self.filled(y, 0).mean(self.axes, keepdims) / share
+
+    @functools.cached_property
+    def _has_nan(self) -> Tensor:
+        return self.filled(self.x, 0).reduce("ReduceL1", self.axes).op("IsNaN")
+
+    def extreme(self, op_type: str, fill: float) -> Tensor:
+        """ReduceMin or ReduceMax of `x`, with `fill` at the padding."""
+        # The runtime's minimum and maximum skip NaN, which would hide it.
+        has_nan = self._has_nan
+        return self.x.b.where(has_nan, np.nan, self.filled(self.x, fill).reduce(op_type, self.axes))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How one reduction is computed, and what its result looks like."""
+
+    # Removes the pooled axes, and leaves the other two in their order.
+    compute: Callable[[Pooling], Tensor]
+    # Whether the reduction of one number is that number, so that samples × channels stays as it is.
+    keeps_single: bool = False
+    # Whether it only picks elements, and so needs no wider type than the tensor's own.
+    keeps_type: bool = False
+    # The length of a last axis that `compute` adds, or 0 for none.
+    columns: int = 0
+
+
+def _mean(p: Pooling) -> Tensor:
+    if not p.masks and (p.rank, list(p.axes), p.x.dtype) == (4, [2, 3], DataType.FLOAT):
+        # ReduceMean would force the tensor out of the CPU's blocked layout.
+        return p.x.op("GlobalAveragePool").op("Flatten")
+    return p.mean(p.x)
+
+
+def _max(p: Pooling) -> Tensor:
+    return p.extreme("ReduceMax", -np.inf)
+
+
+def _first(p: Pooling) -> Tensor:
+    x = p.x
+    for token, mask in p.masks.items():
+        # The first real token may follow padding.
+        shape = [1 if axis == token else x.size(axis) for axis in range(p.rank)]
+        x = x.op("GatherElements", mask.op("ArgMax", axis=token).expand(shape), axis=token)
+    for axis in reversed(p.axes):
+        x = x.op("Gather", 0, axis=axis)
+    return x
+
+
+def _norm(p: Pooling) -> Tensor:
+    return p.filled(p.x, 0).reduce("ReduceL2", p.axes)
+
+
+def _stats(p: Pooling) -> Tensor:
+    mean = p.mean(p.x, keepdims=True)
+    centred = p.x - mean
+    stats = {
+        "mean": mean.squeeze(p.axes),
+        "std": p.mean(centred * centred).op("Sqrt"),
+        "min": p.extreme("ReduceMin", np.inf),
+        "max": _max(p),
+        "zeros": p.mean((~p.x.cast(DataType.BOOL)).cast(p.x.dtype)),
+    }
+    last = p.rank - len(p.axes)
+    return p.x.b.concat([stats[name].unsqueeze([last]) for name in STATS], last)
+
+
+REDUCTIONS = {
+    "mean": Reduction(_mean, keeps_single=True),
+    "max": Reduction(_max, keeps_single=True),
+    "first": Reduction(_first, keeps_single=True, keeps_type=True),
+    "norm": Reduction(_norm),
+    "stats": Reduction(_stats, columns=len(STATS)),
+}
