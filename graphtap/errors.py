@@ -42,7 +42,7 @@ def root_cause(error: BaseException) -> str:
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:
-    """`a, b, c and 4 more`."""
+    """Names as text, such as `a, b, c and 4 more`."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + rest
@@ -58,7 +58,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def byte_size(count: float) -> str:
-    """`1.5 GB`."""
+    """A number of bytes as text, such as `1.5 GB`."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if count < 1000:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

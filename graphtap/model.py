@@ -114,9 +114,9 @@ class Model(Shown):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as ONNX, or an MXNet model to `NAME-symbol.json` and its `.params`."""
-        from graphtap.formats import editing
+        from graphtap.formats import saving
 
-        editing.save(self.source, Path(path))
+        saving.save(self.source, Path(path))
 
 
 def load(

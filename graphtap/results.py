@@ -23,7 +23,7 @@ _SHOWN = 40
 
 
 def brief(value: Any) -> str:
-    """`float32[2,3]`: what a value is, without its numbers."""
+    """The type and shape of a value as text, such as `float32[2,3]`."""
     if isinstance(value, np.ndarray):
         dtype = "string" if value.dtype == object else value.dtype
         return f"{dtype}[{','.join(map(str, value.shape))}]"
@@ -158,12 +158,12 @@ class _Given:
 
 
 class _Several(_Given):
-    """The tuple of a layer with several tensors."""
+    """The tuple of tensors of a layer that has several."""
 
 
 @dataclass
 class Context:
-    """What a result knows of its model. It is the same for every run of a tap."""
+    """The layers, weights and settings that a result refers to. All runs of a tap share one."""
 
     layers: Mapping[str, Layer] = field(default_factory=dict)
     tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
@@ -245,7 +245,7 @@ class Result(Shown):
         return Collection(getters, [self.context.fused])
 
     def selection(self) -> Result:
-        """The same with only what was selected: the values and their gradients."""
+        """The same result with only what was selected: the values and their gradients."""
         outputs = {name: y for name, y in self.outputs.items() if y is self.values.get(name)}
         whole = {key: g for key, g in self.sent_back.items() if g is self.grads.get(key[1])}
         return Result(

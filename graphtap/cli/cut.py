@@ -40,15 +40,15 @@ def command(
     loading: options.Loading,
 ) -> None:
     """Write a part of a model as a model of its own."""
-    from graphtap.formats import editing
+    from graphtap.formats import editing, saving
     from graphtap.inputs.feeds import signature
     from graphtap.render import words
 
     whole = loading.load(path).source
-    editing.files(whole, out)
+    saving.files(whole, out)
     part = editing.cut(whole, to, start or None, head)
-    editing.save(part, out)
-    written, graph = editing.files(part, out), part.model.graph
+    saving.save(part, out)
+    written, graph = saving.files(part, out), part.model.graph
     size = byte_size(sum(file.stat().st_size for file in written))
     kept, before = (
         words.count(sum(weight.tensor.size for weight in source.outline.parameters.values()))

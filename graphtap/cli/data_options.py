@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Reading:
-    """Where a data set comes from. `Feeding` says how its images are prepared."""
+    """The options that say where a data set comes from."""
 
     data: str | None
     batch_size: int | None
@@ -25,7 +25,9 @@ class Reading:
     skip_bad: bool
 
     def open(self, model: Model, feeding: Feeding, labels: str | None = None) -> Dataset:
-        """`labels` is a file, a folder of masks, or a column or array of the data."""
+        """Open the data set. `labels` is a file, a folder of masks, or a column or array of the
+        data.
+        """
         from graphtap.datasets import dataset
         from graphtap.inputs import sizes
 

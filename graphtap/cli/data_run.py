@@ -1,4 +1,4 @@
-"""The side of `graphtap extract` that runs a data set."""
+"""`graphtap extract --data`: the options and the summary of a run over a data set."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ _RESUMES = "What is stored is kept, and the same command resumes."
 
 
 @dataclass
-class Outcome:
+class RunSummary:
+    """What a run over a data set reports."""
+
     notes: list[str]
     # For JSON.
     facts: dict[str, Any]
@@ -36,6 +38,8 @@ class Outcome:
 
 @dataclass
 class Running:
+    """The options of a run over a data set."""
+
     dtype: str | None
     overwrite: bool
     save_metrics: str | None
@@ -56,7 +60,7 @@ class Running:
 
     def run(
         self, model: Model, tap: Tap, data: Dataset, out: Path | None, skip_bad: bool
-    ) -> Outcome:
+    ) -> RunSummary:
         from graphtap import callbacks
         from graphtap.analysis.statistics import totals
         from graphtap.render.progress import Progress
@@ -72,7 +76,7 @@ class Running:
                 tap.run(
                     data,
                     out=out,
-                    callbacks=[*chosen, *[summed] * (out is None), progress],
+                    callbacks=[*chosen, summed, progress] if out is None else [*chosen, progress],
                     scheduler=self.scheduler,
                     workers=self.workers,
                     shard=self.shard,
@@ -82,7 +86,7 @@ class Running:
                 )
             except KeyboardInterrupt:
                 progress.close()
-                output.show_notes([f"Stopped.{f' {_RESUMES}' * (out is not None)}"], err=True)
+                output.show_notes(["Stopped." if out is None else f"Stopped. {_RESUMES}"], err=True)
                 raise click.exceptions.Exit(_INTERRUPTED) from None
             except GraphtapError as error:
                 if out is None or progress.info is None or not progress.info.batches_done:
@@ -98,7 +102,7 @@ class Running:
         return outcome
 
 
-def _outcome(info: RunInfo, out: Path | None, seconds: float) -> Outcome:
+def _outcome(info: RunInfo, out: Path | None, seconds: float) -> RunSummary:
     from graphtap.render.words import several
     from graphtap.runs.store import shards
 
@@ -118,7 +122,7 @@ def _outcome(info: RunInfo, out: Path | None, seconds: float) -> Outcome:
         listed = "--json lists them" if out is None else "`gt.open(...).skipped` lists them"
         notes.append(f"Skipped {several(len(info.skipped), 'unreadable sample')}; {listed}.")
         notes += [f"  {why}" for _, why in info.skipped[:3]]
-    return Outcome([*notes, *info.notes], facts)
+    return RunSummary([*notes, *info.notes], facts)
 
 
 running = options.group(

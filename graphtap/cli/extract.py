@@ -158,9 +158,9 @@ def _report(
     named: Sequence[str] | None,
     json: dict[str, Any] | None,
 ) -> None:
-    """Constants and shape arithmetic show only if they are `named`, or if that is None.
+    """Print the table of tensors, or if `json` is given, JSON with those further entries.
 
-    If there is `json`, the report is printed as JSON, with those entries.
+    Constants and shape arithmetic show only if they are `named`, or if that is None.
     """
     from graphtap.analysis.statistics import tensors
     from graphtap.render import tensor_table
@@ -181,7 +181,7 @@ def _report(
         )
         return
     output.show_table(tensor_table.lines(rows, output.width()))
-    count = f"{len(rows)} tensor{'s' * (len(rows) != 1)}."
+    count = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}."
     more = f" --all shows {folded} more: constants and shape arithmetic." if folded else ""
     summed = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
     output.show_notes(["", count + more, *summed, *notes])

@@ -29,7 +29,7 @@ Command = Callable[..., Any]
 def output(
     help: str, *, required: bool = False, metavar: str = "FILE"
 ) -> Callable[[Command], Command]:
-    """`-o`, passed as `out`."""
+    """The option `-o`, which is passed as `out`."""
     path = click.Path(path_type=Path)
     return click.option(
         "--output", "-o", "out", type=path, required=required, metavar=metavar, help=help
@@ -134,7 +134,7 @@ loading = group(
 
 @dataclass
 class Feeding:
-    """Where the inputs of one run come from."""
+    """The options that say where the inputs of one run come from."""
 
     inputs: Sequence[str]
     dims: dict[str, int]
@@ -151,7 +151,7 @@ class Feeding:
     def run(
         self, model: Model, needed: Sequence[str], call: Callable[[dict[str, Any]], T]
     ) -> tuple[Given, T]:
-        """Call with the inputs that were given, or with made-up ones for those `needed`."""
+        """Call with the inputs that were given, or with synthetic ones for those `needed`."""
         from graphtap.inputs import input_files, sizes, synthetic
         from graphtap.results import brief
 
@@ -170,7 +170,7 @@ class Feeding:
                 raise InputError(
                     f"{error}\nThe inputs came from {listing(self.inputs)}."
                 ) from error
-        inputs, result = synthetic.run_on_made_up(source, call, needed, chosen)
+        inputs, result = synthetic.run_on_synthetic(source, call, needed, chosen)
         made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
         notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
         notes += of_kind(source.notes, NoteKind.ASSUMED_SHAPE)
@@ -214,7 +214,7 @@ _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError, "top-class": 
 
 @dataclass
 class Differentiating:
-    """The objective."""
+    """The options that give the objective."""
 
     grad: str | None
     loss: str | None

@@ -1,4 +1,4 @@
-"""What every command prints through."""
+"""The printing that all commands share."""
 
 from __future__ import annotations
 

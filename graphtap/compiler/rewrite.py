@@ -30,7 +30,7 @@ K = TypeVar("K")
 
 
 @dataclass
-class Tapped:
+class RewrittenModel:
     """A rewritten model, with the way to feed it and to read what it gives."""
 
     model: ir.Model
@@ -59,7 +59,7 @@ class Tapped:
         return {name: given[name] for name in needed if given.get(name) is not None}
 
     def save(self, path: Path) -> None:
-        """A run takes labels of any rank, but ONNX's checker wants one declared."""
+        """Write the graph, with a rank declared for the labels, since ONNX's checker wants one."""
         model = self.model.clone()
         for value in model.graph.inputs:
             for node in value.consumers() if value.name == self.labels else ():
@@ -98,16 +98,16 @@ class Tapped:
 @paused_collector()
 def rewrite(
     source: Source, plan: Plan, oracle: Oracle | None = None, on_cpu: bool = True
-) -> Tapped:
-    """The source is left as it is, and shares its weights with the result."""
-    tapped = Tapped(source.standard.clone())
-    graph = tapped.model.graph
+) -> RewrittenModel:
+    """Build the graph for a plan. The source is unchanged, and shares its weights with it."""
+    rewritten = RewrittenModel(source.standard.clone())
+    graph = rewritten.model.graph
     if not plan.trust_names:
         _split_dimension_names(graph)
     if plan.seed is not None:
         seed_random_nodes(graph, plan.seed)
     if plan.patches:
-        tapped.patches = apply_patches(graph, plan)
+        rewritten.patches = apply_patches(graph, plan)
     if plan.patches or not plan.trust_names:
         infer(graph, oracle)
     tensors = topology.values_by_name(graph)
@@ -115,21 +115,21 @@ def rewrite(
         from graphtap import autodiff
 
         graph.meta["on_accelerator"] = not on_cpu
-        autodiff.prepare(tapped.model, plan)
+        autodiff.prepare(rewritten.model, plan)
     elif any(tensors[name].graph is not graph for name in plan.values):
-        upgrade(tapped.model, NESTED_OPSET)
+        upgrade(rewritten.model, NESTED_OPSET)
         scans_to_loops(graph)
     elif plan.reduce is not None:
-        upgrade(tapped.model, reduce_opset(graph))
+        upgrade(rewritten.model, reduce_opset(graph))
 
     tensors = topology.values_by_name(graph)
     b = Builder(graph)
     reducer = Reducer(b, plan.reduce, plan.channel_axis)
     outputs = {name: (tensors[name], None) for name in plan.outputs}
-    values = {name: reducer(tensors[name]) for name in _exposable(graph, tensors, plan, tapped)}
+    values = {name: reducer(tensors[name]) for name in _exposable(graph, tensors, plan, rewritten)}
     wanted: list[tuple[dict[Any, Probe], Mapping[Any, tuple[ir.Value, str | None]]]] = [
-        (tapped.outputs, outputs),
-        (tapped.values, values),
+        (rewritten.outputs, outputs),
+        (rewritten.values, values),
     ]
     loss = None
     if plan.objective is not None:
@@ -139,8 +139,8 @@ def rewrite(
             # An operator that the format could not lower has no rule either, and that is the cause.
             source.verify(graph)
             raise
-        tapped.notes += found.notes
-        tapped.cotangents, tapped.labels, loss = found.cotangents, found.labels, found.loss
+        rewritten.notes += found.notes
+        rewritten.cotangents, rewritten.labels, loss = found.cotangents, found.labels, found.loss
 
         def gradient(name: str, grad: ir.Value, label: str) -> tuple[ir.Value, str]:
             return reducer(grad, like=tensors[name])[0], f"{label}:{name}"
@@ -161,24 +161,30 @@ def rewrite(
             for name in plan.weight_grads
             if name in found.grads
         }
-        wanted += [(tapped.grads, grads), (tapped.weight_grads, weights), (tapped.edges, edges)]
-    tapped.notes += reducer.notes()
+        wanted += [
+            (rewritten.grads, grads),
+            (rewritten.weight_grads, weights),
+            (rewritten.edges, edges),
+        ]
+    rewritten.notes += reducer.notes()
 
     graph.outputs.clear()
     exposer = Exposer(b, tensors)
     for probes, items in wanted:
         probes.update({key: exposer.add(*item) for key, item in items.items()})
-    tapped.loss = None if loss is None else exposer.add(loss, "loss")
+    rewritten.loss = None if loss is None else exposer.add(loss, "loss")
     exposer.finish()
     prune(graph)
     reducer.schedule()
     source.verify(graph)
     if not graph.outputs:
-        raise ModelError(f"nothing that was asked of {source.name} can be read. {tapped.notes[0]}")
+        raise ModelError(
+            f"nothing that was asked of {source.name} can be read. {rewritten.notes[0]}"
+        )
     kept = set(map(topology.name_of, graph.inputs))
     own = map(topology.name_of, source.model.graph.inputs)
-    tapped.inputs = [name for name in own if name in kept or UNPATCHED + name in kept]
-    return tapped
+    rewritten.inputs = [name for name in own if name in kept or UNPATCHED + name in kept]
+    return rewritten
 
 
 def _split_dimension_names(graph: ir.Graph) -> None:
@@ -188,12 +194,12 @@ def _split_dimension_names(graph: ir.Graph) -> None:
 
 
 def _exposable(
-    graph: ir.Graph, tensors: Mapping[str, ir.Value], plan: Plan, tapped: Tapped
+    graph: ir.Graph, tensors: Mapping[str, ir.Value], plan: Plan, rewritten: RewrittenModel
 ) -> list[str]:
     owners = topology.owners(graph)
     hidden = {name: None for name in plan.values if not can_expose(tensors[name], graph, owners)}
     if hidden:
-        tapped.notes.append(
+        rewritten.notes.append(
             f"Left out, since ONNX gives them no way out of their nested graph: {listing(hidden)}."
         )
     return [name for name in plan.values if name not in hidden]

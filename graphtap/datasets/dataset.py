@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets.preprocessing import Preparation, is_tokenizer
+from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
 from graphtap.datasets.reader import Reader as Reader
 from graphtap.datasets.reader import as_plain, check_count
-from graphtap.datasets.sources import arrays, folders, listings, mapped, tables
+from graphtap.datasets.sources import arrays, folders, listings, tables
 from graphtap.datasets.sources.arrays import Arrays
 from graphtap.datasets.sources.labels import Labels, from_cells
 from graphtap.datasets.sources.listings import Listing
 from graphtap.errors import InputError, listing
+from graphtap.formats.array_file import READ_SUFFIXES
 from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
@@ -28,11 +29,15 @@ from graphtap.inputs.input_files import read_one
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """Samples, with their labels and ids. `gt.dataset` makes one, and any model can read it."""
+    """Samples, with their labels and ids. `gt.dataset` makes one, and any model can read it.
+
+    `contents`, `preparation`, `label_source`, `given_ids`, `origins` and `reader` are for
+    graphtap's own modules.
+    """
 
     # `Arrays`, a `Listing`, or an iterable of batches.
     contents: Any
-    preparation: Preparation
+    preparation: PreprocessingSettings
     label_source: Labels = field(default_factory=Labels)
     given_ids: Sequence[Any] | None = None
     batch_size: int | None = None
@@ -43,11 +48,12 @@ class Dataset:
 
     def __repr__(self) -> str:
         size = "an iterable of batches" if self.count is None else f"{self.count:,} samples"
-        return f"Dataset({size}{f', {len(self.classes)} classes' * bool(self.classes)})"
+        classes = f", {len(self.classes)} classes" if self.classes else ""
+        return f"Dataset({size}{classes})"
 
     def __len__(self) -> int:
         if self.count is None:
-            raise TypeError("an iterable of batches does not say how many samples it has.")
+            raise TypeError("an iterable of batches does not say settings many samples it has.")
         return self.count
 
     def __bool__(self) -> bool:
@@ -77,7 +83,7 @@ class Dataset:
         return self.contents.items if self.preparation.kind == "files" else range(self.count or 0)
 
     def reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
-        """This data for the `needed` inputs of a model."""
+        """A reader of this data for the `needed` inputs of a model."""
         return Reader(self, source, needed, skip_bad)
 
 
@@ -107,23 +113,24 @@ def dataset(
         if (values := data.label_source.values) is not None:
             count = len(values) if isinstance(values, list) else (values.shape or [1])[0]
             check_count(count, data.count, "labels")
-    how, notes = data.preparation, [*data.notes, *data.label_source.notes]
+    settings, notes = data.preparation, [*data.notes, *data.label_source.notes]
     if preprocess is not None:
-        how = replace(how, preprocess=_checked(preprocess))
-        if data.count is None and not (how.function or is_tokenizer(preprocess)):
+        settings = replace(settings, preprocess=_checked(preprocess))
+        if data.count is None and not (settings.function or is_tokenizer(preprocess)):
             raise InputError(
                 "an iterable's batches take a function as `preprocess`, or a tokenizer."
             )
     if isinstance(data.label_source.values, list) and masks.are_binary(data.label_source.values):
-        how = replace(how, binary_masks=True)
+        settings = replace(settings, binary_masks=True)
         notes.append("The masks are black and white, so white is class 1.")
     if batch_size is not None:
         if not hasattr(batch_size, "__index__") or batch_size < 1:
             raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
         data = replace(data, batch_size=operator.index(batch_size))
-        notes += ["An iterable keeps its own batches, whatever batch_size is."] * (not data.count)
+        if not data.count:
+            notes.append("An iterable keeps its own batches, whatever batch_size is.")
     origins = [*data.origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
-    return replace(data, preparation=how, notes=list(dict.fromkeys(notes)), origins=origins)
+    return replace(data, preparation=settings, notes=list(dict.fromkeys(notes)), origins=origins)
 
 
 def _is_path(given: Any) -> bool:
@@ -137,7 +144,7 @@ def _is_inner(given: Any, source: Any) -> bool:
     if isinstance(source, Mapping):
         return given in source
     has_names = _is_path(source) and os.path.isfile(source) and not str(source).endswith(".npy")
-    is_file = os.path.isfile(given) or given.lower().endswith(mapped.SUFFIXES + tables.SUFFIXES)
+    is_file = os.path.isfile(given) or given.lower().endswith(READ_SUFFIXES + tables.SUFFIXES)
     return has_names and not is_file
 
 
@@ -145,9 +152,11 @@ def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
     labels, ids = (name if _is_inner(name, source) else None for name in (labels, ids))
     found = _from_path(Path(source), labels, ids) if _is_path(source) else _from_object(source)
     if isinstance(found, Listing):
-        return Dataset(found, Preparation(found.kind), found.labels, found.ids, notes=found.notes)
+        return Dataset(
+            found, PreprocessingSettings(found.kind), found.labels, found.ids, notes=found.notes
+        )
     if not isinstance(found, Arrays):
-        return Dataset(found, Preparation("batches"))
+        return Dataset(found, PreprocessingSettings("batches"))
     for name in filter(None, (labels, ids)):
         if name not in found.named:
             raise InputError(f"the data has no array {name!r}. It has: {listing(found.named)}.")
@@ -157,7 +166,7 @@ def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
     own_ids = found.set_aside([ids] if ids else vectors)
     return Dataset(
         found,
-        Preparation("arrays"),
+        PreprocessingSettings("arrays"),
         Labels() if own_labels is None else _as_labels(own_labels),
         None if own_ids is None else as_plain(own_ids),
     )
@@ -171,10 +180,10 @@ def _from_path(path: Path, labels: str | None, ids: str | None) -> Any:
     head(path, InputError)
     if path.suffix.lower() in folders.IMAGE_SUFFIXES:
         return listings.from_list([path])
-    if path.suffix.lower() not in mapped.SUFFIXES:
-        kinds = listing(mapped.SUFFIXES + tables.SUFFIXES, 12)
+    if path.suffix.lower() not in READ_SUFFIXES:
+        kinds = listing(READ_SUFFIXES + tables.SUFFIXES, 12)
         raise InputError(f"{path} is not a data set. Give a folder of images, or one of {kinds}.")
-    return Arrays.of(mapped.open_arrays(path))
+    return Arrays.of(arrays.from_file(path))
 
 
 def _from_object(source: Any) -> Any:
@@ -223,7 +232,7 @@ def _given_labels(given: Any, data: Dataset) -> Labels:
     if path.suffix.lower() in tables.SUFFIXES:
         return listings.read_labels(path, files)
     if path.suffix.lower() == ".npy":
-        return _as_labels(next(iter(mapped.open_arrays(path).values())))
+        return _as_labels(next(iter(arrays.from_file(path).values())))
     return _as_labels(read_one(str(given), "labels"))
 
 

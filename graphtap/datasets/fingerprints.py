@@ -1,4 +1,7 @@
-"""Fingerprints: short texts that differ whenever what they stand for does."""
+"""Fingerprints: hashes that tell whether a store was made from the same model, plan and data.
+
+Stores hold them, so a change to what is hashed would keep an unfinished store from resuming.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,29 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphtap import plan
 from graphtap.graph import topology
+from graphtap.inputs.images import Recipe
 
 _BLOCK = 2**22
+# The name under which each record is hashed, then those of its fields in order, with `-` for a
+# field that does not affect a store. They are part of the format, and stay when code is renamed.
+_STORED_NAMES: dict[type, str] = {
+    # Outputs and edges are not stored, and a seed may be drawn anew for each run.
+    plan.Plan: "Plan values - objective grads weight_grads - reduce channel_axis patches "
+    "soft_labels trust_names -",
+    plan.CrossEntropy: "CrossEntropy tensor class_axis",
+    plan.MeanSquaredError: "MeanSquaredError tensor",
+    plan.TopClass: "TopClass tensor class_axis",
+    plan.Sum: "Sum tensor index",
+    plan.Cotangents: "Cotangents tensors",
+    plan.Patch: "Patch tensor mode",
+    Recipe: "Recipe - scale mean std bgr size crop shorter longer stretch resample",
+}
 
 
 def digest(*parts: Any) -> str:
-    """Of arrays, bytes, plain values, and any nesting of those. An iterator is read lazily."""
+    """A hash of arrays, bytes, plain values, and nests of those. Iterators are read lazily."""
     state = hashlib.sha256()
     for piece in _pieces(parts):
         state.update(piece)
@@ -45,15 +64,21 @@ def _pieces(value: Any) -> Iterator[Any]:
         yield f"{value!a},".encode()
 
 
-def settings(record: Any, *ignored: str) -> Any:
-    """The fields of a dataclass that are set, so that a field added later changes no digest."""
+def record_fields(record: Any) -> Any:
+    """A record as plain data to hash: its stored name, and the fields that are set.
+
+    So a field that is added later changes no fingerprint while it is unused.
+    """
     if isinstance(record, tuple):
-        return [settings(item) for item in record]
+        return [record_fields(item) for item in record]
     if not dataclasses.is_dataclass(record):
         return record
-    fields = (field for field in dataclasses.fields(record) if field.name not in ignored)
-    own = {f.name: settings(x) for f in fields if (x := getattr(record, f.name)) != f.default}
-    return type(record).__name__, own
+    kind, *names = _STORED_NAMES[type(record)].split()
+    return kind, {
+        name: record_fields(value)
+        for name, field in zip(names, dataclasses.fields(record), strict=True)
+        if name != "-" and (value := getattr(record, field.name)) != field.default
+    }
 
 
 def contents(path: str | os.PathLike[str], start: int = 0, size: int = 2**63) -> Iterator[bytes]:
@@ -68,7 +93,7 @@ def contents(path: str | os.PathLike[str], start: int = 0, size: int = 2**63) ->
 
 
 def of_graph(graph: ir.Graph) -> str:
-    """Of the nodes and the weights, wherever the model came from."""
+    """A hash of a graph's nodes and weights, wherever the model came from."""
     return digest(_graph(graph))
 
 

@@ -1,4 +1,4 @@
-"""Starts work ahead of its use, and hands it back in order."""
+"""Runs work ahead of its use, and returns the results in order."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ class Future(Protocol[R_co]):
 def ahead(
     items: Iterable[T], submit: Callable[[T], Future[R]], depth: Callable[[], int], step: int = 1
 ) -> Generator[R, None, None]:
-    """The result of each item, in order. A failure waits for its turn.
+    """The result of each item, in order. An error is raised at the place of its item.
 
-    At least `depth()` more are under way, and `step` of them are started at a time.
+    At least `depth()` more items are under way, and `step` of them are started at a time.
     """
     pending: deque[Future[R]] = deque()
     remaining, failure = iter(items), None

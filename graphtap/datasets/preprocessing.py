@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets.fingerprints import digest, settings
+from graphtap.datasets.fingerprints import digest, record_fields
 from graphtap.datasets.samples import Chunk, Samples
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
@@ -26,8 +26,8 @@ _NEAREST = 0
 
 
 @dataclass(frozen=True)
-class Preparation:
-    """How a data set's samples become inputs. A worker makes its own `Preparer` from it."""
+class PreprocessingSettings:
+    """The settings by which samples become inputs. It is plain data, so it can go to a worker."""
 
     # `arrays`, `files`, `images`, `texts`, or `batches` for an iterable.
     kind: str
@@ -50,16 +50,20 @@ def is_tokenizer(given: Any) -> bool:
 
 
 class _Unreadable(InputError):
-    """The fault is one sample's, so the run can go on without it."""
+    """An error in one sample, which a run may skip."""
 
 
-class Preparer:
-    """Call it on a `Chunk`, from any thread."""
+class Preprocessor:
+    """Turns a `Chunk` into `Samples` for one model. It can be called from any thread."""
 
     def __init__(
-        self, how: Preparation, source: Source, needed: Sequence[str], skip_bad: bool = False
+        self,
+        settings: PreprocessingSettings,
+        source: Source,
+        needed: Sequence[str],
+        skip_bad: bool = False,
     ) -> None:
-        self.how, self._source, self.skip_bad = how, source, skip_bad
+        self.settings, self._source, self.skip_bad = settings, source, skip_bad
         # A plan that reads only weights needs no input, and its samples are still counted.
         self._needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
         self._notes: dict[str, None] = {}
@@ -75,16 +79,18 @@ class Preparer:
         return self._fitter[1].recipe if "_fitter" in vars(self) else None
 
     def __call__(self, chunk: Chunk) -> Samples:
-        if self.how.kind == "batches" and isinstance(chunk.items, dict):
+        if self.settings.kind == "batches" and isinstance(chunk.items, dict):
             axes: dict[str, int | None] = {
                 name: input_axis(self._source, name) for name in chunk.items
             }
             inputs = chunk.items | chunk.shared
             return Samples(chunk.index, chunk.rows, chunk.ids, inputs, chunk.labels, axes)
         samples = Samples(chunk.index, chunk.rows, chunk.ids, dict(chunk.shared), chunk.labels)
-        if self.how.kind == "arrays" and self.how.preprocess is None:
+        if self.settings.kind == "arrays" and self.settings.preprocess is None:
             columns = chunk.items
-        elif self.how.kind == "batches" or (self.how.kind == "texts" and not self.how.function):
+        elif self.settings.kind == "batches" or (
+            self.settings.kind == "texts" and not self.settings.function
+        ):
             columns = self._texts(chunk.items)
         else:
             columns = self._each(chunk, samples)
@@ -93,29 +99,33 @@ class Preparer:
         return samples
 
     def fingerprint(self, first: Chunk) -> str:
-        """Of the preprocessing. A function is known by what it makes of the first sample."""
-        how, items = self.how, first.items
+        """A hash of the preprocessing. A function is identified by its first result."""
+        settings, items = self.settings, first.items
         found: Any = None
-        if how.function and how.kind != "batches":
+        if settings.function and settings.kind != "batches":
             for place in range(len(first.ids)):
                 with contextlib.suppress(_Unreadable):
                     return digest(self._one(first, place)[0])
-        elif how.kind in ("texts", "batches"):
+        elif settings.kind in ("texts", "batches"):
             if isinstance(items, list) and not self._takes_strings:
                 found = self._tokenizer.tokenizer.to_str()
-        elif how.preprocess or how.kind == "images" or (first.files and not _is_array(items[0])):
-            found = settings(self._fitter[1].recipe, "about")
-        return digest(found, how.sizes, how.binary_masks)
+        elif (
+            settings.preprocess
+            or settings.kind == "images"
+            or (first.files and not _is_array(items[0]))
+        ):
+            found = record_fields(self._fitter[1].recipe)
+        return digest(found, settings.sizes, settings.binary_masks)
 
-    def portable(self) -> Preparation:
-        """`how`, for a process that has the model without the files beside it."""
-        how = self.how
-        if how.preprocess is None and how.kind in ("files", "images"):
+    def portable(self) -> PreprocessingSettings:
+        """The settings, with what was found beside the model filled in, for another process."""
+        settings = self.settings
+        if settings.preprocess is None and settings.kind in ("files", "images"):
             if images.beside(self._source, images.CONFIG) and self.recipe is not None:
-                return replace(how, preprocess=images.recipe_for(self._source))
-        elif how.preprocess is None and "_tokenizer" in vars(self):
-            return replace(how, preprocess=text.find_tokenizer(self._source))
-        return how
+                return replace(settings, preprocess=images.recipe_for(self._source))
+        elif settings.preprocess is None and "_tokenizer" in vars(self):
+            return replace(settings, preprocess=text.find_tokenizer(self._source))
+        return settings
 
     def picture(self, path: str) -> Any:
         """The part of an image file that the model is given, at the file's own resolution."""
@@ -177,7 +187,7 @@ class Preparer:
 
     @functools.cached_property
     def _tokenizer(self) -> text.TextFitter:
-        given = self.how.preprocess
+        given = self.settings.preprocess
         if given is not None and not is_tokenizer(given):
             raise InputError(
                 "the data is text, and the preprocessing that was given is for images."
@@ -190,7 +200,14 @@ class Preparer:
 
     @functools.cached_property
     def _fitter(self) -> tuple[str, images.ImageFitter]:
-        given, source = self.how.preprocess, self._source
+        name, fitter = self._image_fitter(self.settings.preprocess)
+        order = ", as BGR" if fitter.recipe.bgr else ""
+        self._notes[f"Images are {fitter.recipe.about}{order}."] = None
+        return name, fitter
+
+    def _image_fitter(self, given: Any) -> tuple[str, images.ImageFitter]:
+        """The input that takes the images, and their preprocessing by a preset or a recipe."""
+        source = self._source
         if is_tokenizer(given):
             raise InputError("a tokenizer was given, and the data is not text.")
         able = [name for name in self._needed if images.takes_images(source, name)]
@@ -198,12 +215,10 @@ class Preparer:
             raise InputError(f"cannot tell which input takes the images: {listing(able)}.")
         name = (able or self._needed)[0]
         recipe = given if isinstance(given, images.Recipe) else images.recipe_for(source, given)
-        fitter = images.ImageFitter(source, name, recipe, self.how.sizes)
-        self._notes[f"Images are {fitter.recipe.about}{', as BGR' * recipe.bgr}."] = None
-        return name, fitter
+        return name, images.ImageFitter(source, name, recipe, self.settings.sizes)
 
     def _each(self, chunk: Chunk, samples: Samples) -> dict[str, list[Any]]:
-        """Columns of the samples that can be read. `samples` is told which those are."""
+        """The inputs of the readable samples, by name. The others go in `samples.skipped`."""
         kept = {}
         for place, own in enumerate(chunk.ids):
             try:
@@ -228,17 +243,17 @@ class Preparer:
             sample: Any = named if len(named) > 1 else next(iter(named.values()))
         else:
             sample = chunk.items[place]
-        is_image = self.how.kind == "images"
-        if self.how.kind == "files":
+        is_image = self.settings.kind == "images"
+        if self.settings.kind == "files":
             is_image = not _is_array(sample)
             with _reading():
                 sample = images.open_image(Path(sample)) if is_image else read_one(sample)
         fit = None
-        if self.how.function:
+        if self.settings.function:
             sample = self._applied(sample, is_image, chunk.ids[place])
             is_image = hasattr(sample, "getbands")
-        if is_image or (self.how.preprocess is not None and not self.how.function):
-            name, fitter = self._fitter if not self.how.function else self._plain_fitter
+        if is_image or (self.settings.preprocess is not None and not self.settings.function):
+            name, fitter = self._fitter if not self.settings.function else self._plain_fitter
             image = _as_image(sample)
             sample = {name: fitter(image)}
 
@@ -251,13 +266,12 @@ class Preparer:
         if not isinstance(chunk.labels, list):
             return inputs, None
         with _reading():
-            return inputs, masks.read_mask(chunk.labels[place], self.how.binary_masks, fit)
+            return inputs, masks.read_mask(chunk.labels[place], self.settings.binary_masks, fit)
 
     @functools.cached_property
     def _plain_fitter(self) -> tuple[str, images.ImageFitter]:
-        """For a function that gives back an image, which is then prepared as a file would be."""
-        plain = Preparer(Preparation("images", sizes=self.how.sizes), self._source, self._needed)
-        return plain._fitter
+        """The default image preprocessing, for an image that a `preprocess` function returned."""
+        return self._image_fitter(None)
 
     def _applied(self, sample: Any, is_image: bool, own: Any) -> Any:
         if is_image:
@@ -267,7 +281,7 @@ class Preparer:
                 grey = self._plain_fitter[1].channels == 1
             sample = images.on_white(images.eight_bit(sample)).convert("L" if grey else "RGB")
         try:
-            return self.how.function(sample)
+            return self.settings.function(sample)
         except Exception as error:
             error.add_note(f"This happened in `preprocess`, on the sample {own!r}.")
             raise

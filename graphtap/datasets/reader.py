@@ -11,7 +11,7 @@ import numpy as np
 
 from graphtap.datasets import prefetch
 from graphtap.datasets.fingerprints import digest
-from graphtap.datasets.preprocessing import Preparer
+from graphtap.datasets.preprocessing import Preprocessor
 from graphtap.datasets.samples import Chunk, Samples
 from graphtap.datasets.sources import arrays, streams
 from graphtap.datasets.sources.arrays import Arrays
@@ -30,13 +30,13 @@ BATCH_SIZE = 32
 
 
 class Reader:
-    """A data set, bound to a model."""
+    """Reads a data set in batches for one model."""
 
     def __init__(
         self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool
     ) -> None:
         self.data, self._source, self._needed = data, source, needed
-        self.prepare = Preparer(data.preparation, source, needed, skip_bad)
+        self.prepare = Preprocessor(data.preparation, source, needed, skip_bad)
         # With a model's own batch size, no run is wasted on filling.
         fixed = fixed_batch_size(source) or 1
         self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
@@ -52,7 +52,7 @@ class Reader:
 
     @property
     def notes(self) -> list[str]:
-        """Whole once a batch has been read."""
+        """Notes on the data. They are complete only after the first batch."""
         return [*self.data.notes, *self.prepare.notes]
 
     @property
@@ -88,7 +88,9 @@ class Reader:
         return self._chunk(index, np.arange(start, min(start + self.batch_size, len(self.data))))
 
     def fingerprint(self) -> str | None:
-        """Of all samples, labels and ids. Files count by name here, and by content in chunks."""
+        """A hash of all samples, labels and ids. Files count by name here, and by content in
+        chunks.
+        """
         data, labels = self.data, self.data.label_source.values
         if data.count is None:
             return None
@@ -158,7 +160,7 @@ class Reader:
 
 
 def as_plain(given: Any) -> list[Any]:
-    """As Python's own numbers and texts, which JSON can hold."""
+    """Items as Python's own numbers and strings, which JSON can hold."""
 
     def plain(item: Any) -> Any:
         item = item.tolist() if hasattr(item, "tolist") else item

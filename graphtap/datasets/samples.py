@@ -1,4 +1,4 @@
-"""A batch of a data set: as it is kept, and as a model takes it."""
+"""A batch of a data set, before decoding (`Chunk`) and as a model takes it (`Samples`)."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Chunk:
         return digest(self.ids, self.items, self.labels, self.shared)
 
     def stamp(self) -> str | None:
-        """While this stays the same, the files need not be read to know that they did too."""
+        """A hash of the files' sizes and times. While it holds, they need not be read again."""
         return digest(map(_stamp, self.files)) if self.files else None
 
 

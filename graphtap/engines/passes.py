@@ -1,4 +1,4 @@
-"""Runs a plan in as many passes as a memory budget needs, and parks what each gives on disk."""
+"""Runs a plan in as many passes as a memory budget needs, and keeps their results on disk."""
 
 from __future__ import annotations
 
@@ -17,14 +17,17 @@ from graphtap.graph import facts
 from graphtap.graph.rewrites.reduce import SIZE
 from graphtap.graph.shapes.footprint import bytes_of, sizes_of
 from graphtap.plan import Plan
-from graphtap.support.memory import Parking
+from graphtap.support.memory import SpillFile
 from graphtap.support.notes import Note, NoteKind
 
 _SECTIONS = ("outputs", "values", "grads", "weight_grads", "edges")
 
 
 class Passes:
-    """A program. It holds one compiled plan at a time, since each has a copy of the weights."""
+    """A program that splits its plan to fit a budget.
+
+    It holds one compiled pass at a time, since each has a copy of the weights.
+    """
 
     def __init__(
         self, source: Source, plan: Plan, budget: int, compile: Callable[[Plan], Program]
@@ -47,15 +50,15 @@ class Passes:
             raise InputError("what max_memory splits lies on disk, so it cannot stay on a device.")
         self._whole = None
         budget = max(self._budget, *sizes.values())
-        groups, parking, joined = list(_groups(sizes, budget)), Parking(), Fetched()
+        groups, spill, joined = list(_groups(sizes, budget)), SpillFile(), Fetched()
         for names in groups:
             fetched = self._compile(_part(plan, names, last=names is groups[-1]))(feeds)
             for section in _SECTIONS:
-                getattr(joined, section).update(parking.put(getattr(fetched, section)))
+                getattr(joined, section).update(spill.put(getattr(fetched, section)))
             joined.loss = fetched.loss
             del fetched
         for section in _SECTIONS:
-            setattr(joined, section, parking.get(getattr(joined, section)))
+            setattr(joined, section, spill.get(getattr(joined, section)))
         joined.outputs |= {n: joined.values[n] for n in joined.outputs if n in joined.values}
         more = f" One tensor alone needs {byte_size(budget)}." if budget > self._budget else ""
         total = byte_size(sum(sizes.values()))
@@ -96,7 +99,10 @@ def _total(counts: Any) -> int:
 
 
 def _groups(sizes: Mapping[str, int], budget: int) -> Iterator[set[str]]:
-    """Runs of neighbours, so that an early pass stops early and a late one goes less far back."""
+    """Groups of consecutive tensors that fit the budget.
+
+    An early pass then stops early, and the backward graph of a late one is short.
+    """
     names: set[str] = set()
     used = 0
     for name, size in sizes.items():
@@ -109,7 +115,7 @@ def _groups(sizes: Mapping[str, int], budget: int) -> Iterator[set[str]]:
 
 
 def _part(plan: Plan, names: set[str], last: bool) -> Plan:
-    """The last pass gives the outputs and the loss too."""
+    """The plan for the tensors `names`. The last pass also gives the outputs and the loss."""
     grads = tuple(name for name in plan.grads if name in names)
     weight_grads = tuple(name for name in plan.weight_grads if name in names)
     return replace(

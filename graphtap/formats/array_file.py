@@ -5,13 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import operator
+import shutil
+import struct
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO, Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from graphtap.errors import InputError, byte_size
@@ -19,7 +25,22 @@ from graphtap.formats.files import atomic, head
 from graphtap.graph.facts import Array
 from graphtap.support.memory import check_fits, release
 
+# What is written. A `.npy` is read too.
 SUFFIXES = (".npz", ".safetensors")
+READ_SUFFIXES = (".npy", *SUFFIXES)
+# Below this many bytes, an array is not worth leaving in its file.
+SMALL = 2**24
+_NPY = b"\x93NUMPY"
+_LONGEST_TABLE = 2**28
+_SAFETENSORS_TYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    "C64": "<c8",
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
 _HEADER_KEY = "graphtap"
 # Where an archive's header goes if it is too long for the archive's comment.
 _HEADER_MEMBER = "graphtap.json"
@@ -27,6 +48,9 @@ _LONGEST_COMMENT = 65535
 _DAMAGE = (
     ValueError,
     TypeError,
+    LookupError,
+    AttributeError,
+    struct.error,
     EOFError,
     OSError,
     SyntaxError,
@@ -89,6 +113,67 @@ def _write_safetensors(arrays: Mapping[str, Array], path: Path, header: str) -> 
             release(array)
 
 
+@dataclass(frozen=True)
+class FileArray:
+    """An array that stays in its file. Indexing reads those rows, and `numpy.asarray` all."""
+
+    file: Path | IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, rows: Any) -> Array:
+        if not self.nbytes:
+            return np.array(np.empty(self.shape, self.dtype)[rows])
+        # A map that stayed open would keep every page that was ever read.
+        mapped = np.memmap(self.file, self.dtype, "r", self.offset, self.shape, self.order)
+        return np.array(mapped[rows])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        # Through a map, the file's pages and their copy would both count as memory in use.
+        with contextlib.ExitStack() as stack:
+            file: Any = self.file
+            if isinstance(file, Path):
+                file = stack.enter_context(file.open("rb"))
+            file.seek(self.offset)
+            array = np.empty(self.shape[:: -1 if self.order == "F" else 1], self.dtype)
+            if self.nbytes and file.readinto(array.reshape(-1).view(np.uint8)) != self.nbytes:
+                raise InputError(f"{self.file} has become shorter since it was opened.")
+        return array.T if self.order == "F" else array
+
+
+def read(path: Path) -> tuple[dict[str, Array], Any]:
+    """The arrays of a file and its header, if any. The one array of a `.npy` has the name ''."""
+    arrays, header = open_arrays(path, lazy=False)
+    unread = [array for array in arrays.values() if isinstance(array, FileArray)]
+    check_fits(sum(array.nbytes for array in unread), f"reading {path}")
+    with _reading(path):
+        return {name: np.asarray(array) for name, array in arrays.items()}, header
+
+
+def open_arrays(path: Path, lazy: bool = True) -> tuple[dict[str, Array | FileArray], Any]:
+    """As `read`, but the arrays stay in the file.
+
+    An archive's members are read at once if they are small, or if `lazy` is off.
+    """
+    start = head(path, InputError)
+    with _reading(path), path.open("rb") as file:
+        size = path.stat().st_size
+        if start.startswith(_NPY):
+            return {"": _open_npy(file, path.absolute(), size, str(path))}, None
+        if start.startswith(b"PK"):
+            return _open_npz(file, path, lazy)
+        if start[8:9] == b"{":
+            return _open_safetensors(file, path, size)
+    pickled = ", but a pickle, and pickles are never loaded" if start[0] == 0x80 else ""
+    raise InputError(f"{path} is not a .npy, .npz or .safetensors file{pickled}.")
+
+
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -97,46 +182,36 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is truncated or corrupt: {str(cause)[:200]}") from cause
 
 
-def read(path: Path) -> tuple[dict[str, Array], Any]:
-    """The arrays of a file and its header, if any. The one array of a `.npy` has the name ''."""
-    start = head(path, InputError)
-    with _reading(path):
-        if start.startswith(b"\x93NUMPY"):
-            with path.open("rb") as file:
-                return {"": _read_npy(file, path.stat().st_size, str(path))}, None
-        if start.startswith(b"PK"):
-            return _read_npz(path)
-        if start[8:9] == b"{":
-            return _read_safetensors(path)
-    pickled = ", but a pickle, and pickles are never loaded" if start[0] == 0x80 else ""
-    raise InputError(f"{path} is not a .npy, .npz or .safetensors file{pickled}.")
-
-
-def _read_npy(file: IO[bytes], size: int, name: str) -> Array:
-    formats = np.lib.format
+def _open_npy(file: IO[bytes], holder: Path | IO[bytes], size: int, name: str) -> FileArray:
+    """The array in the `size` bytes at the position of `file`, which is `holder` opened."""
+    formats, start = np.lib.format, file.tell()
     old = formats.read_magic(file) == (1, 0)
-    shape, _, dtype = (formats.read_array_header_1_0 if old else formats.read_array_header_2_0)(
-        file
-    )
+    read_header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
+    shape, fortran, dtype = read_header(file)
     if dtype.hasobject:
         raise InputError(
             f"{name} holds pickled objects, and pickles are never loaded. "
             "Save numbers, or text as `array.astype(str)`."
         )
-    declared = math.prod(shape) * dtype.itemsize
-    if declared > size:
+    array = FileArray(holder, file.tell(), _checked(shape), dtype, "F" if fortran else "C")
+    if array.offset - start + array.nbytes > size:
         raise InputError(
-            f"{name} is truncated: it declares {byte_size(declared)}, and has {byte_size(size)}."
+            f"{name} is truncated: it declares {byte_size(array.nbytes)}, and has "
+            f"{byte_size(size)}."
         )
-    check_fits(declared, f"reading {name}")
-    file.seek(0)
-    array: Array = formats.read_array(file, allow_pickle=False)
     return array
 
 
-def _read_npz(path: Path) -> tuple[dict[str, Array], Any]:
-    # numpy.load confuses the names `k` and `k.npy`.
-    arrays = {}
+def _checked(shape: Any) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape))
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"an array has the shape {list(sizes)}")
+    return sizes
+
+
+def _open_npz(file: IO[bytes], path: Path, lazy: bool) -> tuple[dict[str, Array | FileArray], Any]:
+    # numpy.load confuses the names `k` and `k.npy`, and cannot read a member by rows.
+    arrays: dict[str, Array | FileArray] = {}
     with zipfile.ZipFile(path) as archive:
         header = archive.comment if archive.comment.startswith(b'{"format":"graphtap') else b""
         for info in archive.infolist():
@@ -150,33 +225,54 @@ def _read_npz(path: Path) -> tuple[dict[str, Array], Any]:
             elif not info.filename.endswith(".npy"):
                 raise InputError(f"{path} is not an archive of arrays: it holds {info.filename!r}.")
             else:
-                name = info.filename.removesuffix(".npy")
-                with archive.open(info) as member:
-                    arrays[name] = _read_npy(member, info.file_size, f"{name!r} in {path}")
+                arrays[info.filename.removesuffix(".npy")] = _open_member(
+                    archive, info, file, path, lazy
+                )
     return arrays, json.loads(header) if header else None
 
 
-def _read_safetensors(path: Path) -> tuple[dict[str, Array], Any]:
-    import ml_dtypes
-    import safetensors
+def _open_member(
+    archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: IO[bytes], path: Path, lazy: bool
+) -> Array | FileArray:
+    name = f"{info.filename.removesuffix('.npy')!r} in {path}"
+    with archive.open(info) as member:
+        array = _open_npy(member, member, info.file_size, name)
+        if not lazy or info.file_size <= SMALL:
+            check_fits(array.nbytes, f"reading {name}")
+            # Reading through the archive also verifies the member's checksum.
+            member.seek(0)
+            whole: Array = np.lib.format.read_array(member, allow_pickle=False)
+            return whole
+        if info.compress_type == zipfile.ZIP_STORED:
+            # A member's own header ends in the lengths of its name and of its extra field.
+            file.seek(info.header_offset + 26)
+            start = file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+            return replace(array, file=path.absolute(), offset=start + array.offset)
+        unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+        shutil.copyfileobj(member, unpacked)
+        unpacked.flush()
+        return replace(array, file=unpacked, offset=0)
 
-    check_fits(path.stat().st_size, f"reading {path}")
-    # safetensors cannot hand these types to NumPy.
-    narrow = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = (file.metadata() or {}).get(_HEADER_KEY)
-            names = file.offset_keys()
-            odd = {name for name in names if file.get_slice(name).get_dtype() in narrow}
-            raw = dict(safetensors.deserialize(path.read_bytes())) if odd else {}  # type: ignore[no-untyped-call]
-            arrays = {
-                name: np.frombuffer(raw[name]["data"], narrow[raw[name]["dtype"]]).reshape(
-                    raw[name]["shape"]
-                )
-                if name in odd
-                else file.get_tensor(name)
-                for name in names
-            }
-    except (safetensors.SafetensorError, AttributeError) as cause:
-        raise ValueError(cause) from cause
+
+def _open_safetensors(
+    file: IO[bytes], path: Path, size: int
+) -> tuple[dict[str, Array | FileArray], Any]:
+    # The library can neither read chosen rows, nor hand float8 to NumPy.
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size, _LONGEST_TABLE):
+        raise ValueError(f"its header declares {byte_size(length)}")
+    table = json.loads(file.read(length))
+    header = (table.pop("__metadata__", None) or {}).get(_HEADER_KEY)
+    arrays: dict[str, Array | FileArray] = {}
+    position = 0
+    for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in _SAFETENSORS_TYPES:
+            raise ValueError(f"{name!r} has the type {entry['dtype']}, which NumPy lacks")
+        dtype = np.dtype(_SAFETENSORS_TYPES[entry["dtype"]])
+        array = FileArray(path.absolute(), 8 + length + position, _checked(entry["shape"]), dtype)
+        if entry["data_offsets"] != [position, position + array.nbytes]:
+            raise ValueError(f"the offsets of {name!r} do not fit its shape")
+        arrays[name], position = array, position + array.nbytes
+    if 8 + length + position != size:
+        raise ValueError(f"it declares {8 + length + position:,} bytes, and has {size:,}")
     return arrays, json.loads(header) if header else None

@@ -1,27 +1,22 @@
-"""Makes one model of another: a part of it, with a new head, or with new weights. And saves it."""
+"""Makes one model from another: a part of it, or the same with a new head or new weights."""
 
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.files import check_writable
 from graphtap.formats.mxnet import editing
-from graphtap.formats.onnx import writing
+from graphtap.formats.saving import files as files
+from graphtap.formats.saving import save as save
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns, as_patterns, tensor_index
 from graphtap.graph.names import Namer
 from graphtap.graph.rewrites import cut as graphs
-from graphtap.graph.rewrites.prune import prune
-from graphtap.graph.shapes.axes import attention_mask
+from graphtap.graph.subgraph import made_from, nodes_behind
 from graphtap.graph.topology import name_of
-
-_SYMBOL = "-symbol.json"
 
 
 def cut(
@@ -37,9 +32,9 @@ def cut(
         last = _last(source, ends, to)
         return with_head(cut(source, last, starts) if starts else source, last, head)
     if source.native is not None:
-        draft = editing.Draft(source)
-        draft.cut(ends, starts)
-        return draft.read()
+        editor = editing.SymbolEditor(source)
+        editor.cut(ends, starts)
+        return editor.read()
     model = source.model.clone()
     graphs.cut(model.graph, ends, starts)
     return source.with_graph(model)
@@ -48,14 +43,14 @@ def cut(
 def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Source:
     """The model up to `tensor`, then its mean over positions, then a fresh linear layer."""
     weights = graphs.fresh_weights(operator.index(outputs), _width(source, tensor), seed)
-    behind = {name_of(node) for node in topology.ancestors(source.outline.values[tensor])}
+    behind = {name_of(node) for node in nodes_behind(source.outline.values[tensor])}
     taken = [p for p, layer in source.outline.layers.items() if not behind.isdisjoint(layer.nodes)]
     layer = Namer([*taken, *behind])("head").replace("_", "")
     if source.native is not None:
-        draft = editing.Draft(source)
-        draft.cut([tensor])
-        draft.add_head(tensor, layer, *weights)
-        return draft.read()
+        editor = editing.SymbolEditor(source)
+        editor.cut([tensor])
+        editor.add_head(tensor, layer, *weights)
+        return editor.read()
     model = source.model.clone()
     # The attention mask is kept until the mean has had its chance to read it.
     inputs = list(model.graph.inputs)
@@ -68,9 +63,9 @@ def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Sourc
 def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
     """The model with other contents, and perhaps other sizes, for weights given by tensor name."""
     if source.native is not None:
-        draft = editing.Draft(source)
-        draft.replace_weights(arrays)
-        return draft.read()
+        editor = editing.SymbolEditor(source)
+        editor.replace_weights(arrays)
+        return editor.read()
     model = source.model.clone()
     graphs.replace_weights(model.graph, arrays)
     return source.with_graph(model)
@@ -109,14 +104,15 @@ def _check_ends(source: Source, ends: Sequence[str], starts: Sequence[str]) -> N
             f"{same[0]!r} would be both an input and an output, with nothing between. A cut "
             "starts at what leaves a layer, so start from the layer before."
         )
-    read = graphs.made_from((values[name][0] for name in ends), given)
+    read = made_from((values[name][0] for name in ends), given)
     if given and given.isdisjoint(read):
         raise InputError(
             f"{listing(ends, 3)} is not computed from {listing(starts, 3)}. Start from an earlier "
             "layer."
         )
-    skipped = inputs & graphs.made_from(given - inputs)
-    if skipped and skipped - {attention_mask(source.outline.graph)} <= read:
+    skipped = inputs & made_from(given - inputs)
+    masks = {mask.name for mask in source.axes.padding.masks}
+    if skipped and {value for value in skipped if value.name not in masks} <= read:
         raise InputError(
             f"a connection goes round {listing(starts, 3)}, so the part after it would still need "
             f"{listing(sorted(map(name_of, skipped)))}. Start from the end of a whole block, or "
@@ -128,7 +124,7 @@ def _last(source: Source, ends: Sequence[str], to: Patterns) -> str:
     """The one tensor that a head can read."""
     floats = [source.outline.values[name][0] for name in ends]
     floats = [value for value in floats if facts.is_float(value) and facts.is_tensor(value)]
-    if not floats or not graphs.made_from(floats[-1:]).issuperset(floats):
+    if not floats or not made_from(floats[-1:]).issuperset(floats):
         raise InputError(
             f"a head reads one floating-point tensor, and {listing(as_patterns(to))} stands for "
             f"{listing(ends)}. Name one tensor."
@@ -147,49 +143,3 @@ def _width(source: Source, tensor: str) -> int:
         f"the number of channels of {tensor!r} is not known before a run, so a head cannot be "
         "fitted to it. Cut at a convolution or a linear layer near it."
     )
-
-
-def files(source: Source, path: Path) -> list[Path]:
-    """The files that saving to `path` writes. Raises if they cannot or must not be written."""
-    written = [path]
-    if path.suffix.lower() in (".json", ".params"):
-        if source.native is None:
-            raise InputError(f"{source.name} is an ONNX model, so give a path that ends in .onnx.")
-        prefix = re.sub(r"(-symbol)?\.json$|(-\d+)?\.params$", "", path.name, flags=re.IGNORECASE)
-        params = path.name if path.suffix.lower() == ".params" else f"{prefix}-0000.params"
-        symbol = path.name if path.suffix.lower() == ".json" else prefix + _SYMBOL
-        if not symbol.endswith(_SYMBOL):
-            raise InputError(f"MXNet finds a checkpoint by its name. Write to {prefix}{_SYMBOL}.")
-        written = [path.with_name(symbol), path.with_name(params)]
-        _check_no_later_epoch(written[1], prefix, source)
-    elif writing.stored_bytes(source.standard) > writing.INLINE_LIMIT:
-        written.append(path.with_name(f"{path.name}.data"))
-    for file in written:
-        check_writable(file, source.files)
-    return written
-
-
-def _check_no_later_epoch(params: Path, prefix: str, source: Source) -> None:
-    """Loading takes the latest epoch, which would be another model's weights."""
-    pattern = re.compile(re.escape(prefix) + r"-([0-9]+)\.params")
-    own = int(match[1]) if (match := pattern.fullmatch(params.name)) else -1
-    for file in sorted(params.parent.iterdir()) if params.parent.is_dir() else ():
-        if (match := pattern.fullmatch(file.name)) and int(match[1]) > own:
-            check_writable(params.with_name(prefix + _SYMBOL), source.files)
-            raise InputError(
-                f"{file} is there already, and would be loaded in place of {params.name}. Choose "
-                "another name."
-            )
-
-
-def save(source: Source, path: Path) -> None:
-    """Write ONNX, or for `NAME-symbol.json` an MXNet symbol and `NAME-0000.params`."""
-    written = files(source, path)
-    if written[0].name.endswith(_SYMBOL):
-        editing.write(source, *written)
-        return
-    if source.native is not None:
-        graph = source.standard.clone().graph
-        prune(graph)
-        source.verify(graph)
-    writing.write(source.standard, path)

@@ -20,6 +20,8 @@ GRAD = "grad:"
 
 @dataclass
 class Stored:
+    """The contents of a result file."""
+
     values: Mapping[str, Any]
     grads: Mapping[str, Any]
     outputs: Mapping[str, Any] = field(default_factory=dict)
@@ -86,7 +88,7 @@ def _layer(
 
 
 def read(path: Path) -> Stored:
-    """A file without a header, from any other tool, is read by its keys alone."""
+    """Read a result file. One without graphtap's header, from another tool, is read by its keys."""
     arrays, header = array_file.read(path)
     if header is None:
         return Stored(

@@ -18,7 +18,10 @@ from graphtap.graph.topology import values_by_name
 
 @dataclass
 class Source:
-    """Both graphs are sorted, have unique names, and have the facts of their values inferred."""
+    """A loaded model, in the one form that every format produces.
+
+    Both graphs are sorted, have unique names, and have their types and shapes inferred.
+    """
 
     name: str
     # The author's graph. Its nodes and values are all that users see.

@@ -19,7 +19,7 @@ from graphtap.inputs.sample_axis import input_axis
 
 
 def signature(value: ir.Value) -> str:
-    """`float32[batch,3]`."""
+    """The type and shape of a tensor as text, such as `float32[batch,3]`."""
     if value.dtype is None:
         return "a map"
     shape = facts.shape_of(value)
@@ -38,6 +38,7 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 
 def expected(source: Source) -> str:
+    """A sentence that lists the inputs of a model, for errors."""
     inputs = [f"{value.name} {signature(value)}" for value in source.model.graph.inputs]
     return f"{source.name} takes {listing(inputs, 12) or 'no inputs'}."
 
@@ -92,7 +93,7 @@ def _kind(dtype: np.dtype[Any]) -> str:
 
 @dataclass
 class Inputs:
-    """A call's inputs, fit for the model."""
+    """A call's inputs, validated and cast for the model."""
 
     arrays: dict[str, Any] = field(default_factory=dict)
     # The size of each dynamic dimension, in one run.
@@ -105,7 +106,7 @@ class Inputs:
 
 
 def by_name(source: Source, given: Any, needed: Sequence[str]) -> dict[str, Any]:
-    """A mapping as it is; an array for the one input; a tuple or list in the model's order."""
+    """A call's inputs by name, from a mapping, one array, or a sequence in the model's order."""
     names = [name_of(value) for value in source.model.graph.inputs]
     if given is None:
         return {}
@@ -127,8 +128,11 @@ def by_name(source: Source, given: Any, needed: Sequence[str]) -> dict[str, Any]
 def fit_inputs(
     source: Source, given: Mapping[str, Any], needed: Sequence[str], any_batch: bool = False
 ) -> Inputs:
-    """Inputs that are not `needed` are dropped. A fixed batch of 1 may be given several samples,
-    and with `any_batch` a fixed batch of any size may be given any number."""
+    """Validate and cast the `needed` inputs, and drop the others.
+
+    A fixed batch of 1 may be given several samples. With `any_batch`, a fixed batch of any size may
+    be given any number.
+    """
     optional = {n for n in needed if isinstance(source.values[n].type, ir.OptionalType)}
     missing = [name for name in needed if given.get(name) is None and name not in optional]
     if missing:

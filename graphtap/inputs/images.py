@@ -35,7 +35,10 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Resize, crop the centre, then compute `(pixel * scale - mean) / std` on pixels of 0-255."""
+    """Image preprocessing: resize, crop the centre, then `(pixel * scale - mean) / std`.
+
+    Pixels run from 0 to 255.
+    """
 
     # What it is, for the note that says how an image was prepared.
     about: str = "scaled to 0-1, not normalised"

@@ -22,13 +22,15 @@ from graphtap.inputs import feeds, images
 
 @dataclass
 class Given:
+    """Inputs from the command line, with the files that they came from."""
+
     inputs: dict[str, Any] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
 def split_argument(text: str, names: Sequence[str]) -> tuple[str | None, str]:
-    """`NAME=FILE` in two. Both can hold `=`, so a file that exists and a known name come first."""
+    """Split `NAME=FILE`. Both can hold `=`, so a file that exists and a known name come first."""
     if os.path.exists(text) or "=" not in text:
         return None, text
     name = max((n for n in names if text.startswith(f"{n}=")), key=len, default=text.split("=")[0])
@@ -53,9 +55,7 @@ def read_arrays(path: Path) -> Mapping[str, Any] | None:
     start = head(path, InputError)
     known = start.startswith((b"\x93NUMPY", b"PK", b"\x80")) or start[8:10] == b'{"'
     return (
-        result_file.read(path).values
-        if known or path.suffix in (".npy", *array_file.SUFFIXES)
-        else None
+        result_file.read(path).values if known or path.suffix in array_file.READ_SUFFIXES else None
     )
 
 
@@ -80,7 +80,7 @@ def read_inputs(
     recipe: Callable[[], images.Recipe],
     sizes: Mapping[str, int],
 ) -> Given:
-    """Several images for one input make a batch."""
+    """Read the arguments into a model's inputs. Several images for one input make a batch."""
     names = [topology.name_of(value) for value in source.model.graph.inputs]
     given, pictures = Given(), defaultdict(list)
     for argument in arguments:
@@ -144,7 +144,10 @@ def _batch(fitter: images.ImageFitter, paths: Sequence[Path]) -> facts.Array:
 
 
 def peek(arguments: Sequence[str]) -> Any:
-    """The arrays among the arguments, before the model's inputs are known: by name, or the one."""
+    """The arrays among the arguments, before the model's inputs are known.
+
+    They come as a dict by name, or as one array if it has no name.
+    """
     found: dict[str | None, Any] = {}
     for argument in arguments:
         name, text = split_argument(argument, ())

@@ -58,7 +58,7 @@ def are_binary(paths: Sequence[str]) -> bool:
 def read_mask(
     path: str, binary: bool, fit: Callable[[Image.Image], Image.Image] | None = None
 ) -> Array:
-    """`fit` resizes and crops it as its image was."""
+    """A mask file as class numbers. `fit` resizes and crops it as its image was."""
     from PIL import Image
 
     pixels = _pixels(path).astype(np.int32)

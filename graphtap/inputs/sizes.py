@@ -9,14 +9,15 @@ import onnx_ir as ir
 
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
-from graphtap.graph.shapes import dims, shape_rules
+from graphtap.graph import facts, operators
+from graphtap.graph.shapes import dims, solver
 from graphtap.graph.shapes.dims import Dim, Sym
 
-_LARGEST = 20_000
 # Where a fixed size holds for a range of inputs, as after a strided convolution, these are meant.
 _USUAL = (224, 256, 384, 512, 299, 227, 112, 128, 96, 64, 32, 28, 3000, 16000)
 _IMAGE_SIDES = (256, 288, 64, 512, 640, 1024, 1)
+# These pack or transpose the weight of their float equivalent.
+_OTHER_WEIGHT_LAYOUTS = operators.PACKED_MATMULS | {"FusedMatMul", "DynamicQuantizeLSTM"}
 _LENGTHS = (512, 576, 1, 64, 256, 1024, 3000, 16000)
 
 
@@ -31,12 +32,13 @@ def dynamic_dims(source: Source) -> dict[str, tuple[ir.Value, int]]:
 
 
 def batch_dims(source: Source) -> list[str]:
+    """The names of the dynamic dimensions that count samples."""
     dynamic = dynamic_dims(source).items()
     return [name for name, (value, axis) in dynamic if source.axes.batch(value) == axis]
 
 
 def chosen_sizes(source: Source, given: Mapping[str, int]) -> dict[str, int]:
-    """`given` by the model's own names. `batch` stands for the batch, whatever it is called."""
+    """The sizes that the user gave, under the model's names. `batch` stands for any batch size."""
     known, sizes = dynamic_dims(source), {}
     for name, size in given.items():
         names = [name] if name in known else batch_dims(source) if name == "batch" else []
@@ -50,43 +52,33 @@ def chosen_sizes(source: Source, given: Mapping[str, int]) -> dict[str, int]:
 def required_sizes(source: Source, known: Mapping[str, int]) -> dict[str, int]:
     """`known`, and the sizes that the weights leave no choice about."""
     sizes = {**dict.fromkeys(batch_dims(source), 1), **source.sizes, **known}
-    names = dynamic_dims(source).keys()
-    equations = dict.fromkeys(_equations(source.standard.graph))
-    for dim, size in sorted(equations, key=lambda equation: len(dims.symbols(equation[0]))):
-        free = dims.symbols(dim) - sizes.keys()
-        if free and free <= names:
-            trials = (dict.fromkeys(free, n) for n in (size, *_USUAL, *range(1, _LARGEST)))
-            sizes |= next((t for t in trials if dims.evaluate(dim, sizes | t) == size), {})
-    return sizes
-
-
-def _equations(graph: ir.Graph) -> Iterator[tuple[Sym, int]]:
-    for node in graph:
-        for a, b in _equal_sizes(node):
-            if isinstance(b, Sym):
-                a, b = b, a
-            if isinstance(a, Sym) and isinstance(b, int) and b > 0:
-                yield a, b
+    pairs = (pair for node in source.standard.graph for pair in _equal_sizes(node))
+    constraints = dict.fromkeys(solver.Constraint("equal", a, b) for a, b in pairs if a != b)
+    return solver.required(constraints, sizes, dynamic_dims(source).keys(), _USUAL)
 
 
 def _equal_sizes(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
-    shapes = [facts.shape_of(value) for value in (*topology.inputs_of(node)[:2], *node.outputs[:1])]
+    """Pairs of sizes that a node needs to be equal."""
+    operands = (*operators.operands(node)[:2], *node.outputs[:1])
+    shapes = [facts.shape_of(value) for value in operands]
     if len(shapes) < 3 or not (x := shapes[0]) or not (w := shapes[1]):
         return
-    op, attr = node.op_type, facts.attribute
+    op, attr = operators.float_equivalent(node.op_type), facts.attribute
+    if operators.is_channels_last(node) or node.op_type in _OTHER_WEIGHT_LAYOUTS:
+        return
     if op == "Conv" and len(x) > 1 and len(w) > 1:
         yield x[1], w[1] * attr(node, "group", 1)
     elif op in ("ConvTranspose", "BatchNormalization", "InstanceNormalization") and len(x) > 1:
         yield x[1], w[0]
-    elif op in ("MatMul", "MatMulInteger"):
+    elif op == "MatMul":
         yield x[-1], w[max(len(w) - 2, 0)]
     elif op == "Gemm":
         yield x[attr(node, "transA", 0) - 1], w[-attr(node, "transB", 0)]
-    elif op in ("LSTM", "GRU", "RNN", "LayerNormalization"):
+    elif op in operators.RECURRENT or op == "LayerNormalization":
         yield x[-1], w[-1]
     elif op == "Reshape" and shapes[2] is not None:
         yield dims.product(x), dims.product(shapes[2])
-    elif op in shape_rules.ARITHMETIC:
+    elif op in operators.ARITHMETIC:
         yield from (pair for pair in zip(x[::-1], w[::-1], strict=False) if 1 not in pair)
 
 
@@ -111,11 +103,13 @@ def candidate_sizes(source: Source, given: Mapping[str, int]) -> Iterator[dict[s
 
 
 def _terms(name: str, known: Mapping[str, object]) -> list[str]:
+    """The summands of a dimension that is named like a sum of others, or else nothing."""
     terms = [term.strip() for term in name.split("+")]
     return terms if len(terms) > 1 and all(t in known or t.isdecimal() for t in terms) else []
 
 
 def _usual(name: str, value: ir.Value, axis: int) -> int:
+    """A likely size for a dynamic dimension, from its name and its input."""
     shape = facts.shape_of(value) or ()
     words = f"{name} {value.name}".lower()
     if "past" in name.lower():

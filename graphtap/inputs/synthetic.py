@@ -1,4 +1,4 @@
-"""Seeded inputs that a model accepts, for a look at it without any data."""
+"""Synthetic inputs: seeded values that a model accepts, for a run without any data."""
 
 from __future__ import annotations
 
@@ -13,25 +13,22 @@ import onnx_ir as ir
 
 from graphtap.errors import ModelError
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.protos import FOREIGN_TYPE, innermost
 from graphtap.graph.shapes import dims
-from graphtap.graph.shapes.shape_rules import operators
 from graphtap.inputs.sample_axis import input_axis
 from graphtap.inputs.sizes import candidate_sizes
 from graphtap.support.memory import check_fits
 
 T = TypeVar("T")
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
-_PASS_ON = operators(
-    "Identity Cast Reshape Flatten Squeeze Unsqueeze Transpose Slice Expand Concat"
-)
+_REARRANGING = operators.PASS_THROUGH | operators.named("Slice Expand Concat")
 # Shapes to try for an input that declares none.
 _ANY_SHAPES = ((1, 16), (1, 3, 224, 224), (1, 16, 16), (16,), ())
 
 
-def run_on_made_up(
+def run_on_synthetic(
     source: Source,
     run: Callable[[dict[str, Any]], T],
     names: Sequence[str],
@@ -58,11 +55,13 @@ def _candidates(
     shapeless = any(facts.shape_of(value) is None for value in values)
     for sizes in candidate_sizes(source, given):
         for fallback in _ANY_SHAPES if shapeless else _ANY_SHAPES[:1]:
-            maker = _Maker(source, sizes, fallback)
+            maker = _InputMaker(source, sizes, fallback)
             yield {topology.name_of(value): maker.make(value) for value in values}
 
 
-class _Maker:
+class _InputMaker:
+    """Makes a value for each input, at one choice of sizes."""
+
     def __init__(self, source: Source, sizes: Mapping[str, int], fallback: tuple[int, ...]) -> None:
         self._source, self._sizes, self._fallback = source, sizes, fallback
 
@@ -165,7 +164,7 @@ def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     while pending:
         for node, index in pending.pop().uses():
             yield node, index
-            if node.op_type in _PASS_ON and index == 0 and node.outputs[0] not in seen:
+            if node.op_type in _REARRANGING and index == 0 and node.outputs[0] not in seen:
                 seen.add(node.outputs[0])
                 pending.append(node.outputs[0])
 
@@ -182,7 +181,7 @@ def _categories(value: ir.Value, columns: Array) -> Iterator[tuple[Array, list[A
         elif op == "ArrayFeatureExtractor" or (op == "Gather" and facts.attribute(node, "axis")):
             if picked := facts.int_argument(node, 1):
                 yield from _categories(node.outputs[0], columns.take(picked, mode="wrap"))
-        elif op in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
+        elif op in operators.IDENTITIES | operators.CASTS | operators.RESHAPES:
             yield from _categories(node.outputs[0], columns)
 
 
@@ -193,7 +192,7 @@ def _table_rows(value: ir.Value) -> int | None:
         table = None
         if node.op_type in ("Gather", "GatherBlockQuantized", "GatherElements") and index == 1:
             table = node.inputs[0]
-        elif node.op_type.endswith("EmbedLayerNormalization") and index == 0:
+        elif node.op_type in operators.FUSED_EMBEDDINGS and index == 0:
             table = node.inputs[2]
         if table is not None and (shape := facts.shape_of(table)):
             rows.append(shape[facts.attribute(node, "axis", 0) % len(shape)])
@@ -205,3 +204,6 @@ def _compared_with(value: ir.Value) -> list[int]:
     others = (node.inputs[1 - index] for node, index in _uses(value) if node.op_type == "Equal")
     constants: list[Array | None] = [facts.constant_of(v) for v in others if v is not None]
     return sorted((int(c.item()) for c in constants if c is not None and c.size == 1), reverse=True)
+
+
+run_on_made_up = run_on_synthetic

@@ -1,9 +1,9 @@
-"""What callbacks are given, and how they are called."""
+"""The batches and the run information that callbacks are given, and how they are called."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # A section of a result, `values`, `grads` or `outputs`, and a tensor's name there.
 Key: TypeAlias = tuple[str, str]
+SECTIONS = ("values", "grads", "outputs")
 FIELDS = ("inputs", "labels", "predictions", "loss", "values", "grads", "outputs")
 EVENTS = ("on_start", "on_batch", "on_end", "on_epoch_start", "on_epoch_end")
 # The fields that each of a result's views is made from.
@@ -30,6 +31,12 @@ _VIEWS = {
     "backward_output": "grads",
 }
 _ALWAYS = ("index", "ids", "notes", "parameters", "phase", "epoch")
+
+
+def tensors_of(result: Result) -> Iterator[tuple[Key, Any]]:
+    """Every tensor of a result, with its key."""
+    for section in SECTIONS:
+        yield from (((section, name), value) for name, value in getattr(result, section).items())
 
 
 class Stop(Exception):
@@ -84,7 +91,7 @@ class Batch(Result):
         return f"Batch {self.index} of {len(self.ids)} samples: {super().__repr__()}"
 
     def by_sample(self, section: str, name: str) -> Any:
-        """A tensor with an entry for each sample, or None if it has none."""
+        """A tensor with its samples first, or None if it has no axis of samples."""
         first = (section, name) == ("outputs", self.first_output)
         value = self.predictions if first else getattr(self, section).get(name)
         layout = self.layouts.get((section, name), SampleLayout())
@@ -93,7 +100,10 @@ class Batch(Result):
 
 @dataclass(frozen=True)
 class Shard:
-    """Every `count`-th batch. Jobs may be counted from 0 or from 1, so 0/4 and 4/4 are one."""
+    """One job's share of a run: every `count`-th batch.
+
+    Jobs may be counted from 0 or from 1, so 0/4 and 4/4 are the same.
+    """
 
     number: int = 0
     count: int = 1
@@ -107,7 +117,7 @@ class Shard:
 
 @dataclass
 class RunInfo:
-    """What `on_start` and `on_end` are given."""
+    """The state of a run, which `on_start` and `on_end` are given."""
 
     data: Dataset
     out: Path | None = None
@@ -124,7 +134,7 @@ class RunInfo:
     samples_done: int = 0
     skipped: list[tuple[Any, str]] = field(default_factory=list)
     stopped: bool = False
-    # Those of all jobs together.
+    # The rest is for graphtap's own callbacks. This counts the batches of all jobs.
     total_batches: int | None = field(default=None, repr=False)
     source: Source | None = field(default=None, repr=False)
     objective: Objective | None = field(default=None, repr=False)
@@ -133,7 +143,7 @@ class RunInfo:
 
 
 class Callbacks:
-    """Functions of one batch, and objects with any of the methods in `EVENTS`."""
+    """A run's callbacks: functions of one batch, and objects with any method in `EVENTS`."""
 
     def __init__(self, given: Any) -> None:
         several = isinstance(given, Iterable) and not _is_callback(given)

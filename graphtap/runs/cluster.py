@@ -23,7 +23,7 @@ import filelock
 
 from graphtap.compiler.options import TapOptions
 from graphtap.datasets import fingerprints, prefetch
-from graphtap.datasets.preprocessing import Preparation, Preparer
+from graphtap.datasets.preprocessing import PreprocessingSettings, Preprocessor
 from graphtap.datasets.samples import Chunk
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import session
@@ -33,11 +33,12 @@ from graphtap.formats.onnx.weights import FileTensor, tensor_holders
 from graphtap.formats.source import Source
 from graphtap.plan import Plan
 from graphtap.results import Context, Result
-from graphtap.runs.batch import Batch
-from graphtap.runs.computing import SECTIONS, Computer, Survey
+from graphtap.runs.batch import SECTIONS, Batch
+from graphtap.runs.batch_runner import BatchRunner
 from graphtap.runs.runner import Runner
+from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store.shards import Writer
-from graphtap.runs.worker import Done, Worker
+from graphtap.runs.worker import FinishedBatch, Worker
 
 _SHARED = "Workers need the model, the data and the store under the same paths as the client."
 
@@ -60,17 +61,17 @@ def check(scheduler: Any, workers: Any) -> None:
 
 
 @dataclass
-class _Orders:
-    """All that a worker needs in order to do as the client would: a path and a plan, no graph."""
+class _WorkerSpec:
+    """All that a worker needs to compile the tap and read the data. It holds no graph."""
 
     load: Callable[[], Source]
     fingerprint: str | None
     options: TapOptions
     plan: Plan
     runtime: Runtime
-    preparation: Preparation
+    preparation: PreprocessingSettings
     skip_bad: bool
-    survey: Survey
+    layouts: TensorLayouts
     has_masks: bool
     writer: Writer | None
     needs: Collection[str]
@@ -89,11 +90,11 @@ class _Orders:
                 f"a worker's {source.name} is not the client's. It must be the same file, read by "
                 "the same version of graphtap."
             )
-        prepare = Preparer(self.preparation, source, runner.inputs, self.skip_bad)
-        return Worker(prepare, Computer(runner, self.survey, self.has_masks), self.writer)
+        prepare = Preprocessor(self.preparation, source, runner.inputs, self.skip_bad)
+        return Worker(prepare, BatchRunner(runner, self.layouts, self.has_masks), self.writer)
 
 
-def _orders(worker: Worker, needs: Collection[str], threads: int | None) -> _Orders:
+def _worker_spec(worker: Worker, needs: Collection[str], threads: int | None) -> _WorkerSpec:
     runner, prepare = worker.compute.runner, worker.prepare
     source = runner.source
     if source.origin is not None:
@@ -104,7 +105,7 @@ def _orders(worker: Worker, needs: Collection[str], threads: int | None) -> _Ord
         content = writing.to_proto(source.standard).SerializeToString()
         load = functools.partial(_from_bytes, content, source.name, folder, runner.runtime)
         fingerprint = None
-    return _Orders(
+    return _WorkerSpec(
         load,
         fingerprint,
         runner.options,
@@ -112,7 +113,7 @@ def _orders(worker: Worker, needs: Collection[str], threads: int | None) -> _Ord
         replace(runner.runtime, threads=threads),
         prepare.portable(),
         prepare.skip_bad,
-        worker.compute.survey,
+        worker.compute.finder.known,
         worker.compute.has_masks,
         worker.writer,
         needs,
@@ -124,26 +125,24 @@ def _from_bytes(content: bytes, name: str, folder: Path | None, runtime: Runtime
     return reading.read_proto(reading.parse(content, name), name, path, session.oracle(runtime))
 
 
-class _Station:
+class _WorkerState:
     """One run's state on one worker. It compiles at the first batch, so errors reach the client."""
 
-    def __init__(self, name: str, orders: _Orders) -> None:
-        self._name, self._orders = name, orders
+    def __init__(self, name: str, spec: _WorkerSpec) -> None:
+        self._name, self._spec = name, spec
         self._lock = threading.Lock()
         self._worker: Worker | None = None
         self.held = contextlib.ExitStack()
 
-    def __call__(self, chunk: Chunk) -> tuple[Done, dict[str, Any] | None]:
+    def __call__(self, chunk: Chunk) -> tuple[FinishedBatch, dict[str, Any] | None]:
         with self._lock:
             if self._worker is None:
-                self._worker = self._orders.worker(
-                    placed(self._orders.runtime, self._name, self.held)
-                )
+                self._worker = self._spec.worker(placed(self._spec.runtime, self._name, self.held))
         ready = self._worker.read(chunk)
         # A worker's threads decode side by side, and take turns at the model.
         with self._lock:
             done = self._worker.run(*ready)
-        sent = None if done.batch is None else _packed(done.batch, self._orders.needs)
+        sent = None if done.batch is None else _packed(done.batch, self._spec.needs)
         return replace(done, batch=None), sent
 
 
@@ -205,28 +204,28 @@ def _unpacked(sent: dict[str, Any], context: Context) -> Batch:
     return batch
 
 
-def _plugin(name: str, orders: _Orders) -> Any:
-    """The scheduler hands a plugin to every worker, also to one that joins or restarts later."""
+def _plugin(name: str, spec: _WorkerSpec) -> Any:
+    """A Dask plugin, which the scheduler hands to every worker, also to one that joins later."""
 
     class Plugin(_distributed().WorkerPlugin):  # type: ignore[misc]
         def setup(self, worker: Any) -> None:
-            self.station = _Station(name, orders)
+            self.state = _WorkerState(name, spec)
 
         def teardown(self, worker: Any) -> None:
-            self.station.held.close()
+            self.state.held.close()
 
     return Plugin()
 
 
 def _task(name: str, chunk: Chunk) -> Any:
-    return _distributed().get_worker().plugins[name].station(chunk)
+    return _distributed().get_worker().plugins[name].state(chunk)
 
 
 @contextlib.contextmanager
 def _script_hidden() -> Iterator[None]:
-    """A new process runs the caller's script again, unless that has the name of a package's main.
+    """Keep new worker processes from running the caller's script again.
 
-    Workers need nothing from it, since Dask sends its functions by value.
+    They need nothing from it, since Dask sends its functions by value.
     """
     main = sys.modules["__main__"]
     own, main.__spec__ = getattr(main, "__spec__", None), ModuleSpec("__main__", None)
@@ -238,7 +237,7 @@ def _script_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _client(scheduler: Any, workers: int | None) -> Iterator[Any]:
-    """A Client that was given is left open."""
+    """A Dask client for the run. One that the caller gave is left open."""
     distributed = _distributed()
     if isinstance(scheduler, distributed.Client):
         yield scheduler
@@ -273,8 +272,10 @@ def run(
     needs: Collection[str],
     scheduler: Any,
     workers: int | None,
-) -> Generator[Done, None, None]:
-    """What `worker` would give for each chunk, in order. Dask redoes the work of one that dies."""
+) -> Generator[FinishedBatch, None, None]:
+    """Compute the chunks on a cluster, and yield them in order. Dask redoes the work of a dead
+    worker.
+    """
     import dask.config
     from distributed import KilledWorker
     from distributed.comm.core import CommClosedError
@@ -287,7 +288,7 @@ def run(
     # A batch of arrays is rightly large.
     quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
     with quiet, _client(scheduler, workers) as client:
-        client.register_plugin(_plugin(name, _orders(worker, needs, threads)), name)
+        client.register_plugin(_plugin(name, _worker_spec(worker, needs, threads)), name)
 
         def submit(chunk: Chunk) -> Any:
             task = functools.partial(_task, name, chunk)

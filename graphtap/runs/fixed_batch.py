@@ -29,7 +29,7 @@ K = TypeVar("K")
 
 
 class FixedBatch:
-    """Splits feeds into runs of the model's size, and joins what they give."""
+    """Splits feeds into runs of the model's batch size, and joins their results."""
 
     def __init__(self, source: Source, plan: Plan, inputs: Inputs) -> None:
         self._source, self._plan, self._misfits = source, plan, inputs.misfits
@@ -105,9 +105,8 @@ class FixedBatch:
             Note(f"The model takes a batch of {size}, so {how}.", NoteKind.ONE_BATCH)
         ]
         if self._not_joined:
-            notes.append(
-                f"With no batch axis, these have one entry for each run: {listing(self._not_joined)}."
-            )
+            names = listing(self._not_joined)
+            notes.append(f"With no batch axis, these have one entry for each run: {names}.")
         return fetched, notes
 
     def _shape(self, name: str) -> tuple[Any, ...]:
@@ -141,7 +140,7 @@ class FixedBatch:
 
 
 def _counts(source: Source, inputs: Inputs) -> tuple[int, int]:
-    """How many samples were given, and how many the model takes."""
+    """The number of samples that were given, and the number that the model takes."""
     name, axis = next(iter(inputs.misfits.items()))
     size = (facts.shape_of(source.values[name]) or ())[axis]
     assert isinstance(size, int)

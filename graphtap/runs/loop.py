@@ -14,18 +14,21 @@ from graphtap.datasets import fingerprints, prefetch
 from graphtap.datasets.dataset import dataset
 from graphtap.datasets.samples import Chunk
 from graphtap.errors import InputError
+from graphtap.formats.source import Source
+from graphtap.graph import operators, topology
 from graphtap.inputs import feeds
 from graphtap.runs import cluster
-from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard
-from graphtap.runs.computing import Computer, Survey, batch_notes, storage_type, tensors_of
+from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard, tensors_of
+from graphtap.runs.batch_runner import BatchRunner
 from graphtap.runs.metrics import Scorer
 from graphtap.runs.runner import Runner
+from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store import shards, writing
 from graphtap.runs.store.manifest import Manifest
 from graphtap.runs.store.reading import Run
 from graphtap.runs.store.shards import Entry
 from graphtap.runs.store.writing import Store
-from graphtap.runs.worker import Done, Worker
+from graphtap.runs.worker import FinishedBatch, Worker
 from graphtap.support.notes import NoteKind, without_kind
 
 # What a sample's id and row take in a shard's header, and what each tensor does, about.
@@ -34,7 +37,7 @@ _HEADER_BYTES = 120
 
 @dataclass
 class Options:
-    """Those of `Tap.run`."""
+    """The arguments of `Tap.run`, which documents them."""
 
     out: Any = None
     callbacks: Any = ()
@@ -63,10 +66,12 @@ def parse_shard(given: Any) -> Shard:
 
 
 class _Job:
+    """One call of `Tap.run`."""
+
     def __init__(self, runner: Runner, data: Any, options: Options) -> None:
         self._runner, self._options = runner, options
         self._callbacks = Callbacks(options.callbacks)
-        self._shard, self._dtype = parse_shard(options.shard), storage_type(options.dtype)
+        self._shard, self._dtype = parse_shard(options.shard), shards.storage_type(options.dtype)
         if options.overwrite and self._shard.count > 1:
             raise InputError(
                 "one job of several cannot overwrite their store. Remove the folder first."
@@ -79,7 +84,9 @@ class _Job:
         self.folder = None if options.out is None else Path(options.out).absolute()
         self._data = data = dataset(data)
         self._reader = data.reader(runner.source, runner.inputs, options.skip_bad)
-        self._computer = Computer(runner, Survey(), isinstance(data.label_source.values, list))
+        self._batch_runner = BatchRunner(
+            runner, TensorLayouts(), isinstance(data.label_source.values, list)
+        )
         self._info = RunInfo(
             data,
             self.folder,
@@ -116,7 +123,7 @@ class _Job:
                     del done
         self._callbacks.send("on_end", info)
 
-    def _finish(self, done: Done) -> None:
+    def _finish(self, done: FinishedBatch) -> None:
         info = self._info
         info.skipped += done.skipped
         info.notes += [note for note in done.notes if note not in info.notes]
@@ -130,10 +137,10 @@ class _Job:
             self._store.commit(done.index)
         info.batches_done += 1
 
-    def _work(self, chunks: Iterable[Chunk]) -> Generator[Done, None, None]:
+    def _work(self, chunks: Iterable[Chunk]) -> Generator[FinishedBatch, None, None]:
         options = self._options
         writer = self._store.writer if self._store else None
-        worker = Worker(self._reader.prepare, self._computer, writer)
+        worker = Worker(self._reader.prepare, self._batch_runner, writer)
         if options.scheduler is not None or options.workers:
             needs = self._callbacks.needs
             if "loss" in needs:
@@ -170,18 +177,22 @@ class _Job:
             store.ended(last.index + 1, self._reader.streamed)
 
     def _explore(self) -> Mapping[Key, Entry]:
-        """Survey the tensors on the first readable samples, and give the constants."""
+        """Find the tensors' layouts on the first readable samples, and return the constants."""
         reader, info = self._reader, self._info
         chunks = reader.chunks() if self._data.count else [self._first]
         samples = next(filter(len, map(reader.prepare, chunks)), None)
         if samples is None:
             why = reader.prepare(self._first).skipped[:1] or [("", "The first batch is empty.")]
             raise InputError(f"no sample can be read. {why[0][1]}")
-        batch = self._computer.explore(samples)
-        constants = self._computer.survey.constants
+        batch = self._batch_runner.explore(samples)
+        constants = self._batch_runner.finder.known.constants
         notes = without_kind(batch.notes, NoteKind.ONE_BATCH)
         alone = reader.batch_size == 1 and self._data.count
-        info.notes = [*reader.notes, *notes, *([] if alone else batch_notes(self._runner.source))]
+        info.notes = [
+            *reader.notes,
+            *notes,
+            *([] if alone else _batch_wide_notes(self._runner.source)),
+        ]
         kept = {
             key: Entry("batch", shards.narrowed(value, self._dtype))
             for key, value in tensors_of(batch)
@@ -203,21 +214,20 @@ class _Job:
 
         def explore() -> Mapping[Key, Entry]:
             constants = self._explore()
-            wanted.survey, wanted.notes = self._computer.survey, list(self._info.notes)
+            wanted.layouts, wanted.notes = self._batch_runner.finder.known, list(self._info.notes)
             wanted.expected_bytes = self._info.expected_bytes
             return constants
 
         overwrite = self._options.overwrite
         found = None if overwrite else writing.existing(folder, wanted)
         found = found or writing.create(folder, wanted, explore, overwrite)
-        self._computer.survey = found.survey
+        self._batch_runner.finder.known = found.layouts
         self._info.notes, self._info.expected_bytes = list(found.notes), found.expected_bytes
         return Store(folder, found, self._shard)
 
     def _manifest(self) -> Manifest:
         runner, reader, count = self._runner, self._reader, self._data.count
-        # Outputs and edges are not stored, and a seed may be drawn anew for each run.
-        plan = fingerprints.settings(runner.plan, "edges", "outputs", "seed")
+        plan = fingerprints.record_fields(runner.plan)
         values, grads = (list(dict.fromkeys(order.values())) for order in runner.public_names)
         names = set(values)
         return Manifest(
@@ -249,6 +259,16 @@ def _overlaps(runner: Runner) -> bool:
     """Whether two batches run at once, so that a GPU computes one while the other is copied."""
     runtime, in_passes = runner.runtime, runner.options.max_memory is not None
     return runtime.gpu is not None and runtime.abilities.runs_concurrently and not in_passes
+
+
+def _batch_wide_notes(source: Source) -> list[str]:
+    nodes = topology.all_nodes(source.standard.graph)
+    if not any(node.op_type in operators.BATCH_WIDE for node in nodes):
+        return []
+    return [
+        "This model quantises dynamically, so a sample's numbers depend on the rest of its "
+        "batch. With a batch size of 1 they do not."
+    ]
 
 
 def _arrays(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class Runner:
             return self._for_other_shapes[id(source)]
 
     def _compiled(self, plan: Plan) -> Program:
-        """A call can need a variant of the plan, as for labels that are probabilities."""
+        """The program for a variant of the plan, as for labels that are probabilities."""
         with self._compiling:
             program = next((program for known, program in self._programs if known == plan), None)
             if program is None:

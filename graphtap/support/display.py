@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Shown:
-    """`graphtap.render.objects` lays out each kind of object; any other shows as its `repr`."""
+    """A mixin for printing. `render.objects` lays out each kind of object, or uses its `repr`."""
 
     def __str__(self) -> str:
         from graphtap.render import objects

@@ -51,7 +51,7 @@ def check_fits(size: int, what: str, hint: str = "") -> None:
 
 @contextlib.contextmanager
 def paused_collector() -> Iterator[None]:
-    """While a graph grows, the garbage collector would walk all of it again and again."""
+    """Pause the garbage collector, which would walk a growing graph again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -62,7 +62,7 @@ def paused_collector() -> Iterator[None]:
 
 
 def trim_heap() -> None:
-    """Hand back what was freed. glibc would keep the copies of weights that optimising leaves."""
+    """Return freed memory to the system. glibc would keep the optimiser's copies of weights."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
@@ -78,39 +78,40 @@ def as_bytes(size: Any) -> int:
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _Slot:
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
-class _Parked(mmap.mmap):
+class _SpillMap(mmap.mmap):
     pass
 
 
-class Parking:
-    """Swaps arrays for tickets, then tickets for arrays that are mapped from a temporary file.
+class SpillFile:
+    """A temporary file for arrays: `put` writes them, and `get` returns them memory-mapped.
 
     The file has no name, and goes when the last of those arrays does.
     """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._mapped: _Parked | None = None
+        self._mapped: _SpillMap | None = None
         # An array that stands in two places is kept once, and comes back as one.
-        self._tickets: dict[int, tuple[weakref.ref[Any], _Ticket]] = {}
-        self._arrays: dict[_Ticket, Any] = {}
+        self._slots: dict[int, tuple[weakref.ref[Any], _Slot]] = {}
+        self._arrays: dict[_Slot, Any] = {}
 
     def put(self, item: Any) -> Any:
+        """Write the large arrays in a value, and return the value with a slot in place of each."""
         if isinstance(item, Mapping | list):
             return _each(self.put, item)
         if not isinstance(item, np.ndarray) or item.dtype.hasobject or item.nbytes < mmap.PAGESIZE:
             return item
-        known = self._tickets.get(id(item))
+        known = self._slots.get(id(item))
         if known is None or known[0]() is not item:
             try:
                 self._file.write(bytes(-self._file.tell() % 64))
-                known = weakref.ref(item), _Ticket(self._file.tell(), item.shape, item.dtype)
+                known = weakref.ref(item), _Slot(self._file.tell(), item.shape, item.dtype)
                 self._file.write(item.reshape(-1).view(np.uint8).data)
                 self._file.flush()
             except OSError as cause:
@@ -118,18 +119,18 @@ class Parking:
                     f"cannot keep tensors in {tempfile.gettempdir()}: {cause.strerror}. "
                     "Set TMPDIR to a folder with more room."
                 ) from cause
-            self._tickets[id(item)] = known
+            self._slots[id(item)] = known
         return known[1]
 
     def get(self, item: Any) -> Any:
-        """Call it after the last `put`."""
+        """Map what `put` returned back to arrays. Call it after the last `put`."""
         if isinstance(item, Mapping | list):
             return _each(self.get, item)
-        if not isinstance(item, _Ticket):
+        if not isinstance(item, _Slot):
             return item
         if self._mapped is None:
             with self._file:
-                self._mapped = _Parked(self._file.fileno(), 0)
+                self._mapped = _SpillMap(self._file.fileno(), 0)
         if item not in self._arrays:
             self._arrays[item] = np.ndarray(item.shape, item.dtype, self._mapped, item.offset)
         return self._arrays[item]
@@ -142,8 +143,8 @@ def _each(function: Callable[[Any], Any], items: Mapping[Any, Any] | list[Any]) 
 
 
 def release(array: Any) -> None:
-    """Say that an array has been read. If it is parked, its pages leave the process's memory."""
+    """Drop the pages of an array that is mapped from a spill file, once it has been read."""
     while isinstance(array, np.ndarray):
         array = array.base
-    if isinstance(array, _Parked) and hasattr(mmap, "MADV_DONTNEED"):
+    if isinstance(array, _SpillMap) and hasattr(mmap, "MADV_DONTNEED"):
         array.madvise(mmap.MADV_DONTNEED)

@@ -31,7 +31,7 @@ def _gone(*arguments: object, **options: object) -> None:
 
 
 def make_mxnet_importable() -> None:
-    """Nothing is imported or changed until someone imports `mxnet`."""
+    """Install an import hook. It changes nothing until someone imports `mxnet`."""
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -56,7 +56,7 @@ class _Loader(SourceFileLoader):
 
 @contextlib.contextmanager
 def as_mxnet_expects() -> Iterator[None]:
-    """NumPy has its old names meanwhile, and is then left as it was found."""
+    """Give NumPy the names that MXNet expects, for the length of the context."""
     import numpy as np
 
     old: dict[str, object] = {**_REMOVED, **dict.fromkeys(_WITHOUT_SUCCESSOR, _gone)}
@@ -74,9 +74,10 @@ def as_mxnet_expects() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _distutils() -> Iterator[None]:
-    """Python 3.12 dropped distutils, with which MXNet compares NumPy's version.
+    """A stand-in for distutils, with which MXNet compares NumPy's version.
 
-    The stand-in serves on 3.11 too, so that every version takes the path that is tested.
+    Python 3.12 dropped it. The stand-in serves on 3.11 too, so that every version takes the path
+    that is tested.
     """
     if "distutils" in sys.modules:
         yield

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import graphtap as gt
-from graphtap.datasets.sources import mapped
+from graphtap.formats import array_file
 from harness.onnx_models import parse, randn, run_plain
 from tests.runs.helpers import CNN, X, Y, batches, photos, save_image, text_model
 
@@ -26,10 +26,10 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("small", [0, mapped.SMALL], ids=["mapped", "read"])
+@pytest.mark.parametrize("small", [0, array_file.SMALL], ids=["mapped", "read"])
 @pytest.mark.parametrize("name", WRITERS)
 def test_array_files_give_every_row_once(tap, monkeypatch, name, small):
-    monkeypatch.setattr(mapped, "SMALL", small)
+    monkeypatch.setattr(array_file, "SMALL", small)
     WRITERS[name](name)
     data = gt.dataset(name, batch_size=4)
     assert_array_equal(inputs_of(tap, data), X)

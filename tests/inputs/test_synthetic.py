@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from graphtap.inputs.synthetic import run_on_made_up
+from graphtap.inputs.synthetic import run_on_synthetic
 from harness.onnx_models import parse, randn
 
 
 def made_up(inputs, body, sizes=None, **weights):
     model = gt.load(parse(f"g ({inputs}) => (float[] y) {{ {body} }}", weights=weights))
     tap = model.tap()
-    return run_on_made_up(model.source, tap, tap.inputs, sizes or {})[0]
+    return run_on_synthetic(model.source, tap, tap.inputs, sizes or {})[0]
 
 
 def test_token_ids_stay_in_their_tables_and_masks_are_on():
@@ -81,6 +81,6 @@ def test_each_column_gets_a_category_that_its_encoder_knows(kind, first, second)
         a = Gather <axis = 1> (x, zero) p = {encoder(first)} (a)
         b = ai.onnx.ml.ArrayFeatureExtractor (x, one) q = {encoder(second)} (b) }}"""
     model = gt.load(parse(text, weights={"zero": [0], "one": [1]}, ai_onnx_ml=1))
-    x = run_on_made_up(model.source, model.tap(), ["x"], {})[0]["x"]
+    x = run_on_synthetic(model.source, model.tap(), ["x"], {})[0]["x"]
     assert set(x[:, 0]) <= set(first)
     assert set(x[:, 1]) == set(second)

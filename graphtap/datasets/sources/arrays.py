@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from graphtap.errors import InputError, listing
+from graphtap.formats import array_file, result_file
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
@@ -20,6 +22,20 @@ ID_KEYS = ("ids", "id", "paths", "path")
 _BLOCK = 2**22
 
 
+def from_file(path: Path) -> dict[str, Any]:
+    """The arrays of a `.npy`, `.npz` or `.safetensors` file by name. Large ones stay on disk."""
+    found, header = array_file.open_arrays(path)
+    if header is not None:
+        # A saved result may hold encoded values, such as strings and lists.
+        return dict(result_file.read(path).values)
+    small = path.stat().st_size <= array_file.SMALL
+    return {
+        name: np.asarray(array) if small and array.nbytes <= array_file.SMALL else array
+        for name, array in found.items()
+        if not name.startswith(result_file.GRAD)
+    }
+
+
 def lazy(given: Any, what: str) -> Any:
     """`given` as something that gives rows. What is on disk, as with h5py, stays there."""
     on_disk = isinstance(getattr(given, "dtype", None), np.dtype) and not hasattr(given, "iloc")
@@ -27,7 +43,7 @@ def lazy(given: Any, what: str) -> Any:
 
 
 def take(array: Any, rows: Array) -> Array:
-    """A copy, so that no callback can change the data set."""
+    """A copy of some rows, so that no callback can change the data set."""
     if len(rows) and (np.diff(rows) == 1).all():
         return np.array(array[int(rows[0]) : int(rows[-1]) + 1])
     # Arrays on disk want their rows in order.
@@ -47,7 +63,7 @@ def blocks(array: Any) -> Iterator[Any]:
 
 @dataclass
 class Arrays:
-    """The one array that has no name is called ''."""
+    """Arrays by name, with a sample in each row. An array without a name is called ''."""
 
     named: dict[str, Any]
     # The names that hold labels or ids. They go to the model only if it asks for them.
@@ -68,7 +84,10 @@ class Arrays:
         return int(max((a.shape for a in self.named.values()), key=lambda s: (len(s), s))[0])
 
     def set_aside(self, keys: Sequence[str]) -> Any:
-        """The first array with one of these names and a row for each sample, if it is not alone."""
+        """Take the first of these arrays that has a row for each sample as labels or ids.
+
+        The last array that is left is never taken.
+        """
         for key in keys if len(self.named.keys() - self.aside) > 1 else ():
             if key in self.named and self.named[key].shape[:1] == (len(self),):
                 self.aside.add(key)
@@ -78,7 +97,7 @@ class Arrays:
     def for_model(
         self, source: Source, needed: Sequence[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """By input name: the arrays with a row for each sample, and those that all share."""
+        """The arrays with a row for each sample, and those that all share, by input name."""
         inputs = {value.name for value in source.model.graph.inputs} | source.defaults
         given: Any = {n: a for n, a in self.named.items() if n in inputs or n not in self.aside}
         if len(given) == 1 and not inputs & given.keys():
@@ -87,7 +106,7 @@ class Arrays:
             named = feeds.by_name(source, given, needed)
         except InputError as error:
             hint = " If it holds the labels, name it with `--labels` (`labels=`)."
-            raise InputError(f"{error}{hint * isinstance(given, dict)}") from None
+            raise InputError(f"{error}{hint if isinstance(given, dict) else ''}") from None
         shared = {n: np.asarray(a) for n, a in named.items() if is_shared(source, n, a.shape)}
         rows = {name: array for name, array in named.items() if name not in shared}
         if any(array.shape[0] != len(self) for array in rows.values()):

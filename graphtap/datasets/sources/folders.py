@@ -52,6 +52,7 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def folded(name: str) -> str:
+    """A file name without differences of letter case or Unicode form."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
@@ -81,7 +82,10 @@ class Finder:
 
 
 def _names(folder: Path) -> dict[str, list[str]]:
-    """Windows and macOS ignore letter case, and macOS stores accents apart from their letters."""
+    """A folder's entries by folded name.
+
+    Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
+    """
     found: dict[str, list[str]] = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
         found.setdefault(folded(name), []).append(name)

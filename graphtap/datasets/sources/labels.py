@@ -23,6 +23,8 @@ _TRUTH = {"false": "0", "true": "1"}
 
 @dataclass
 class Labels:
+    """A data set's labels, with the name of each class number if they came as names."""
+
     # An array with a row for each sample, or the paths of masks.
     values: Any = None
     classes: tuple[str, ...] = ()
@@ -30,7 +32,10 @@ class Labels:
 
 
 def from_names(names: Sequence[str]) -> Labels:
-    """Classes are numbered in sorted order, and by value if all are numbers. '' has no class."""
+    """Labels from class names, numbered in sorted order, or by value if all are numbers.
+
+    An empty name means no label.
+    """
     classes = sorted(set(names) - {""})
     if all(name.isascii() and name.isdecimal() for name in classes):
         classes.sort(key=int)
@@ -45,7 +50,10 @@ def from_names(names: Sequence[str]) -> Labels:
 
 
 def _from_typed(names: Sequence[str]) -> Labels:
-    """`Cat` and `cat` are one class, under its commonest spelling. `A` and `a` are two."""
+    """Labels from names that people typed. `Cat` and `cat` are one class; `A` and `a` are two.
+
+    A class takes its commonest spelling.
+    """
 
     def key(name: str) -> str:
         plain = unicodedata.normalize("NFKC", name)
@@ -61,7 +69,10 @@ def _from_typed(names: Sequence[str]) -> Labels:
 
 
 def from_cells(cells: Sequence[Any], where: Callable[[int], str], typed: bool = False) -> Labels:
-    """`where` says where a cell stands, for errors. People may have `typed` a name in two ways."""
+    """Labels from a table's cells: numbers, names or lists.
+
+    `where` describes a row, for errors. With `typed`, two spellings of a name are one class.
+    """
     if any(isinstance(cell, list | dict) for cell in cells):
         try:
             return Labels(np.array(cells, np.float32))
@@ -94,7 +105,7 @@ def from_cells(cells: Sequence[Any], where: Callable[[int], str], typed: bool = 
 
 
 def _unclear(numbers: set[str]) -> list[str]:
-    """Those whose comma or point may separate thousands."""
+    """The numbers whose comma or point may separate thousands."""
     commas, points = ([text for text in numbers if mark in text] for mark in ",.")
     if commas:
         return commas if points or all(map(_THOUSANDS.fullmatch, commas)) else []

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphtap.datasets.sources import folders, tables
 from graphtap.datasets.sources.labels import Labels, from_cells, from_names
-from graphtap.datasets.sources.tables import Table
+from graphtap.datasets.sources.tables import TextTable
 from graphtap.errors import InputError, listing
 
 PATHS = (
@@ -25,6 +25,8 @@ IDS = ("id", "ids", "imageid", "sampleid", "uid")
 
 @dataclass
 class Listing:
+    """Samples that are listed one by one: files, texts or images."""
+
     # `files`, `texts` or `images`.
     kind: str
     items: list[Any]
@@ -56,7 +58,7 @@ def from_list(items: Sequence[Any]) -> Listing:
 
 
 def _are_files(cells: Sequence[Any]) -> bool:
-    """Most will do: a broken name must fail as a file, and not turn all the rest into text."""
+    """Whether most cells name files. One broken name must not turn all the rest into text."""
     files = sum(
         isinstance(cell, os.PathLike) or folders.is_sample_file(str(cell).strip()) for cell in cells
     )
@@ -64,7 +66,7 @@ def _are_files(cells: Sequence[Any]) -> bool:
 
 
 def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
-    """`labels` and `ids` name columns that have none of the usual names."""
+    """The samples that a table lists. `labels` and `ids` name columns with unusual names."""
     if path.suffix.lower() == ".txt" and not _has_header(path):
         table = tables.read_lines(path)
         if not table.lines:
@@ -77,7 +79,8 @@ def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
     cells = _filled(table, key, blank=kind == "texts")
     items = [find(cell.strip()) for cell in cells] if kind == "files" else cells
     found = Listing(kind, items, notes=table.notes)
-    usual = _label_keys(table) if table.named else ("2",) * (len(table.columns) == 2)
+    second_of_two = ("2",) if len(table.columns) == 2 else ()
+    usual = _label_keys(table) if table.named else second_of_two
     if name := labels or table.find([other for other in usual if other != key]):
         found.labels = _labels(table, name)
     elif unused := [other for other in table.columns if other not in (key, *IDS)]:
@@ -90,12 +93,12 @@ def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
 
 
 def _has_header(path: Path) -> bool:
-    """Excel's "Unicode text" is a table with tabs. Other text files have a sample on each line."""
+    """Whether a .txt file is a table with tabs, as Excel saves "Unicode text"."""
     first = next(iter(tables.read_lines(path).columns["1"]), "")
     return not {*PATHS, *TEXTS}.isdisjoint(map(tables.column_key, first.split("\t")))
 
 
-def _sample_column(table: Table) -> tuple[str, str]:
+def _sample_column(table: TextTable) -> tuple[str, str]:
     """What the samples are, and the column that has them."""
     paths, texts = table.find(PATHS), table.find(TEXTS)
     if paths and (not texts or _are_files(table.columns[paths])):
@@ -116,7 +119,7 @@ def _sample_column(table: Table) -> tuple[str, str]:
     )
 
 
-def _filled(table: Table, key: str, blank: bool = False) -> list[str]:
+def _filled(table: TextTable, key: str, blank: bool = False) -> list[str]:
     cells = table.column(key)
     for row, cell in enumerate(cells):
         if not isinstance(cell, str) or not (blank or cell.strip()):
@@ -125,13 +128,16 @@ def _filled(table: Table, key: str, blank: bool = False) -> list[str]:
     return cells
 
 
-def _label_keys(table: Table) -> tuple[str, ...]:
-    """The likeliest first. A column such as `annotation` may hold remarks, and not masks."""
+def _label_keys(table: TextTable) -> tuple[str, ...]:
+    """The columns that may hold labels, the likeliest first.
+
+    A column such as `annotation` may hold remarks, and not masks.
+    """
     masks = (key for key in MASKS if _are_files(table.columns.get(key, ())))
     return (*masks, *LABELS, *MASKS)
 
 
-def _labels(table: Table, name: str) -> Labels:
+def _labels(table: TextTable, name: str) -> Labels:
     if _are_files(table.column(name)):
         find = folders.Finder(table.path.parent)
         return Labels([find(cell.strip()) for cell in _filled(table, name)])
@@ -139,7 +145,7 @@ def _labels(table: Table, name: str) -> Labels:
 
 
 def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
-    """A table of labels. If it names the `files`, it may be in any order."""
+    """Labels from a table. If it names the `files`, it may be in any order."""
     table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
     keys = list(table.columns)
     name = table.find(_label_keys(table)) or (keys[-1] if len(keys) <= 2 else None)
@@ -156,7 +162,7 @@ def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
     return _labels(table, name)
 
 
-def _matched(table: Table, key: str, files: Sequence[str]) -> list[int]:
+def _matched(table: TextTable, key: str, files: Sequence[str]) -> list[int]:
     """The row of each file: the one with the longest end of its path, with or without suffix."""
 
     def parts(path: Any) -> tuple[str, ...]:
@@ -177,8 +183,8 @@ def _matched(table: Table, key: str, files: Sequence[str]) -> list[int]:
 
 
 def masks_in(folder: Path, files: Sequence[str]) -> Labels:
-    """The mask of each file has its name, but for the suffix."""
+    """The mask of each file: the one in `folder` with the same name, but for the suffix."""
     names, _ = folders.list_folder(folder)
     stems = [os.path.splitext(name)[0] for name in names]
-    table = Table(folder, {"": stems}, list(range(1, len(names) + 1)))
+    table = TextTable(folder, {"": stems}, list(range(1, len(names) + 1)))
     return Labels([str(folder / names[row]) for row in _matched(table, "", files)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
@@ -15,7 +14,7 @@ from typing import Any
 
 from graphtap.datasets.sources.folders import is_sample_file
 from graphtap.errors import InputError, listing, nearest
-from graphtap.formats.files import head
+from graphtap.formats.text_file import read_text
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".txt")
 _DELIMITERS = ",;\t|"
@@ -24,13 +23,13 @@ _TITLE_LINES = 30
 
 
 def column_key(name: str) -> str:
-    """`File Name`, `file_name` and `filename` are one column."""
+    """A column's name without case and punctuation: `File Name` and `file_name` are one column."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 @dataclass
-class Table:
-    """Columns by `column_key`. Those of a file without a header are called 1, 2 and so on."""
+class TextTable:
+    """A table as columns by `column_key`. Without a header, they are called 1, 2 and so on."""
 
     path: Path
     columns: dict[str, list[Any]]
@@ -55,9 +54,9 @@ class Table:
         return f"{self.path}, line {self.lines[row]}"
 
 
-def read_table(path: Path, known: Collection[str]) -> Table:
-    """The header is the first line with one of the `known` column keys."""
-    text, notes = _decoded(path)
+def read_table(path: Path, known: Collection[str]) -> TextTable:
+    """Read a table, whose header is the first line with one of the `known` column keys."""
+    text, notes = _table_text(path)
     start = text.lstrip()[:1]
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         table = _records(path, _json_array(path, text) if start == "[" else _json_lines(path, text))
@@ -69,31 +68,16 @@ def read_table(path: Path, known: Collection[str]) -> Table:
     return table
 
 
-def read_lines(path: Path) -> Table:
-    """One column, with each line that is not blank."""
-    text, notes = _decoded(path)
+def read_lines(path: Path) -> TextTable:
+    """Read a file as one column, with a row for each line that is not blank."""
+    text, notes = _table_text(path)
     rows = {n: line for n, line in enumerate(text.split("\n"), 1) if line.strip()}
-    return Table(path, {"1": list(rows.values())}, list(rows), False, notes)
+    return TextTable(path, {"1": list(rows.values())}, list(rows), False, notes)
 
 
-def _decoded(path: Path) -> tuple[str, list[str]]:
-    start = head(path, InputError)
-    if start.startswith((b"PK\x03", b"\xd0\xcf\x11", b"\x1f\x8b")):
-        raise InputError(f"{path} is a workbook or an archive, not text. Save it as CSV.")
-    encoding, notes = "utf-8-sig", []
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in start[:2]:
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
-    try:
-        text = path.read_text(encoding)
-    except UnicodeError as cause:
-        text = path.read_text("cp1252", "replace")
-        # One bad byte in a UTF-8 file must not garble every other letter of it.
-        valid = path.read_bytes().decode("utf-8", "ignore")
-        if encoding != "utf-8-sig" or "\ufffd" in text or not valid.isascii():
-            raise InputError(f"{path} is not valid UTF-8 ({cause}). Save it as UTF-8.") from cause
-        notes.append(f"{path} is not UTF-8, so it was read as Windows-1252.")
+def _table_text(path: Path) -> tuple[str, list[str]]:
+    text, notes = read_text(path)
+    # DOS programs end a file with Ctrl-Z, and a crash can leave NULs.
     text = text.rstrip("\x1a\0")
     if text.startswith("```") and text.rstrip().endswith("\n```"):
         # It was copied from a page of Markdown, with its fence.
@@ -119,8 +103,8 @@ def _json_array(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         yield from ((line, record) for record in records)
 
 
-def _records(path: Path, records: Iterator[tuple[int, Any]]) -> Table:
-    table = Table(path, {}, [])
+def _records(path: Path, records: Iterator[tuple[int, Any]]) -> TextTable:
+    table = TextTable(path, {}, [])
     for line, record in records:
         record = {"text": record} if isinstance(record, str) else record
         if not isinstance(record, dict):
@@ -175,7 +159,7 @@ def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, li
     return found
 
 
-def _delimited(path: Path, text: str, known: Collection[str]) -> Table:
+def _delimited(path: Path, text: str, known: Collection[str]) -> TextTable:
     usual = "," if path.suffix.lower() == ".csv" else "\t"
     if header := _header(text, usual, known):
         delimiter, top, keys = header
@@ -205,11 +189,11 @@ def _delimited(path: Path, text: str, known: Collection[str]) -> Table:
         if key
     }
     repeated = {key for key in keys if keys.count(key) > 1}
-    return Table(path, columns, [line for line, _ in rows], bool(header), repeated=repeated)
+    return TextTable(path, columns, [line for line, _ in rows], bool(header), repeated=repeated)
 
 
 def _repeats(row: list[str], keys: list[str]) -> bool:
-    """Files that were joined end to end have their header more than once."""
+    """Whether a row repeats the header, as in files that were joined end to end."""
     return len(row) == len(keys) and all(
         len(cell) < 100 and column_key(cell) == key for cell, key in zip(row, keys, strict=True)
     )

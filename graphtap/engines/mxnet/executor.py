@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.engines import Runtime
-from graphtap.engines.mxnet.rewrite import Rewrite
+from graphtap.engines.mxnet.rewrite import SymbolRewrite
 from graphtap.errors import DeviceError, ModelError, listing
 from graphtap.formats.mxnet.library import import_mxnet, plain, unfused
 from graphtap.formats.source import Source
@@ -21,9 +21,12 @@ PartialPatch = Callable[[tuple[int, ...]], tuple[Array, Array]]
 
 
 class Executor:
-    """Works on copies of the weights. Hold `lock` from a forward pass to its backward pass."""
+    """MXNet's executor for a rewritten symbol, on copies of the weights.
 
-    def __init__(self, rewrite: Rewrite, source: Source, runtime: Runtime) -> None:
+    Hold `lock` from a forward pass to its backward pass.
+    """
+
+    def __init__(self, rewrite: SymbolRewrite, source: Source, runtime: Runtime) -> None:
         self._mx, self._rewrite, self._name = import_mxnet(), rewrite, source.name
         self._numpy_shapes = source.native.symbol.numpy_shapes
         self._context = self._device(runtime)
@@ -110,7 +113,7 @@ class Executor:
         whole: Mapping[str, Array],
         partial: Mapping[str, PartialPatch],
     ) -> dict[str, Array]:
-        """The tensors that the rewrite shows. The patches are by tensor."""
+        """Run the forward pass, and return the exposed tensors. Patches go by tensor name."""
         rewrite, used = self._rewrite, set(self.symbol.list_inputs())
         given = {**inputs, **{rewrite.patch_names[name]: array for name, array in whole.items()}}
         given = {name: array for name, array in given.items() if name in used}

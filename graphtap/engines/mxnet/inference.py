@@ -24,7 +24,7 @@ _CALM = {"BatchNorm": {"use_global_stats": "True"}, "Dropout": {"p": "0"}, "RNN"
 
 
 def needed_inputs(node: Node) -> tuple[str, ...]:
-    """An output layer's forward function has no use for the label."""
+    """The inputs that a node's forward function reads. An output layer's label is not one."""
     return node.inputs[:1] if node.op in _COPIES else node.inputs
 
 
@@ -67,7 +67,10 @@ def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry], dtype: str)
 
 
 def _trips_mkldnn(node: Node) -> bool:
-    """MKLDNN refuses these, or gives the last window a wrong gradient. It leaves float64 alone."""
+    """Whether MKLDNN refuses a pool, or gives its last window a wrong gradient.
+
+    MKLDNN is not used for float64.
+    """
     if node.op == "Deconvolution":
         return any(node.attrs.integers("target_shape"))
     if node.op != "Pooling" or node.attrs.flag("global_pool"):

@@ -1,4 +1,4 @@
-"""The MXNet engine: the real executor, on a symbol that is rewritten to show its inside."""
+"""A plan compiled for MXNet's executor."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.engines import Runtime
 from graphtap.engines.mxnet.executor import Executor
-from graphtap.engines.mxnet.rewrite import Rewrite
-from graphtap.engines.mxnet.sidecars import Objective, Reduction
+from graphtap.engines.mxnet.rewrite import SymbolRewrite
+from graphtap.engines.mxnet.sidecars import ObjectiveGraph, ReductionGraph
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic
 from graphtap.formats.source import Source
@@ -25,14 +25,16 @@ __all__ = ["MXNetProgram"]
 
 
 class MXNetProgram:
+    """Runs the rewritten symbol on MXNet, and the objective and reductions on ONNX Runtime."""
+
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         if source.native is None:
             raise InputError(f"{source.name} is no MXNet model, so it runs on 'onnxruntime' only.")
         if runtime.provider is not None or runtime.custom_ops:
             raise InputError("providers and custom operator libraries are ONNX Runtime's.")
         self._source, self._plan = source, plan
-        self._objective = Objective(source, plan) if plan.objective else None
-        self._reduction = Reduction(source, plan) if plan.reduce else None
+        self._objective = ObjectiveGraph(source, plan) if plan.objective else None
+        self._reduction = ReductionGraph(source, plan) if plan.reduce else None
         helpers = [part for part in (self._objective, self._reduction) if part is not None]
         shown = [*plan.outputs, *plan.values, *plan.grads, *plan.weight_grads]
         shown += [name for part in helpers for name in part.needs]
@@ -42,7 +44,7 @@ class MXNetProgram:
             for name, value in source.values.items()
             if value.dtype is not None and facts.is_float(value)
         }
-        self._rewrite = Rewrite(source.native.symbol, plan, shown, seeds, floats)
+        self._rewrite = SymbolRewrite(source.native.symbol, plan, shown, seeds, floats)
         self._executor = Executor(self._rewrite, source, runtime)
         self.symbol = self._executor.symbol
         self.inputs = self._executor.inputs
@@ -80,7 +82,7 @@ class MXNetProgram:
         return gradient(edge.tensor, self._rewrite.taps(edge.tensor, edge.readers))
 
     def _patch(self, patch: Patch, given: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Where a tensor of this shape is kept, and what stands in the other places."""
+        """A mask of the elements that a patch keeps, and the values that replace the others."""
         if patch.mode == "broadcast":
             return np.zeros(shape, bool), np.broadcast_to(given, shape)
         value, axis = self._source.values[patch.tensor], self._plan.channel_axis
@@ -93,7 +95,7 @@ class MXNetProgram:
         return keep, np.zeros(shape, np.float32)
 
     def save(self, path: Path) -> None:
-        """The rewritten symbol for a `.json` path, and else the same plan as ONNX."""
+        """Write the rewritten symbol to a `.json` path, or the same plan as ONNX to any other."""
         if path.suffix.lower() == ".json":
             with atomic(path) as partial:
                 partial.write_text(self.symbol.tojson(), "utf-8")

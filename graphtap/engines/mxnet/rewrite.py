@@ -19,11 +19,12 @@ from graphtap.plan import Edge, Plan
 Place = tuple[str, str]
 
 
-class Rewrite:
-    """`shown` are the tensors to give, and `seeds` the places where the backward pass starts.
+class SymbolRewrite:
+    """A symbol rewritten for a plan.
 
-    `floats` has the type of each tensor that has a gradient. MXNet would send rounded ones through
-    integers.
+    `shown` are the tensors to return, and `seeds` the places where the backward pass starts.
+    `floats` has the type of each tensor that has a gradient; MXNet would send rounded gradients
+    through integers.
     """
 
     def __init__(
@@ -95,7 +96,7 @@ class Rewrite:
         return sends_back(node, index) and node.inputs[index] in self._floats
 
     def _input(self, node: Node, index: int) -> Entry:
-        """Cut off from the backward pass where the objective's gradient does not come back.
+        """A node's input, behind a BlockGrad where the objective's gradient does not come back.
 
         A head sends zeros back, which an infinite derivative would turn into NaN.
         """

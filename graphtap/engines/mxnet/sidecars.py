@@ -31,8 +31,8 @@ from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 
 
-class _Sidecar:
-    """`needs` are the model's tensors that it reads, with its own input for each."""
+class _SideGraph:
+    """An ONNX graph that is fed the executor's tensors. `needs` maps each to its input here."""
 
     def __init__(self, source: Source, plan: Plan) -> None:
         self._name, self._model = source.name, source.standard.clone()
@@ -69,7 +69,7 @@ class _Sidecar:
         return list(self._session.run(given).values()) if self._session else []
 
 
-class Objective(_Sidecar):
+class ObjectiveGraph(_SideGraph):
     """Gives the gradient of the objective at `seeds`, and the loss."""
 
     def __init__(self, source: Source, plan: Plan) -> None:
@@ -84,7 +84,7 @@ class Objective(_Sidecar):
         self._open(totals + ([] if self._start.loss is None else [self._start.loss]))
 
     def _at_own_tensors(self, term: Term) -> list[Term]:
-        """The logits of a softmax can lie inside an MXNet node. Walk back to its inputs."""
+        """A seed, moved back to the symbol's own tensors: logits can lie inside an MXNet node."""
         node = term.value.producer()
         if term.value in self.own or node is None:
             return [term]
@@ -104,7 +104,7 @@ class Objective(_Sidecar):
         return results[: len(self.seeds)], None if start.loss is None else results[-1]
 
 
-class Reduction(_Sidecar):
+class ReductionGraph(_SideGraph):
     """Reduces the values, the gradients and the edges of a run."""
 
     def __init__(self, source: Source, plan: Plan) -> None:

@@ -11,7 +11,7 @@ from graphtap.graph.facts import Array
 
 
 class DeviceArray:
-    """`torch.from_dlpack` and `cupy.from_dlpack` share its memory. `numpy.asarray` copies it."""
+    """A tensor on its device. `from_dlpack` shares its memory, and `numpy.asarray` copies it."""
 
     def __init__(self, value: Any) -> None:
         self._value = value

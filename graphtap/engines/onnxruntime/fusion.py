@@ -15,7 +15,8 @@ from graphtap.formats.source import Source
 
 
 def fused(source: Source, runtime: Runtime) -> Source:
-    ort, options = session._ort(), session._options(runtime, optimise=True)
+    """The model after the runtime has optimised it."""
+    ort, options = session.import_runtime(), session.session_options(runtime, optimise=True)
     # The last level only changes layouts in memory, to ones that no other tensor could pair with.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -26,8 +27,9 @@ def fused(source: Source, runtime: Runtime) -> Source:
             ort.InferenceSession(written, options, session.providers(runtime))
             proto = onnx.load(options.optimized_model_filepath)
         except Exception as cause:
+            why = session.plain_message(cause)
             raise ModelError(
-                f"ONNX Runtime cannot give the fused form of {source.name}: {session._plain(cause)}"
+                f"ONNX Runtime cannot give the fused form of {source.name}: {why}"
             ) from cause
     result = reading.read_proto(proto, f"{source.name} (fused)", None, session.oracle(runtime))
     result.files = source.files

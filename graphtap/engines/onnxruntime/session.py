@@ -29,7 +29,7 @@ _SWAP = "`pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxr
 _SILENT = 4
 
 
-def _ort() -> Any:
+def import_runtime() -> Any:
     try:
         import onnxruntime
 
@@ -51,7 +51,7 @@ def _installed(package: str) -> bool:
 
 def providers(runtime: Runtime) -> list[tuple[str, dict[str, str]]]:
     """The provider that was asked for, then those for the nodes that it cannot run."""
-    available = _ort().get_available_providers()
+    available = import_runtime().get_available_providers()
     names = [CPU] if runtime.gpu is None else [CUDA, CPU]
     if runtime.provider is not None:
         wanted = runtime.provider.lower().removesuffix("executionprovider") + "executionprovider"
@@ -77,8 +77,8 @@ def providers(runtime: Runtime) -> list[tuple[str, dict[str, str]]]:
     return [(name, options.get(name, {})) for name in names]
 
 
-def _options(runtime: Runtime, optimise: bool) -> Any:
-    ort = _ort()
+def session_options(runtime: Runtime, optimise: bool) -> Any:
+    ort = import_runtime()
     options = ort.SessionOptions()
     options.log_severity_level = _SILENT
     options.intra_op_num_threads = runtime.threads or 0
@@ -94,12 +94,12 @@ def _options(runtime: Runtime, optimise: bool) -> Any:
         try:
             options.register_custom_ops_library(str(Path(library).resolve()))
         except Exception as cause:
-            raise ModelError(f"{library} cannot be loaded: {_plain(cause)}") from cause
+            raise ModelError(f"{library} cannot be loaded: {plain_message(cause)}") from cause
     return options
 
 
 class Session:
-    """A model, opened. `name` is the model's, for errors."""
+    """An inference session. `name` is the name of the model, for errors."""
 
     def __init__(self, model: ir.Model, runtime: Runtime, name: str, optimise: bool = True) -> None:
         self.name = name
@@ -135,11 +135,11 @@ class Session:
                 'and run `pip install "onnxruntime-gpu[cuda,cudnn]"`.'
             )
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._quiet = _ort().RunOptions()
+        self._quiet = import_runtime().RunOptions()
         self._quiet.log_severity_level = _SILENT
 
     def _open(self, model: bytes | str, folder: str | None, optimise: bool) -> Any:
-        options = _options(self._runtime, optimise)
+        options = session_options(self._runtime, optimise)
         if self._lent:
             arrays = list(self._lent.values())
             options.add_external_initializers_from_files_in_memory(
@@ -151,7 +151,9 @@ class Session:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, folder)
         try:
-            return _ort().InferenceSession(model, options, self._providers, enable_fallback=False)
+            return import_runtime().InferenceSession(
+                model, options, self._providers, enable_fallback=False
+            )
         except Exception as cause:
             if optimise:
                 # Some fusions fail on a graph that exposes what they would remove.
@@ -159,7 +161,7 @@ class Session:
             raise self._refusal(cause) from cause
 
     def _refusal(self, cause: Exception) -> GraphtapError:
-        text, version = _plain(cause), _ort().__version__
+        text, version = plain_message(cause), import_runtime().__version__
         if match := re.search(r"Opset (\d+) is under development.*?till opset (\d+)", text):
             return ModelError(
                 f"{self.name} uses opset {match[1]}, and ONNX Runtime {version} stops at opset "
@@ -185,7 +187,7 @@ class Session:
                 results = self._session.run(self._outputs, given, self._quiet)
         except Exception as cause:
             shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if isinstance(v, np.ndarray)]
-            text = _plain(cause)
+            text = plain_message(cause)
             if re.search("Failed to allocate|bad_alloc", text):
                 text += (
                     " Memory ran out: select fewer tensors, reduce them, or use a smaller batch."
@@ -212,7 +214,7 @@ class Session:
 @functools.cache
 def _preload_cuda() -> None:
     """Find the CUDA libraries that pip installed, which are not on the loader's path."""
-    _ort().preload_dlls()
+    import_runtime().preload_dlls()
 
 
 def _to_runtime(value: Any) -> Any:
@@ -222,10 +224,10 @@ def _to_runtime(value: Any) -> Any:
     bits = np.zeros(value.shape, f"u{value.itemsize}")
     packed = np.frombuffer(ir.Tensor(value).tobytes(), np.uint8)
     bits.reshape(-1).view(np.uint8)[: packed.size] = packed
-    return _ort().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
+    return import_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
 
 
-def _plain(error: Exception) -> str:
+def plain_message(error: Exception) -> str:
     """The runtime's message without its codes, source paths and C++ signatures."""
     text = " ".join(str(error).split())
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
@@ -242,10 +244,10 @@ def oracle(runtime: Runtime) -> Oracle:
     """Asks the runtime for the output types of operators that only it knows."""
 
     def ask(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-        options = _options(runtime, optimise=False)
+        options = session_options(runtime, optimise=False)
         options.intra_op_num_threads = 1
         try:
-            session = _ort().InferenceSession(
+            session = import_runtime().InferenceSession(
                 model.SerializeToString(), options, [CPU], enable_fallback=False
             )
         except Exception:

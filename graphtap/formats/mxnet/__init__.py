@@ -47,7 +47,7 @@ def read(
     The shapes of the inputs are those of `example`, else `shapes`, else ones that fit.
     """
     from graphtap.formats.mxnet.oracle import ask_mxnet
-    from graphtap.formats.mxnet.reading import Reader
+    from graphtap.formats.mxnet.reading import SymbolReader
 
     if epoch is not None and (weights is not None or not isinstance(source, str | os.PathLike)):
         raise InputError("`epoch` picks a checkpoint's .params file, so it does not apply here.")
@@ -69,7 +69,7 @@ def read(
         arrays = read_params(Path(weights))
     elif weights is not None:
         arrays = to_weights(weights)
-    reader = Reader(symbol, arrays, files, random_weights, ask_mxnet if on_mxnet else None)
+    reader = SymbolReader(symbol, arrays, files, random_weights, ask_mxnet if on_mxnet else None)
     return reader.read({**bound, **_checked(shapes), **reader.shapes_of(example)})
 
 

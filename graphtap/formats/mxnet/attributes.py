@@ -26,12 +26,12 @@ _INT = re.compile(r"\s*([-+]?[0-9]{1,18})(?:L|\.0*)?\s*")
 _LONGEST_TUPLE = 1024
 
 
-class Misfit(ValueError):
-    """A node is malformed, or does not fit its inputs. The text goes on from the node's name."""
+class NodeError(ValueError):
+    """A node is malformed, or does not fit its inputs. The message follows the node's name."""
 
 
 class Attributes:
-    """Each reader gives its default for an attribute that is absent or `None`."""
+    """A node's attributes. Each method returns its default for one that is absent or `None`."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.texts = {key: text for key, text in texts.items() if text.strip() != "None"}
@@ -39,12 +39,12 @@ class Attributes:
     def __contains__(self, name: str) -> bool:
         return name in self.texts
 
-    def _wrong(self, name: str, wanted: str) -> Misfit:
-        return Misfit(f"has {name}={self.texts[name][:60]!r}, which is not {wanted}")
+    def _wrong(self, name: str, wanted: str) -> NodeError:
+        return NodeError(f"has {name}={self.texts[name][:60]!r}, which is not {wanted}")
 
     def _absent(self, name: str, default: T | None) -> T:
         if default is None:
-            raise Misfit(f"lacks the attribute {name!r}")
+            raise NodeError(f"lacks the attribute {name!r}")
         return default
 
     def _whole(self, name: str, text: str, least: int | None) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphtap.formats.mxnet.attributes import Attributes, Misfit
+from graphtap.formats.mxnet.attributes import Attributes, NodeError
 
 # An operator's name in MXNet 1.9, then its aliases and its names in older versions.
 _ALIASES = """
@@ -116,5 +116,5 @@ def output_names(op: str, attrs: Attributes) -> list[str]:
 
 def numbered(count: int) -> list[str]:
     if count > _MOST_OUTPUTS:
-        raise Misfit(f"declares {count:,} outputs")
+        raise NodeError(f"declares {count:,} outputs")
     return [f"output{index}" for index in range(count)]

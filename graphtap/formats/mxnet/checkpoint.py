@@ -19,7 +19,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def locate(path: Path, epoch: int | None, weighted: bool) -> tuple[Path, Path | None]:
-    """The symbol's file, and the weights' unless the caller has other ones (`weighted`)."""
+    """The symbol's file and the weights' file. With `weighted`, no weights are looked for."""
     if path.suffix.lower() == ".params":
         symbol = path.with_name(re.sub(r"-\d+$", "", path.stem) + _SYMBOL)
         head(path, ModelError)

@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphtap.errors import InputError
 from graphtap.formats.files import atomic
 from graphtap.formats.mxnet.attributes import DTYPES, Attributes
 from graphtap.formats.mxnet.oracle import ask_mxnet
-from graphtap.formats.mxnet.reading import Reader
+from graphtap.formats.mxnet.reading import SymbolReader
 from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.formats.mxnet.writing import params_chunks, symbol_json
 from graphtap.formats.source import Source
@@ -25,8 +26,8 @@ _WIDTHS = {"FullyConnected": "num_hidden", "Convolution": "num_filter"}
 
 
 @dataclass
-class Draft:
-    """A model that is being changed. Its source is left as it is."""
+class SymbolEditor:
+    """Edits a copy of an MXNet model, and leaves its source as it is."""
 
     source: Source
 
@@ -66,12 +67,21 @@ class Draft:
         if value.dtype != DataType.FLOAT:
             tensor = add("Cast", "_cast", tensor, dtype="float32")
         if (rank := facts.rank_of(value) or 0) > 2:
-            kept = axes.batch(value) or 0, axes.channel_or_usual(value, rank)
+            batch = axes.batch(value)
+            if batch is None and axes.merged_batch(value) not in (None, 0):
+                raise InputError(
+                    f"{tensor!r} has its samples merged with another axis, so a head cannot be "
+                    "fitted to it. Cut at a layer before or after it."
+                )
+            # As in the mean reduction, a tensor that shows no samples keeps its first axis.
+            kept = 0 if batch is None else batch, axes.channel_or_usual(value, rank)
             tensor = add("mean", "_pool", tensor, axis=tuple(sorted({*range(rank)} - {*kept})))
             if kept[0] > kept[1]:
                 tensor = add("transpose", "_turn", tensor)
         arrays = {f"{name}_weight": weight, f"{name}_bias": bias}
-        scores = add("FullyConnected", "_fwd" * gluon, tensor, *arrays, num_hidden=len(weight))
+        scores = add(
+            "FullyConnected", "_fwd" if gluon else "", tensor, *arrays, num_hidden=len(weight)
+        )
         self.arrays |= arrays
         variables = self.symbol.variables | {n: Attributes({}) for n in arrays}
         self.symbol = replace(self.symbol, nodes=tuple(nodes), variables=variables, heads=(scores,))
@@ -98,12 +108,12 @@ class Draft:
             if name in self.symbol.variables and (shape := facts.shape_of(value))
         }
         oracle = ask_mxnet if "mxnet" in sys.modules else None
-        return Reader(self.symbol, self.arrays, self.source.files, oracle=oracle).read(shapes)
+        return SymbolReader(self.symbol, self.arrays, self.source.files, oracle=oracle).read(shapes)
 
 
 def write(source: Source, symbol_path: Path, params_path: Path) -> None:
-    """Neither file is replaced until both are whole."""
-    draft = Draft(source)
+    """Write a checkpoint. Neither file is replaced until both are whole."""
+    editor = SymbolEditor(source)
     with atomic(symbol_path) as symbol, atomic(params_path) as params, params.open("wb") as file:
-        symbol.write_text(symbol_json(draft.symbol), "utf-8")
-        file.writelines(params_chunks(draft.symbol, draft.arrays))
+        symbol.write_text(symbol_json(editor.symbol), "utf-8")
+        file.writelines(params_chunks(editor.symbol, editor.arrays))

@@ -1,7 +1,7 @@
 """Works out the shapes of a symbol's inputs, and which of their sizes may change.
 
-The symbol is lowered once with every size a symbol. That gives what it demands of them, as
-formulas, in which thousands of sizes can be tried in a moment.
+The symbol is lowered once with every size symbolic. That gives its constraints on the sizes as
+formulas, against which thousands of sizes can be tried in a moment.
 """
 
 from __future__ import annotations
@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphtap.formats.mxnet import sizes as solver
-from graphtap.formats.mxnet.attributes import Attributes, Misfit
+from graphtap.formats.mxnet.attributes import Attributes, NodeError
 from graphtap.formats.mxnet.lowering import Lowering, Oracle, Variables
 from graphtap.formats.mxnet.symbol import Symbol
 from graphtap.graph.facts import DataType
 from graphtap.graph.names import Namer
-from graphtap.graph.shapes import dims
+from graphtap.graph.shapes import dims, solver
 from graphtap.graph.shapes.axes import Axes
 from graphtap.graph.shapes.dims import Dim, Shape
 
@@ -33,7 +32,7 @@ _IMAGE_AXES = ("depth", "height", "width")
 
 
 @dataclass
-class Fit:
+class InputShapes:
     """Shapes that work, and how each input is declared so that others work too."""
 
     shapes: dict[str, Sizes]
@@ -43,8 +42,8 @@ class Fit:
 
 
 @dataclass
-class Fitter:
-    """`absent` are the variables that are weights without values. They get fixed shapes."""
+class ShapeFinder:
+    """Finds input shapes for a symbol. Weights without values are `absent`, and get shapes too."""
 
     symbol: Symbol
     weights: Mapping[str, ir.TensorProtocol]
@@ -55,19 +54,19 @@ class Fitter:
     def __post_init__(self) -> None:
         self._readers = self.symbol.readers()
 
-    def fit(self, given: Mapping[str, Sizes]) -> Fit:
-        """Raises the `Misfit` of the likeliest shapes if there are none that fit."""
+    def fit(self, given: Mapping[str, Sizes]) -> InputShapes:
+        """Shapes that agree with `given`. If none fit, it raises the error of the likeliest."""
         try:
             return _Attempt(self, given, None, True).fit()
-        except Misfit:
+        except NodeError:
             open_inputs = [n for n in self.dtypes if n not in given and n not in self.absent]
             for rank in (None, 2, 4, 3, 1, 5) if open_inputs else ():
-                with contextlib.suppress(Misfit):
+                with contextlib.suppress(NodeError):
                     return _Attempt(self, given, rank, False).fit()
             raise
 
     def likely_rank(self, name: str) -> int:
-        """From the first operator after an input that tells."""
+        """An input's likely rank, from the first operator after it that implies one."""
         readers = self._readers.get(name)
         while readers:
             node, _ = readers[0]
@@ -81,28 +80,32 @@ class Fitter:
 
 
 class _Attempt:
-    """`rank` is that of each input that nothing decides. `hinted` believes `__shape__`."""
+    """One search for input shapes.
+
+    `rank` is assumed for each input whose rank nothing else decides. With `hinted`, a variable's
+    `__shape__` attribute is believed.
+    """
 
     def __init__(
-        self, fitter: Fitter, given: Mapping[str, Sizes], rank: int | None, hinted: bool
+        self, finder: ShapeFinder, given: Mapping[str, Sizes], rank: int | None, hinted: bool
     ) -> None:
-        self.fitter, self.given, self.rank, self.hinted = fitter, given, rank, hinted
+        self.finder, self.given, self.rank, self.hinted = finder, given, rank, hinted
         self.shapes: dict[str, Shape] = {}
         self.known: dict[str, int] = {}
         self.usual: dict[str, int] = {}
         self.fixed = False
 
     def _hint(self, name: str, attrs: Attributes) -> list[int]:
-        believed = self.hinted or name in self.fitter.absent
+        believed = self.hinted or name in self.finder.absent
         return attrs.integers("__shape__", least=-1) if believed else []
 
     def _declare(self, name: str, expected: Shape | None) -> tuple[DataType, Shape]:
-        is_weight = name in self.fitter.absent
-        given, hint = self.given.get(name), self._hint(name, self.fitter.symbol.variables[name])
+        is_weight = name in self.finder.absent
+        given, hint = self.given.get(name), self._hint(name, self.finder.symbol.variables[name])
         if given is not None:
             rank = len(given)
         else:
-            rank = len(hint or expected or ()) or self.rank or self.fitter.likely_rank(name)
+            rank = len(hint or expected or ()) or self.rank or self.finder.likely_rank(name)
         usual = {1: [1], 2: [1, 32], 3: [1, 32, 32]}.get(rank) or [1, 3, *[224] * (rank - 2)]
         shape: list[Dim] = []
         for axis in range(rank):
@@ -118,37 +121,37 @@ class _Attempt:
                 self.usual[label] = given[axis] if given else (axis and stated) or usual[axis]
                 self.known |= {label: given[axis]} if given else {}
         self.shapes[name] = tuple(shape)
-        return self.fitter.dtypes[name], self.shapes[name]
+        return self.finder.dtypes[name], self.shapes[name]
 
     def _lower(self) -> Lowering:
-        variables = Variables(self.fitter.weights, self._declare, self.usual)
-        return Lowering(self.fitter.symbol, variables, self.fitter.oracle)
+        variables = Variables(self.finder.weights, self._declare, self.usual)
+        return Lowering(self.finder.symbol, variables, self.finder.oracle)
 
-    def fit(self) -> Fit:
+    def fit(self) -> InputShapes:
         lowered = self._lower()
-        demands = list(dict.fromkeys(lowered.demands))
+        constraints = list(dict.fromkeys(lowered.constraints))
         axes = Axes(lowered.graph)
-        inputs = [name for name in self.shapes if name not in self.fitter.absent]
+        inputs = [name for name in self.shapes if name not in self.finder.absent]
         batch_axes = {name: axes.batch(lowered.tensors[name].value) for name in inputs}
         batches = frozenset(f"{n}[{axis}]" for n, axis in batch_axes.items() if axis is not None)
         self._prefer(lowered, batches)
-        sizes = solver.Search(demands, self.usual, batches).run(self.known)
-        if (failed := solver.unmet(demands, sizes)) is not None:
-            raise Misfit(failed.explain(sizes))
+        sizes = solver.Search(constraints, self.usual, batches).run(self.known)
+        if (failed := solver.first_unmet(constraints, sizes)) is not None:
+            raise NodeError(failed.explain(sizes))
         shapes = {
             name: tuple(dims.evaluate(dim, sizes) for dim in shape)
             for name, shape in self.shapes.items()
         }
         if min((size for shape in shapes.values() for size in shape), default=1) < 0:
-            raise Misfit("no size fits its inputs")
-        undecided = any(not demand.symbols <= sizes.keys() for demand in demands)
-        if undecided and self.fitter.absent and not self.fixed:
+            raise NodeError("no size fits its inputs")
+        undecided = any(not constraint.symbols <= sizes.keys() for constraint in constraints)
+        if undecided and self.finder.absent and not self.fixed:
             # The shape of a weight may hang on a size that no formula gives.
-            again = _Attempt(self.fitter, {n: shapes[n] for n in inputs}, None, False)
+            again = _Attempt(self.finder, {n: shapes[n] for n in inputs}, None, False)
             again.fixed = True
             return again.fit()
-        found = Fit(shapes)
-        names = self._dynamic(inputs, demands, sizes, batches)
+        found = InputShapes(shapes)
+        names = self._dynamic(inputs, constraints, sizes, batches)
         for name in inputs:
             labels = [f"{name}[{axis}]" for axis in range(len(shapes[name]))]
             pairs = list(zip(labels, shapes[name], strict=True))
@@ -163,16 +166,16 @@ class _Attempt:
         self.usual |= {label: 1 for label in batches if label in self.usual}
         for node in lowered.graph:
             x = lowered.b[node.inputs[0]] if node.op_type == "Conv" and node.inputs[0] else None
-            if x is not None and x.dims and (label := solver.bare(x.dims[1])) in self.usual:
+            if x is not None and x.dims and (label := solver.symbol_name(x.dims[1])) in self.usual:
                 name = label.rpartition("[")[0] if label else ""
-                if label and not self._hint(name, self.fitter.symbol.variables[name]):
+                if label and not self._hint(name, self.finder.symbol.variables[name]):
                     others = {str(dim): 224 for dim in x.dims[2:] if str(dim) in self.usual}
                     self.usual |= {label: 3} | (others if len(x.dims) > 3 else {})
 
     def _dynamic(
         self,
         inputs: list[str],
-        demands: list[solver.Demand],
+        constraints: list[solver.Constraint],
         sizes: Mapping[str, int],
         batches: frozenset[str],
     ) -> dict[str, str]:
@@ -184,19 +187,19 @@ class _Attempt:
             if isinstance(dim, dims.Sym)
         }
         groups = defaultdict(list)
-        for label, first in solver.twins(demands, places).items():
+        for label, first in solver.equal_symbols(constraints, places).items():
             groups[first].append(label)
         # The batches of inputs that broadcast, or never meet, are one size too.
         together = [g for g in groups.values() if batches.intersection(g)]
         if len({sizes[group[0]] for group in together}) == 1:
             groups = defaultdict(list, {k: g for k, g in groups.items() if g not in together})
             merged = [label for group in together for label in group]
-            free = solver.is_free(merged, demands, sizes)
+            free = solver.is_free(merged, constraints, sizes)
             groups |= {merged[0]: merged} if free else {g[0]: g for g in together}
         unique = Namer()
         names: dict[str, str] = {}
         for group in groups.values():
-            if solver.is_free(group, demands, sizes):
+            if solver.is_free(group, constraints, sizes):
                 word = "batch" if batches.intersection(group) else self._word(*places[group[0]])
                 names |= dict.fromkeys(group, unique(word))
         return names

@@ -17,7 +17,10 @@ _SCORING = (*LOSSES, "CTCLoss", "softmax_cross_entropy")
 
 
 def without_labels(symbol: Symbol, inputs: Collection[str], given: Collection[str]) -> Symbol:
-    """`inputs` are the variables that are no weights. Labels that are `given` stay."""
+    """The symbol without its label inputs and what they feed. Labels that are `given` stay.
+
+    `inputs` are the variables that are not weights.
+    """
     nodes = [
         _unlabelled(symbol, node)
         if node.op in OUTPUT_LAYERS and not set(node.inputs[1:]) <= set(given)
@@ -51,7 +54,10 @@ def without_labels(symbol: Symbol, inputs: Collection[str], given: Collection[st
 
 
 def without_saved_batch(symbol: Symbol, arrays: Mapping[str, Array]) -> tuple[Symbol, set[str]]:
-    """Some training scripts save their last batch among the weights. It only hints at a shape."""
+    """The symbol, and the names of any inputs that a training script saved among the weights.
+
+    Such a saved batch serves only as a hint at the input's shape.
+    """
     saved = {
         name
         for name in symbol.variables

@@ -18,6 +18,8 @@ from graphtap.graph.facts import Array
 
 @dataclass
 class Snapshot:
+    """A live model's graph, weights and bound shapes."""
+
     json: str
     weights: dict[str, Array] | None = None
     # The shapes that a Module was bound to.
@@ -30,14 +32,14 @@ def is_live(source: Any) -> bool:
 
 
 def to_array(given: Any) -> Array:
-    """An NDArray, dense or sparse, a Gluon parameter, or anything that NumPy takes."""
+    """A NumPy array from an NDArray, dense or sparse, a Gluon parameter, or any array-like."""
     if hasattr(given, "list_data"):
         given = given.list_data()[0]
     return np.asarray(given.asnumpy() if hasattr(given, "asnumpy") else given)
 
 
 def to_weights(given: Any) -> dict[str, Array]:
-    """A dict of arrays, or the pair of them that `load_checkpoint` gives."""
+    """Weights by name, from a dict of arrays or the pair of dicts that `load_checkpoint` gives."""
     parts = given if isinstance(given, list | tuple) else [given]
     if not all(hasattr(part, "items") for part in parts):
         raise InputError(f"weights is a path or a dict of arrays, not {given!r:.80}.")
@@ -45,7 +47,7 @@ def to_weights(given: Any) -> dict[str, Array]:
 
 
 def snapshot(source: Any, example: Any) -> Snapshot:
-    """The source is left as it is."""
+    """Take the graph and the weights of a live model, without changing it."""
     mx = sys.modules["mxnet"]
     if isinstance(source, mx.sym.Symbol):
         return Snapshot(source.tojson())
@@ -97,7 +99,7 @@ def _block(mx: Any, block: Any, example: Any) -> Snapshot:
 
 
 def _input_names(mx: Any, block: Any, example: Any) -> list[str]:
-    """As `HybridBlock.export` names them, unless the example does."""
+    """The inputs' names: the example's, or else those that `HybridBlock.export` would give."""
     if isinstance(block, mx.gluon.SymbolBlock):
         return [variable.name for variable in block._cached_graph[0]]
     if isinstance(example, Mapping):

@@ -1,4 +1,4 @@
-"""Writes a symbol in ONNX operators, node by node, and notes what it demands of its inputs."""
+"""Writes a symbol in ONNX operators, node by node, and collects its constraints on sizes."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphtap.formats.mxnet.attributes import Misfit
-from graphtap.formats.mxnet.ops import RULES, Op, Unsupported
-from graphtap.formats.mxnet.sizes import Demand
+from graphtap.formats.mxnet.attributes import NodeError
+from graphtap.formats.mxnet.ops import RULES, SymbolOp, Unsupported
 from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.graph import facts
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.dims import Dim, Shape
+from graphtap.graph.shapes.solver import Constraint
 
 OPSET = 21
 DOMAIN = "mxnet"
 # What a node that could not be lowered is, as a key of `Node.meta`. It is None for a node that
 # only waits for the shape of such a node's output.
-OBSTACLE = "obstacle"
+UNSUPPORTED = "reason"
 
 # The type and shape of each output of a node that has no rule, if they can be found.
 Oracle = Callable[[Node, "Lowering"], Sequence[tuple[DataType, Shape]] | None]
@@ -30,7 +30,7 @@ _FAILURES = (ArithmeticError, LookupError, TypeError, ValueError)
 
 @dataclass
 class Variables:
-    """Where the variables of a symbol come from. Those that are no weights are inputs."""
+    """The weights of a symbol, and how to declare its other variables, which are inputs."""
 
     weights: Mapping[str, ir.TensorProtocol]
     # An input's type and shape, from its name and the shape that its first reader expects.
@@ -40,13 +40,16 @@ class Variables:
 
 
 class Lowering:
-    """Each of the symbol's tensors keeps its name. Raises `Misfit` for a node that is wrong."""
+    """A symbol as an ONNX graph in which each tensor keeps its name.
+
+    A node that is malformed raises `NodeError`.
+    """
 
     def __init__(self, symbol: Symbol, variables: Variables, oracle: Oracle | None = None) -> None:
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="mxnet")
         self.b = Builder(self.graph)
         self.tensors: dict[str, Tensor] = {}
-        self.demands: list[Demand] = []
+        self.constraints: list[Constraint] = []
         self.latest: Tensor | None = None
         self.readers = symbol.readers()
         self._symbol, self._variables, self._oracle = symbol, variables, oracle
@@ -65,7 +68,7 @@ class Lowering:
         self.graph.inputs[:] = [value for value in inputs if not value.is_initializer()]
 
     def has(self, name: str) -> bool:
-        """Whether `tensor` can give it yet."""
+        """Whether a tensor is a variable, or has been lowered already."""
         return name in self.tensors or name in self._symbol.variables
 
     def tensor(self, name: str, expected: Shape | None = None) -> Tensor:
@@ -96,19 +99,21 @@ class Lowering:
         if any(x.dims is None for x in known):
             return self._keep(node, None)
         try:
-            found = RULES[node.op](Op(self, node))
+            found = RULES[node.op](SymbolOp(self, node))
             results = [found] if isinstance(found, Tensor) else found
             if len(results) != len(node.outputs):
-                raise Misfit(f"has {len(results)} outputs, and {len(node.outputs)} are read")
+                raise NodeError(f"has {len(results)} outputs, and {len(node.outputs)} are read")
             if any(y.dims is None or y.value.type is None for y in results):
-                raise Misfit("does not fit the shapes or types of its inputs")
-        except Unsupported as obstacle:
-            return self._keep(node, f"{node.op} with {obstacle}")
+                raise NodeError("does not fit the shapes or types of its inputs")
+        except Unsupported as reason:
+            return self._keep(node, f"{node.op} with {reason}")
         except _FAILURES as cause:
             why = (
-                cause if isinstance(cause, Misfit) else "has attributes that do not fit its inputs"
+                cause
+                if isinstance(cause, NodeError)
+                else "has attributes that do not fit its inputs"
             )
-            raise Misfit(f"{node.op} node {node.name!r} {why}") from cause
+            raise NodeError(f"{node.op} node {node.name!r} {why}") from cause
         for name, result in zip(node.outputs, results, strict=True):
             self._name(result, name)
 
@@ -120,13 +125,13 @@ class Lowering:
         value.name = name
         self.tensors[name] = self.b[value]
 
-    def _keep(self, node: Node, obstacle: str | None) -> None:
+    def _keep(self, node: Node, reason: str | None) -> None:
         """Leave a node as it is. Only MXNet can run what depends on it."""
         self.graph.opset_imports[DOMAIN] = 1
         inputs = [self.tensor(name).value for name in node.inputs]
         kept = ir.Node(DOMAIN, node.op, inputs, num_outputs=len(node.outputs))
         self.b.append(kept)
-        kept.meta[OBSTACLE] = obstacle
+        kept.meta[UNSUPPORTED] = reason
         found = self._oracle(node, self) if self._oracle else None
         for index, (name, value) in enumerate(zip(node.outputs, kept.outputs, strict=True)):
             dtype, shape = found[index] if found else (DataType.FLOAT, None)

@@ -16,7 +16,9 @@ from graphtap.graph.shapes.dims import Shape
 
 
 def ask_mxnet(node: Node, lowering: Lowering) -> list[tuple[DataType, Shape]] | None:
-    """A size is claimed only if every size of the inputs is fixed, and it then always holds."""
+    """The types and shapes of a node's outputs. Sizes are given only if all of its inputs' are
+    fixed.
+    """
     mx, writer = import_mxnet(), SymbolWriter()
     inputs = {f"input{index}": lowering.tensors[name] for index, name in enumerate(node.inputs)}
     if any(x.dims is None for x in inputs.values()):

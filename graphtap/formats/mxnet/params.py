@@ -33,7 +33,7 @@ def parse_params(content: bytes, name: str) -> dict[str, Array]:
     """The arrays by name, without `arg:` and `aux:`. Dense ones are views of `content`."""
     if not content.startswith(MAGIC):
         raise ModelError(f"{name} is not an MXNet .params file: it starts with other bytes.")
-    reader = _Reader(content, name)
+    reader = _ParamsParser(content, name)
     reader.take(16, "the header")
     arrays = [reader.array() for _ in range(reader.count("arrays", 4))]
     names = [reader.text() for _ in range(reader.count("names", 8))]
@@ -49,8 +49,8 @@ def plain_name(key: str) -> str:
     return key[4:] if key.startswith(("arg:", "aux:")) else key
 
 
-class _Reader:
-    """Checks each size against what is left of the file before it believes it."""
+class _ParamsParser:
+    """Reads a `.params` file, and checks each size against what is left of it."""
 
     def __init__(self, content: bytes, name: str) -> None:
         self._rest, self._name = memoryview(content), name

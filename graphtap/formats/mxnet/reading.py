@@ -16,26 +16,26 @@ import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats.mxnet import layers
-from graphtap.formats.mxnet.attributes import Misfit
+from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.catalogue import BATCH_NORMS
-from graphtap.formats.mxnet.inputs import Fit, Fitter, Sizes
+from graphtap.formats.mxnet.inputs import InputShapes, ShapeFinder, Sizes
 from graphtap.formats.mxnet.labels import without_labels, without_saved_batch
 from graphtap.formats.mxnet.lowering import (
     DOMAIN,
-    OBSTACLE,
+    UNSUPPORTED,
     Lowering,
     Oracle,
     Variables,
     input_value,
     weight_value,
 )
-from graphtap.formats.mxnet.sizes import unmet
 from graphtap.formats.mxnet.symbol import Symbol
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.layers.parameters import PATH
 from graphtap.graph.layers.scopes import SCOPE
+from graphtap.graph.shapes.solver import first_unmet
 from graphtap.support.memory import check_fits
 from graphtap.support.notes import Note, NoteKind
 
@@ -53,15 +53,15 @@ _MOST_READINGS = 16
 
 @dataclass(frozen=True)
 class Native:
-    """What the MXNet engine runs."""
+    """A model in MXNet's own terms, which the MXNet engine runs."""
 
     symbol: Symbol
     weights: Mapping[str, ir.TensorProtocol]
 
 
 @dataclass
-class Reader:
-    """`arrays` is None for a symbol that came without weights."""
+class SymbolReader:
+    """Reads a symbol for given input shapes. `arrays` is None if it came without weights."""
 
     symbol: Symbol
     arrays: Mapping[str, Array] | None
@@ -160,14 +160,16 @@ class Reader:
         symbol = without_labels(self.symbol, [n for n in self._open if n not in absent], given)
         try:
             dtypes = {n: self._dtype(n) for n in symbol.variables if n not in self._weights}
-            fitter = Fitter(symbol, self._weights, frozenset(absent), dtypes, self.oracle)
-            fit = _with_batch(fitter, given)
+            finder = ShapeFinder(symbol, self._weights, frozenset(absent), dtypes, self.oracle)
+            fit = _with_batch(finder, given)
             absent = [name for name in absent if name in dtypes]
-            weights = self._weights | self._stand_ins({n: fit.shapes[n] for n in absent}, dtypes)
+            weights = self._weights | self._placeholder_weights(
+                {n: fit.shapes[n] for n in absent}, dtypes
+            )
             variables = Variables(weights, lambda n, _: (dtypes[n], fit.declared[n]), fit.sizes)
             lowered = Lowering(symbol, variables, self.oracle)
-        except Misfit as cause:
-            raise self._misfit(cause, given) from cause
+        except NodeError as cause:
+            raise self._no_fit(cause, given) from cause
         guessed = {
             n: fit.shapes[n] for n in symbol.variables if n in fit.declared and n not in given
         }
@@ -189,7 +191,7 @@ class Reader:
         source.reread = functools.partial(self._reread, source, fit, lowered)
         return source
 
-    def _misfit(self, cause: Misfit, given: Mapping[str, Sizes]) -> ModelError:
+    def _no_fit(self, cause: NodeError, given: Mapping[str, Sizes]) -> ModelError:
         if given:
             return ModelError(
                 f"{self.symbol.name} does not fit {_shown(given)}: {cause}. Check the shapes of "
@@ -206,7 +208,9 @@ class Reader:
         )
 
     def _dtype(self, name: str) -> DataType:
-        """As declared, else that of the weights that it meets, as MXNet infers."""
+        """A variable's type: as declared, or else that of the weights that it meets, as MXNet
+        infers.
+        """
         for node, _ in self._readers.get(name, ()):
             met = [self._weights[n].dtype for n in node.inputs[:2] if n in self._weights]
             if met and node.op not in ("Embedding", "take", *BATCH_NORMS):
@@ -214,7 +218,7 @@ class Reader:
         return self.symbol.variables[name].dtype("__dtype__", self._usual_dtype(name))
 
     def _usual_dtype(self, name: str) -> DataType:
-        """A network that is all in float16 or float64, and casts nothing, takes that type."""
+        """The type of an input: float32, unless all weights have another and nothing casts."""
         kinds = {w.dtype for w in self._weights.values() if len(w.shape) > 1}
         casts = any(node.op in ("Cast", "amp_cast", "Embedding") for node in self.symbol.nodes)
         alike = len(kinds) == 1 and kinds <= set(facts.FLOAT_TYPES)
@@ -224,7 +228,7 @@ class Reader:
     def _readers(self) -> Mapping[str, Any]:
         return self.symbol.readers()
 
-    def _stand_ins(
+    def _placeholder_weights(
         self, shapes: Mapping[str, Sizes], dtypes: Mapping[str, DataType]
     ) -> dict[str, ir.TensorProtocol]:
         """Random weights, or ones that have a shape and refuse to be read."""
@@ -255,7 +259,9 @@ class Reader:
             notes.append("Dropout with mode=always drops nothing here, so that runs repeat.")
         return notes
 
-    def _reread(self, source: Source, fit: Fit, lowered: Lowering, inputs: Any) -> Source | None:
+    def _reread(
+        self, source: Source, fit: InputShapes, lowered: Lowering, inputs: Any
+    ) -> Source | None:
         given = self.shapes_of(inputs)
         if _serves(fit, lowered, given):
             return None
@@ -271,7 +277,7 @@ class Reader:
         return None if other is source else other
 
 
-def _serves(fit: Fit, lowered: Lowering, given: Mapping[str, Sizes]) -> bool:
+def _serves(fit: InputShapes, lowered: Lowering, given: Mapping[str, Sizes]) -> bool:
     """Whether a lowered graph is right for inputs of these shapes."""
     sizes: dict[str, int] = {}
     for name, shape in given.items():
@@ -281,19 +287,19 @@ def _serves(fit: Fit, lowered: Lowering, given: Mapping[str, Sizes]) -> bool:
         for dim, size in zip(declared, shape, strict=True):
             if size != (dim if isinstance(dim, int) else sizes.setdefault(str(dim), size)):
                 return False
-    return unmet(lowered.demands, sizes) is None
+    return first_unmet(lowered.constraints, sizes) is None
 
 
-def _with_batch(fitter: Fitter, given: Mapping[str, Sizes]) -> Fit:
-    """One sample may come without its batch axis."""
+def _with_batch(finder: ShapeFinder, given: Mapping[str, Sizes]) -> InputShapes:
+    """Shapes that fit `given`, where one sample may come without its batch axis."""
     try:
-        return fitter.fit({name: shape or (1,) for name, shape in given.items()})
-    except Misfit as cause:
+        return finder.fit({name: shape or (1,) for name, shape in given.items()})
+    except NodeError as cause:
         if not given:
             raise
         try:
-            return fitter.fit({name: (1, *shape) for name, shape in given.items()})
-        except Misfit:
+            return finder.fit({name: (1, *shape) for name, shape in given.items()})
+        except NodeError:
             raise cause from None
 
 
@@ -302,7 +308,7 @@ def _shown(shapes: Mapping[str, Sizes]) -> str:
 
 
 def _random(name: str, shape: Sizes) -> Array:
-    """The same on every run, and scaled so that values neither die out nor blow up."""
+    """Seeded random weights, scaled so that activations neither vanish nor explode."""
     noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     if len(shape) > 1:
         return noise / math.sqrt(max(math.prod(shape[1:]), 1))
@@ -317,7 +323,7 @@ def _no_weights(name: str) -> ModelError:
 
 
 def _verify(name: str, graph: ir.Graph) -> None:
-    kept = [node.meta.get(OBSTACLE) for node in graph if node.domain == DOMAIN]
+    kept = [node.meta.get(UNSUPPORTED) for node in graph if node.domain == DOMAIN]
     if kept:
         raise ModelError(
             f"{name} has operators that cannot be lowered to ONNX: "
@@ -330,7 +336,7 @@ def _verify(name: str, graph: ir.Graph) -> None:
 
 
 def _authors_model(symbol: Symbol, lowered: Lowering) -> ir.Model:
-    """The symbol node for node, with the facts that lowering found."""
+    """The symbol node for node, with the types and shapes that lowering found."""
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, DOMAIN: 1}, name="mxnet")
     values, scopes, readers = {}, layers.scopes(symbol), symbol.readers()
     for name in symbol.variables:

@@ -11,7 +11,7 @@ from typing import Any
 
 from graphtap.errors import ModelError, listing
 from graphtap.formats.mxnet import catalogue
-from graphtap.formats.mxnet.attributes import Attributes, Misfit
+from graphtap.formats.mxnet.attributes import Attributes, NodeError
 from graphtap.graph.names import Namer
 
 # Settings of training and placement, which operators' parsers refuse.
@@ -42,7 +42,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Symbol:
-    """`name` is for errors. Variables are weights and inputs alike, in the order of first use."""
+    """An MXNet graph. Its variables are weights and inputs alike, in the order of first use."""
 
     name: str
     nodes: tuple[Node, ...]
@@ -94,7 +94,7 @@ def parse_symbol(content: bytes | str, name: str) -> Symbol:
         raise ModelError(f"{name} is JSON, but not an MXNet symbol: it has no list of nodes.")
     try:
         return _Parser(document).symbol(name)
-    except Misfit as cause:
+    except NodeError as cause:
         raise ModelError(f"{name} is malformed: {cause}.") from cause
 
 
@@ -103,25 +103,27 @@ def _is_text(item: Any) -> bool:
 
 
 def _texts(raw: dict[str, Any]) -> dict[str, str]:
-    """Before 0.9, `param` held an operator's attributes and `attr` the user's own."""
+    """A node's attributes. Before MXNet 0.9, `param` held the operator's and `attr` the user's."""
     keys = ("attrs", "attr") if raw["op"] == "null" else ("attrs", "param", "attr")
     texts = next((raw[key] for key in keys if key in raw), None) or {}
     if not isinstance(texts, dict) or not all(map(_is_text, [*texts, *texts.values()])):
-        raise Misfit(f"the attributes of {raw['name']!r} are not text")
+        raise NodeError(f"the attributes of {raw['name']!r} are not text")
     return texts
 
 
 class _Parser:
+    """Turns a symbol's JSON records into nodes."""
+
     def __init__(self, document: dict[str, Any]) -> None:
         self.document = document
         self.raw: list[dict[str, Any]] = document["nodes"]
         for index, raw in enumerate(self.raw):
             if not isinstance(raw, dict) or not all(_is_text(raw.get(k)) for k in ("op", "name")):
-                raise Misfit(f"node {index} lacks an operator or a name")
+                raise NodeError(f"node {index} lacks an operator or a name")
         self.inputs = [self._entries(r.get("inputs", []), f"node {r['name']!r}") for r in self.raw]
         self.heads = self._entries(document.get("heads"), "its list of outputs")
         if not self.heads:
-            raise Misfit("it has no outputs")
+            raise NodeError("it has no outputs")
         self.slots: dict[int, int] = defaultdict(int)
         for entries in (*self.inputs, self.heads):
             for index, slot in entries:
@@ -142,7 +144,7 @@ class _Parser:
                 case [int(index), int(slot), *_] if 0 <= index < len(self.raw) and slot >= 0:
                     found.append((index, slot))
                 case _:
-                    raise Misfit(f"{owner} refers to a node that does not exist")
+                    raise NodeError(f"{owner} refers to a node that does not exist")
         return found
 
     def _order(self) -> Iterator[int]:
@@ -157,7 +159,7 @@ class _Parser:
                 stack.pop()
                 yield from [index] if stack else []
             elif following in done:
-                raise Misfit(f"its graph has a cycle through {self.raw[following]['name']!r}")
+                raise NodeError(f"its graph has a cycle through {self.raw[following]['name']!r}")
             else:
                 done[following] = False
                 stack.append((following, iter(self.inputs[following])))
@@ -173,14 +175,14 @@ class _Parser:
 
         def tensor(entry: tuple[int, int]) -> str:
             if entry[1] >= len(outputs[entry[0]]):
-                raise Misfit(f"{self.raw[entry[0]]['name']!r} has no output {entry[1]}")
+                raise NodeError(f"{self.raw[entry[0]]['name']!r} has no output {entry[1]}")
             return outputs[entry[0]][entry[1]]
 
         for index in order:
             raw = self.raw[index]
             if raw["op"] == "null":
                 if not raw["name"]:
-                    raise Misfit("a variable has no name")
+                    raise NodeError("a variable has no name")
                 # MXNet binds variables of one name to one array.
                 self.variables.setdefault(raw["name"], Attributes(_texts(raw)))
                 outputs[index] = (raw["name"],)
@@ -217,7 +219,7 @@ class _Parser:
             suffixes = catalogue.output_names(op, Attributes(texts))
             if self.slots[index] > len(suffixes):
                 suffixes = catalogue.numbered(self.slots[index])
-        except Misfit as cause:
-            raise Misfit(f"{op} node {name!r} {cause}") from cause
+        except NodeError as cause:
+            raise NodeError(f"{op} node {name!r} {cause}") from cause
         outputs = tuple(f"{name}_{suffix}" for suffix in suffixes)
         return Node(op, name, texts, inputs, outputs, raw.get("subgraphs"))

@@ -18,6 +18,8 @@ Entry: TypeAlias = tuple[int, int, int]
 
 
 class SymbolWriter:
+    """Builds a symbol's JSON, node by node."""
+
     def __init__(self) -> None:
         self._nodes: list[dict[str, Any]] = []
 

@@ -9,7 +9,10 @@ from graphtap.graph.facts import attribute
 
 
 def check_and_sort(graph: ir.Graph) -> None:
-    """In place. Faults are ValueErrors. `onnx.checker` would refuse models that run."""
+    """Sort a graph in place, and raise ValueError if it is wired wrongly.
+
+    `onnx.checker` would refuse models that run.
+    """
     if not all(isinstance(domain, str) for domain in graph.opset_imports):
         raise ValueError("the name of an opset is not text.")
     for inner in topology.all_graphs(graph):
@@ -38,7 +41,7 @@ def check_and_sort(graph: ir.Graph) -> None:
 
 
 def _decode_names(graph: ir.Graph) -> None:
-    """Protobuf hands over text that is not UTF-8 as bytes."""
+    """Turn names that are not UTF-8, which protobuf returns as bytes, into text."""
     values = [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
     items: list[ir.Graph | ir.Node | ir.Value] = [graph, *graph, *values]
     for item in items:

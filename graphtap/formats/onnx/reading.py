@@ -84,7 +84,7 @@ def parse(content: bytes, name: str) -> onnx.ModelProto:
 def read_proto(
     proto: onnx.ModelProto, name: str, path: Path | None = None, oracle: Oracle | None = None
 ) -> Source:
-    """Takes `proto` over: it is changed, and the result shares its weights."""
+    """Read a model from its message, which is changed, and whose weights the result shares."""
     if not proto.HasField("graph") or not proto.opset_import:
         lacks = "opset" if proto.HasField("graph") else "graph"
         raise ModelError(f"{name} has no {lacks}: it is truncated, or not an ONNX model.")
@@ -139,7 +139,7 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
 
 
 def _forget_unproven_sizes(graph: ir.Graph) -> None:
-    """Exporters declare what a loop carries as they first saw it, though it may grow."""
+    """Drop the declared sizes of loop-carried values, which may grow with each iteration."""
     for node in topology.all_nodes(graph):
         if (node.domain, node.op_type) != ("", "Loop"):
             continue
@@ -153,9 +153,9 @@ def _forget_unproven_sizes(graph: ir.Graph) -> None:
 
 
 def _separate_equal_weights(graph: ir.Graph) -> None:
-    """PyTorch's tracer writes a weight that happens to equal another as an Identity of that one.
+    """Make a Constant of each weight that PyTorch's tracer wrote as an Identity of an equal one.
 
-    Left so, the two would be counted, differentiated and trained as one.
+    Otherwise the two would be counted, differentiated and trained as one.
     """
     for node in graph:
         if node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", topology.name_of(node)):

@@ -19,11 +19,11 @@ from graphtap.formats.files import head
 from graphtap.graph.facts import Array
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.topology import all_graphs
-from graphtap.support.memory import Parking
+from graphtap.support.memory import SpillFile
 
 # Shape inference cannot read a weight that is lent, so small ones stay in the model.
 _SMALLEST_LENT = 2**14
-_LEAST_PARKED = 2**25
+_LEAST_SPILLED = 2**25
 
 
 class FileTensor(ir.ExternalTensor):
@@ -43,7 +43,7 @@ class FileTensor(ir.ExternalTensor):
 
 
 def tensor_holders(graph: ir.Graph) -> Iterator[tuple[ir.TensorProtocol, ir.Value | ir.Node, str]]:
-    """Each stored tensor, with its initializer, or with its node and attribute name."""
+    """Each stored tensor, with the initializer that holds it, or its node and attribute name."""
     for inner in all_graphs(graph):
         for value in list(inner.initializers.values()):
             assert value.const_value is not None
@@ -74,11 +74,11 @@ def take_weights(graph: onnx.GraphProto) -> dict[str, Array]:
             stored = dtype.numpy().newbyteorder("<")
             arrays[tensor.name] = np.frombuffer(raw, stored).reshape(tensor.dims)
             tensor.ClearField("raw_data")
-    if sum(array.nbytes for array in arrays.values()) >= _LEAST_PARKED:
+    if sum(array.nbytes for array in arrays.values()) >= _LEAST_SPILLED:
         # The runtime makes its own copy of most weights, and ours then need not stay in memory.
         with contextlib.suppress(GraphtapError, OSError):
-            parking = Parking()
-            arrays = parking.get(parking.put(arrays))
+            spill = SpillFile()
+            arrays = spill.get(spill.put(arrays))
     for array in arrays.values():
         array.flags.writeable = False
     return arrays
@@ -90,7 +90,10 @@ def _lendable(dtype: ir.DataType, count: int) -> bool:
 
 @contextlib.contextmanager
 def lending(graph: ir.Graph) -> Iterator[dict[str, Array]]:
-    """Meanwhile, initializers that a runtime can read where they lie pass for these files."""
+    """Let a runtime read large initializers from our memory, without a copy.
+
+    Inside the context they are external tensors, and the arrays that it yields are their files.
+    """
     lent = {
         name: tensor
         for name, value in graph.initializers.items()

@@ -33,7 +33,7 @@ def stored_bytes(model: ir.Model, *, external: bool = True) -> int:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """External weights stay where they are."""
+    """The model as a message. External weights stay in their files."""
     opsets = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
     needed = onnx.helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     try:

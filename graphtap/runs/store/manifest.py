@@ -1,4 +1,4 @@
-"""The JSON file that says what a store is of."""
+"""A store's `manifest.json`, which identifies its run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic
 from graphtap.inputs.sample_axis import SampleLayout
-from graphtap.runs.computing import Survey
+from graphtap.runs.sample_probe import TensorLayouts
 
 NAME = "manifest.json"
 FORMAT, VERSION = "graphtap-store", 1
@@ -18,6 +18,8 @@ FORMAT, VERSION = "graphtap-store", 1
 
 @dataclass
 class Manifest:
+    """The contents of a manifest. `docs/store.md` describes each field."""
+
     model: str
     # Of the `model`, the `plan`, the `samples` and the `preprocessing`.
     fingerprints: dict[str, str | None]
@@ -34,10 +36,11 @@ class Manifest:
     layers: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     expected_bytes: int | None = None
-    survey: Survey = field(default_factory=Survey)
+    # Stored as `survey`.
+    layouts: TensorLayouts = field(default_factory=TensorLayouts)
 
     def differences(self, other: Manifest) -> list[str]:
-        """What makes `other` another run."""
+        """The ways in which `other` is another run, in words."""
         about = {"samples": "data set", "plan": "plan (selection, reduction, objective or patches)"}
         found = [
             about.get(key, key)
@@ -46,12 +49,15 @@ class Manifest:
         ]
         if self.batch_size != other.batch_size:
             found.append(f"batch size ({self.batch_size})")
-        return found + [f"dtype ({self.dtype or 'unchanged'})"] * (self.dtype != other.dtype)
+        if self.dtype != other.dtype:
+            found.append(f"dtype ({self.dtype or 'unchanged'})")
+        return found
 
     def write(self, folder: Path) -> None:
-        layouts, constants = self.survey.layouts, self.survey.constants
+        layouts, constants = self.layouts.layouts, self.layouts.constants
         survey = [[*key, it and asdict(it), constants.get(key)] for key, it in layouts.items()]
-        content = {"format": FORMAT, "version": VERSION, **vars(self), "survey": survey}
+        own = {key: value for key, value in vars(self).items() if key != "layouts"}
+        content = {"format": FORMAT, "version": VERSION, **own, "survey": survey}
         with atomic(folder / NAME) as partial:
             partial.write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
@@ -81,13 +87,13 @@ def read(folder: Path) -> Manifest:
                 f"{folder} has format version {version}, and this graphtap reads up to {VERSION}. "
                 "Upgrade graphtap."
             )
-        survey = Survey()
+        found = TensorLayouts()
         for section, name, layout, constant in content.pop("survey"):
-            survey.layouts[section, name] = layout and _layout(layout)
+            found.layouts[section, name] = layout and _layout(layout)
             if constant:
-                survey.constants[section, name] = constant
+                found.constants[section, name] = constant
         known = {key: x for key, x in content.items() if key in Manifest.__dataclass_fields__}
-        return Manifest(**known, survey=survey)
+        return Manifest(**known, layouts=found)
     except (LookupError, TypeError, ValueError) as cause:
         raise InputError(f"{folder / NAME} is damaged: {cause!r:.200}") from cause
 

@@ -28,7 +28,7 @@ _BLOCK = 2**26
 
 @dataclass
 class _Seen:
-    """What the shards hold of one tensor."""
+    """How the shards store one tensor, and in which types and shapes."""
 
     ways: set[str] = field(default_factory=set)
     forms: set[Form] = field(default_factory=set)
@@ -36,7 +36,7 @@ class _Seen:
 
 
 class _Shards:
-    """The headers of all shards, boiled down to what finds a sample."""
+    """An index of a store's shards, made from their headers."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -241,7 +241,7 @@ class Run(Shown):
 
     def __repr__(self) -> str:
         counts = f"{len(self):,} samples, {len(self.values)} values, {len(self.grads)} gradients"
-        return f"Run({str(self.path)!r}, {counts}{', unfinished' * (not self.complete)})"
+        return f"Run({str(self.path)!r}, {counts}{'' if self.complete else ', unfinished'})"
 
     @functools.cached_property
     def _files(self) -> _Shards:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,7 @@ import numpy as np
 
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.samples import Chunk, Samples
-from graphtap.datasets.sources import mapped
-from graphtap.errors import InputError, listing
+from graphtap.errors import InputError, listing, root_cause
 from graphtap.formats import array_file
 from graphtap.formats.encoding import Encoder, decode
 from graphtap.formats.result_file import GRAD
@@ -48,7 +47,7 @@ def extent(folder: Path) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor as it is stored: `by` `sample`, by `batch`, or `once`, among the constants."""
+    """A tensor as it is stored. `by` is `sample`, `batch`, or `once` for a constant."""
 
     by: str
     value: Any = None
@@ -70,6 +69,14 @@ def entries(batch: Batch, constants: Mapping[Key, str], dtype: str | None) -> di
         if value is not None:
             found[key] = Entry("sample" if len(value) == len(batch.ids) else "batch", value)
     return found
+
+
+def storage_type(given: Any) -> str | None:
+    """The name of the type that floating-point tensors are narrowed to."""
+    with contextlib.suppress(TypeError):
+        if given is None or np.dtype(given).name in ("float16", "float32"):
+            return None if given is None else np.dtype(given).name
+    raise InputError(f"a store's dtype is float16 or float32, not {given!r}.")
 
 
 def narrowed(value: Any, dtype: str | None) -> Any:
@@ -100,14 +107,14 @@ def write(path: Path, found: Mapping[Key, Entry], **header: Any) -> None:
 
 @dataclass(frozen=True)
 class Writer:
-    """Writes shards into a folder where they wait for their callbacks. It can go to a worker."""
+    """Writes shards into the folder where they wait for their callbacks. It can go to a worker."""
 
     folder: Path
     dtype: str | None
 
     @staticmethod
     def identity(chunk: Chunk) -> dict[str, Any]:
-        """Taken before the samples are read, so that a change meanwhile shows later."""
+        """A chunk's fingerprints, taken before it is read so a change meanwhile shows later."""
         return {"stamp": chunk.stamp(), "fingerprint": chunk.fingerprint()}
 
     def write(
@@ -117,14 +124,15 @@ class Writer:
         identity: Mapping[str, Any],
         constants: Mapping[Key, str],
     ) -> list[str]:
-        """`batch` is None if every sample was skipped. Returns notes."""
+        """Write a shard, and return notes on it. `batch` is None if every sample was skipped."""
         found = {} if batch is None else entries(batch, constants, self.dtype)
         wide = [
             name
             for (section, name), entry in found.items()
             if self.dtype and section in _PREFIXES and _is_wider(entry.value, self.dtype)
         ]
-        notes = [f"Out of the range of {self.dtype}, so kept wider: {listing(wide)}."] * bool(wide)
+        note = f"Out of the range of {self.dtype}, so kept wider: {listing(wide)}."
+        notes = [note] if wide else []
         write(
             self.folder / name_of(samples.index),
             found,
@@ -148,19 +156,16 @@ class ShardFile(Mapping[str, Any]):
 
     def __init__(self, path: Path) -> None:
         try:
-            with path.open("rb") as file:
-                table, start = mapped.safetensors_header(file)
-            self.header = json.loads(table.pop("__metadata__")["graphtap"])
-            self.arrays = mapped.tensors_in(path, table, start)
+            self.arrays, self.header = array_file.open_arrays(path)
             self.records = {(s, name): (by, how) for s, name, by, how in self.header["tensors"]}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as cause:
+        except (InputError, ValueError, LookupError, TypeError, AttributeError) as cause:
             raise InputError(
-                f"{path} is missing or damaged ({cause!r:.100}). The call that made the store "
-                "makes a missing shard again."
+                f"{path} is missing or damaged ({root_cause(cause):.100}). The call that made the "
+                "store makes a missing shard again."
             ) from cause
 
     def __getitem__(self, key: str) -> Any:
-        return self.arrays[key][...]
+        return np.asarray(self.arrays[key])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.arrays)
@@ -184,7 +189,7 @@ class ShardFile(Mapping[str, Any]):
         return whole[rows] if isinstance(whole, np.ndarray) else [whole[row] for row in rows]
 
     def forms(self, key: Key) -> set[Form]:
-        """Those of a tensor's rows, which are not read if they are plain."""
+        """The types and shapes of a tensor's rows. Plain arrays are not read for it."""
         by, record = self.records[key]
         if by != "sample":
             return {self._form(record)}

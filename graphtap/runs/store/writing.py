@@ -23,7 +23,7 @@ _OTHER = "Choose another folder, or pass `--overwrite` (`overwrite=True`) to rep
 
 
 class Store:
-    """A store, held by one job."""
+    """A store that one job is writing."""
 
     def __init__(self, folder: Path, own: Manifest, shard: Shard) -> None:
         self.folder, self.manifest = folder, own
@@ -35,6 +35,7 @@ class Store:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
+        """Lock this job's share of the store, and clean up its unfinished shards afterwards."""
         with writing_to(self.folder):
             lock = filelock.FileLock(self._job.with_suffix(".lock"), blocking=False)
             try:
@@ -61,7 +62,7 @@ class Store:
         return self.folder / shards.FOLDER / shards.name_of(index)
 
     def header(self, index: int) -> dict[str, object] | None:
-        """That of a stored batch. One that was damaged since no longer counts as stored."""
+        """The header of a stored batch. One that has been damaged no longer counts as stored."""
         try:
             header: dict[str, object] = ShardFile(self._path(index)).header
         except InputError:
@@ -122,7 +123,10 @@ def create(
     explore: Callable[[], Mapping[Key, Entry]],
     overwrite: bool,
 ) -> Manifest:
-    """`explore` completes `wanted`, and gives the constants. Jobs may start at the same time."""
+    """Start a store, or join one that another job has just started.
+
+    `explore` completes `wanted`, and returns the constant tensors.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot write a store to {folder}: it is a file.")
     # What fails on the first samples must fail before anything is deleted.

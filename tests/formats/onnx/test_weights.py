@@ -36,7 +36,7 @@ BODIES = {
 @pytest.fixture(autouse=True, params=["in memory", "on disk", "disk refuses"])
 def place(request, monkeypatch, tmp_path):
     if request.param != "in memory":
-        monkeypatch.setattr(weights, "_LEAST_PARKED", 1)
+        monkeypatch.setattr(weights, "_LEAST_SPILLED", 1)
     if request.param == "disk refuses":
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
 

@@ -12,11 +12,11 @@ from graphtap.formats.mxnet.ops import (
     shapes,
     windows,
 )
-from graphtap.formats.mxnet.ops.registry import RULES, Op, Unsupported
+from graphtap.formats.mxnet.ops.registry import RULES, SymbolOp, Unsupported
 
 __all__ = [
     "RULES",
-    "Op",
+    "SymbolOp",
     "Unsupported",
     "dense",
     "detection",

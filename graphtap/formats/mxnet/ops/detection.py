@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from graphtap.formats.mxnet.attributes import Misfit
+from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.ops.registry import (
-    Op,
+    SymbolOp,
     Unsupported,
     detached,
     lowers,
@@ -14,18 +14,18 @@ from graphtap.formats.mxnet.ops.registry import (
     reshape,
     shape,
     sizes,
-    vouch,
+    with_shape,
 )
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType
 
 
-def _real(op: Op, size: int | Tensor) -> Tensor:
+def _real(op: SymbolOp, size: int | Tensor) -> Tensor:
     return op.b.ints([size]).cast(DataType.FLOAT)
 
 
 @lowers("_contrib_MultiBoxPrior")
-def _anchors(op: Op) -> Tensor:
+def _anchors(op: SymbolOp) -> Tensor:
     b, x = op.b, op.ranked(4)
     scales, ratios = op.attrs.numbers("sizes", [1.0]), op.attrs.numbers("ratios", [1.0])
     steps, offsets = op.attrs.numbers("steps", [-1.0, -1.0]), op.attrs.numbers("offsets", [0.5] * 2)
@@ -60,9 +60,9 @@ def _area(extent: Tensor) -> Tensor:
 
 
 def _survivors(valid: Tensor, boxes: Tensor, classes: Tensor | None, limit: float) -> Tensor:
-    """Greedy suppression over images × boxes, which are corners, the best first.
+    """Greedy non-maximum suppression over images × boxes, given as corners, the best first.
 
-    NonMaxSuppression would turn an inside-out box round, and knows no class for each box.
+    NonMaxSuppression would flip a box whose corners are swapped, and takes no class for each box.
     """
     b = valid.b
     low, high = boxes.slice(0, 2, 2), boxes.slice(2, 4, 2)
@@ -76,24 +76,24 @@ def _survivors(valid: Tensor, boxes: Tensor, classes: Tensor | None, limit: floa
         beaten = (shared / (area + own(area) - shared) > limit) & own(alive) & (places > index)
         if classes is not None:
             beaten = beaten & classes.equal(own(classes))
-        return [vouch(alive & ~beaten, shape(valid))]
+        return [with_shape(alive & ~beaten, shape(valid))]
 
     trips = valid.cast(DataType.INT64).sum([1]).reduce("ReduceMax")
-    return vouch(b.loop(trips, [valid], step)[0], shape(valid))
+    return with_shape(b.loop(trips, [valid], step)[0], shape(valid))
 
 
 def _rows(x: Tensor, order: Tensor) -> Tensor:
     places = order.unsqueeze([2]).expand([1, 1, x.size(2)])
-    return vouch(x.op("GatherElements", places, axis=1), shape(x))
+    return with_shape(x.op("GatherElements", places, axis=1), shape(x))
 
 
 def _best_first(keys: Tensor) -> Tensor:
-    """Equal keys keep their order."""
-    return vouch(keys.b.ops("TopK", 2, keys, [keys.size(1)], axis=1)[1], shape(keys))
+    """Sorts by falling key. Equal keys keep their order."""
+    return with_shape(keys.b.ops("TopK", 2, keys, [keys.size(1)], axis=1)[1], shape(keys))
 
 
 @lowers("_contrib_box_nms")
-def _box_nms(op: Op) -> Tensor:
+def _box_nms(op: SymbolOp) -> Tensor:
     """Rows that survive come first, by score, and the rest are -1."""
     b, x, attrs = op.b, op.ranked(2, 3, 4, 5), op.attrs
     start, score = (
@@ -103,7 +103,7 @@ def _box_nms(op: Op) -> Tensor:
     label, background = attrs.integer("id_index", -1), attrs.integer("background_id", -1)
     given, wanted = (attrs.choice(name, "corner center") for name in ("in_format", "out_format"))
     needed = max(start + 4, score + 1, label + 1)
-    op.demand(shape(x)[-1], "at least", needed, "reads <wanted> columns of <found>")
+    op.require(shape(x)[-1], "at least", needed, "reads <wanted> columns of <found>")
     rows = reshape(x, [product(sizes(x)[:-2]), *sizes(x)[-2:]])
 
     def classes(table: Tensor) -> Tensor:
@@ -114,9 +114,12 @@ def _box_nms(op: Op) -> Tensor:
     if label >= 0:
         valid = valid & ~classes(rows).equal(background)
     order = _best_first(b.where(valid, scores, -math.inf))
-    rows, valid = _rows(rows, order), vouch(valid.op("GatherElements", order, axis=1), shape(order))
+    rows, valid = (
+        _rows(rows, order),
+        with_shape(valid.op("GatherElements", order, axis=1), shape(order)),
+    )
     if (most := attrs.integer("topk", -1)) > 0:
-        valid = vouch(valid & (b.arange(rows.size(1)) < most), shape(order))
+        valid = with_shape(valid & (b.arange(rows.size(1)) < most), shape(order))
     boxes = rows.slice(start, start + 4, 2)
     by_class = classes(rows) if label >= 0 and not attrs.flag("force_suppress") else None
     limit = attrs.number("overlap_thresh", 0.5)
@@ -125,8 +128,8 @@ def _box_nms(op: Op) -> Tensor:
         # MXNet leaves a box whose first coordinate is negative as it is.
         boxes = b.where(boxes.slice(0, 1, 2) < 0, boxes, _converted(boxes, given, wanted))
         parts = [rows.slice(0, start, 2), boxes, rows.slice(start + 4, END, 2)]
-        rows = vouch(b.concat(parts, 2), shape(rows))
-    rows = vouch(b.where(alive.unsqueeze([2]), rows, -1), shape(rows))
+        rows = with_shape(b.concat(parts, 2), shape(rows))
+    rows = with_shape(b.where(alive.unsqueeze([2]), rows, -1), shape(rows))
     return reshape(_rows(rows, _best_first(alive.cast(DataType.FLOAT))), sizes(x))
 
 
@@ -136,11 +139,11 @@ def _decoded(offsets: Tensor, anchors: Tensor, scales: list[float], most: float 
     centre, extent, growth = anchors.slice(0, 2, 2), anchors.slice(2, 4, 2), offsets.slice(2, 4, 2)
     growth = growth.op("Min", most) if most > 0 else growth
     parts = [centre + offsets.slice(0, 2, 2) * extent, growth.op("Exp") * extent]
-    return vouch(_converted(offsets.b.concat(parts, 2), "center", "corner"), shape(offsets))
+    return with_shape(_converted(offsets.b.concat(parts, 2), "center", "corner"), shape(offsets))
 
 
 @lowers("_contrib_box_decode")
-def _box_decode(op: Op) -> Tensor:
+def _box_decode(op: SymbolOp) -> Tensor:
     count, boxes, _ = shape(op.ranked(3))
     offsets, anchors = op.shaped(0, (count, boxes, 4)), op.shaped(1, (1, boxes, 4))
     anchors = _converted(anchors, op.attrs.choice("format", "center corner"), "center")
@@ -149,7 +152,7 @@ def _box_decode(op: Op) -> Tensor:
 
 
 @lowers("_contrib_MultiBoxDetection")
-def _detections(op: Op) -> Tensor:
+def _detections(op: SymbolOp) -> Tensor:
     """Rows of class, score and corners. A box that is suppressed keeps its row, as class -1."""
     b, attrs, chances = op.b, op.attrs, op.ranked(3)
     count, _, boxes = shape(chances)
@@ -161,15 +164,15 @@ def _detections(op: Op) -> Tensor:
     scores = objects.reduce("ReduceMax", [1])
     classes = objects.op("ArgMax", axis=1, keepdims=0).cast(chances.dtype)
     rows = b.concat([classes.unsqueeze([2]), scores.unsqueeze([2]), corners], 2)
-    valid = vouch(scores >= attrs.number("threshold", 0.01), (count, boxes))
-    rows = vouch(b.where(valid.unsqueeze([2]), rows, -1), (count, boxes, 6))
+    valid = with_shape(scores >= attrs.number("threshold", 0.01), (count, boxes))
+    rows = with_shape(b.where(valid.unsqueeze([2]), rows, -1), (count, boxes, 6))
     packed, limit = (
         _rows(rows, _best_first(valid.cast(rows.dtype))),
         attrs.number("nms_threshold", 0.5),
     )
     if not 0 < limit <= 1:
         return detached(packed)
-    rows = _rows(rows, _best_first(vouch(b.where(valid, scores, -math.inf), shape(valid))))
+    rows = _rows(rows, _best_first(with_shape(b.where(valid, scores, -math.inf), shape(valid))))
     classes = rows.op("Gather", 0, axis=2)
     valid = classes >= 0
     if (most := attrs.integer("nms_topk", -1)) > 0:
@@ -177,17 +180,17 @@ def _detections(op: Op) -> Tensor:
         kept = b.arange(rows.size(1)) < most
         valid, rows = valid & kept, b.where(kept.unsqueeze([1]), rows, packed)
     by_class = None if attrs.flag("force_suppress") else classes
-    alive = _survivors(vouch(valid, (count, boxes)), rows.slice(2, 6, 2), by_class, limit)
+    alive = _survivors(with_shape(valid, (count, boxes)), rows.slice(2, 6, 2), by_class, limit)
     parts = [b.where(alive, classes, -1).unsqueeze([2]), rows.slice(1, 6, 2)]
-    return detached(vouch(b.concat(parts, 2), (count, boxes, 6)))
+    return detached(with_shape(b.concat(parts, 2), (count, boxes, 6)))
 
 
 @lowers("_contrib_ROIAlign")
-def _regions(op: Op) -> Tensor:
-    """A region is the number of its image, and its corners."""
+def _regions(op: SymbolOp) -> Tensor:
+    """The regions of interest, each as the number of its image and its corners."""
     x, grid = op.ranked(4), op.attrs.integers("pooled_size", least=1)
     if len(grid) != 2:
-        raise Misfit("needs a pooled_size of two numbers")
+        raise NodeError("needs a pooled_size of two numbers")
     if op.attrs.flag("position_sensitive"):
         raise Unsupported("position_sensitive")
     count = shape(op[1])[0]
@@ -203,4 +206,4 @@ def _regions(op: Op) -> Tensor:
         coordinate_transformation_mode=("" if op.attrs.flag("aligned") else "output_")
         + "half_pixel",
     )
-    return vouch(y, (count, shape(x)[1], *grid))
+    return with_shape(y, (count, shape(x)[1], *grid))

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphtap.formats.mxnet.attributes import Attributes, Misfit
+from graphtap.formats.mxnet.attributes import Attributes, NodeError
 from graphtap.formats.mxnet.catalogue import LOSSES
 from graphtap.formats.mxnet.ops.registry import (
     RULES,
-    Op,
+    SymbolOp,
     Unsupported,
     detached,
     lowers,
@@ -24,10 +24,9 @@ from graphtap.formats.mxnet.ops.registry import (
     sizes,
 )
 from graphtap.formats.mxnet.symbol import Node
-from graphtap.graph import facts
+from graphtap.graph import facts, operators
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
-from graphtap.graph.shapes.shape_rules import operators
 
 Unary = Callable[[Tensor], Tensor]
 Binary = Callable[[Tensor, Tensor], Tensor]
@@ -46,19 +45,19 @@ def _truncate(x: Tensor) -> Tensor:
 
 
 def _round(x: Tensor) -> Tensor:
-    """Halves go away from zero, where ONNX's go to the even number."""
+    """Rounds halves away from zero. ONNX's Round takes them to the even number."""
     whole = _truncate(x)
     return whole + x.op("Sign") * ((x - whole).op("Abs") >= 0.5).cast(x.dtype)
 
 
 def _rint(x: Tensor) -> Tensor:
-    """Halves go down."""
+    """Rounds halves down."""
     below = x.op("Floor")
     return below + (x - below > 0.5).cast(x.dtype)
 
 
 def _log1p(x: Tensor) -> Tensor:
-    """Adding 1 rounds a small number away, so those take the series."""
+    """log(1 + x), by its series for small x, which adding 1 would round away."""
     small = x.op("Abs") < (1e-5 if x.dtype == DataType.DOUBLE else 1e-2)
     return x.b.where(small, x * (1 - x * (0.5 - x / 3)), (1 + x).op("Log"))
 
@@ -72,7 +71,7 @@ def _cbrt(x: Tensor) -> Tensor:
     return x.op("Sign") * x.op("Abs") ** (1 / 3)
 
 
-_PLAIN = operators(
+_PLAIN = operators.named(
     "abs arccos arccosh arcsin arcsinh arctan arctanh ceil cos cosh erf exp floor log reciprocal "
     "relu sigmoid sign sin sinh softsign sqrt tan tanh"
 )
@@ -101,7 +100,7 @@ _UNARY: dict[str, Unary] = {
 
 
 def _maximum(a: Tensor, b: Tensor) -> Tensor:
-    """At a tie the whole gradient goes to `a`, and Max would share it."""
+    """The maximum, whose whole gradient goes to `a` at a tie. ONNX's Max would share it."""
     return a.b.where((a >= b) | ~a.equal(a), a, b)
 
 
@@ -110,7 +109,7 @@ def _minimum(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _modulo(a: Tensor, b: Tensor) -> Tensor:
-    """With the sign of `b`, as in Python, and zero where `b` is."""
+    """The remainder with the sign of `b`, as in Python, and zero where `b` is zero."""
     divisor = a.b.where(b.equal(0), 1, b)
     if not facts.is_float(a.value):
         return a % divisor
@@ -120,7 +119,7 @@ def _modulo(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _test(test: Binary) -> Binary:
-    """MXNet answers a comparison in the type of its operands."""
+    """A comparison, with its result in the type of its operands, as MXNet gives it."""
     return lambda a, b: test(a, b).cast(a.dtype)
 
 
@@ -146,22 +145,22 @@ _BINARY: dict[str, Binary] = {
 }
 
 
-def _unary(function: Unary, op: Op) -> Tensor:
+def _unary(function: Unary, op: SymbolOp) -> Tensor:
     return function(op[0])
 
 
-def _same_shape(function: Binary, op: Op) -> Tensor:
+def _same_shape(function: Binary, op: SymbolOp) -> Tensor:
     a, b = op.alike()
     return function(a, b.cast(a.dtype))
 
 
-def _broadcasting(function: Binary, op: Op) -> Tensor:
+def _broadcasting(function: Binary, op: SymbolOp) -> Tensor:
     a, b = op.inputs
     op.broadcast(shape(a), shape(b))
     return function(a, b.cast(a.dtype))
 
 
-def _with_scalar(function: Binary, swap: bool, op: Op) -> Tensor:
+def _with_scalar(function: Binary, swap: bool, op: SymbolOp) -> Tensor:
     x, number = op[0], op.attrs.number("scalar", 1.0)
     if not facts.is_float(x.value) and not number.is_integer():
         raise Unsupported("a fraction on integers")
@@ -186,38 +185,38 @@ _register()
 
 @lowers("_copy", "Dropout", "IdentityAttachKLSparseReg", "_identity_with_attr_like_rhs", *LOSSES)
 @lowers("LinearRegressionOutput", "MAERegressionOutput", "SVMOutput", "cast_storage")
-def _copy(op: Op) -> Tensor:
+def _copy(op: SymbolOp) -> Tensor:
     return op[0]
 
 
 @lowers("BlockGrad")
-def _block_gradient(op: Op) -> Tensor:
+def _block_gradient(op: SymbolOp) -> Tensor:
     return detached(op[0])
 
 
 @lowers("add_n")
-def _add_n(op: Op) -> Tensor:
+def _add_n(op: SymbolOp) -> Tensor:
     return functools.reduce(operator.add, op.alike())
 
 
 @lowers("Cast")
-def _cast(op: Op) -> Tensor:
+def _cast(op: SymbolOp) -> Tensor:
     return op[0].cast(op.attrs.dtype())
 
 
 @lowers("amp_cast")
-def _cast_floats(op: Op) -> Tensor:
+def _cast_floats(op: SymbolOp) -> Tensor:
     return op[0].cast(op.attrs.dtype()) if facts.is_float(op[0].value) else op[0]
 
 
 @lowers("clip")
-def _clip(op: Op) -> Tensor:
+def _clip(op: SymbolOp) -> Tensor:
     x = op[0]
     return x.op("Clip", x.like(op.attrs.number("a_min")), x.like(op.attrs.number("a_max")))
 
 
 @lowers("where")
-def _where(op: Op) -> Tensor:
+def _where(op: SymbolOp) -> Tensor:
     a = op[1]
     # A vector chooses whole rows.
     condition = op.shaped(0, shape(a)[:1] if rank(op[0]) == 1 else shape(a))
@@ -226,32 +225,32 @@ def _where(op: Op) -> Tensor:
 
 
 @lowers("smooth_l1")
-def _smooth_l1(op: Op) -> Tensor:
+def _smooth_l1(op: SymbolOp) -> Tensor:
     x, square = op[0], op.attrs.number("scalar", 1.0) ** 2
     size = x.op("Abs")
     return op.b.where(size > 1 / square, size - 0.5 / square, x * x * (0.5 * square))
 
 
 @lowers("hard_sigmoid")
-def _hard_sigmoid(op: Op) -> Tensor:
+def _hard_sigmoid(op: SymbolOp) -> Tensor:
     alpha, beta = op.attrs.number("alpha", 0.2), op.attrs.number("beta", 0.5)
     return op[0].op("HardSigmoid", alpha=alpha, beta=beta)
 
 
 @lowers("_contrib_div_sqrt_dim")
-def _div_sqrt_dim(op: Op) -> Tensor:
+def _div_sqrt_dim(op: SymbolOp) -> Tensor:
     x = op[0]
     return x / op.b.ints(x.size(-1)).cast(x.dtype).op("Sqrt")
 
 
 @lowers("Activation")
-def _activation(op: Op) -> Tensor:
+def _activation(op: SymbolOp) -> Tensor:
     kind = op.attrs.choice("act_type", "relu sigmoid tanh softrelu softsign", required=True)
     return op[0].op("Softplus" if kind == "softrelu" else kind.capitalize())
 
 
 @lowers("LeakyReLU")
-def _leaky_relu(op: Op) -> Tensor:
+def _leaky_relu(op: SymbolOp) -> Tensor:
     x, kind = op[0], op.attrs.choice("act_type", "leaky prelu elu selu gelu rrelu")
     if kind in ("selu", "gelu"):
         return x.op(kind.capitalize())
@@ -262,20 +261,20 @@ def _leaky_relu(op: Op) -> Tensor:
     if rank(gamma) <= 2 < rank(x):
         gamma = reshape(gamma, sizes(gamma) + [1] * (rank(x) - 2))
     elif rank(gamma) not in (1, rank(x)):
-        raise Misfit(f"has slopes with {rank(gamma)} axes, for an input with {rank(x)}")
+        raise NodeError(f"has slopes with {rank(gamma)} axes, for an input with {rank(x)}")
     op.broadcast(shape(x), shape(gamma))
     return x.op("PRelu", gamma)
 
 
 def slope(attrs: Attributes) -> float:
-    """Of a LeakyReLU in inference, where a random slope is the middle of its range."""
+    """A LeakyReLU's slope in inference, where a random slope is the middle of its range."""
     if attrs.choice("act_type", "leaky prelu elu selu gelu rrelu") == "rrelu":
         return (attrs.number("lower_bound", 0.125) + attrs.number("upper_bound", 0.334)) / 2
     return attrs.number("slope", 0.25)
 
 
 @lowers("softmax", "log_softmax", "softmin")
-def _softmax(op: Op) -> Tensor:
+def _softmax(op: SymbolOp) -> Tensor:
     x, axis = op[0].cast(op.attrs.dtype(default=op[0].dtype)), op.axis("axis", -1)
     x = -x if op.node.op == "softmin" else x
     if (temperature := op.attrs.number("temperature", 1.0)) != 1:
@@ -303,7 +302,7 @@ def softmax_span(node: Node) -> str:
 
 
 @lowers("SoftmaxOutput", "SoftmaxActivation")
-def _softmax_layer(op: Op) -> Tensor:
+def _softmax_layer(op: SymbolOp) -> Tensor:
     x, span = op[0], softmax_span(op.node)
     if span != "instance" or rank(x) == 2:
         return x.op("Softmax", axis=-1 if span == "last" else 1)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from graphtap.formats.mxnet.attributes import Misfit
+from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.ops.registry import (
-    Op,
     Size,
+    SymbolOp,
     Unsupported,
     dim_of,
     lowers,
     rank,
     reshape,
     shape,
-    vouch,
+    with_shape,
 )
 from graphtap.graph.builder import END, Tensor
 from graphtap.graph.facts import DataType
@@ -53,7 +53,7 @@ class _Packed:
 
 
 @lowers("RNN")
-def _rnn(op: Op) -> list[Tensor]:
+def _rnn(op: SymbolOp) -> list[Tensor]:
     for name in ("lstm_state_clip_min", "lstm_state_clip_max"):
         if name in op.attrs:
             raise Unsupported(name)
@@ -64,12 +64,12 @@ def _rnn(op: Op) -> list[Tensor]:
     op_type, gates = _CELLS[mode]
     units, layers = (op.attrs.integer(name, least=1) for name in ("state_size", "num_layers"))
     if layers > _MOST_LAYERS:
-        raise Misfit(f"declares {layers:,} layers")
+        raise NodeError(f"declares {layers:,} layers")
     ways = 2 if op.attrs.flag("bidirectional") else 1
     steps, count, _ = shape(x)
     if "projection_size" in op.attrs:
         if mode != "lstm":
-            raise Misfit("has a projection, which only an LSTM can have")
+            raise NodeError("has a projection, which only an LSTM can have")
         return _projected_lstm(op, units, layers, ways)
     widths = [x.size(2), *[ways * units] * (layers - 1)]
     total = sum(dim_of(width) + units + 2 for width in widths) * ways * len(gates) * units
@@ -92,15 +92,15 @@ def _rnn(op: Op) -> list[Tensor]:
             activations=["Relu"] * ways if mode == "rnn_relu" else None,
             linear_before_reset=1 if mode == "gru" else None,
         )
-        y = vouch(y, (steps, ways, count, units)).transpose([0, 2, 1, 3])
-        x = vouch(y.op("Reshape", [0, 0, ways * units]), (steps, count, ways * units))
-        finals.append([vouch(state, (ways, count, units)) for state in last])
+        y = with_shape(y, (steps, ways, count, units)).transpose([0, 2, 1, 3])
+        x = with_shape(y.op("Reshape", [0, 0, ways * units]), (steps, count, ways * units))
+        finals.append([with_shape(state, (ways, count, units)) for state in last])
     results = itertools.chain([x], (b.concat(part, 0) for part in zip(*finals, strict=True)))
     return list(itertools.islice(results, len(op.node.outputs)))
 
 
-def _projected_lstm(op: Op, units: int, layers: int, ways: int) -> list[Tensor]:
-    """ONNX's LSTM has no projection, so that is multiplied into the recurrent matrix.
+def _projected_lstm(op: SymbolOp, units: int, layers: int, ways: int) -> list[Tensor]:
+    """An LSTM with a projection, which is multiplied into the recurrent matrix: ONNX has none.
 
     The first state is a projected one. It enters as further features of the first step.
     """
@@ -133,17 +133,19 @@ def _projected_lstm(op: Op, units: int, layers: int, ways: int) -> list[Tensor]:
                 hidden_size=units,
                 direction="reverse" if way else "forward",
             )
-            parts.append(vouch(y, (steps, 1, count, units)).squeeze([1]) @ back)
-            finals.append((vouch(last, (1, count, units)) @ back, vouch(kept, (1, count, units))))
+            parts.append(with_shape(y, (steps, 1, count, units)).squeeze([1]) @ back)
+            finals.append(
+                (with_shape(last, (1, count, units)) @ back, with_shape(kept, (1, count, units)))
+            )
         x = b.concat(parts, 2)
     return [x, *(b.concat(part, 0) for part in zip(*finals, strict=True))][: len(op.node.outputs)]
 
 
-def _sequences(op: Op) -> tuple[Tensor, int, Tensor | None]:
+def _sequences(op: SymbolOp) -> tuple[Tensor, int, Tensor | None]:
     """The data, the axis of its steps, and each sample's length, shaped to broadcast with it."""
     x, axis = op[0], int(op.attrs.choice("axis", "0 1"))
     if rank(x) < 2:
-        raise Misfit("needs an axis of steps and one of samples")
+        raise NodeError("needs an axis of steps and one of samples")
     if not op.attrs.flag("use_sequence_length"):
         return x, axis, None
     lengths = op.shaped(1, [shape(x)[1 - axis]]).cast(DataType.INT64)
@@ -155,28 +157,30 @@ def _steps(x: Tensor, axis: int) -> Tensor:
 
 
 @lowers("SequenceMask")
-def _sequence_mask(op: Op) -> Tensor:
+def _sequence_mask(op: SymbolOp) -> Tensor:
     x, axis, lengths = _sequences(op)
     if lengths is None:
         return x
-    return vouch(op.b.where(_steps(x, axis) < lengths, x, op.attrs.number("value", 0.0)), shape(x))
+    return with_shape(
+        op.b.where(_steps(x, axis) < lengths, x, op.attrs.number("value", 0.0)), shape(x)
+    )
 
 
 @lowers("SequenceLast")
-def _sequence_last(op: Op) -> Tensor:
+def _sequence_last(op: SymbolOp) -> Tensor:
     x, axis, lengths = _sequences(op)
     if lengths is None:
         return x.op("Gather", -1, axis=axis)
     places = (lengths - 1).expand([1 if a == axis else x.size(a) for a in range(rank(x))])
     y = x.op("GatherElements", places, axis=axis).squeeze([axis])
-    return vouch(y, shape(x)[:axis] + shape(x)[axis + 1 :])
+    return with_shape(y, shape(x)[:axis] + shape(x)[axis + 1 :])
 
 
 @lowers("SequenceReverse")
-def _sequence_reverse(op: Op) -> Tensor:
+def _sequence_reverse(op: SymbolOp) -> Tensor:
     x, axis, lengths = _sequences(op)
     if lengths is None:
-        return vouch(x.slice(-1, -END, axis, -1), shape(x))
+        return with_shape(x.slice(-1, -END, axis, -1), shape(x))
     steps = _steps(x, axis)
     places = op.b.where(steps < lengths, lengths - 1 - steps, steps).expand(x.shape)
-    return vouch(x.op("GatherElements", places, axis=axis), shape(x))
+    return with_shape(x.op("GatherElements", places, axis=axis), shape(x))

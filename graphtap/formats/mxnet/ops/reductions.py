@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from graphtap.formats.mxnet.ops.registry import Op, Unsupported, axis_in, lowers, rank
+from graphtap.formats.mxnet.ops.registry import SymbolOp, Unsupported, axis_in, lowers, rank
 from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
 
 
-def _axes(op: Op, name: str = "axis") -> list[int]:
+def _axes(op: SymbolOp, name: str = "axis") -> list[int]:
     every = range(rank(op[0]))
     named = {axis_in(axis, len(every)) for axis in op.attrs.integers(name)}
     if named and op.attrs.flag("exclude"):
@@ -15,19 +15,19 @@ def _axes(op: Op, name: str = "axis") -> list[int]:
     return sorted(named or every)
 
 
-def _reduced(op: Op, x: Tensor, op_type: str, axes: list[int]) -> Tensor:
+def _reduced(op: SymbolOp, x: Tensor, op_type: str, axes: list[int]) -> Tensor:
     y = x.reduce(op_type, axes, op.attrs.flag("keepdims"))
     # MXNet has no scalars.
     return y.unsqueeze([0]) if y.rank == 0 else y
 
 
 @lowers("sum", "mean", "prod", "max", "min")
-def _reduce(op: Op) -> Tensor:
+def _reduce(op: SymbolOp) -> Tensor:
     return _reduced(op, op[0], f"Reduce{op.node.op.capitalize()}", _axes(op))
 
 
 @lowers("nansum", "nanprod")
-def _skipping_nan(op: Op) -> Tensor:
+def _skipping_nan(op: SymbolOp) -> Tensor:
     x, adds = op[0], op.node.op == "nansum"
     if facts.is_float(x.value):
         x = op.b.where(x.op("IsNaN"), 0 if adds else 1, x)
@@ -35,7 +35,7 @@ def _skipping_nan(op: Op) -> Tensor:
 
 
 @lowers("norm")
-def _norm(op: Op) -> Tensor:
+def _norm(op: SymbolOp) -> Tensor:
     order = op.attrs.integer("ord", 2)
     if order not in (1, 2):
         raise Unsupported(f"ord={order}")
@@ -44,14 +44,14 @@ def _norm(op: Op) -> Tensor:
 
 
 @lowers("moments")
-def _moments(op: Op) -> list[Tensor]:
+def _moments(op: SymbolOp) -> list[Tensor]:
     x, axes = op[0], _axes(op, "axes")
     centred = x - x.mean(axes, keepdims=True)
     return [_reduced(op, y, "ReduceMean", axes) for y in (x, centred * centred)]
 
 
 @lowers("argmax", "argmin", "argmax_channel")
-def _place_of_extreme(op: Op) -> Tensor:
+def _place_of_extreme(op: SymbolOp) -> Tensor:
     x, keep = op[0], op.attrs.flag("keepdims")
     op_type = "ArgMin" if op.node.op == "argmin" else "ArgMax"
     if op.node.op == "argmax_channel" or "axis" in op.attrs:

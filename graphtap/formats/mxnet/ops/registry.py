@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
-from graphtap.formats.mxnet.attributes import Misfit
-from graphtap.formats.mxnet.sizes import Demand
+from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.symbol import Node
 from graphtap.graph import facts
 from graphtap.graph.builder import STOPS_GRADIENT, Builder, Tensor
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.dims import Dim, Shape
+from graphtap.graph.shapes.solver import Constraint
 
 # A size at run time: a number, or an int64 scalar.
 Size: TypeAlias = int | Tensor
@@ -22,12 +22,12 @@ class Unsupported(Exception):
     """MXNet can run a node, but no rule lowers these attributes. The text names them."""
 
 
-class Scope(Protocol):
+class LoweringScope(Protocol):
     """The graph that is being lowered."""
 
     b: Builder
     tensors: dict[str, Tensor]
-    demands: list[Demand]
+    constraints: list[Constraint]
     # The last tensor that was computed from an input.
     latest: Tensor | None
     readers: dict[str, list[tuple[Node, int]]]
@@ -40,7 +40,7 @@ class Scope(Protocol):
 
 
 def dim_of(size: Size) -> Dim:
-    """What is known of a size before the run."""
+    """A run-time size as a symbolic one."""
     if isinstance(size, int):
         return size
     data = facts.data_of(size.value)
@@ -49,9 +49,9 @@ def dim_of(size: Size) -> Dim:
 
 
 def shape(x: Tensor) -> Shape:
-    """Rules are given only tensors whose rank is known."""
+    """A tensor's symbolic shape. It is an error if the rank is unknown."""
     if x.dims is None:
-        raise Misfit("does not fit the shapes of its inputs")
+        raise NodeError("does not fit the shapes of its inputs")
     return x.dims
 
 
@@ -70,8 +70,8 @@ def product(items: Sequence[Size]) -> Size:
     return result
 
 
-def vouch(y: Tensor, known: Sequence[Dim]) -> Tensor:
-    """Record the shape that a new tensor has whenever the demands of its node are met."""
+def with_shape(y: Tensor, known: Sequence[Dim]) -> Tensor:
+    """Record the shape that a new tensor has whenever the constraints of its node are met."""
     if y.value.producer() is not None:
         facts.set_facts(y.value, tuple(known), facts.data_of(y.value))
     return y
@@ -85,26 +85,28 @@ def detached(x: Tensor) -> Tensor:
 
 
 def reshape(x: Tensor, target: Sequence[Size]) -> Tensor:
-    """With a constant for the shape wherever ONNX's codes 0 and -1 can say it."""
+    """Reshape, with a constant target shape wherever ONNX's codes 0 and -1 can express it."""
     source, known = shape(x), [dim_of(size) for size in target]
     codes = [
         dim if isinstance(dim, int) else 0 if source[axis : axis + 1] == (dim,) else -1
         for axis, dim in enumerate(known)
     ]
     if codes.count(-1) > 1 or 0 in known or not codes:
-        return vouch(x.reshape(target), known)
-    return vouch(x.op("Reshape", codes), known)
+        return with_shape(x.reshape(target), known)
+    return with_shape(x.op("Reshape", codes), known)
 
 
 def axis_in(axis: int, count: int) -> int:
     if not -count <= axis < count:
-        raise Misfit(f"names axis {axis} of a tensor with {count} axes")
+        raise NodeError(f"names axis {axis} of a tensor with {count} axes")
     return axis % count
 
 
 @dataclass
-class Op:
-    scope: Scope
+class SymbolOp:
+    """The view of an MXNet node that its lowering rule is given."""
+
+    scope: LoweringScope
     node: Node
 
     def __post_init__(self) -> None:
@@ -112,7 +114,7 @@ class Op:
 
     def _name(self, index: int) -> str:
         if index >= self.count:
-            raise Misfit(f"has {self.count} inputs, and needs more")
+            raise NodeError(f"has {self.count} inputs, and needs more")
         return self.node.inputs[index]
 
     def __getitem__(self, index: int) -> Tensor:
@@ -127,7 +129,7 @@ class Op:
         x = self[0]
         if rank(x) not in ranks:
             wanted = " or ".join(map(str, ranks))
-            raise Misfit(f"takes {wanted} axes, and {self._name(0)!r} has {rank(x)}")
+            raise NodeError(f"takes {wanted} axes, and {self._name(0)!r} has {rank(x)}")
         return x
 
     def axis(self, name: str, default: int | None, extra: int = 0) -> int:
@@ -139,10 +141,10 @@ class Op:
         name = self._name(index)
         x = self.scope.tensor(name, tuple(expected))
         if rank(x) != len(expected):
-            raise Misfit(f"needs {name!r} to have {len(expected)} axes, and it has {rank(x)}")
+            raise NodeError(f"needs {name!r} to have {len(expected)} axes, and it has {rank(x)}")
         for axis, (found, wanted) in enumerate(zip(shape(x), expected, strict=True)):
-            complaint = f"needs axis {axis} of {name!r} to have size <wanted>, and it has <found>"
-            self.demand(found, "equal", wanted, complaint)
+            message = f"needs axis {axis} of {name!r} to have size <wanted>, and it has <found>"
+            self.require(found, "equal", wanted, message)
         return x
 
     def weight(self, index: int, *expected: Dim) -> Tensor:
@@ -157,27 +159,27 @@ class Op:
 
     def broadcast(self, *shapes: Shape) -> None:
         for a, b in zip(*(s[::-1] for s in shapes), strict=False):
-            self.demand(a, "broadcast", b, "cannot broadcast the sizes <found> and <wanted>")
+            self.require(a, "broadcast", b, "cannot broadcast the sizes <found> and <wanted>")
 
-    def demand(
+    def require(
         self,
         found: Dim,
         relation: Literal["equal", "at least", "broadcast"],
         wanted: Dim,
-        complaint: str,
+        message: str,
     ) -> None:
-        """Fail now if both sizes are fixed, and else when the inputs' sizes are known."""
+        """Add a constraint. It fails now if both sizes are fixed, and else once they are known."""
         if found == wanted or (relation == "broadcast" and 1 in (found, wanted)):
             return
-        demand = Demand(relation, found, wanted, complaint)
-        if demand.symbols:
+        constraint = Constraint(relation, found, wanted, message)
+        if constraint.symbols:
             where = f"{self.node.op} node {self.node.name!r}"
-            self.scope.demands.append(Demand(relation, found, wanted, f"{where} {complaint}"))
-        elif not demand.holds({}):
-            raise Misfit(demand.explain({}))
+            self.scope.constraints.append(Constraint(relation, found, wanted, f"{where} {message}"))
+        elif not constraint.holds({}):
+            raise NodeError(constraint.explain({}))
 
 
-Rule: TypeAlias = Callable[[Op], Tensor | Sequence[Tensor]]
+Rule: TypeAlias = Callable[[SymbolOp], Tensor | Sequence[Tensor]]
 RULES: dict[str, Rule] = {}
 
 

@@ -6,15 +6,15 @@ import functools
 import operator
 
 from graphtap.formats.mxnet.ops.registry import (
-    Op,
     Size,
+    SymbolOp,
     Unsupported,
     dim_of,
     lowers,
     reshape,
     shape,
     sizes,
-    vouch,
+    with_shape,
 )
 from graphtap.formats.mxnet.ops.shapes import joined
 from graphtap.formats.mxnet.ops.windows import Window, deconvolve
@@ -25,7 +25,7 @@ _NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "flo
 
 
 @lowers("UpSampling")
-def _up_sampling(op: Op) -> Tensor:
+def _up_sampling(op: SymbolOp) -> Tensor:
     x, scale = op.ranked(4), op.attrs.integer("scale", least=1)
     if op.attrs.choice("sample_type", "nearest bilinear", required=True) == "bilinear":
         count = op.attrs.integer("num_filter", least=1)
@@ -36,21 +36,21 @@ def _up_sampling(op: Op) -> Tensor:
     if op.attrs.choice("multi_input_mode", "concat sum") == "concat":
         return joined(op, parts, 1)
     for part in parts[1:]:
-        op.demand(shape(part)[1], "equal", shape(x)[1], "adds <found> channels to <wanted>")
+        op.require(shape(part)[1], "equal", shape(x)[1], "adds <found> channels to <wanted>")
     return functools.reduce(operator.add, parts)
 
 
-def _enlarged(op: Op, x: Tensor, like: Tensor) -> Tensor:
-    """Each further input gets the whole factor that brings it to the size of the first."""
+def _enlarged(op: SymbolOp, x: Tensor, like: Tensor) -> Tensor:
+    """UpSampling's inputs, each enlarged by the whole factor that gives it the first one's size."""
     factor = op.scope.likely(shape(like)[2]) // max(op.scope.likely(shape(x)[2]), 1)
     for have, wanted in zip(shape(x)[2:], shape(like)[2:], strict=True):
-        op.demand(have * factor, "equal", wanted, "cannot enlarge an input to a size of <wanted>")
+        op.require(have * factor, "equal", wanted, "cannot enlarge an input to a size of <wanted>")
     y = x.op("Resize", None, op.b.const([1, 1, factor, factor], DataType.FLOAT), **_NEAREST)
-    return vouch(y, shape(x)[:2] + shape(like)[2:])
+    return with_shape(y, shape(x)[:2] + shape(like)[2:])
 
 
-def _scaled(op: Op, size: Size, scale: float) -> Size:
-    """Rounded down from a product in float32, as MXNet does."""
+def _scaled(op: SymbolOp, size: Size, scale: float) -> Size:
+    """A size times a scale, rounded down from a product in float32, as MXNet does."""
     numerator, denominator = scale.as_integer_ratio()
     if denominator <= 64:
         return size * numerator // denominator
@@ -58,7 +58,7 @@ def _scaled(op: Op, size: Size, scale: float) -> Size:
     return (known.cast(DataType.FLOAT) * scale).cast(DataType.INT64)
 
 
-def _resized(op: Op, axis: int, word: str) -> Size:
+def _resized(op: SymbolOp, axis: int, word: str) -> Size:
     modes = "size like odd_scale to_even_down to_even_up to_odd_down to_odd_up"
     size, mode = op[0].size(axis), op.attrs.choice("mode", modes)
     if mode == "like":
@@ -76,7 +76,7 @@ def _resized(op: Op, axis: int, word: str) -> Size:
 
 
 @lowers("_contrib_BilinearResize2D")
-def _bilinear_resize(op: Op) -> Tensor:
+def _bilinear_resize(op: SymbolOp) -> Tensor:
     x = op.ranked(4)
     target = [*sizes(x)[:2], _resized(op, 2, "height"), _resized(op, 3, "width")]
     how = "align_corners" if op.attrs.flag("align_corners", True) else "half_pixel"
@@ -85,11 +85,11 @@ def _bilinear_resize(op: Op) -> Tensor:
             # MXNet then takes the first entry, and ONNX the middle.
             x = x.slice(0, 1, axis)
     y = x.op("Resize", None, None, target, mode="linear", coordinate_transformation_mode=how)
-    return vouch(y, [dim_of(size) for size in target])
+    return with_shape(y, [dim_of(size) for size in target])
 
 
 @lowers("BilinearSampler")
-def _bilinear_sampler(op: Op) -> Tensor:
+def _bilinear_sampler(op: SymbolOp) -> Tensor:
     x, grid = op.ranked(4), op[1]
     grid = op.shaped(1, (shape(x)[0], 2, *shape(grid)[2:4]))
     return _sampled(x, grid)
@@ -97,10 +97,10 @@ def _bilinear_sampler(op: Op) -> Tensor:
 
 def _sampled(x: Tensor, grid: Tensor) -> Tensor:
     y = x.op("GridSample", grid.transpose([0, 2, 3, 1]), align_corners=1)
-    return vouch(y, shape(x)[:2] + shape(grid)[2:])
+    return with_shape(y, shape(x)[:2] + shape(grid)[2:])
 
 
-def _affine_grid(op: Op, index: int) -> Tensor:
+def _affine_grid(op: SymbolOp, index: int) -> Tensor:
     """Where a matrix of 2 × 3 sends each place of the target, in coordinates from -1 to 1."""
     if op.attrs.choice("transform_type", "affine warp", required=True) == "warp":
         raise Unsupported("transform_type=warp")
@@ -113,14 +113,14 @@ def _affine_grid(op: Op, index: int) -> Tensor:
     rows = reshape(matrices, [matrices.size(0), 2, 3, 1, 1])
     across, down, shift = (rows.op("Gather", column, axis=2) for column in range(3))
     grid = across * places(width) + down * places(height).unsqueeze([1]) + shift
-    return vouch(grid, (shape(matrices)[0], 2, height, width))
+    return with_shape(grid, (shape(matrices)[0], 2, height, width))
 
 
 @lowers("GridGenerator")
-def _grid_generator(op: Op) -> Tensor:
+def _grid_generator(op: SymbolOp) -> Tensor:
     return _affine_grid(op, 0)
 
 
 @lowers("SpatialTransformer")
-def _spatial_transformer(op: Op) -> Tensor:
+def _spatial_transformer(op: SymbolOp) -> Tensor:
     return _sampled(op.ranked(4), _affine_grid(op, 1))

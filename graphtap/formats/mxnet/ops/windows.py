@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphtap.formats.mxnet.attributes import Misfit
+from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.ops.indexing import window
 from graphtap.formats.mxnet.ops.registry import (
-    Op,
     Size,
+    SymbolOp,
     Unsupported,
     lowers,
     rank,
     shape,
     sizes,
-    vouch,
+    with_shape,
 )
 from graphtap.graph.builder import Tensor
 from graphtap.graph.shapes import dims
@@ -27,7 +27,7 @@ from graphtap.graph.shapes.dims import Dim
 
 @dataclass(frozen=True)
 class Window:
-    """One entry of each list for each spatial axis."""
+    """A sliding window's settings. Each list has one entry for each spatial axis."""
 
     kernel: list[int]
     stride: list[int]
@@ -39,22 +39,22 @@ class Window:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilate, strict=True)]
 
 
-def _per_axis(op: Op, name: str, count: int, default: int) -> list[int]:
+def _per_axis(op: SymbolOp, name: str, count: int, default: int) -> list[int]:
     items = op.attrs.integers(name, least=default) or [default] * count
     if len(items) < count:
-        raise Misfit(f"has {len(items)} entries in {name}, for {count} axes")
+        raise NodeError(f"has {len(items)} entries in {name}, for {count} axes")
     return items[:count]
 
 
-def _window(op: Op) -> Window:
+def _window(op: SymbolOp) -> Window:
     kernel = op.attrs.integers("kernel", least=1)
     if not 1 <= len(kernel) <= 3:
-        raise Misfit("needs a kernel with one to three axes")
+        raise NodeError("needs a kernel with one to three axes")
     defaults = {"stride": 1, "pad": 0, "dilate": 1}
     return Window(kernel, *(_per_axis(op, name, len(kernel), n) for name, n in defaults.items()))
 
 
-def _channels_last(op: Op) -> bool:
+def _channels_last(op: SymbolOp) -> bool:
     return op.attrs.choice("layout", "NCHW NCW NCDHW NHWC NWC NDHWC").endswith("C")
 
 
@@ -62,31 +62,31 @@ def _to_channels_first(x: Tensor) -> Tensor:
     return x.transpose([0, rank(x) - 1, *range(1, rank(x) - 1)])
 
 
-def _in_layout(op: Op, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+def _in_layout(op: SymbolOp, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     if not _channels_last(op):
         return compute(x)
     return compute(_to_channels_first(x)).transpose([0, *range(2, rank(x)), 1])
 
 
-def _demand_room(op: Op, x: Tensor, slide: Window) -> None:
+def _demand_room(op: SymbolOp, x: Tensor, slide: Window) -> None:
     for size, pad, reach in zip(shape(x)[2:], slide.pad, slide.reach, strict=True):
-        op.demand(size + 2 * pad, "at least", reach, "slides a window of <wanted> over <found>")
+        op.require(size + 2 * pad, "at least", reach, "slides a window of <wanted> over <found>")
 
 
-def _filters(op: Op, first: Dim, second: Dim, kernel: Sequence[int]) -> Tensor:
+def _filters(op: SymbolOp, first: Dim, second: Dim, kernel: Sequence[int]) -> Tensor:
     if _channels_last(op):
         return _to_channels_first(op.weight(1, first, *kernel, second))
     return op.weight(1, first, second, *kernel)
 
 
-def _share(op: Op, count: Dim, groups: int) -> Dim:
+def _share(op: SymbolOp, count: Dim, groups: int) -> Dim:
     share = dims.floor_divide(count, groups)
-    op.demand(count, "equal", share * groups, f"cannot divide <found> channels in {groups} groups")
+    op.require(count, "equal", share * groups, f"cannot divide <found> channels in {groups} groups")
     return share
 
 
 @lowers("Convolution", "Convolution_v1")
-def _convolution(op: Op) -> Tensor:
+def _convolution(op: SymbolOp) -> Tensor:
     slide, groups = _window(op), op.attrs.integer("num_group", 1, least=1)
     count = op.attrs.integer("num_filter", least=1)
     _share(op, count, groups)
@@ -105,9 +105,15 @@ def _steps(slide: Window) -> dict[str, list[int]]:
 
 
 def deconvolve(
-    op: Op, x: Tensor, slide: Window, count: int, groups: int, bias: bool, extra: Sequence[int]
+    op: SymbolOp,
+    x: Tensor,
+    slide: Window,
+    count: int,
+    groups: int,
+    bias: bool,
+    extra: Sequence[int],
 ) -> Tensor:
-    """`count` filters, and `extra` entries at the end of each spatial axis."""
+    """A transposed convolution with `count` filters, and `extra` entries after each axis."""
     _share(op, shape(x)[1], groups)
     weight = _filters(op, shape(x)[1], _share(op, count, groups), slide.kernel)
     y = x.op(
@@ -120,12 +126,12 @@ def deconvolve(
         **_steps(slide),
     )
     for dim in shape(y)[2:]:
-        op.demand(dim, "at least", 1, "leaves nothing of its input")
+        op.require(dim, "at least", 1, "leaves nothing of its input")
     return y
 
 
 @lowers("Deconvolution")
-def _deconvolution(op: Op) -> Tensor:
+def _deconvolution(op: SymbolOp) -> Tensor:
     slide, groups = _window(op), op.attrs.integer("num_group", 1, least=1)
     count, bias = op.attrs.integer("num_filter", least=1), not op.attrs.flag("no_bias", True)
     axes = len(slide.kernel)
@@ -144,7 +150,7 @@ def _deconvolution(op: Op) -> Tensor:
 
 
 @lowers("Pooling", "Pooling_v1")
-def _pooling(op: Op) -> Tensor:
+def _pooling(op: SymbolOp) -> Tensor:
     kind = op.attrs.choice("pool_type", "max avg sum lp")
     power = op.attrs.integer("p_value") if kind == "lp" else 1
     if power not in (1, 2, 3):
@@ -166,8 +172,8 @@ def _pool_whole(x: Tensor, kind: str) -> Tensor:
     return x.sum(list(range(2, rank(x))), keepdims=True)
 
 
-def _overhang(op: Op, x: Tensor, slide: Window) -> list[int]:
-    """The room past the padding that makes a size round up. It counts in no average."""
+def _overhang(op: SymbolOp, x: Tensor, slide: Window) -> list[int]:
+    """The extra padding that makes a pooled size round up. No average counts it."""
     convention = op.attrs.choice("pooling_convention", "valid full same")
     if convention == "same":
         return [k - 1 for k in slide.kernel]
@@ -178,8 +184,8 @@ def _overhang(op: Op, x: Tensor, slide: Window) -> list[int]:
     return [(k - n - 2 * p) % s if isinstance(n, int) else s - 1 for n, k, s, p in axes]
 
 
-def _pool(op: Op, x: Tensor, kind: str) -> Tensor:
-    """ONNX's `ceil_mode` drops a window that lies wholly in the padding, and MXNet keeps it."""
+def _pool(op: SymbolOp, x: Tensor, kind: str) -> Tensor:
+    """Pooling, padded by hand: ONNX's `ceil_mode` drops a window wholly in the padding."""
     slide = _window(op)
     over, none = _overhang(op, x, slide), [0] * len(slide.pad)
     after = [pad + more for pad, more in zip(slide.pad, over, strict=True)]
@@ -214,12 +220,12 @@ def _pool(op: Op, x: Tensor, kind: str) -> Tensor:
     ones = x.like(1).expand([1, 1, *counted])
     share = spread(ones, none, over) if counts_pad else spread(ones, slide.pad, after)
     total = spread(x, slide.pad, after)
-    # A window that lies wholly in the padding gives zero.
-    return vouch(total / (share + share.equal(0).cast(x.dtype)), shape(total))
+    # A window wholly in the padding gives zero.
+    return with_shape(total / (share + share.equal(0).cast(x.dtype)), shape(total))
 
 
 @lowers("_contrib_AdaptiveAvgPooling2D")
-def _adaptive_pool(op: Op) -> Tensor:
+def _adaptive_pool(op: SymbolOp) -> Tensor:
     x, target = op.ranked(4), op.attrs.integers("output_size", least=1) or [1]
     height, width = target[0], target[-1]
     if height == width == 1:
@@ -232,4 +238,4 @@ def _adaptive_pool(op: Op) -> Tensor:
         return ((places >= starts) & (places < ends)).cast(x.dtype) / (ends - starts).cast(x.dtype)
 
     y = averaging(x.size(2), height) @ x @ averaging(x.size(3), width).transpose([1, 0])
-    return vouch(y, (*shape(x)[:2], height, width))
+    return with_shape(y, (*shape(x)[:2], height, width))
