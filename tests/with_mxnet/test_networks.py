@@ -1,4 +1,4 @@
-"""Networks. `tools/mxnet_coverage.py` does the same with whole networks of the zoo."""
+"""Networks. `tools/coverage/mxnet_operators.py` does the same with whole networks of the zoo."""
 
 import pytest
 

@@ -1,6 +1,6 @@
 """Runs graphtap beside its peers, interleaved, and checks that they computed the same thing.
 
-    python tools/benchmark [NAME...] [--device cuda] [--rounds N]
+    python -m tools.benchmarks [NAME...] [--device cuda] [--rounds N]
 
 It needs the `test` extra and Polygraphy, and downloads ResNet-50 and MiniLM. Linux only.
 """
@@ -9,12 +9,8 @@ from __future__ import annotations
 
 import argparse
 
-import commands
-import large
-import networks
-import scaling
-import seeing
-from measuring import hardware
+from tools.benchmarks import commands, large, networks, scaling, seeing
+from tools.benchmarks.measuring import hardware
 
 BENCHMARKS = {
     "resnet": networks.resnet,

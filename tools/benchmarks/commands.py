@@ -10,10 +10,10 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
-from measuring import GRAPHTAP, ROOT, check_same, whole
-from networks import images, minilm_file, resnet_file, tokens
 
 import graphtap as gt
+from tools.benchmarks.measuring import GRAPHTAP, ROOT, check_same, whole
+from tools.benchmarks.networks import images, minilm_file, resnet_file, tokens
 
 PLAIN = (
     "import sys, numpy as np, onnxruntime as ort;"

@@ -1,6 +1,6 @@
 """Measures a run over image files: its rate, its memory, and what it loses when it is killed.
 
-    python tools/bench_datasets.py [rate] [memory] [kills] [--resnet FILE]
+    python -m tools.benchmarks.data_runs [rate] [memory] [kills] [--resnet FILE]
 
 It downloads ResNet-50 unless it is given one. Memory and kills use a tiny model, beside which any
 growth stands out. Linux only.
@@ -21,10 +21,8 @@ import onnxruntime
 from PIL import Image
 
 import graphtap as gt
-
-sys.path.insert(0, str(Path(__file__).parent / "benchmark"))
-from measuring import GRAPHTAP, ROOT, check_same, hardware, whole
-from networks import resnet_file
+from tools.benchmarks.measuring import GRAPHTAP, ROOT, check_same, hardware, whole
+from tools.benchmarks.networks import resnet_file
 
 FILES, BATCH, KILLS = 1000, 32, 20
 EXTRACT = [*GRAPHTAP, "extract", ROOT / "models" / "cnn.onnx", "--reduce", "mean"]

@@ -1,7 +1,7 @@
 """`graphtap diff` on MiniLM and its quantised forms.
 
-    python -m tools.bench_diff speed [--alone]     beside Polygraphy, on 8×128 tokens
-    python -m tools.bench_diff float [--static]    what leaving five nodes in float gains
+    python -m tools.benchmarks.diff speed [--alone]     beside Polygraphy, on 8×128 tokens
+    python -m tools.benchmarks.diff float [--static]    what leaving five nodes in float gains
 
 The models come from Hugging Face. The text is the documentation that Python ships.
 """

@@ -2,7 +2,7 @@
 
 Both start from the same weights, see the same batches of inverted images, and run on one thread.
 
-    python tools/bench_finetune.py build/tuning
+    python -m tools.benchmarks.finetune build/tuning
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shifted_tasks import pretrained, task
 
 import graphtap as gt
 from graphtap.engines import Runtime
+from tools.benchmarks.shifted_tasks import pretrained, task
 
 OPTIMISERS = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 

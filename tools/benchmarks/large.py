@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from measuring import GRAPHTAP, whole
 from onnx import helper
+
+from tools.benchmarks.measuring import GRAPHTAP, whole
 
 LAYERS, WIDTH = 36, 4096
 PLAIN = (

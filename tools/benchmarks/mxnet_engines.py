@@ -1,6 +1,6 @@
 """Times every value and gradient of Gluon's ResNet-18 on both engines. It needs mxnet.
 
-python -m tools.bench_mxnet [--batch 8] [--rounds 7]
+python -m tools.benchmarks.mxnet_engines [--batch 8] [--rounds 7]
 
 The engines take turns, on seeded weights, and the medians are compared.
 """

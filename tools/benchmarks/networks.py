@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from measuring import ROOT, check_same, interleaved
 
 import graphtap as gt
+from tools.benchmarks.measuring import ROOT, check_same, interleaved
 
 
 @functools.cache

@@ -4,7 +4,7 @@ The truth is the accuracy of scikit-learn's logistic regression on each layer's 
 the samples that were ranked on and tested on others. It needs `transformers`, scikit-learn,
 Debian's `dataset-fashion-mnist` and a download of each model.
 
-    python tools/bench_rank_features.py build/tuning
+    python -m tools.benchmarks.rank_features build/tuning
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.stats import weightedtau
-from shifted_tasks import images
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -25,6 +24,7 @@ from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.places import cut_points
 from graphtap.analysis.tuning.results import Ranking
 from graphtap.engines import Runtime
+from tools.benchmarks.shifted_tasks import images
 
 MODELS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
 

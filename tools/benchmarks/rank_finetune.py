@@ -4,7 +4,7 @@ Brute force trains every block in PyTorch, for 300 steps at each of two learning
 on up to 2,000 other samples. It too computes the frozen part only once. Both sides run on one
 thread, and are timed in CPU seconds. It needs scikit-learn and Debian's `dataset-fashion-mnist`.
 
-    python tools/bench_rank_finetune.py build/tuning
+    python -m tools.benchmarks.rank_finetune build/tuning
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from shifted_tasks import REPORTED_SHIFTS, TUNING_SHIFTS, pretrained, task
 
 import graphtap as gt
 from graphtap.engines import Runtime
+from tools.benchmarks.shifted_tasks import REPORTED_SHIFTS, TUNING_SHIFTS, pretrained, task
 
 RATES, STEPS, BATCH = (1e-3, 1e-2), 300, 32
 TUNING_CASES = [(net, shift) for net in ("mlp", "lenet", "plain") for shift in TUNING_SHIFTS]

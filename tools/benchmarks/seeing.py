@@ -10,10 +10,10 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
-from measuring import GRAPHTAP, check_same, whole
-from networks import _resnet_module, minilm_file, resnet_file
 
 import graphtap as gt
+from tools.benchmarks.measuring import GRAPHTAP, check_same, whole
+from tools.benchmarks.networks import _resnet_module, minilm_file, resnet_file
 
 QUIET = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking "

@@ -1,6 +1,6 @@
 """Fuzzes the MXNet readers. Anything but a GraphtapError is a finding. It needs atheris.
 
-python -m tools.fuzz_mxnet params|symbol|model [-max_total_time=60] [other libFuzzer flags]
+python -m tools.coverage.fuzz_mxnet params|symbol|model [-max_total_time=60] [other libFuzzer flags]
 
 `params` and `symbol` mutate the bytes of a file. `model` changes the operators, attributes and
 wiring of a checkpoint, and goes on to find input shapes and to lower it.
@@ -17,7 +17,7 @@ import atheris
 with atheris.instrument_imports(include=["graphtap.formats.mxnet"]):
     from graphtap.formats.mxnet.ops import RULES
     from graphtap.formats.mxnet.params import parse_params, plain_name
-    from graphtap.formats.mxnet.reading import Reader
+    from graphtap.formats.mxnet.reading import SymbolReader
     from graphtap.formats.mxnet.symbol import parse_symbol
 
 from graphtap.errors import GraphtapError
@@ -49,7 +49,7 @@ def model(content: bytes) -> None:
         for _ in range(draw.ConsumeIntInRange(0, 4)):
             node["attrs"][draw.PickValueInList(KEYS.split())] = draw.PickValueInList(TEXTS.split())
         del node["inputs"][draw.ConsumeIntInRange(0, 5) :]
-    reader = Reader(parse_symbol(json.dumps(document), "file"), weights if weighted else None)
+    reader = SymbolReader(parse_symbol(json.dumps(document), "file"), weights if weighted else None)
     reader.read({"data": mxnet_files.IMAGES.shape} if shaped else {})
 
 

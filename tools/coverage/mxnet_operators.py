@@ -1,7 +1,9 @@
 """Prints the MXNet operators that are lowered, and how far the two engines are apart.
 
-python -m tools.mxnet_coverage operators [COUNTS.tsv]   COUNTS has the columns op and graphs
-python -m tools.mxnet_coverage errors [PREFIX...]       the Gluon zoo, or checkpoints; needs mxnet
+python -m tools.coverage.mxnet_operators operators [COUNTS.tsv]
+python -m tools.coverage.mxnet_operators errors [PREFIX...]
+
+COUNTS has the columns op and graphs. `errors` needs mxnet, and by default takes the Gluon zoo.
 """
 
 import csv

@@ -11,7 +11,7 @@ import graphtap as gt
 from graphtap.formats.mxnet.attributes import Attributes
 from graphtap.formats.mxnet.ops import RULES
 from graphtap.formats.mxnet.params import plain_name
-from graphtap.formats.mxnet.reading import Reader
+from graphtap.formats.mxnet.reading import SymbolReader
 from graphtap.formats.mxnet.symbol import parse_symbol
 from graphtap.formats.mxnet.writing import symbol_json
 from harness.mxnet_files import IMAGES, WEIGHTS, checkpoint, classified, classifier, symbol
@@ -129,5 +129,5 @@ def test_a_changed_symbol_gives_a_model_or_an_error(changes, weighted):
         (raw if key in raw else raw.setdefault("attrs", {}))[key] = value
     weights = {plain_name(name): array for name, array in WEIGHTS.items()} if weighted else None
     with contextlib.suppress(gt.GraphtapError):
-        source = Reader(parse_symbol(json.dumps(document), "file"), weights).read({})
+        source = SymbolReader(parse_symbol(json.dumps(document), "file"), weights).read({})
         assert set(source.outline.tensors) <= set(source.values)

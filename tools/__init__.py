@@ -1,0 +1,1 @@
+"""Scripts for working on graphtap. Run them from the checkout, as `python -m tools.NAME`."""
