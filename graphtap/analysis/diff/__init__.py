@@ -12,7 +12,8 @@ culprit is the first layer at which the error jumps.
 The data passes through these folders in order:
 
 1. `activations/` holds one side's tensors (`base.py`). `opening.py` gives a `recording.py`, or a
-   model, which `branches.py` straightens, `tapped_model.py` compiles and `model_run.py` runs.
+   model, which `branches.py` rids of `If`s, `tapped_model.py` compiles and `model_run.py` runs.
+   `batch_padding.py` keeps the filling of a fixed batch out of the errors.
 2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `batch_runner.py`), and picks
    the batch on which their outputs differ most (`output_errors.py`).
 3. `pairing/` measures the `distances.py` between all tensors under all `layouts.py`. It pairs those
@@ -39,6 +40,7 @@ from typing import Any
 
 from graphtap.analysis.diff import verdict
 from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.opening import fused_model, open_side
 from graphtap.analysis.diff.activations.recording import Recording
@@ -97,34 +99,22 @@ def compare(
     a, b = open_side(a, "A", example), open_side(b, "B", example)
     runner = BatchRunner(a, fused_model(b) if fused else b, names)
     recorded = [isinstance(side, Recording) for side in (a, b)]
-    output_summary = None
+    outputs = output_errors.OutputErrors()
     if data is not None:
-        output_summary = output_errors.over_dataset(runner, data, skip_bad)
+        outputs = output_errors.over_dataset(runner, data, skip_bad)
     elif not all(recorded) and inputs is not None:
-        output_summary = output_errors.over_batch(runner, named_inputs(a, b, inputs))
+        outputs = output_errors.over_batch(runner, named_inputs(a, b, inputs))
     elif not any(recorded):
-        output_summary = output_errors.over_batch(runner, runner.synthetic_inputs(dims or {}))
-    sides = runner.sides(output_summary.worst if output_summary else None)
+        outputs = output_errors.over_batch(runner, runner.synthetic_inputs(dims or {}))
+    sides = runner.sides(outputs.worst)
     result = Diff(sides[0].name, sides[1].name)
-    _find_culprits(result, *sides, name_map.resolve(names, *sides))
-    if output_summary is not None:
-        result.outputs = [
-            replace(
-                pair,
-                total_error=output_summary.errors.get(
-                    (pair.tensor, pair.reference), pair.total_error
-                ),
-            )
-            for pair in result.outputs
-        ]
+    _find_culprits(result, *sides, name_map.resolve(names, *sides), outputs.padding)
+    for index, pair in enumerate(result.outputs):
+        error = outputs.errors.get((pair.tensor, pair.reference), pair.total_error)
+        result.outputs[index] = replace(pair, total_error=error)
     verdict.decide(result, *sides, tolerance)
-    notes = [
-        *(output_summary.notes if output_summary else ()),
-        *runner.notes,
-        *sides[0].notes,
-        *sides[1].notes,
-    ]
-    result.notes = list(dict.fromkeys(result.notes + notes))
+    notes = [*result.notes, *outputs.notes, *outputs.padding.notes, *runner.notes]
+    result.notes = list(dict.fromkeys([*notes, *sides[0].notes, *sides[1].notes]))
     return result
 
 
@@ -137,7 +127,11 @@ def _is_dataset(inputs: Any) -> bool:
 
 
 def _find_culprits(
-    result: Diff, a: Activations, b: Activations, prescribed: list[tuple[str, str]]
+    result: Diff,
+    a: Activations,
+    b: Activations,
+    prescribed: list[tuple[str, str]],
+    padding: BatchPadding,
 ) -> None:
     """Fill in the pairs and the culprits, by a replay if either side can be run again."""
     runs = [side for side in (b, a) if isinstance(side, ModelRun)]
@@ -155,7 +149,7 @@ def _find_culprits(
                 f"The steps cannot be run alone, so there are no local errors: {error}"
             )
             break
-        ReplayCulprits(replay, a, b).fill(result, ends)
+        ReplayCulprits(replay, a, b, padding).fill(result, ends)
         return
     distances = Distances(a, b, b.values)
     fixed, ends = _fixed_pairs(distances, prescribed)

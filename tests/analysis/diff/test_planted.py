@@ -9,7 +9,9 @@ import graphtap as gt
 from harness.planting import BUGS, plant, scrambled
 
 torch = pytest.importorskip("torch")
-networks = pytest.importorskip("harness.port_networks")
+
+from harness import port_networks as networks  # noqa: E402
+
 NAMES = ["cnn", "transformer"]
 
 

@@ -317,6 +317,42 @@ def test_a_fixed_batch_of_one_takes_several_samples():
     assert named(gt.diff(model(MLP), b)) == ["u"]
 
 
+def twins(batch):
+    """A network and a port of it with two bugs, which take `batch` samples."""
+    ends = f"(float[{batch},8] x) => (y)"
+    return model(MLP, ends=ends), model(MLP, ends=ends, w1=W["w1"].T, w3=W["w3"] * 1.5)
+
+
+@pytest.mark.parametrize("count", [3, 5, 9])
+@pytest.mark.parametrize(("size_a", "size_b"), [(4, 4), ("N", 4), (4, "N")])
+def test_the_padding_of_a_fixed_batch_is_not_in_the_output_error(count, size_a, size_b):
+    x = randn(count, 8, seed=7)
+    expected = np.maximum(np.tanh(x @ W["w1"]) @ W["w2"], 0) @ W["w3"]
+    ported = np.maximum(np.tanh(x @ W["w1"].T) @ W["w2"], 0) @ W["w3"] * 1.5
+    found = gt.diff(twins(size_a)[0], twins(size_b)[1], gt.dataset(x))
+    error = np.linalg.norm(ported - expected) / np.linalg.norm(expected)
+    assert found.output_error == pytest.approx(error, rel=1e-4)
+
+
+def test_a_fixed_batch_gives_the_errors_and_effects_of_its_dynamic_twin():
+    def figures(found):
+        errors = [(pair.total_error, pair.local_error) for pair in found.pairs + found.outputs]
+        return [*np.ravel(errors), *(culprit.effect for culprit in found.culprits)]
+
+    fixed, dynamic = (gt.diff(*twins(batch), gt.dataset(X[:3])) for batch in (8, "N"))
+    assert named(fixed) == named(dynamic)
+    assert sorted(named(fixed)) == ["h", "y"]
+    assert figures(fixed) == pytest.approx(figures(dynamic), rel=1e-4, abs=1e-6)
+    assert fixed.notes == dynamic.notes
+
+
+def test_a_note_names_the_tensors_whose_padding_cannot_be_left_out():
+    body = "h = MatMul (x, w1) y = ReduceMean (h, first)"
+    ends, first = "(float[4,8] x) => (y)", np.array([0])
+    a, b = (model(body, ends=ends, first=first, w1=w) for w in (W["w1"], W["w2"]))
+    assert any(note.endswith("the copies: y.") for note in gt.diff(a, b, gt.dataset(X[:3])).notes)
+
+
 def test_assert_same_names_the_culprit_unless_a_tolerance_allows_it():
     a, b = model(MLP), model(MLP, w3=W["w3"] * 1.01)
     assert gt.testing.assert_same(a, a, X).match

@@ -7,15 +7,12 @@ condition reads activations stays, since an error before it could send B down th
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
-from graphtap.engines.onnxruntime.session import oracle
 from graphtap.graph import facts, topology
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.shapes.inference import infer
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
 
@@ -72,8 +69,7 @@ def with_branches_inlined(model: Model, taken: TakenBranches) -> Model:
     while if_nodes := [node for node in graph if name_of(node) in choices]:
         for node in if_nodes:
             _inline(graph, node, node.attributes[choices.pop(name_of(node))].value)
-    infer(graph, oracle(model.runtime))
-    return Model(replace(model.source, model=copy, standard=copy), model.runtime)
+    return Model(model.source.with_graph(copy), model.runtime)
 
 
 def _inline(graph: ir.Graph, if_node: ir.Node, branch: ir.Graph) -> None:

@@ -12,19 +12,21 @@ import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.base import Activations, Producer, WeightSignature
-from graphtap.analysis.diff.activations.node_kinds import CONVERSIONS, MOVES, kind_of
+from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.activations.tapped_model import TappedModel
 from graphtap.compiler.program import Feeds
 from graphtap.engines import compile_plan
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
-from graphtap.graph.excerpt import FACTOR, GIVEN, excerpt
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer
+from graphtap.graph.operators import MOVES, PASS_THROUGH
+from graphtap.graph.subgraph import FACTOR, GIVEN, excerpt
 from graphtap.graph.topology import name_of
 from graphtap.inputs.feeds import fit_inputs
 from graphtap.plan import Plan
 
+_QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _DEFAULT_RUNTIME = ("onnxruntime", "cpu", None)
 
 PartRunner = Callable[..., dict[str, Any]]
@@ -99,13 +101,13 @@ class ModelRun(Activations):
         producer = self.tapped.producer(node)
         source = self.values[parents[0]] if parents else None
         alike = measure.is_float(array) and measure.is_float(source) and source.size == array.size
-        on_grid = alike and parents[0] in self.tapped.grids and "QuantizeLinear" not in kinds
-        if alike and (kinds <= MOVES or (on_grid and kinds <= MOVES | CONVERSIONS)):
+        on_grid = alike and parents[0] in self.tapped.grids and kinds.isdisjoint(_QUANTISING)
+        if alike and (kinds <= MOVES or (on_grid and kinds <= PASS_THROUGH)):
             self.values[name], self.producers[name] = array, producer
             self.group[name] = self.group[parents[0]]
             return
         self.add(name, array, producer, parents)
-        if alike and kinds <= MOVES | CONVERSIONS:
+        if alike and kinds <= PASS_THROUGH:
             self.copies[name] = self.group[parents[0]]
 
     def _decoded(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,6 +154,7 @@ class ModelRun(Activations):
             {self.tensors[name] for name in (*given, *self.feeds)},
             {self.tensors[name] for name in scaled},
         )
+        # No shapes are inferred, since a given value may differ in size from the one it replaces.
         part = Source(source.name, model, model, verify=source.verify)
         runtime = replace(self.tapped.model.runtime, engine="onnxruntime")
         program = compile_plan(part, Plan(outputs=names), runtime)

@@ -1,17 +1,18 @@
-"""The classes of operators that a comparison tells apart."""
+"""The name under which a node's operator is compared with the other side's."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphtap.graph.shapes.shape_rules import operators
-
-MOVES = operators("Identity Reshape Transpose Flatten Squeeze Unsqueeze Dropout")
-CONVERSIONS = operators("Cast CastLike QuantizeLinear DequantizeLinear")
-_KINDS = {"Gemm": "MatMul", "FusedGemm": "MatMul", "FusedMatMul": "MatMul", "FusedConv": "Conv"}
+from graphtap.graph import operators
 
 
 def kind_of(node: ir.Node) -> str:
-    """The operator, under one name for all its forms."""
-    op = node.op_type.removeprefix("QLinear").removesuffix("Integer").replace("QGemm", "Gemm")
-    return _KINDS.get(op, op)
+    """The plain operator behind a quantised node or a fused product. A Gemm counts as a MatMul.
+
+    Other fused operators keep their names: a FastGelu in the place of a Gelu is a finding.
+    """
+    op = node.op_type
+    if operators.is_quantised_op(op) or op.startswith("Fused"):
+        op = operators.float_equivalent(op)
+    return "MatMul" if op == "Gemm" else op

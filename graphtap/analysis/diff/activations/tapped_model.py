@@ -11,25 +11,15 @@ import onnx_ir as ir
 
 from graphtap.analysis.diff.activations.base import Producer, WeightSignature, weight_signatures
 from graphtap.analysis.diff.activations.node_kinds import kind_of
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import origin_of
-from graphtap.graph.excerpt import nodes_behind
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.layers.outline import ROOT, Outline
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.subgraph import nodes_behind
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
 from graphtap.tap import Tap
-
-# Operators that give integers on a grid, with the input that holds the grid's scale.
-_GRID_AT = {
-    **dict.fromkeys(operators("QLinearConv QLinearMatMul QLinearAdd QLinearMul"), 6),
-    **dict.fromkeys(operators("QLinearSigmoid QLinearLeakyRelu QLinearSoftmax"), 3),
-    **dict.fromkeys(operators("QLinearAveragePool QLinearGlobalAveragePool"), 3),
-    "QGemm": 7,
-    "QLinearConcat": 0,
-}
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,11 @@ class _QuantisationGrid:
 def _grid(value: ir.Value) -> _QuantisationGrid | None:
     """The constant, per-tensor grid of a quantised operator's integer result, if it has one."""
     node = value.producer()
-    if node is None or (at := _GRID_AT.get(node.op_type)) is None or facts.is_float(value):
+    if (
+        node is None
+        or (at := operators.output_scale(node.op_type)) is None
+        or facts.is_float(value)
+    ):
         return None
     parts = facts.input_at(node, at), facts.input_at(node, at + 1)
     scale, zero = (None if part is None else facts.constant_of(part) for part in parts)
@@ -71,7 +65,7 @@ class TappedModel:
         self.model, self.source, self.outline = model, model.source, outline
         self.graph = self.source.standard.graph
         self.kinds = kinds(self.graph)
-        live = topology.ancestors(self.graph.outputs)
+        live = nodes_behind(self.graph.outputs)
         self.nodes = [node for node in self.graph if node in live]
         made = [value for node in self.nodes for value in topology.outputs_of(node)]
         self.grids = {name_of(value): grid for value in made if (grid := _grid(value))}
@@ -112,7 +106,7 @@ class TappedModel:
 
         def stored(node: ir.Node) -> Iterable[Array]:
             constants = self.constants(node)
-            behind = [v for n in nodes_behind(constants, ()) for v in topology.inputs_of(n)]
+            behind = [v for n in nodes_behind(constants) for v in topology.inputs_of(n)]
             tensors = map(facts.stored_tensor, constants + behind)
             return (t.numpy() for t in tensors if t is not None and t.dtype in facts.FLOAT_TYPES)
 

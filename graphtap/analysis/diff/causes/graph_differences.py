@@ -12,12 +12,11 @@ import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.model_run import ModelRun
-from graphtap.analysis.diff.activations.node_kinds import CONVERSIONS, MOVES, kind_of
+from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.causes import weight_changes
 from graphtap.analysis.diff.causes.batch_norm_folding import fold
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.node_settings import (
-    COMMUTATIVE,
     epsilons,
     format_setting,
     is_weight,
@@ -28,15 +27,13 @@ from graphtap.analysis.diff.causes.weight_changes import nearest_change
 from graphtap.analysis.diff.formulas import odd_one_out
 from graphtap.analysis.diff.local_errors.steps import Segment
 from graphtap.errors import listing
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.quantised import is_quantised_op
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.operators import CONVERSIONS, MOVES, PASS_THROUGH, is_quantised_op
 from graphtap.graph.topology import name_of
 
 _ALIKE = 0.01
 _EQUIVALENT_OPERATORS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
-_QUANTISER_PARTS = CONVERSIONS | operators("DynamicQuantizeLinear")
 
 
 def other_epsilon(a: Segment, b: Segment) -> Finding | None:
@@ -75,13 +72,15 @@ class GraphDifferences:
         if evidence.b.quantised != evidence.a.quantised:
             yield self._quantisation()
             return
-        yield from (Finding("draws random numbers", n) for n in self.b if "Random" in n.op_type)
+        yield from (
+            Finding("draws random numbers", n) for n in self.b if n.op_type in operators.RANDOM
+        )
         if epsilon := other_epsilon(evidence.a, evidence.b):
             yield epsilon
         in_a, in_b = fold(self.runs[0], self.a, self.b), fold(self.runs[1], self.b, self.a)
         folded = {x.conv: x.settings for x in (in_a, in_b) if x}
         ignored = {x.norm for x in (in_a, in_b) if x}
-        ignored |= {node for node in (*self.a, *self.b) if node.op_type in MOVES | CONVERSIONS}
+        ignored |= {node for node in (*self.a, *self.b) if node.op_type in PASS_THROUGH}
         matched, unmatched = _match_nodes(
             *([n for n in nodes if n not in ignored] for nodes in (self.a, self.b))
         )
@@ -129,7 +128,7 @@ class GraphDifferences:
         evidence = self.evidence
         if evidence.a.quantised:
             return Finding("is in float where A is quantised")
-        work = [node for node in self.b if node.op_type not in _QUANTISER_PARTS | MOVES]
+        work = [node for node in self.b if node.op_type not in PASS_THROUGH]
         integer = [node for node in work if is_quantised_op(node.op_type)]
         node = (integer or work or [n for n in self.b if is_quantised_op(n.op_type)] or self.b)[0]
         text = f"quantised {kind_of(node) if work else 'activation'}"
@@ -218,7 +217,7 @@ class GraphDifferences:
             )
         if of_b:
             return Finding(f"has {found}, which A does not", of_b[0])
-        ignored = [node for node in self.b if node.op_type in ("Identity", "Dropout")]
+        ignored = [node for node in self.b if node.op_type in operators.IDENTITIES]
         if ignored:
             return Finding(f"is {ignored[0].op_type} where A has {expected}", ignored[0])
         where = "after it" if of_a[-1] is self.a[-1] else "before it"
@@ -248,7 +247,7 @@ class GraphDifferences:
             for node, origins in zip((of_a, of_b), self._origins, strict=True)
         )
         swapped = found != expected and sorted(found) == sorted(expected)
-        if swapped and of_b.op_type not in COMMUTATIVE:
+        if swapped and of_b.op_type not in operators.COMMUTATIVE:
             yield Finding("takes its inputs in another order", of_b)
 
     def _flattening(self, matched: list[tuple[ir.Node, ir.Node]]) -> Iterator[Finding]:

@@ -11,14 +11,12 @@ import onnx_ir as ir
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.node_kinds import kind_of
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.shapes.inference import schema_of
-from graphtap.graph.shapes.shape_rules import operators
 
-COMMUTATIVE = operators("Add Mul Sum Max Min Mean And Or Equal")
-_ARITHMETIC = COMMUTATIVE | operators("Sub Div Where")
-_WINDOWED = operators("Conv ConvTranspose MaxPool AveragePool LpPool")
+# Their constant operands have no role but to be constants.
+_ARITHMETIC = operators.COMMUTATIVE.difference(operators.FORMS) | {"Sub", "Div", "Where"}
 _NAMES = {"W": "weight", "B": "bias", "C": "bias", "Scale": "scale", "Y": "exponent"}
 # These attributes only say how data is stored, or do not affect inference.
 _IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate"}
@@ -67,8 +65,10 @@ def _zeros_before(run: ModelRun, conv: ir.Node) -> Any:
 def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:
     if node.op_type in _ARITHMETIC:
         return "constant"
-    if kind_of(node) in ("MatMul", "Conv") and index < 3:
-        return "bias" if index == 2 else "weight"
+    # A quantised product has scales and zero points among its first inputs too.
+    role = "weight" if index == 0 else operators.weight_role(node, index)
+    if role and kind_of(node) in ("MatMul", "Conv") and index < 3:
+        return role
     name = formal[index] if index < len(formal) else f"input {index}"
     return "table" if name == "data" else _NAMES.get(name, name)
 
@@ -82,7 +82,7 @@ def _normalised(node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
             found[name] = np.sort(found[name].ravel() % rank).reshape(found[name].shape)
     if node.op_type == "Gemm" and facts.input_at(node, 2) is None:
         found.pop("beta", None)
-    if rank and kind_of(node) in _WINDOWED:
+    if rank and kind_of(node) in operators.WINDOWED:
         ones = np.ones(max(rank - 2, 0), np.int64)
         found = {"strides": ones, "dilations": ones} | found
         if found.get("auto_pad") in ("NOTSET", "VALID", None):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
+from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
@@ -20,7 +21,7 @@ _MAX_RERUNS = 48
 
 
 def effects(
-    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair]
+    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
 ) -> tuple[list[float], str]:
     """The share of each step that ends at one of `tensors`, and the name of the method used.
 
@@ -37,7 +38,7 @@ def effects(
     local = [replay.error(name) for name in tensors]
     if math.inf not in local and math.inf not in errors:
         for method, weigh in (("gradient", _by_gradient), ("rerun", _by_reruns)):
-            sizes = weigh(replay, tensors, ends)
+            sizes = weigh(replay, tensors, ends, padding)
             if 0 < sum(sizes) < math.inf:
                 return _shares(sizes), method
     return _shares([min(error, 1e3) for error in local]), "local error"
@@ -51,7 +52,9 @@ def _gap(replay: Replay, tensor: str, value: Any) -> Array:
     return measure.difference(replay.expected(tensor), value)
 
 
-def _by_gradient(replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair]) -> list[float]:
+def _by_gradient(
+    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
+) -> list[float]:
     """The size of each step's effect to first order, or an empty list if there is no gradient.
 
     The output error is about the sum of the local errors, each times its Jacobian. One backward
@@ -61,9 +64,11 @@ def _by_gradient(replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPa
     output_errors = {}
     for end in ends:
         if measure.is_float(cand := candidate.values[end.tensor]) and cand.size:
-            gap = _gap(replay, end.tensor, cand)
+            source = candidate.tapped.source
+            gap = padding.zeroed(source, end.tensor, _gap(replay, end.tensor, cand))
+            expected = padding.removed(source, end.tensor, replay.expected(end.tensor))
             # Outputs count alike, whatever their scales. The gradient must fit float16 too.
-            output_errors[end.tensor] = gap / (measure.norm(replay.expected(end.tensor)) or 1) ** 2
+            output_errors[end.tensor] = gap / (measure.norm(expected) or 1) ** 2
     peak = max((float(np.abs(gap).max()) for gap in output_errors.values()), default=0.0)
     if not 0 < peak < math.inf:
         return []
@@ -107,7 +112,9 @@ def _projected_errors(
     return [abs(float(np.vdot(measure.wide(grads[name]), gap))) for name, gap in errors]
 
 
-def _by_reruns(replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair]) -> list[float]:
+def _by_reruns(
+    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
+) -> list[float]:
     """The size of each step's effect, from a run of the reference with only that step's error."""
     reference = replay.reference
     if (
@@ -126,6 +133,9 @@ def _by_reruns(replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair
         except GraphtapError:
             return []
         moved[pair.partner] = cand
-        gaps = (measure.error(reference.values[end.partner], moved[end.partner]) for end in ends)
-        sizes.append(sum(gap**2 for gap in gaps))
+        size, source = 0.0, reference.tapped.source
+        for output in (end.partner for end in ends):
+            before = padding.removed(source, output, reference.values[output])
+            size += measure.error(before, padding.removed(source, output, moved[output])) ** 2
+        sizes.append(size)
     return sizes

@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
-from graphtap.analysis.diff.activations.node_kinds import CONVERSIONS, MOVES, kind_of
+from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.explain import explain
 from graphtap.analysis.diff.causes.graph_differences import other_epsilon
@@ -21,10 +22,11 @@ from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment, with_preceding_no_ops
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.analysis.diff.result import Culprit, Diff, Pair
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph import operators
+from graphtap.graph.operators import PASS_THROUGH
 from graphtap.graph.topology import name_of
 
-_WEIGHTED = operators("MatMul Conv ConvTranspose Gather LSTM GRU Attention")
+_WEIGHTED = operators.PRODUCTS | {"Gather"}
 _METHOD_NOTES = {
     "rerun": "There is no gradient here, so each effect comes from a run with that error alone.",
     "local error": "The effects are shares of the local errors, since the outputs cannot say more.",
@@ -37,8 +39,10 @@ class ReplayCulprits:
     If only A can be run again, the replay is `reversed`: A is its candidate, and B its reference.
     """
 
-    def __init__(self, replay: Replay, a: Activations, b: Activations) -> None:
-        self.replay, self.a, self.b = replay, a, b
+    def __init__(
+        self, replay: Replay, a: Activations, b: Activations, padding: BatchPadding
+    ) -> None:
+        self.replay, self.a, self.b, self.padding = replay, a, b, padding
         self.reversed = replay.candidate is not b
 
     def fill(self, result: Diff, ends: list[TensorPair]) -> None:
@@ -53,7 +57,7 @@ class ReplayCulprits:
         result.pairs = sorted(inner, key=lambda reported: order[reported.tensor])
         result.outputs = [reported_pairs[end.tensor] for end in ends]
         wrong = self._wrong_steps()
-        shares, method = effects(replay, [step.pair.tensor for step in wrong], ends)
+        shares, method = effects(replay, [step.pair.tensor for step in wrong], ends, self.padding)
         culprits: dict[str, Culprit] = {}
         floats: dict[str, float] = defaultdict(float)
         # A node that B leaves out shows in every step that should have read from it.
@@ -81,15 +85,19 @@ class ReplayCulprits:
         )
 
     def _reported_pair(self, pair: TensorPair) -> Pair:
-        replay = self.replay
-        target, name = replay.expected(pair.tensor), pair.tensor
+        replay, name = self.replay, pair.tensor
+        expected, own_run, replayed = (
+            self.padding.removed(replay.candidate.tapped.source, name, value)
+            for value in (replay.expected(name), replay.candidate.values[name], replay.values[name])
+        )
         if self.reversed:
             in_b, in_a = pair.partner, name
-            total = measure.error(replay.candidate.values[name], target)
-            local = measure.error(replay.values[name], target)
+            total, local = measure.error(own_run, expected), measure.error(replayed, expected)
         else:
             in_b, in_a = name, pair.partner
-            total, local = measure.error(target, replay.candidate.values[name]), replay.error(name)
+            total = measure.error(expected, own_run)
+            # The replay has measured the whole batch already.
+            local = measure.error(expected, replayed) if self.padding else replay.error(name)
         producer = self.b.producers[in_b]
         return Pair(in_b, in_a, producer.node, producer.layer, total, local)
 
@@ -174,7 +182,7 @@ class ReplayCulprits:
         nodes = a.nodes or a.side.nodes_between(
             a.tensor, a.side.members.keys() - {a.side.group[a.tensor]}
         )
-        work = [node for node in nodes if node.op_type not in MOVES | CONVERSIONS]
+        work = [node for node in nodes if node.op_type not in PASS_THROUGH]
         # A quantiser fuses an activation into the node before it, and goes by that node's name.
         if len(work) == 1 and work[0].op_type in ("Relu", "Clip"):
             work = [
@@ -194,7 +202,7 @@ def _to_blame(findings: Iterable[Finding], evidence: StepEvidence) -> ir.Node:
     """The node that was found to differ, or else the last one that changes any value."""
     nodes = evidence.b.nodes
     named = next((finding.node for finding in findings if finding.node is not None), None)
-    work = [node for node in nodes if node.op_type not in MOVES | CONVERSIONS]
+    work = [node for node in nodes if node.op_type not in PASS_THROUGH]
     if len(work) > 1 and work[-1].op_type == "Relu" and _is_rectified(evidence.expected):
         # A ends in a ReLU too, as a Keras layer does that has one built in.
         work.pop()

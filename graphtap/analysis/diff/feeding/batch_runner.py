@@ -23,7 +23,7 @@ from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.inputs import feeds, synthetic
 from graphtap.inputs.sizes import chosen_sizes
-from graphtap.model import Model
+from graphtap.model import Model, load
 from graphtap.results import brief
 
 Batch = dict[str, Any]
@@ -75,13 +75,12 @@ class BatchRunner:
 
     def tapped(self, model: Model, inputs: Batch) -> TappedModel:
         """The model as it runs on these inputs: for their shapes, and with its branches inlined."""
-        source = model.source.fitted_to(inputs)
-        fitted = model if source is model.source else Model(source, model.runtime)
+        fitted = load(model, inputs)
         taken = branches.taken_branches(fitted, inputs)
-        key = id(model), id(source), taken
+        key = id(model), id(fitted.source), taken
         if key not in self._tapped_models:
             inlined = branches.with_branches_inlined(fitted, taken) if taken else fitted
-            self._tapped_models[key] = TappedModel(inlined, source.outline)
+            self._tapped_models[key] = TappedModel(inlined, fitted.source.outline)
         return self._tapped_models[key]
 
     def assignments(self, index: int, given: Batch) -> list[tuple[Batch, dict[str, str]]]:

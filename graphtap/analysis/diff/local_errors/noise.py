@@ -20,18 +20,17 @@ from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment
 from graphtap.analysis.diff.measure import FLOAT32_EPS
 from graphtap.errors import ModelError
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.subgraph import nodes_behind
 
 # No larger error is ever put down to rounding.
 MAX_NOISE = 0.05
 # Attributes are float32 even where tensors are float64.
 _FINEST = 1e-8
 _TF32 = 2.0**-10
-_PRODUCTS = operators("MatMul Conv ConvTranspose Einsum LSTM GRU RNN Attention")
 # Kernels approximate these to an absolute error, which is much of a result near zero.
-_APPROXIMATED = operators("Sigmoid Tanh Erf Softplus Elu Selu Celu")
+_APPROXIMATED = operators.named("Sigmoid Tanh Erf Softplus Elu Selu Celu")
 _MARGIN, _TRIALS, _FEW = 2.0, 6, 1024
 
 
@@ -45,8 +44,10 @@ def unit(*segments: Segment) -> float:
         touched = [v for n in segment.nodes for v in (*topology.reads(n), *n.outputs)]
         if isinstance(side, ModelRun):
             constants = [v for node in segment.nodes for v in side.tapped.constants(node)]
-            touched += [v for n in topology.ancestors(constants) for v in topology.inputs_of(n)]
-            if side.tapped.model.runtime.tf32 and _PRODUCTS & set(map(kind_of, segment.nodes)):
+            touched += [v for n in nodes_behind(constants) for v in topology.inputs_of(n)]
+            if side.tapped.model.runtime.tf32 and operators.PRODUCTS & set(
+                map(kind_of, segment.nodes)
+            ):
                 found.append(_TF32)
         found += [
             measure.spacing(t.numpy()) for t in facts.FLOAT_TYPES if t in {v.dtype for v in touched}
@@ -63,11 +64,13 @@ def _terms(segment: Segment, node: ir.Node) -> float:
     if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray) or not x.ndim:
         return 1
     if kind in ("Conv", "ConvTranspose"):
-        weight = facts.shape_of(topology.inputs_of(node)[1]) or ()
+        weight = facts.shape_of(operators.operands(node)[1]) or ()
         return math.prod(size for size in weight[1:] if isinstance(size, int))
     if kind in ("InstanceNormalization", "GroupNormalization"):
         return math.prod(x.shape[2:])
-    along_rows = kind in _PRODUCTS or "LayerNorm" in kind or "Softmax" in kind or kind == "CumSum"
+    along_rows = (
+        kind in operators.PRODUCTS or "LayerNorm" in kind or "Softmax" in kind or kind == "CumSum"
+    )
     return max(x.shape[-1] if along_rows else 1, x.size / y.size)
 
 

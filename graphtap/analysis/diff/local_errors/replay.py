@@ -22,7 +22,7 @@ from graphtap.analysis.diff.pairing.distances import Distances
 from graphtap.analysis.diff.pairing.layouts import positions
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import ModelError
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.topology import name_of
 
 # The most alignments in a row, and the most trial runs that repairs may spend in all.
@@ -141,7 +141,7 @@ class Replay:
         """The tensors to compute again: those after `changed`, up to the next fed ones."""
         stale, changed = {}, set(changed)
         for node in self.candidate.tapped.nodes:
-            if node.op_type in ("Shape", "Size") and not resized:
+            if node.op_type in operators.SHAPE_READERS and not resized:
                 continue
             if not changed.isdisjoint(map(name_of, topology.reads(node))):
                 names = list(map(name_of, topology.outputs_of(node)))

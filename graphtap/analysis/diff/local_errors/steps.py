@@ -11,8 +11,8 @@ from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph import topology
-from graphtap.graph.excerpt import nodes_behind
-from graphtap.graph.quantised import is_quantised_op
+from graphtap.graph.operators import is_quantised_op
+from graphtap.graph.subgraph import nodes_behind
 from graphtap.graph.topology import name_of
 
 
@@ -40,7 +40,7 @@ class Segment:
             return False
         tapped = self.side.tapped
         constants = [value for node in self.nodes for value in tapped.constants(node)]
-        return any(is_quantised_op(n.op_type) for n in (*self.nodes, *nodes_behind(constants, ())))
+        return any(is_quantised_op(n.op_type) for n in (*self.nodes, *nodes_behind(constants)))
 
 
 @dataclass

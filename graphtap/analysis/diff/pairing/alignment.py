@@ -21,8 +21,8 @@ from graphtap.analysis.diff.activations.base import Activations, WeightSignature
 from graphtap.analysis.diff.pairing.distances import SAME, Distances
 from graphtap.analysis.diff.pairing.layout_choice import LAYOUT_UNSURE, pair_with_layout
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
+from graphtap.graph import operators
 from graphtap.graph.facts import Array
-from graphtap.graph.shapes.shape_rules import operators
 
 # The points that each kind of evidence adds to a score.
 _WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
@@ -32,12 +32,9 @@ _CLOSE = 1e-3
 # Agreement in more digits than this is not chance.
 _MIN_DIGITS = 0.4
 # A wrong attribute of these changes the size of their result.
-_RESIZING = operators("Conv ConvTranspose MaxPool AveragePool Resize Upsample Pad")
+_RESIZING = operators.WINDOWED | operators.RESIZES | {"Pad"}
 # A recording's name for a layer's input. A port may pad the tensor before the layer gets it.
 _INPUT = re.compile(r"/.+/input(_\d+)?")
-_PRODUCTS = operators("Conv ConvTranspose MatMul")
-_ACTIVATIONS = operators("Relu LeakyRelu PRelu Elu Selu Gelu Clip Sigmoid Tanh Softplus Mish")
-_ACTIVATIONS |= operators("Swish HardSwish HardSigmoid")
 
 
 class _Neighbourhood:
@@ -323,10 +320,10 @@ class _Matching:
         The two are at the same depth if one side leaves the activation out.
         """
         cand, ref = self.candidate.producers[group].kind, self.reference.producers[partner].kind
-        if cand in _PRODUCTS and ref in _ACTIVATIONS:
+        if cand in operators.PRODUCTS and ref in operators.ACTIVATIONS:
             return self.claimed.issuperset(self.ref.dataflow.pred[partner])
         alone = all(near in self.partners for near in self.cand.dataflow.pred[group])
-        return alone and cand in _ACTIVATIONS and ref in _PRODUCTS
+        return alone and cand in operators.ACTIVATIONS and ref in operators.PRODUCTS
 
     def _digits(self, group: str, distance: float) -> float:
         """The number of digits in which the values agree, less those that chance explains."""

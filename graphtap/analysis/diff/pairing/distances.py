@@ -120,7 +120,7 @@ class Distances:
         return int((block < 1e-3).any(0).sum())
 
     def best_pair(self, group: str, partner: str) -> TensorPair:
-        """The pair of members of two groups that agree best. Ties go to the earliest."""
+        """The members of two groups that agree best, as a pair."""
         block = self._block(group, partner)
         # Each layout is sampled at other elements, so equal members differ a little.
         least = block.min()

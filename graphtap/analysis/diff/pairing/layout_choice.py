@@ -12,15 +12,14 @@ from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.pairing.distances import RELATED, Distances
 from graphtap.analysis.diff.pairing.layouts import LayoutChange, layouts, positions, transposition
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
+from graphtap.graph import operators
 from graphtap.graph.facts import Array
-from graphtap.graph.shapes.shape_rules import operators
 
 # Further apart than this, a wrong layout can fit best by chance.
 LAYOUT_UNSURE = 0.1
 # A nearly uniform feature map fits this well with its rows and columns swapped.
 _SMOOTH = 1e-3
-_CHANNELS_FIRST = operators("Conv ConvTranspose MaxPool AveragePool")
-_CHANNELS_FIRST |= operators("BatchNormalization InstanceNormalization GroupNormalization")
+_CHANNELS_FIRST = (operators.WINDOWED | operators.CHANNEL_NORMS).difference(operators.FORMS)
 _DEPTH = 3
 
 
