@@ -11,7 +11,7 @@ import numpy as np
 from graphtap.errors import GradientError, InputError
 from graphtap.formats import frameworks
 from graphtap.formats.frameworks.adapter import Adapter
-from graphtap.formats.frameworks.naming import Naming
+from graphtap.formats.frameworks.tensor_names import Naming
 from graphtap.graph.layers.outline import ROOT, Layer
 from graphtap.graph.layers.selection import Index, Patterns
 from graphtap.recording.recorder import Recorder

@@ -16,8 +16,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from graphtap.errors import GradientError, listing
 from graphtap.formats.frameworks.adapter import Adapter, Arguments, gist
-from graphtap.formats.frameworks.naming import Naming
 from graphtap.formats.frameworks.pytorch import PyTorch
+from graphtap.formats.frameworks.tensor_names import Naming
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
 from graphtap.recording.objective import Squashed, cotangents

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphtap.formats.frameworks.adapter import Adapter, Arguments
-from graphtap.formats.frameworks.naming import Naming
+from graphtap.formats.frameworks.tensor_names import Naming
 from graphtap.formats.frameworks.trace import Trace
 from graphtap.graph.facts import Array
 

@@ -43,7 +43,7 @@ def recognises(source: Any) -> bool:
 
 def adapt(source: Any, weights: Any = None) -> Adapter:
     """The adapter of a live model, or of the one in a file."""
-    from graphtap.formats.frameworks import files
+    from graphtap.formats.frameworks import safe_loading
 
     if not recognises(source):
         raise ModelError(
@@ -53,7 +53,7 @@ def adapt(source: Any, weights: Any = None) -> Adapter:
     if weights is not None and _kind(source) != "linen":
         raise InputError("this model holds its weights. `weights` is for Flax Linen and MXNet.")
     if isinstance(source, str | os.PathLike):
-        adapter = adapt(files.load(Path(source)))
+        adapter = adapt(safe_loading.load(Path(source)))
         adapter.name = str(source)
         return adapter
     match _kind(source):
@@ -66,7 +66,7 @@ def adapt(source: Any, weights: Any = None) -> Adapter:
 
             return PyTorch(source)
         case "program":
-            from graphtap.formats.frameworks.program import Program
+            from graphtap.formats.frameworks.exported_program import Program
 
             return Program(source)
         case "mlx":

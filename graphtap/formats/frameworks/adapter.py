@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.trace import LayerInfo, Mark, Trace
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
@@ -117,7 +117,7 @@ class Adapter(abc.ABC):
 
     def output_names(self, outputs: Any) -> list[str]:
         unique = Namer()
-        return [unique(name) for name, _ in nests.named(outputs, self.is_tensor, "output")]
+        return [unique(name) for name, _ in containers.named(outputs, self.is_tensor, "output")]
 
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.model.__call__)
@@ -143,7 +143,7 @@ class Adapter(abc.ABC):
         given = [*zip(labels, args, strict=True), *kwargs.items()]
         unique = Namer()
         names = [
-            unique(n) for key, nest in given for n, _ in nests.named(nest, self.is_tensor, key)
+            unique(n) for key, nest in given for n, _ in containers.named(nest, self.is_tensor, key)
         ]
         return Arguments(args, kwargs, names)
 
@@ -162,7 +162,9 @@ class Adapter(abc.ABC):
                 raise InputError(f"{self.name} takes numbers, and was given text or objects.")
             return self.tensor(array)
 
-        return nests.replaced(nest, lambda x: hasattr(x, "dtype") and hasattr(x, "shape"), convert)
+        return containers.replaced(
+            nest, lambda x: hasattr(x, "dtype") and hasattr(x, "shape"), convert
+        )
 
     def call(
         self, given: Arguments, trace: Trace, state: Mapping[str, Any] | None = None
@@ -174,7 +176,7 @@ class Adapter(abc.ABC):
 
         with trace:
             outputs = trace.call(LayerInfo("", self.type), run, given.args, given.kwargs)
-            tensors = nests.leaves(outputs, self.is_tensor)
+            tensors = containers.leaves(outputs, self.is_tensor)
         if not tensors:
             raise ModelError(
                 f"{self.name} returns a {type(outputs).__name__}, with no tensor in it. Return a "
@@ -194,7 +196,7 @@ class Adapter(abc.ABC):
         except (GraphtapError, MemoryError):
             raise
         except Exception as cause:
-            tensors = nests.leaves((given.args, given.kwargs), self.is_tensor)
+            tensors = containers.leaves((given.args, given.kwargs), self.is_tensor)
             shapes = [f"{n} {list(t.shape)}" for n, t in zip(given.names, tensors, strict=True)]
             raise ModelError(
                 f"{self.name} failed in {self.framework} on {', '.join(shapes) or 'no arrays'}: "
@@ -226,7 +228,7 @@ def missing(what: str, extra: str, cause: ImportError) -> ModelError:
 def exporter_for(backend: str, extra: str) -> Exporter:
     """The usual ONNX exporter of `torch`, `jax` or `tensorflow`."""
     try:
-        module = importlib.import_module(f"{__package__}.from_{backend}")
+        module = importlib.import_module(f"{__package__}.{backend}_exporter")
     except ImportError as cause:
         raise missing("exporting this model", extra, cause) from cause
     export: Exporter = module.export

@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Adapter, Arguments, Free, gist
-from graphtap.formats.frameworks.labelling import Interface, label
+from graphtap.formats.frameworks.marked_graph import Interface, label
 from graphtap.formats.frameworks.trace import Mark, Trace
 from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
@@ -36,7 +36,7 @@ class Export:
         self, adapter: Adapter, given: Arguments, oracle: Oracle | None, opener: Opener
     ) -> None:
         self._adapter, self._given, self._oracle, self._opener = adapter, given, oracle, opener
-        tensors = nests.leaves((given.args, given.kwargs), adapter.is_tensor)
+        tensors = containers.leaves((given.args, given.kwargs), adapter.is_tensor)
         self._arrays = [np.array(adapter.numpy(tensor)) for tensor in tensors]
         if not tensors:
             raise InputError(
@@ -74,7 +74,7 @@ class Export:
 
     def _with(self, tensors: Sequence[Any]) -> Arguments:
         given, remaining = self._given, iter(tensors)
-        args, kwargs = nests.replaced(
+        args, kwargs = containers.replaced(
             (given.args, given.kwargs), self._adapter.is_tensor, lambda _: next(remaining)
         )
         return replace(given, args=args, kwargs=kwargs)

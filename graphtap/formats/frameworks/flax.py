@@ -17,8 +17,8 @@ from graphtap.formats.frameworks.adapter import (
     exporter_for,
     settings_of,
 )
+from graphtap.formats.frameworks.interception import intercepting, jax_outputs, jax_reaching
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
-from graphtap.formats.frameworks.watching import intercepting, jax_outputs, jax_reaching
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 

@@ -12,7 +12,7 @@ import numpy as np
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import (
     SEQUENCE,
     Adapter,
@@ -24,8 +24,13 @@ from graphtap.formats.frameworks.adapter import (
     made_up,
     settings_of,
 )
+from graphtap.formats.frameworks.interception import (
+    intercepting,
+    jax_outputs,
+    jax_reaching,
+    restoring,
+)
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
-from graphtap.formats.frameworks.watching import intercepting, jax_outputs, jax_reaching, restoring
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
@@ -106,7 +111,7 @@ class Keras(Adapter):
         return Arguments((tensors,), self.native(rest), names + self._tensor_names(rest))
 
     def _tensor_names(self, keywords: Mapping[str, Any]) -> list[str]:
-        return [name for name, _ in nests.named(self.native(keywords), self.is_tensor, "")]
+        return [name for name, _ in containers.named(self.native(keywords), self.is_tensor, "")]
 
     def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
         if not self._declared:

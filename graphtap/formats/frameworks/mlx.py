@@ -12,8 +12,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from graphtap.formats.frameworks.adapter import Adapter, settings_of
+from graphtap.formats.frameworks.interception import intercepting
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
-from graphtap.formats.frameworks.watching import intercepting
 from graphtap.graph.facts import Array
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from graphtap.errors import ModelError
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import Adapter, Exporter, exporter_for, settings_of
+from graphtap.formats.frameworks.interception import restoring
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
-from graphtap.formats.frameworks.watching import restoring
 from graphtap.graph.facts import Array
 
 
@@ -43,7 +43,7 @@ class PyTorch(Adapter):
 
     def native(self, nest: Any) -> Any:
         """A layer that works in place must not reach the caller's tensors."""
-        copied = nests.replaced(nest, self.is_tensor, lambda tensor: tensor.detach().clone())
+        copied = containers.replaced(nest, self.is_tensor, lambda tensor: tensor.detach().clone())
         return super().native(copied)
 
     def numpy(self, tensor: Any) -> Array:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 
 # Takes a tensor and the mark's number, and gives the tensor that the model goes on with.
 Mark: TypeAlias = Callable[[Any, int], Any]
@@ -45,7 +45,7 @@ class Call:
 @dataclass
 class _Open:
     call: Call
-    swaps: list[nests.Swap] = field(default_factory=list)
+    swaps: list[containers.Swap] = field(default_factory=list)
     # Each argument that a mark replaced, its replacement, and how often that had been written to.
     replaced: list[tuple[Any, Any, int | None]] = field(default_factory=list)
 
@@ -54,7 +54,7 @@ class Trace:
     """An `eager` one needs the values of tensors, so nothing may be compiled."""
 
     def __init__(
-        self, is_tensor: nests.IsTensor, mark: Mark | None = None, eager: bool = False
+        self, is_tensor: containers.IsTensor, mark: Mark | None = None, eager: bool = False
     ) -> None:
         self._is_tensor, self._mark, self.eager = is_tensor, mark, eager
         self.calls: list[Call] = []
@@ -67,14 +67,14 @@ class Trace:
         self.reachable: Callable[[], bool] = lambda: True
         self.carry: Callable[[Any, Any], None] = lambda old, new: None
         self._open: list[_Open] = []
-        self._swaps: list[nests.Swap] = []
+        self._swaps: list[containers.Swap] = []
         self._thread = threading.get_ident()
 
     def __enter__(self) -> None:
         self._thread = threading.get_ident()
 
     def __exit__(self, *error: object) -> None:
-        nests.undo(self._swaps)
+        containers.undo(self._swaps)
 
     def in_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -110,7 +110,9 @@ class Trace:
                 opened.replaced.append((tensor, marked, _writes(marked)))
             return marked
 
-        args, kwargs = nests.replaced((args, dict(kwargs)), self._is_tensor, mark, opened.swaps)
+        args, kwargs = containers.replaced(
+            (args, dict(kwargs)), self._is_tensor, mark, opened.swaps
+        )
         opened.call.start = len(self.marks)
         return args, kwargs
 
@@ -123,8 +125,8 @@ class Trace:
             results[id(tensor)] = marked
             return marked
 
-        outputs = nests.replaced(outputs, self._is_tensor, mark, self._swaps)
-        nests.undo(opened.swaps)
+        outputs = containers.replaced(outputs, self._is_tensor, mark, self._swaps)
+        containers.undo(opened.swaps)
         for original, marked, writes in opened.replaced:
             if _writes(marked) != writes:
                 # The layer works in place, and its caller may count on that.

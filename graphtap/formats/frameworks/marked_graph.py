@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from graphtap.formats.frameworks.adapter import DOMAIN, Free, input_names
-from graphtap.formats.frameworks.naming import Naming
+from graphtap.formats.frameworks.tensor_names import Naming
 from graphtap.formats.frameworks.trace import Call, Trace
 from graphtap.graph import topology
 from graphtap.graph.facts import Array

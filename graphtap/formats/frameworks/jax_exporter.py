@@ -21,11 +21,11 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 from jax2onnx.plugins import plugin_system
 
-from graphtap.formats.frameworks import jaxprs
+from graphtap.formats.frameworks import jaxpr_rewrites
 from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
 
 
-@plugin_system.register_primitive(jaxpr_primitive=jaxprs.NODE.name)
+@plugin_system.register_primitive(jaxpr_primitive=jaxpr_rewrites.NODE.name)
 class _Lowering(plugin_system.PrimitiveLeafPlugin):
     def lower(self, context: Any, equation: Any) -> None:
         params, inputs = equation.params, [context.get_value_for_var(x) for x in equation.invars]
@@ -64,7 +64,7 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in traced.in_avals]
     with _plugins_for_jax():
         model = jax2onnx.to_onnx(
-            core.jaxpr_as_fun(_pruned(jaxprs.rewritten(traced))),
+            core.jaxpr_as_fun(_pruned(jaxpr_rewrites.rewritten(traced))),
             specs,
             opset=21,
             return_mode="ir",
@@ -102,12 +102,12 @@ def _traced(function: Function, tensors: Sequence[Any], free: Free, multiple: in
 
 
 def _mark(x: Any, number: int) -> Any:
-    return jaxprs.node("Mark", x, domain=DOMAIN, number=number)
+    return jaxpr_rewrites.node("Mark", x, domain=DOMAIN, number=number)
 
 
 def _thinned(x: Any, axis: int, step: int) -> Any:
     shape = [size // step if index == axis else size for index, size in enumerate(x.shape)]
-    return jaxprs.node("Slice", x, shape=shape, integers=((0,), (2**62,), (axis,), (step,)))
+    return jaxpr_rewrites.node("Slice", x, shape=shape, integers=((0,), (2**62,), (axis,), (step,)))
 
 
 @contextlib.contextmanager

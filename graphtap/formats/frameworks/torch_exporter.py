@@ -10,7 +10,7 @@ from onnxscript.optimizer import fold_constants
 from torch.export import _patches
 
 from graphtap.errors import ModelError
-from graphtap.formats.frameworks import nests
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
 
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.ops.aten.detach.default)
@@ -56,7 +56,7 @@ class _Stops(torch.overrides.TorchFunctionMode):
 
         if "onnx_symbolic" in str(func):
             return result
-        return nests.replaced(result, is_new, lambda tensor: _through("Stop", tensor))
+        return containers.replaced(result, is_new, lambda tensor: _through("Stop", tensor))
 
 
 def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
