@@ -30,7 +30,7 @@ class Site:
         return next(found, default)
 
     def set(self, **attributes):
-        """None removes an attribute."""
+        """Set attributes of the node. None removes one."""
         kept = [a for a in self.node.attribute if a.name not in attributes]
         kept += [helper.make_attribute(k, v) for k, v in attributes.items() if v is not None]
         del self.node.attribute[:]
@@ -199,7 +199,7 @@ def permutation(site):
 
 @bug("Add", "Conv", "MatMul", "Mul")
 def wrong_input(site):
-    """Reads a tensor from before an activation or a normalisation."""
+    """Makes a node read a tensor from before an activation or a normalisation."""
     index = site.random.integers(len(site.node.input))
     for node in site.graph.node:
         if site.node.input[index] in node.output and (

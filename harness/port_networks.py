@@ -22,7 +22,7 @@ class Residual(nn.Module):
 
 
 class Cnn(nn.Module):
-    """Residual blocks, squeeze and excitation, and a way down and up again."""
+    """A CNN with residual blocks, squeeze and excitation, downsampling and upsampling."""
 
     def __init__(self, width=8):
         super().__init__()
@@ -84,7 +84,7 @@ def tokens(count=8, vocabulary=50):
 
 
 def unsettle(module):
-    """A fresh normalisation is the identity, and a fresh bias zero, where no bug would show."""
+    """Randomise normalisations and biases, whose initial ones and zeros would hide a bug."""
     with torch.no_grad():
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
             if tensor.is_floating_point() and tensor.numel() > 1 and tensor.std() == 0:

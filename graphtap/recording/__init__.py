@@ -11,7 +11,7 @@ import numpy as np
 from graphtap.errors import GradientError, InputError
 from graphtap.formats import frameworks
 from graphtap.formats.frameworks.adapter import Adapter
-from graphtap.formats.frameworks.tensor_names import Naming
+from graphtap.formats.frameworks.tensor_names import TensorNames
 from graphtap.graph.layers.outline import ROOT, Layer
 from graphtap.graph.layers.selection import Index, Patterns
 from graphtap.recording.recorder import Recorder
@@ -47,18 +47,18 @@ def record(
         recorder = Recorder(adapter, given)
         recorder.run()
         return _result(adapter, recorder, recorder.naming())
-    from graphtap.recording.gradients import Differentiator
+    from graphtap.recording.gradients import GradientRecorder
 
-    differentiator = Differentiator(adapter, given)
-    with differentiator.ready():
-        differentiator.run()
-        forward = _result(adapter, differentiator, differentiator.naming())
-        differentiator.backward(forward, grad, labels, grad_parameters)
-    return _result(adapter, differentiator, differentiator.naming(), forward.parameters)
+    gradient_recorder = GradientRecorder(adapter, given)
+    with gradient_recorder.tracking_gradients():
+        gradient_recorder.run()
+        forward = _result(adapter, gradient_recorder, gradient_recorder.naming())
+        gradient_recorder.backward(forward, grad, labels, grad_parameters)
+    return _result(adapter, gradient_recorder, gradient_recorder.naming(), forward.parameters)
 
 
 def _result(
-    adapter: Adapter, recorder: Recorder, naming: Naming, weights: Collection | None = None
+    adapter: Adapter, recorder: Recorder, naming: TensorNames, weights: Collection | None = None
 ) -> Result:
     if weights is None:
         copies = {path: np.array(adapter.numpy(w)) for path, w in adapter.parameters().items()}
@@ -90,7 +90,7 @@ def _by_layer(paths: Any) -> dict[str, list[str]]:
 
 
 def _layers(
-    recorder: Recorder, naming: Naming, weights: Mapping[str, list[str]]
+    recorder: Recorder, naming: TensorNames, weights: Mapping[str, list[str]]
 ) -> dict[str, Layer]:
     parents: dict[str, str | None] = {}
     for call in recorder.trace.calls:

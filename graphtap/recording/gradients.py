@@ -1,4 +1,4 @@
-"""The backward views of a PyTorch recording.
+"""Records the gradients at every layer's inputs and outputs, for PyTorch.
 
 PyTorch's own backward hooks refuse layers that work in place. So each mark passes on a copy of its
 tensor instead, and autograd is asked for the gradient at the place where the copy was made.
@@ -15,34 +15,38 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from graphtap.errors import GradientError, listing
-from graphtap.formats.frameworks.adapter import Adapter, Arguments, gist
+from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
+from graphtap.formats.frameworks.error_messages import one_line
 from graphtap.formats.frameworks.pytorch import PyTorch
-from graphtap.formats.frameworks.tensor_names import Naming
+from graphtap.formats.frameworks.tensor_names import TensorNames
+from graphtap.formats.frameworks.trace import write_count
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
-from graphtap.recording.objective import Squashed, cotangents
+from graphtap.recording.objective import SoftmaxProducer, cotangents
 from graphtap.recording.recorder import Gradients, Recorder, same
 from graphtap.results import Result
 
 
-class Differentiator(Recorder):
-    def __init__(self, adapter: Adapter, given: Arguments) -> None:
+class GradientRecorder(Recorder):
+    """A recorder that can also run a backward pass from an objective."""
+
+    def __init__(self, adapter: Adapter, given: ModelArguments) -> None:
         super().__init__(adapter, given)
         assert isinstance(adapter, PyTorch)
         adapter.differentiable = True
-        # Places in autograd's graph: after each mark, and before those that met a new argument.
+        # Edges of autograd's graph: after each mark, and before each mark of a newly seen argument.
         self._after: dict[int, Any] = {}
         self._before: dict[int, Any] = {}
         self._found: dict[tuple[str, Any], Array] = {}
         self._leaves: dict[int, Any] = {}
-        self._squashed: dict[int, Squashed] = {}
+        self._softmaxes: dict[int, SoftmaxProducer] = {}
         self._copies: dict[int, Any] = {}
         # Results that shared memory with an argument, with the count of writes to their copies.
-        self._aliases: list[tuple[str, Any, int]] = []
+        self._aliases: list[tuple[str, Any, int | None]] = []
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator[None]:
-        """Gradients pass through frozen layers too, as they do in a tap."""
+    def tracking_gradients(self) -> Iterator[None]:
+        """A context in which all float weights require gradients, frozen ones too, as in a tap."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
@@ -65,16 +69,18 @@ class Differentiator(Recorder):
         self._after[number] = get_gradient_edge(copy)
         if number in call.inputs and number not in self.origins:
             self._before[number] = get_gradient_edge(source)
-        if squashed := _squashing(tensor) or self._squashed.get(self.origins.get(number, -1)):
-            self._squashed[number] = squashed
+        if softmax := _softmax_producer(tensor) or self._softmaxes.get(
+            self.origins.get(number, -1)
+        ):
+            self._softmaxes[number] = softmax
         arguments = [self._copies[mark] for mark in call.inputs if mark in self._copies]
-        if number in call.outputs and any(_share(tensor, other) for other in arguments):
-            self._aliases.append((call.layer.path, copy, copy._version))
+        if number in call.outputs and any(_share_memory(tensor, other) for other in arguments):
+            self._aliases.append((call.layer.path, copy, write_count(copy)))
         return copy
 
     def run(self) -> None:
         super().run()
-        written = [path for path, copy, writes in self._aliases if copy._version != writes]
+        written = [path for path, copy, writes in self._aliases if write_count(copy) != writes]
         self._copies.clear()
         if not written:
             return
@@ -92,8 +98,8 @@ class Differentiator(Recorder):
     def backward(self, forward: Result, grad: Any, labels: Any, weights: Patterns | None) -> None:
         naming = self.naming()
         marks = {name: mark for mark, name in naming.names.items()}
-        squashed = {name: self._squashed[m] for name, m in marks.items() if m in self._squashed}
-        seeds = cotangents(forward, grad, labels, squashed)
+        softmaxes = {name: self._softmaxes[m] for name, m in marks.items() if m in self._softmaxes}
+        seeds = cotangents(forward, grad, labels, softmaxes)
         self.loss, self.notes = seeds.loss, seeds.notes
         parameters = self.adapter.parameters()
         chosen = [] if weights is None else forward.parameters[weights].keys()
@@ -112,7 +118,7 @@ class Differentiator(Recorder):
             found = torch.autograd.grad(ends, list(places.values()), starts, allow_unused=True)
         except RuntimeError as cause:
             raise GradientError(
-                f"PyTorch cannot differentiate this model: {gist(cause)}"
+                f"PyTorch cannot differentiate this model: {one_line(cause)}"
             ) from cause
         for (kind, key), gradient in zip(places, found, strict=True):
             if gradient is not None:
@@ -121,18 +127,21 @@ class Differentiator(Recorder):
                 like = self.adapter.numpy(parameters[key]) if kind == "weight" else self.arrays[key]
                 self._found[kind, key] = np.zeros_like(like)
 
-    def _whole(self, mark: int) -> Array | None:
-        """The gradient of the tensor whose first mark this is."""
+    def _total_gradient(self, mark: int) -> Array | None:
+        """The gradient of a tensor from all its consumers, given the tensor's first mark."""
         return self._found.get(("before", mark), self._found.get(("after", mark)))
 
-    def differs(self, number: int, naming: Naming) -> bool:
+    def differs(self, number: int, naming: TensorNames) -> bool:
         if number not in self.origins or number in self.trace.marks[number].inputs:
             return False
-        own, met = self._whole(number), self._whole(naming.home[self.origins[number]])
+        own, met = (
+            self._total_gradient(number),
+            self._total_gradient(naming.first_mark[self.origins[number]]),
+        )
         return own is not None and (met is None or not same(own, met))
 
-    def gradients(self, naming: Naming) -> Gradients:
-        wholes = {naming.names[mark]: self._whole(mark) for mark in sorted(naming.names)}
+    def gradients(self, naming: TensorNames) -> Gradients:
+        wholes = {naming.names[mark]: self._total_gradient(mark) for mark in sorted(naming.names)}
         grads = {name: gradient for name, gradient in wholes.items() if gradient is not None}
         sent_back = {}
         for mark, call in enumerate(self.trace.marks):
@@ -145,15 +154,17 @@ class Differentiator(Recorder):
         return grads | weights, sent_back
 
 
-def _squashing(tensor: Any) -> Squashed | None:
+def _softmax_producer(tensor: Any) -> SoftmaxProducer | None:
     maker = tensor.grad_fn
     op = {"SoftmaxBackward0": "Softmax", "LogSoftmaxBackward0": "LogSoftmax"}.get(
         type(maker).__name__
     )
-    # Autograd gives a negative axis as an unsigned number.
-    return None if op is None else Squashed(op, (maker._saved_dim + 2**63) % 2**64 - 2**63)
+    if op is None:
+        return None
+    # Only this saved attribute has the axis. Autograd gives a negative one as an unsigned number.
+    return SoftmaxProducer(op, (maker._saved_dim + 2**63) % 2**64 - 2**63)  # noqa: SLF001
 
 
-def _share(a: Any, b: Any) -> bool:
+def _share_memory(a: Any, b: Any) -> bool:
     dense = a.layout == b.layout == torch.strided
     return bool(dense and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())

@@ -6,33 +6,33 @@ are just as they are for any other model.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import helper
 
+from graphtap.compiler.objective import resolve_objective, tensors_read
 from graphtap.compiler.options import TapOptions
 from graphtap.engines import Runtime
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.onnx import reading
-from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
+from graphtap.plan import Cotangents
 from graphtap.results import Result
 from graphtap.runs.runner import Runner
 
-_LOSSES = (CrossEntropy, MeanSquaredError, TopClass)
 
-
-class Squashed(NamedTuple):
+class SoftmaxProducer(NamedTuple):
     """The `Softmax` or `LogSoftmax` that made a tensor."""
 
     op: str
     axis: int
 
 
-def cotangents(forward: Result, grad: Any, labels: Any, squashed: Mapping[str, Squashed]) -> Result:
-    """A result whose `grads` are where the backward pass starts."""
+def cotangents(
+    forward: Result, grad: Any, labels: Any, softmaxes: Mapping[str, SoftmaxProducer]
+) -> Result:
+    """A result whose `grads` are the objective's gradients, from which the backward pass starts."""
     grad, names = _resolved(forward, grad)
     nodes, feeds = [], {}
     for name in names:
@@ -40,8 +40,8 @@ def cotangents(forward: Result, grad: Any, labels: Any, squashed: Mapping[str, S
         if "float" not in value.dtype.name:
             raise GradientError(f"{name!r} is not a floating-point tensor, so it has no gradient.")
         feeds[before] = value.astype(np.result_type(value.dtype, np.float32))
-        op, axis = squashed.get(name, ("Identity", None))
-        # The losses must know that these are probabilities, so they are made again.
+        op, axis = softmaxes.get(name, ("Identity", None))
+        # A loss must see that its input is probabilities, so the graph repeats the softmax.
         nodes.append(helper.make_node(op, [before], [name], axis=axis))
         if op == "Softmax":
             feeds[before] = np.log(np.maximum(feeds[before], np.finfo(feeds[before].dtype).tiny))
@@ -59,9 +59,9 @@ def cotangents(forward: Result, grad: Any, labels: Any, squashed: Mapping[str, S
 
 
 def _resolved(forward: Result, grad: Any) -> tuple[Any, list[str]]:
-    """The objective with exact names for its patterns, and those names."""
+    """`grad` with exact names in the place of its patterns, and those names."""
 
-    def one(pattern: str | None) -> str:
+    def find(pattern: str | None) -> str:
         if pattern is None:
             floats = [name for name, y in forward.outputs.items() if "float" in y.dtype.name]
             return (floats or list(forward.outputs))[0]
@@ -72,15 +72,8 @@ def _resolved(forward: Result, grad: Any) -> tuple[Any, list[str]]:
             )
         return found[0]
 
-    if any(grad is loss for loss in _LOSSES):
-        grad = grad()
-    if isinstance(grad, _LOSSES):
-        return dataclasses.replace(grad, tensor=one(grad.tensor)), [one(grad.tensor)]
-    if isinstance(grad, Mapping) and grad:
-        exact = {one(pattern): cotangent for pattern, cotangent in grad.items()}
-        return exact, list(exact)
-    if isinstance(grad, str):
-        pattern, bracket, index = (grad, "", "") if grad in forward.values else grad.partition("[")
-        return one(pattern.rstrip()) + bracket + index, [one(pattern.rstrip())]
-    # The tap says what an objective can be.
-    return grad, [one(None)]
+    objective = resolve_objective(grad, forward.values, find)
+    names = list(dict.fromkeys(tensors_read(objective)))
+    if isinstance(objective, Cotangents):
+        return dict(zip(objective.tensors, grad.values(), strict=True)), names
+    return objective, names

@@ -1,4 +1,4 @@
-"""Copies the tensor at each mark of a run."""
+"""Copies the tensor at each mark of a run. `formats/frameworks/trace.py` defines marks."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from graphtap.formats.frameworks.adapter import Adapter, Arguments
-from graphtap.formats.frameworks.tensor_names import Naming
+from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
+from graphtap.formats.frameworks.tensor_names import TensorNames
 from graphtap.formats.frameworks.trace import Trace
 from graphtap.graph.facts import Array
 
-# By tensor, and what each layer sends back, by layer and tensor.
+# The gradient of each tensor, and the part of it that each layer sends back, by layer and tensor.
 Gradients: TypeAlias = tuple[dict[str, Array], dict[tuple[str, str], Array]]
 
 
 class Recorder:
-    def __init__(self, adapter: Adapter, given: Arguments) -> None:
+    """Records one forward run. `arrays` holds the value at each mark.
+
+    `origins` maps a mark to the previous mark of the same, unchanged tensor.
+    """
+
+    def __init__(self, adapter: Adapter, given: ModelArguments) -> None:
         self.adapter, self.given = adapter, given
         self.trace = Trace(adapter.is_tensor, self.mark, eager=True)
-        # Marks that met the same numbers in the same tensor share an array.
+        # Marks of the same, unchanged tensor share an array.
         self.arrays: list[Array] = []
         self.origins: dict[int, int] = {}
         self.outputs: list[str] = []
@@ -29,11 +34,12 @@ class Recorder:
         self._seen: dict[int, tuple[Any, int]] = {}
 
     def run(self) -> None:
-        with self.adapter.failing(self.given):
+        with self.adapter.translating_errors(self.given):
             self.outputs = list(self.adapter.call(self.given, self.trace))
         self._seen.clear()
 
     def mark(self, tensor: Any, number: int) -> Any:
+        """Keep a copy of the tensor at a mark, and return what the model goes on with."""
         array = self.adapter.numpy(tensor)
         _, earlier = self._seen.get(id(tensor), (None, None))
         is_input = self.trace.marks[number].parent is None and number in self.trace.calls[0].inputs
@@ -52,16 +58,20 @@ class Recorder:
     def passed_on(self, tensor: Any, number: int) -> Any:
         return tensor
 
-    def differs(self, number: int, naming: Naming) -> bool:
+    def differs(self, number: int, naming: TensorNames) -> bool:
+        """Whether a mark's gradient differs from its origin's. See `TensorNames`."""
         return False
 
-    def naming(self) -> Naming:
+    def naming(self) -> TensorNames:
         taken = self.adapter.parameters()
-        return Naming(self.trace, self.origins, self.differs, self.given.names, self.outputs, taken)
+        return TensorNames(
+            self.trace, self.origins, self.differs, self.given.names, self.outputs, taken
+        )
 
-    def gradients(self, naming: Naming) -> Gradients:
+    def gradients(self, naming: TensorNames) -> Gradients:
         return {}, {}
 
 
 def same(a: Array, b: Array) -> bool:
+    """Whether two arrays are equal, with NaN equal to itself."""
     return a.shape == b.shape and (np.array_equal(a, b) or a.tobytes() == b.tobytes())

@@ -1,4 +1,14 @@
-"""Models straight from PyTorch, Keras, Flax and MLX. Each is imported only for its own objects."""
+"""Live models of PyTorch, Keras, Flax and MLX. A framework is imported only for its own objects.
+
+An `Adapter` (`adapter.py`) runs one model, and reports each call of a layer to a `Trace`
+(`trace.py`, which defines the *marks* that identify the tensors entering and leaving layers).
+There is one adapter in each of `pytorch.py`, `exported_program.py`, `keras.py`, `flax.py` and
+`mlx.py`. `safe_loading.py` opens their files. `graphtap.recording` needs no more than this.
+
+To load a model as a graph, `export.py` hands such a run to one of the `exporters.py`, with a node
+for each mark. `marked_graph.py` uses those nodes to name the tensors and layers, and removes them.
+`tensor_names.py` chooses the names, for exports and recordings alike.
+"""
 
 from __future__ import annotations
 
@@ -66,9 +76,9 @@ def adapt(source: Any, weights: Any = None) -> Adapter:
 
             return PyTorch(source)
         case "program":
-            from graphtap.formats.frameworks.exported_program import Program
+            from graphtap.formats.frameworks.exported_program import ExportedProgramAdapter
 
-            return Program(source)
+            return ExportedProgramAdapter(source)
         case "mlx":
             from graphtap.formats.frameworks.mlx import Mlx
 
@@ -88,17 +98,20 @@ def read(
     oracle: Oracle | None,
     opener: Opener,
 ) -> Source:
-    """`example` is one argument, a tuple of them, or a dict of keyword arguments."""
-    from graphtap.formats.frameworks.export import Export
+    """Export a live model, or the one in a file, to a graph.
+
+    `example` is one argument, a tuple of them, or a dict of keyword arguments.
+    """
+    from graphtap.formats.frameworks.export import CheckedExport
 
     adapter = adapt(source, weights)
-    # A missing exporter is to be told of before the model runs.
+    # Report a missing exporter before the model runs.
     adapter.exporter()
     arbitrary = example is None and not shapes and adapter.framework == "Keras"
     if example is None:
         example = adapter.example(shapes or {})
     given = adapter.arguments(example if isinstance(example, tuple) else (example,), {})
-    result = Export(adapter, given, oracle, opener).source()
+    result = CheckedExport(adapter, given, oracle, opener).source()
     if arbitrary:
         # Images would be scaled to the size that happened to be traced.
         result.sizes.clear()

@@ -4,48 +4,25 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import importlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats.frameworks import containers
-from graphtap.formats.frameworks.trace import LayerInfo, Mark, Trace
+from graphtap.formats.frameworks.error_messages import one_line
+from graphtap.formats.frameworks.exporters import SEQUENCE, DynamicAxes, Exporter
+from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
-# For each input, the names of its dynamic axes.
-Free: TypeAlias = list[dict[int, str]]
-# From flat inputs and a way to mark a tensor, to all the tensors that were marked.
-Function: TypeAlias = Callable[[Sequence[Any], Mark], list[Any]]
-Exporter: TypeAlias = Callable[[Function, Sequence[Any], Free], "Exported"]
-BATCH, SEQUENCE, DOMAIN = "batch", "sequence", "graphtap"
-
 
 @dataclass
-class Exported:
-    """A graph with `input_names`, and with two operators in `DOMAIN` that copy their input.
-
-    There is a `Mark` for each mark, and a `Stop` wherever the framework passes no gradient.
-    """
-
-    model: ir.Model
-    # Whether some of the model has a backward rule of its author's, which the graph lacks.
-    own_backward: bool
-
-
-def input_names(count: int) -> list[str]:
-    return [f"in{index}" for index in range(count)]
-
-
-@dataclass
-class Arguments:
-    """A call of the model, and the names of the tensors in it."""
+class ModelArguments:
+    """The arguments for a call of the model, and the names of the tensors among them."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -53,12 +30,12 @@ class Arguments:
 
 
 class Adapter(abc.ABC):
-    """One model of one framework."""
+    """The interface through which graphtap runs one model of one framework."""
 
     framework: str
     # Whether some layer takes time on axis 0, as PyTorch's recurrent ones do by default.
     time_first = False
-    # Whether `free_axes` tells of the batch too, so that nothing else is to be tried.
+    # Whether `dynamic_axes` includes the batch, so that an export tries no other choice.
     declares_batch = False
 
     def __init__(self, model: Any) -> None:
@@ -72,7 +49,7 @@ class Adapter(abc.ABC):
     def tensor(self, array: Array) -> Any: ...
 
     def numpy(self, tensor: Any) -> Array:
-        """It may share memory with the tensor."""
+        """A tensor as a NumPy array, which may share its memory."""
         return np.asarray(tensor)
 
     @abc.abstractmethod
@@ -96,7 +73,7 @@ class Adapter(abc.ABC):
         )
 
     def unchanged(self) -> contextlib.AbstractContextManager[Any]:
-        """Takes back whatever calls do to the model."""
+        """A context that undoes, on exit, whatever calls of the model changed in it."""
         return contextlib.nullcontext()
 
     def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
@@ -106,8 +83,8 @@ class Adapter(abc.ABC):
             "Pass the model that this gives."
         )
 
-    def free_axes(self, arrays: Sequence[Array]) -> Free:
-        """The axes beside the batch that may vary: by default, the length of rows of tokens."""
+    def dynamic_axes(self, arrays: Sequence[Array]) -> DynamicAxes:
+        """The axes other than the batch that may vary: by default, the length of token rows."""
         rows = [a for a in arrays if a.ndim == 2 and a.dtype.kind in "iu"]
         lengths = dict.fromkeys(a.shape[1] for a in rows)
         names = {n: f"{SEQUENCE}_{i}" if i else SEQUENCE for i, n in enumerate(lengths)}
@@ -122,8 +99,11 @@ class Adapter(abc.ABC):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.model.__call__)
 
-    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
-        """A lone dict holds keyword arguments, unless the model takes a dict."""
+    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
+        """The user's arguments with the framework's tensors in them.
+
+        A lone dict holds keyword arguments, unless the model takes a dict.
+        """
         signature = self.signature()
         if (named := lone_dict(inputs)) is not None:
             with contextlib.suppress(TypeError):
@@ -143,16 +123,18 @@ class Adapter(abc.ABC):
         given = [*zip(labels, args, strict=True), *kwargs.items()]
         unique = Namer()
         names = [
-            unique(n) for key, nest in given for n, _ in containers.named(nest, self.is_tensor, key)
+            unique(n)
+            for key, container in given
+            for n, _ in containers.named(container, self.is_tensor, key)
         ]
-        return Arguments(args, kwargs, names)
+        return ModelArguments(args, kwargs, names)
 
     def inference(self, given: Iterable[str]) -> dict[str, Any]:
         """Keyword arguments that turn training off, beside those that were given."""
         return {}
 
-    def native(self, nest: Any) -> Any:
-        """`nest` with the framework's tensors for arrays of any kind."""
+    def native(self, container: Any) -> Any:
+        """`container` with each array, of any library, converted to this framework's tensor."""
 
         def convert(item: Any) -> Any:
             if self.is_tensor(item):
@@ -163,13 +145,13 @@ class Adapter(abc.ABC):
             return self.tensor(array)
 
         return containers.replaced(
-            nest, lambda x: hasattr(x, "dtype") and hasattr(x, "shape"), convert
+            container, lambda x: hasattr(x, "dtype") and hasattr(x, "shape"), convert
         )
 
     def call(
-        self, given: Arguments, trace: Trace, state: Mapping[str, Any] | None = None
+        self, given: ModelArguments, trace: Trace, state: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """One run, whose outputs come by name."""
+        """Run the model once under `trace`, and return its output tensors by name."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             return self.run(args, kwargs, trace, state or {})
@@ -184,13 +166,13 @@ class Adapter(abc.ABC):
             )
         return dict(zip(self.output_names(outputs), tensors, strict=True))
 
-    def outputs(self, given: Arguments) -> Mapping[str, Any]:
-        """A run that watches no layer."""
+    def outputs(self, given: ModelArguments) -> Mapping[str, Any]:
+        """The model's outputs by name, from a run that copies no layer's tensors."""
         return self.call(given, Trace(self.is_tensor))
 
     @contextlib.contextmanager
-    def failing(self, given: Arguments) -> Iterator[None]:
-        """Turns the model's own exception into one of graphtap's."""
+    def translating_errors(self, given: ModelArguments) -> Iterator[None]:
+        """A context that turns the model's own exceptions into a `ModelError`."""
         try:
             yield
         except (GraphtapError, MemoryError):
@@ -200,7 +182,7 @@ class Adapter(abc.ABC):
             shapes = [f"{n} {list(t.shape)}" for n, t in zip(given.names, tensors, strict=True)]
             raise ModelError(
                 f"{self.name} failed in {self.framework} on {', '.join(shapes) or 'no arrays'}: "
-                f"{gist(cause)}"
+                f"{one_line(cause)}"
             ) from cause
 
 
@@ -208,35 +190,8 @@ def lone_dict(inputs: Sequence[Any]) -> Mapping[str, Any] | None:
     return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else None
 
 
-def gist(error: BaseException) -> str:
-    """An exception in one line. Frameworks wrap theirs in pages of advice."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
-    paragraphs = [" ".join(part.split()) for part in text.split("\n\n") if part.strip()]
-    wrapped = len(paragraphs) > 1 and paragraphs[0].startswith("Exception encountered")
-    return f"{type(error).__name__}: {' '.join(paragraphs[: 1 + wrapped])[:400]}"
-
-
-def missing(what: str, extra: str, cause: ImportError) -> ModelError:
-    return ModelError(
-        f"{what} needs {cause.name or 'a package'}, which cannot be imported ({cause}). "
-        f"Install graphtap with its extra `{extra}`: `pip install '.[{extra}]'` in its folder."
-    )
-
-
-def exporter_for(backend: str, extra: str) -> Exporter:
-    """The usual ONNX exporter of `torch`, `jax` or `tensorflow`."""
-    try:
-        module = importlib.import_module(f"{__package__}.{backend}_exporter")
-    except ImportError as cause:
-        raise missing("exporting this model", extra, cause) from cause
-    export: Exporter = module.export
-    return export
-
-
 def settings_of(layer: Any) -> dict[str, int | float | str]:
-    """The settings that a graph does not show, by the attributes that frameworks keep them in."""
+    """A layer's settings that its graph would not show, such as its dropout rate."""
     names = {"features": ("num_features",), "eps": ("eps", "epsilon"), "groups": ("num_groups",)}
     if "Drop" in type(layer).__name__:
         names["dropout"] = ("p", "rate")
@@ -250,7 +205,7 @@ def settings_of(layer: Any) -> dict[str, int | float | str]:
     return found if activation in ("linear", "<lambda>") else {**found, "activation": activation}
 
 
-def made_up(
+def synthetic_inputs(
     declared: Mapping[str, tuple[Sequence[int], Any]], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Array]:
     """Seeded inputs of the declared shapes and types. `shapes` overrides some."""

@@ -14,67 +14,73 @@ Swap: TypeAlias = tuple[Any, Any, Any, Any]
 _DEEPEST = 6
 
 
-def _items(nest: Any) -> list[tuple[Any, Any]]:
-    if isinstance(nest, Mapping):
-        return list(nest.items())
-    if isinstance(nest, tuple | list):
-        return list(enumerate(nest))
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type) and not callable(nest):
-        return [(f.name, getattr(nest, f.name, None)) for f in dataclasses.fields(nest)]
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    if isinstance(container, Mapping):
+        return list(container.items())
+    if isinstance(container, tuple | list):
+        return list(enumerate(container))
+    if (
+        dataclasses.is_dataclass(container)
+        and not isinstance(container, type)
+        and not callable(container)
+    ):
+        return [(f.name, getattr(container, f.name, None)) for f in dataclasses.fields(container)]
     return []
 
 
-def named(nest: Any, is_tensor: IsTensor, name: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each tensor, called after its key or field, or else after `name` and its position."""
-    if is_tensor(nest):
-        yield name, nest
+def named(
+    container: Any, is_tensor: IsTensor, name: str, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
+    """Each tensor with a name: its key or field, or else `name` and its position."""
+    if is_tensor(container):
+        yield name, container
     elif depth < _DEEPEST:
-        fields = getattr(nest, "_fields", None)
-        for key, item in _items(nest):
+        fields = getattr(container, "_fields", None)
+        for key, item in _items(container):
             label = fields[key] if fields else key
             inner = label if isinstance(label, str) else f"{name}_{label}"
             yield from named(item, is_tensor, inner, depth + 1)
 
 
-def leaves(nest: Any, is_tensor: IsTensor) -> list[Any]:
-    return [tensor for _, tensor in named(nest, is_tensor, "")]
+def leaves(container: Any, is_tensor: IsTensor) -> list[Any]:
+    return [tensor for _, tensor in named(container, is_tensor, "")]
 
 
 def replaced(
-    nest: Any,
+    container: Any,
     is_tensor: IsTensor,
     change: Callable[[Any], Any],
     swaps: list[Swap] | None = None,
     depth: int = 0,
 ) -> Any:
-    """`nest` with each tensor changed.
+    """`container` with each tensor changed.
 
     Given `swaps`, lists and dicts are changed in place until `undo`, since a layer may add to one
     for its caller to read.
     """
-    if is_tensor(nest):
-        return change(nest)
-    old = dict(_items(nest) if depth < _DEEPEST else ())
+    if is_tensor(container):
+        return change(container)
+    old = dict(_items(container) if depth < _DEEPEST else ())
     new = {key: replaced(item, is_tensor, change, swaps, depth + 1) for key, item in old.items()}
     changed = [key for key in old if new[key] is not old[key]]
     if not changed:
-        return nest
-    if isinstance(nest, list | MutableMapping) and swaps is not None:
+        return container
+    if isinstance(container, list | MutableMapping) and swaps is not None:
         for key in changed:
-            nest[key] = new[key]
-            swaps.append((nest, key, old[key], new[key]))
-        return nest
-    if isinstance(nest, Mapping):
-        return new if isinstance(nest, MutableMapping) else type(nest)(new)  # type: ignore[call-arg]
-    if isinstance(nest, tuple | list):
-        return getattr(type(nest), "_make", type(nest))(new.values())
-    nest = copy.copy(nest)
+            container[key] = new[key]
+            swaps.append((container, key, old[key], new[key]))
+        return container
+    if isinstance(container, Mapping):
+        return new if isinstance(container, MutableMapping) else type(container)(new)  # type: ignore[call-arg]
+    if isinstance(container, tuple | list):
+        return getattr(type(container), "_make", type(container))(new.values())
+    container = copy.copy(container)
     for key in changed:
-        object.__setattr__(nest, key, new[key])
-    return nest
+        object.__setattr__(container, key, new[key])
+    return container
 
 
 def undo(swaps: list[Swap]) -> None:
-    for nest, key, old, new in reversed(swaps):
-        if dict(_items(nest)).get(key) is new:
-            nest[key] = old
+    for container, key, old, new in reversed(swaps):
+        if dict(_items(container)).get(key) is new:
+            container[key] = old

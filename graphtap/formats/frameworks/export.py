@@ -15,9 +15,11 @@ import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.formats.frameworks import containers
-from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Adapter, Arguments, Free, gist
-from graphtap.formats.frameworks.marked_graph import Interface, label
-from graphtap.formats.frameworks.trace import Mark, Trace
+from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
+from graphtap.formats.frameworks.error_messages import one_line
+from graphtap.formats.frameworks.exporters import BATCH, SEQUENCE, DynamicAxes
+from graphtap.formats.frameworks.marked_graph import ExportSignature, finish_export
+from graphtap.formats.frameworks.trace import MarkFunction, Trace
 from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
@@ -31,9 +33,11 @@ _TOLERANCE = {"float16": 2e-2, "bfloat16": 1e-1}
 _USUAL_TOLERANCE = 1e-3
 
 
-class Export:
+class CheckedExport:
+    """Exports one model, and checks the graph against the framework on several input sizes."""
+
     def __init__(
-        self, adapter: Adapter, given: Arguments, oracle: Oracle | None, opener: Opener
+        self, adapter: Adapter, given: ModelArguments, oracle: Oracle | None, opener: Opener
     ) -> None:
         self._adapter, self._given, self._oracle, self._opener = adapter, given, oracle, opener
         tensors = containers.leaves((given.args, given.kwargs), adapter.is_tensor)
@@ -45,14 +49,15 @@ class Export:
             )
 
     def source(self) -> Source:
+        """The graph with the most dynamic axes that exports and passes the check."""
         adapter = self._adapter
         expected = self._reference(self._arrays)
         failure: Exception | None = None
-        for free in self._choices(expected):
+        for dynamic in self._dynamic_axis_choices(expected):
             try:
-                variants = list(self._variants(free))
+                variants = list(self._runs_at_other_sizes(dynamic))
                 with _quiet():
-                    source = self._exported(free, list(expected))
+                    source = self._exported(dynamic, list(expected))
                 self._check(source, [(self._arrays, expected), *variants])
             except MemoryError:
                 raise
@@ -60,19 +65,19 @@ class Export:
                 failure = error
                 continue
             if failure is not None:
-                dynamic = any(BATCH in axes.values() for axes in free)
-                fixed = "Every size but the batch" if dynamic else "The batch size"
+                any_batch = any(BATCH in axes.values() for axes in dynamic)
+                fixed = "Every size but the batch" if any_batch else "The batch size"
                 source.notes.append(
-                    f"{fixed} is fixed, since another did not work: {_told(failure)}"
+                    f"{fixed} is fixed, since another did not work: {_reason(failure)}"
                 )
             return source
         assert failure is not None
         raise ModelError(
-            f"{adapter.name} cannot be exported from {adapter.framework}: {_told(failure)}\n"
+            f"{adapter.name} cannot be exported from {adapter.framework}: {_reason(failure)}\n"
             "`gt.record(model, x)` gives every layer's inputs and outputs without an export."
         ) from failure
 
-    def _with(self, tensors: Sequence[Any]) -> Arguments:
+    def _arguments_with(self, tensors: Sequence[Any]) -> ModelArguments:
         given, remaining = self._given, iter(tensors)
         args, kwargs = containers.replaced(
             (given.args, given.kwargs), self._adapter.is_tensor, lambda _: next(remaining)
@@ -80,32 +85,33 @@ class Export:
         return replace(given, args=args, kwargs=kwargs)
 
     def _reference(self, arrays: Sequence[Array]) -> Outputs:
+        """The framework's own outputs for some inputs."""
         adapter = self._adapter
-        given = self._with([adapter.tensor(array) for array in arrays])
-        with adapter.failing(given), adapter.unchanged():
+        given = self._arguments_with([adapter.tensor(array) for array in arrays])
+        with adapter.translating_errors(given), adapter.unchanged():
             outputs = adapter.outputs(given)
         return {name: np.array(adapter.numpy(tensor)) for name, tensor in outputs.items()}
 
-    def _choices(self, expected: Outputs) -> list[Free]:
-        """Sets of dynamic axes, the boldest first."""
-        arrays, others = self._arrays, self._adapter.free_axes(self._arrays)
+    def _dynamic_axis_choices(self, expected: Outputs) -> list[DynamicAxes]:
+        """The sets of dynamic axes to try, the largest first."""
+        arrays, others = self._arrays, self._adapter.dynamic_axes(self._arrays)
         if self._adapter.declares_batch:
             return [others]
         batch = self._batch_on(0)
-        if self._adapter.time_first and not self._holds_samples(expected):
+        if self._adapter.time_first and not self._batch_is_first(expected):
             with contextlib.suppress(ModelError):
                 self._reference(self._resized(self._batch_on(1), lambda _, size: size + 1))
                 batch = self._batch_on(1)
         both = [more | own for more, own in zip(others, batch, strict=True)]
-        choices: list[Free] = [both, batch, [{} for _ in arrays]]
-        return [free for index, free in enumerate(choices) if free not in choices[:index]]
+        choices: list[DynamicAxes] = [both, batch, [{} for _ in arrays]]
+        return [dynamic for index, dynamic in enumerate(choices) if dynamic not in choices[:index]]
 
-    def _batch_on(self, axis: int) -> Free:
+    def _batch_on(self, axis: int) -> DynamicAxes:
         sizes = [array.shape[axis] if array.ndim > axis else None for array in self._arrays]
         first = next((size for size in sizes if size), -1)
         return [{axis: BATCH} if size == first else {} for size in sizes]
 
-    def _holds_samples(self, expected: Outputs) -> bool:
+    def _batch_is_first(self, expected: Outputs) -> bool:
         """Whether the last row of the inputs alone gives the last row of the first output."""
         if self._arrays[0].ndim < 2 or len(self._arrays[0]) < 2:
             return True
@@ -118,16 +124,16 @@ class Export:
         tails = [whole.take([-1], axis) for axis, n in enumerate(whole.shape) if (n,) == rows]
         return any(_mismatch(part, tail) is None for tail in tails)
 
-    def _resized(self, free: Free, size: Callable[[str, int], int]) -> list[Array]:
+    def _resized(self, dynamic: DynamicAxes, size: Callable[[str, int], int]) -> list[Array]:
         arrays = []
-        for array, axes in zip(self._arrays, free, strict=True):
+        for array, axes in zip(self._arrays, dynamic, strict=True):
             for axis, name in axes.items():
                 array = array.take(range(size(name, array.shape[axis])), axis, mode="wrap")
             arrays.append(array)
         return arrays
 
-    def _variants(self, free: Free) -> Iterator[tuple[list[Array], Outputs]]:
-        """Runs at other sizes, to find a size that the exporter took for a constant."""
+    def _runs_at_other_sizes(self, dynamic: DynamicAxes) -> Iterator[tuple[list[Array], Outputs]]:
+        """Inputs of other sizes with their outputs, to catch a size exported as a constant."""
 
         def other(name: str, size: int) -> int:
             if name == BATCH:
@@ -142,23 +148,25 @@ class Export:
         def uneven(name: str, size: int) -> int:
             return 1 if name == BATCH else size + 1
 
-        for size in (other, single) if any(free) else ():
-            arrays = self._resized(free, size)
+        for size in (other, single) if any(dynamic) else ():
+            arrays = self._resized(dynamic, size)
             if any(a.shape != b.shape for a, b in zip(arrays, self._arrays, strict=True)):
                 yield arrays, self._reference(arrays)
-        if any(not name.startswith((BATCH, SEQUENCE)) for axes in free for name in axes.values()):
+        if any(
+            not name.startswith((BATCH, SEQUENCE)) for axes in dynamic for name in axes.values()
+        ):
             # Strides round differently here, if the model takes such a size at all.
             with contextlib.suppress(ModelError):
-                arrays = self._resized(free, uneven)
+                arrays = self._resized(dynamic, uneven)
                 yield arrays, self._reference(arrays)
 
-    def _exported(self, free: Free, outputs: list[str]) -> Source:
+    def _exported(self, dynamic: DynamicAxes, outputs: list[str]) -> Source:
         adapter, count = self._adapter, len(self._arrays)
         parameters, buffers = adapter.parameters(), adapter.buffers()
         state = {**parameters, **buffers}
         traces = []
 
-        def function(tensors: Sequence[Any], mark: Mark) -> list[Any]:
+        def function(tensors: Sequence[Any], mark: MarkFunction) -> list[Any]:
             marked = []
 
             def kept(tensor: Any, number: int) -> Any:
@@ -168,22 +176,22 @@ class Export:
             traces.append(Trace(adapter.is_tensor, kept))
             weights = dict(zip(state, tensors[count:], strict=True))
             with adapter.unchanged():
-                adapter.call(self._with(tensors[:count]), traces[-1], weights)
+                adapter.call(self._arguments_with(tensors[:count]), traces[-1], weights)
             return marked
 
         # Exporters take a size of 1 for a constant.
-        traced = self._resized(free, lambda name, size: 2 if name == BATCH else max(size, 2))
+        traced = self._resized(dynamic, lambda name, size: 2 if name == BATCH else max(size, 2))
         tensors = [*map(adapter.tensor, traced), *state.values()]
-        exported = adapter.exporter()(function, tensors, [*free, *({} for _ in state)])
+        exported = adapter.exporter()(function, tensors, [*dynamic, *({} for _ in state)])
         model = exported.model
-        interface = Interface(
+        signature = ExportSignature(
             dict(zip(self._given.names, self._arrays, strict=True)),
-            free,
+            dynamic,
             outputs,
             {path: adapter.numpy(tensor) for path, tensor in parameters.items()},
             {path: adapter.numpy(tensor) for path, tensor in buffers.items()},
         )
-        notes = label(model, traces[-1], interface)
+        notes = finish_export(model, traces[-1], signature)
         if exported.own_backward:
             notes.append(
                 f"Part of {adapter.name} has a backward rule of its own, which ONNX cannot hold. "
@@ -194,7 +202,7 @@ class Export:
         model.producer_name, model.producer_version = "graphtap", None
         source = reading.read_proto(ir.to_proto(model), adapter.name, None, self._oracle)
         source.notes += notes
-        for array, axes in zip(self._arrays, free, strict=True):
+        for array, axes in zip(self._arrays, dynamic, strict=True):
             source.sizes |= {n: array.shape[axis] for axis, n in axes.items() if n != BATCH}
         return source
 
@@ -221,6 +229,7 @@ class Export:
 
 
 def _mismatch(found: Array, wanted: Array) -> str | None:
+    """How an exported output differs from the framework's, or None if only by rounding."""
     if found.shape != wanted.shape:
         return f"has shape {list(found.shape)}, and the model's {list(wanted.shape)}"
     whole = wanted.dtype.kind in "biu"
@@ -236,13 +245,13 @@ def _mismatch(found: Array, wanted: Array) -> str | None:
     return None
 
 
-def _told(error: Exception) -> str:
-    return str(error) if isinstance(error, GraphtapError) else gist(error)
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, GraphtapError) else one_line(error)
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Exporters warn of their own internals, and print whole graphs when they fail."""
+    """A context that silences exporters, which warn of their internals and print whole graphs."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -1,4 +1,4 @@
-"""A program from `torch.export`, which has no modules left, but notes them on its nodes."""
+"""The adapter for a `torch.export` program, whose nodes note the modules that they came from."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.frameworks.adapter import BATCH, SEQUENCE, Arguments, Free, lone_dict, made_up
+from graphtap.formats.frameworks.adapter import ModelArguments, lone_dict, synthetic_inputs
+from graphtap.formats.frameworks.exporters import BATCH, SEQUENCE, DynamicAxes
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 
 
-class Program(PyTorch):
+class ExportedProgramAdapter(PyTorch):
     declares_batch = True
 
     def __init__(self, program: Any) -> None:
@@ -53,9 +54,9 @@ class Program(PyTorch):
             name: ([_hint(size) for size in x.shape], str(x.dtype).removeprefix("torch."))
             for name, x in self._inputs.items()
         }
-        return made_up(declared, shapes)
+        return synthetic_inputs(declared, shapes)
 
-    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
         names, named = list(self._inputs), dict(keywords)
         if (by_name := lone_dict(inputs)) is not None:
             inputs, named = (), {**by_name, **named}
@@ -63,19 +64,19 @@ class Program(PyTorch):
         if named.keys() != set(names) or len(inputs) > len(names):
             raise InputError(f"{self.name} takes {listing(names)}. Give one array for each.")
         tensors = [self.native(named[name]).to(x.dtype) for name, x in self._inputs.items()]
-        return Arguments(tuple(tensors), {}, names)
+        return ModelArguments(tuple(tensors), {}, names)
 
-    def free_axes(self, arrays: Sequence[Array]) -> Free:
+    def dynamic_axes(self, arrays: Sequence[Array]) -> DynamicAxes:
         names: dict[str, str] = {}
-        free: Free = []
+        dynamic: DynamicAxes = []
         for x in self._inputs.values():
-            free.append({})
+            dynamic.append({})
             for axis, size in enumerate(x.shape):
                 if not isinstance(size, int):
                     usual = {0: BATCH, 1: SEQUENCE}.get(axis, f"axis{axis}")
                     label = str(size) if usual in names.values() else usual
-                    free[-1][axis] = names.setdefault(str(size), label)
-        return free
+                    dynamic[-1][axis] = names.setdefault(str(size), label)
+        return dynamic
 
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]

@@ -10,14 +10,10 @@ import jax.numpy as jnp
 from flax import linen, nnx, traverse_util
 
 from graphtap.errors import InputError
-from graphtap.formats.frameworks.adapter import (
-    Adapter,
-    Arguments,
-    Exporter,
-    exporter_for,
-    settings_of,
-)
-from graphtap.formats.frameworks.interception import intercepting, jax_outputs, jax_reaching
+from graphtap.formats.frameworks.adapter import Adapter, ModelArguments, settings_of
+from graphtap.formats.frameworks.exporters import Exporter, exporter_for
+from graphtap.formats.frameworks.interception import intercepting
+from graphtap.formats.frameworks.jax_runs import jax_outputs, jax_reachability
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
@@ -55,7 +51,7 @@ class _Flax(Adapter):
         taken = self.signature().parameters.keys() - set(given)
         return {name: value for name, value in _INFERENCE.items() if name in taken}
 
-    def outputs(self, given: Arguments) -> Mapping[str, Any]:
+    def outputs(self, given: ModelArguments) -> Mapping[str, Any]:
         return jax_outputs(self, given)
 
     def exporter(self) -> Exporter:
@@ -91,7 +87,7 @@ class Nnx(_Flax):
         for module, info in modules:
             # NNX's transformations call copies of the modules, which keep their attributes.
             setattr(module, _PATH, info.path)
-        with jax_reaching(trace), intercepting(modules, trace, lambda m: vars(m).get(_PATH)):
+        with jax_reachability(trace), intercepting(modules, trace, lambda m: vars(m).get(_PATH)):
             return model(*args, **kwargs)
 
 
@@ -137,5 +133,5 @@ class Linen(_Flax):
                 inside.pop()
 
         values = {self._keys[path]: value for path, value in {**self._values, **state}.items()}
-        with jax_reaching(trace), linen.intercept_methods(intercept):
+        with jax_reachability(trace), linen.intercept_methods(intercept):
             return self.model.apply(traverse_util.unflatten_dict(values), *args, **kwargs)

@@ -22,7 +22,14 @@ from jax.interpreters import partial_eval
 from jax2onnx.plugins import plugin_system
 
 from graphtap.formats.frameworks import jaxpr_rewrites
-from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
+from graphtap.formats.frameworks.exporters import (
+    BATCH,
+    DOMAIN,
+    DynamicAxes,
+    Exported,
+    MarkedFunction,
+    input_names,
+)
 
 
 @plugin_system.register_primitive(jaxpr_primitive=jaxpr_rewrites.NODE.name)
@@ -44,10 +51,10 @@ class _Lowering(plugin_system.PrimitiveLeafPlugin):
         context.bind_value_for_var(equation.outvars[0], y)
 
 
-def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
+def export(function: MarkedFunction, tensors: Sequence[Any], dynamic: DynamicAxes) -> Exported:
     sizes = [
         tensor.shape[axis]
-        for tensor, axes in zip(tensors, free, strict=True)
+        for tensor, axes in zip(tensors, dynamic, strict=True)
         for axis, name in axes.items()
         if name != BATCH
     ]
@@ -55,7 +62,7 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
     multiple = 1
     while True:
         try:
-            traced = _traced(function, tensors, free, multiple)
+            traced = _traced(function, tensors, dynamic, multiple)
             break
         except (TypeError, ValueError, core.InconclusiveDimensionOperation):
             multiple *= 2
@@ -74,10 +81,12 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
     return Exported(model, "custom_vjp_call" in _primitives(traced.jaxpr))
 
 
-def _traced(function: Function, tensors: Sequence[Any], free: Free, multiple: int) -> Any:
+def _traced(
+    function: MarkedFunction, tensors: Sequence[Any], dynamic: DynamicAxes, multiple: int
+) -> Any:
     """A jaxpr in which each dynamic size but the batch is `multiple` times a variable."""
     scope, specs = jax.export.SymbolicScope(), []
-    for tensor, axes in zip(tensors, free, strict=True):
+    for tensor, axes in zip(tensors, dynamic, strict=True):
         named = {a: name if name == BATCH else f"{multiple}*{name}" for a, name in axes.items()}
         sizes = ", ".join(str(named.get(axis, size)) for axis, size in enumerate(tensor.shape))
         shape = jax.export.symbolic_shape(sizes, scope=scope)
@@ -85,13 +94,13 @@ def _traced(function: Function, tensors: Sequence[Any], free: Free, multiple: in
 
     def whole(*flat: Any) -> list[Any]:
         # jax2onnx can read a variable only from a tensor that has it as a size.
-        rulers = [
-            _thinned(x, axis, multiple)
-            for x, axes in zip(flat, free, strict=True)
+        size_carriers = [
+            _strided(x, axis, multiple)
+            for x, axes in zip(flat, dynamic, strict=True)
             for axis, name in axes.items()
             if name != BATCH and multiple > 1
         ]
-        return function(flat, _mark) + rulers
+        return function(flat, _mark) + size_carriers
 
     traced = jax.make_jaxpr(whole)(*specs)
     if _primitives(traced.jaxpr) & {"scan", "while"}:
@@ -105,23 +114,27 @@ def _mark(x: Any, number: int) -> Any:
     return jaxpr_rewrites.node("Mark", x, domain=DOMAIN, number=number)
 
 
-def _thinned(x: Any, axis: int, step: int) -> Any:
+def _strided(x: Any, axis: int, step: int) -> Any:
     shape = [size // step if index == axis else size for index, size in enumerate(x.shape)]
     return jaxpr_rewrites.node("Slice", x, shape=shape, integers=((0,), (2**62,), (axis,), (step,)))
 
 
 @contextlib.contextmanager
 def _plugins_for_jax() -> Iterator[None]:
-    """Importing the other plugins and the examples takes ten seconds, and a jaxpr needs none."""
+    """A context in which jax2onnx loads only its plugins for JAX's primitives.
+
+    Importing the other plugins and the examples takes ten seconds, and a jaxpr needs none.
+    """
     package = importlib.import_module("jax2onnx.plugins.jax")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
     before = getattr(plugin_system, "_already_imported_plugins", False)
-    plugin_system._already_imported_plugins = True
+    # jax2onnx has no public way to skip its import of all plugins.
+    plugin_system._already_imported_plugins = True  # noqa: SLF001
     try:
         yield
     finally:
-        plugin_system._already_imported_plugins = before
+        plugin_system._already_imported_plugins = before  # noqa: SLF001
 
 
 def _primitives(jaxpr: Any) -> set[str]:
@@ -130,7 +143,7 @@ def _primitives(jaxpr: Any) -> set[str]:
 
 
 def _pruned(closed: Any) -> Any:
-    """Without what no result needs, such as random keys, which ONNX has no type for."""
+    """The jaxpr without unused equations, such as those of random keys, which ONNX cannot hold."""
     everything = [True] * len(closed.jaxpr.outvars)
     keep = [False] * len(closed.consts) + [True] * len(closed.jaxpr.invars)
     jaxpr, used, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, everything, keep)

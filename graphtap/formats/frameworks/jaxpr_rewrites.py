@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from graphtap.formats.frameworks.adapter import DOMAIN
+from graphtap.formats.frameworks.exporters import DOMAIN
 
-# Stands for one ONNX node.
+# A JAX primitive that is exported as one given ONNX node.
 NODE: Any = core.Primitive("graphtap_node")
 NODE.def_abstract_eval(lambda x, *rest, shape, **node: x.update(shape=shape))
 # A function that gives an equation's results, and the variables to call it with.
@@ -21,7 +21,7 @@ _Replacement: TypeAlias = tuple[Callable[..., Any], Sequence[Any]]
 
 
 def node(op: str, *inputs: Any, shape: Any = None, domain: str = "", **attributes: Any) -> Any:
-    """The result has the first input's type, and by default its shape.
+    """Trace one ONNX node. Its result has the first input's type, and by default its shape.
 
     The tuples in `integers` become inputs after the first, since JAX has no int64 by default.
     """
@@ -30,7 +30,7 @@ def node(op: str, *inputs: Any, shape: Any = None, domain: str = "", **attribute
 
 
 def rewritten(item: Any) -> Any:
-    """`item` is a jaxpr, or any parameter of an equation."""
+    """`item`, a jaxpr or any parameter of an equation, with its troublesome equations replaced."""
     if isinstance(item, core.ClosedJaxpr):
         return item.replace(jaxpr=rewritten(item.jaxpr))
     if type(item) is tuple:
@@ -57,7 +57,7 @@ def _replacement(equation: Any, makers: Mapping[int, Any]) -> _Replacement | Non
     match equation.primitive.name:
         case "div":
             return _softmax(equation, makers)
-        case "stop_gradient" if not _only_steadies(equation):
+        case "stop_gradient" if not _is_softmax_shift(equation):
             function = functools.partial(node, "Stop", domain=DOMAIN)
         case "custom_jvp_call":
             source = params["call_jaxpr"].jaxpr.debug_info
@@ -69,7 +69,7 @@ def _replacement(equation: Any, makers: Mapping[int, Any]) -> _Replacement | Non
             function = functools.partial(_pad, equation)
         case "scan" if params["reverse"]:
             function = functools.partial(_reversed_scan, equation)
-        case "conv_general_dilated" if _is_open(params["padding"]):
+        case "conv_general_dilated" if _is_symbolic(params["padding"]):
             function = functools.partial(_same_convolution, equation)
         case "reduce_window_max" | "reduce_window_sum" if order := _pooling_order(params):
             function = functools.partial(_pool, equation, order)
@@ -83,26 +83,32 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
-def _only_steadies(stop: Any) -> bool:
-    """JAX stops the gradient of the maximum that it subtracts in these, which changes nothing."""
+def _is_softmax_shift(stop: Any) -> bool:
+    """Whether a `stop_gradient` is on the maximum that softmax or logsumexp subtracts.
+
+    That one does not change the gradient, so it needs no `Stop` node.
+    """
     callers = getattr(stop.source_info.traceback, "frames", ())
     own = (frame.function_name for frame in callers if "_src" in frame.file_name)
     return any("softmax" in name or "logsumexp" in name for name in own)
 
 
 def _choose(which: Any, no: Any, yes: Any) -> Any:
-    """ONNX Runtime has no Where for booleans."""
+    """A select on booleans as logic, since ONNX Runtime has no Where for them."""
     return (which & yes) | (~which & no)
 
 
 def _pad(equation: Any, x: Any, value: Any) -> Any:
-    """jax2onnx pads only tensors of a fixed size."""
+    """A pad as an ONNX node, since jax2onnx pads only tensors of a fixed size."""
     pads = tuple(int(sides[side]) for side in (0, 1) for sides in equation.params["padding_config"])
     return node("Pad", x, value, shape=equation.outvars[0].aval.shape, integers=(pads,))
 
 
 def _softmax(division: Any, makers: Mapping[int, Any]) -> _Replacement | None:
-    """`exp(x - shift)` over its sum along one axis, along which `shift` does not vary."""
+    """A Softmax node for a division of `exp(x - shift)` by its sum along one axis.
+
+    `shift` must be constant along that axis.
+    """
 
     def made(variable: Any, name: str) -> Any:
         maker = makers.get(id(variable))
@@ -131,15 +137,15 @@ def _reversed_scan(equation: Any, *inputs: Any) -> list[Any]:
     return [*results[:carried], *(jnp.flip(y, 0) for y in results[carried:])]
 
 
-def _is_open(padding: Sequence[tuple[Any, Any]]) -> bool:
-    """Whether it depends on the size of the image, as "same" padding with a stride does."""
+def _is_symbolic(padding: Sequence[tuple[Any, Any]]) -> bool:
+    """Whether a padding depends on the image's size, as "same" padding with a stride does."""
     return any(jax.export.is_symbolic_dim(side) for sides in padding for side in sides)
 
 
 def _channels_first(equation: Any, order: Sequence[int], op: str, *inputs: Any, **more: Any) -> Any:
     """A windowed operator, whose result has the batch and then the channels in `order`."""
     padding, shape = equation.params["padding"], equation.outvars[0].aval.shape
-    if _is_open(padding):
+    if _is_symbolic(padding):
         more["auto_pad"] = "SAME_UPPER"
     else:
         more["pads"] = tuple(int(padding[axis][side]) for side in (0, 1) for axis in order[2:])
@@ -162,7 +168,10 @@ def _same_convolution(equation: Any, x: Any, kernel: Any) -> Any:
 
 
 def _pooling_order(params: Mapping[str, Any]) -> list[int] | None:
-    """jax2onnx pools over the batch and channel axes too, which is more than ONNX Runtime can."""
+    """The order of axes that puts a pooling's batch and channels first, if it has both.
+
+    jax2onnx would pool over those axes too, which ONNX Runtime cannot do.
+    """
     steps = zip(
         params["window_dimensions"], params["window_strides"], params["padding"], strict=True
     )

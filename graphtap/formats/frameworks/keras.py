@@ -14,28 +14,22 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from graphtap.errors import InputError, listing
 from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import (
-    SEQUENCE,
     Adapter,
-    Arguments,
-    Exporter,
-    Free,
-    exporter_for,
+    ModelArguments,
     lone_dict,
-    made_up,
     settings_of,
+    synthetic_inputs,
 )
-from graphtap.formats.frameworks.interception import (
-    intercepting,
-    jax_outputs,
-    jax_reaching,
-    restoring,
-)
+from graphtap.formats.frameworks.exporters import SEQUENCE, DynamicAxes, Exporter, exporter_for
+from graphtap.formats.frameworks.interception import intercepting
+from graphtap.formats.frameworks.jax_runs import jax_outputs, jax_reachability
+from graphtap.formats.frameworks.layer_state import restoring
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
-# A size for an axis that the model leaves open. Most strides and windows divide it.
-_OPEN_SIZE = 64
+# The example's size for a dynamic axis. Most strides and windows divide it.
+_DYNAMIC_SIZE = 64
 _EXTRAS = {"jax": "keras", "torch": "torch", "tensorflow": "keras-tensorflow"}
 
 
@@ -59,11 +53,12 @@ class Keras(Adapter):
         return np.asarray(keras.ops.convert_to_numpy(tensor))
 
     def _layers(self) -> dict[str, Any]:
-        """Each layer once, by the names of the layers around it and its own."""
+        """Each layer once, by its path: the names of the layers around it and its own."""
         seen, unique = {id(self.model)}, Namer()
 
         def walk(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-            inner = parent._flatten_layers(include_self=False, recursive=False)
+            # Only a model has public `layers`. A plain layer's children are private.
+            inner = parent._flatten_layers(include_self=False, recursive=False)  # noqa: SLF001
             fresh = [layer for layer in inner if id(layer) not in seen]
             seen.update(map(id, fresh))
             for layer in fresh:
@@ -75,7 +70,7 @@ class Keras(Adapter):
 
     def _variables(self) -> dict[str, Any]:
         owners = {"": self.model, **self._layers()}
-        # A layer lists its children's weights too, so the deepest has the last word.
+        # A layer lists its children's weights too, so the deepest layer that lists one owns it.
         paths = sorted(owners, key=lambda path: (bool(path), path.count(".")))
         owner = {id(weight): path for path in paths for weight in owners[path].weights}
         unique = Namer(owners)
@@ -87,17 +82,17 @@ class Keras(Adapter):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.model.call)
 
-    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+    def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
         if self._declared:
             return self._for_declared(inputs, keywords)
         given = super().arguments(inputs, keywords)
         if not all(layer.built for layer in (self.model, *self._layers().values())):
             # Layers and weights exist only after the first call.
-            with self.failing(given):
+            with self.translating_errors(given):
                 self.model(*given.args, **given.kwargs)
         return given
 
-    def _for_declared(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> Arguments:
+    def _for_declared(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
         names, rest = list(self._declared), dict(keywords)
         if (by_name := lone_dict(inputs)) is not None:
             inputs, rest = (), {**by_name, **rest}
@@ -108,7 +103,7 @@ class Keras(Adapter):
             keras.ops.cast(self.native(item), spec.dtype)
             for item, spec in zip(flat, self._declared.values(), strict=True)
         ]
-        return Arguments((tensors,), self.native(rest), names + self._tensor_names(rest))
+        return ModelArguments((tensors,), self.native(rest), names + self._tensor_names(rest))
 
     def _tensor_names(self, keywords: Mapping[str, Any]) -> list[str]:
         return [name for name, _ in containers.named(self.native(keywords), self.is_tensor, "")]
@@ -118,35 +113,35 @@ class Keras(Adapter):
             return super().example(shapes)
         declared = {
             name: (
-                [size or (_OPEN_SIZE if axis else 1) for axis, size in enumerate(x.shape)],
+                [size or (_DYNAMIC_SIZE if axis else 1) for axis, size in enumerate(x.shape)],
                 x.dtype,
             )
             for name, x in self._declared.items()
         }
-        return made_up(declared, shapes)
+        return synthetic_inputs(declared, shapes)
 
-    def free_axes(self, arrays: Sequence[Array]) -> Free:
+    def dynamic_axes(self, arrays: Sequence[Array]) -> DynamicAxes:
         if not self._declared:
-            return super().free_axes(arrays)
-        free = [_open_axes(spec.shape) for spec in self._declared.values()]
+            return super().dynamic_axes(arrays)
+        dynamic = [_dynamic_axes(spec.shape) for spec in self._declared.values()]
         # Axes of one name are held to one size.
         sizes: dict[str, int] = {}
-        for index, (axes, array) in enumerate(zip(free, arrays, strict=False)):
+        for index, (axes, array) in enumerate(zip(dynamic, arrays, strict=False)):
             for axis, name in axes.items():
                 if sizes.setdefault(name, array.shape[axis]) != array.shape[axis]:
                     axes[axis] = f"{name}_{index}"
-        return free + [{} for _ in arrays[len(free) :]]
+        return dynamic + [{} for _ in arrays[len(dynamic) :]]
 
     def output_names(self, outputs: Any) -> list[str]:
         usual = super().output_names(outputs)
         if not self._declared or isinstance(outputs, Mapping):
             return usual
         paths = {id(layer): path for path, layer in self._layers().items()}
-        makers = [paths.get(id(y._keras_history.operation)) for y in self.model.outputs]
+        makers = [paths.get(id(_producer(y))) for y in self.model.outputs]
         unique = Namer()
         return [unique(path or name) for path, name in zip(makers, usual, strict=True)]
 
-    def outputs(self, given: Arguments) -> Mapping[str, Any]:
+    def outputs(self, given: ModelArguments) -> Mapping[str, Any]:
         return jax_outputs(self, given) if self._backend == "jax" else super().outputs(given)
 
     def unchanged(self) -> contextlib.AbstractContextManager[Any]:
@@ -175,15 +170,15 @@ class Keras(Adapter):
         mapping = [(variables[path], tensor) for path, tensor in state.items()]
         # The scope also keeps a stateful layer's updates away from the model.
         with (
-            self._reaching(trace),
+            self._reachability(trace),
             keras.StatelessScope(mapping),
             intercepting(watched, trace),
         ):
             return self.model(*args, **kwargs)
 
-    def _reaching(self, trace: Trace) -> contextlib.AbstractContextManager[Any]:
+    def _reachability(self, trace: Trace) -> contextlib.AbstractContextManager[Any]:
         if self._backend == "jax":
-            return jax_reaching(trace)
+            return jax_reachability(trace)
         if self._backend == "tensorflow":
             import tensorflow as tf
 
@@ -192,15 +187,20 @@ class Keras(Adapter):
         return contextlib.nullcontext()
 
 
+def _producer(tensor: Any) -> Any:
+    """The layer that made a symbolic tensor. Keras has no public way to ask."""
+    return tensor._keras_history.operation  # noqa: SLF001
+
+
 def _declared_inputs(model: Any) -> dict[str, Any]:
     inputs = getattr(model, "inputs", None) or []
     keyed = getattr(model, "input", None) if inputs else None
     keys = {id(x): key for key, x in keyed.items()} if isinstance(keyed, Mapping) else {}
     unique = Namer()
-    return {unique(keys.get(id(x)) or x._keras_history.operation.name): x for x in inputs}
+    return {unique(keys.get(id(x)) or _producer(x).name): x for x in inputs}
 
 
-def _open_axes(shape: Sequence[int | None]) -> dict[int, str]:
+def _dynamic_axes(shape: Sequence[int | None]) -> dict[int, str]:
     first = 2 if keras.config.image_data_format() == "channels_first" else 1
     usual = {first: "height", first + 1: "width"} if len(shape) == 4 else {}
     usual = {1: SEQUENCE} if len(shape) < 4 else usual

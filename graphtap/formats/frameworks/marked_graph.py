@@ -1,4 +1,4 @@
-"""Turns an export that is full of marks into a plain graph under the framework's names."""
+"""Turns an export with `Mark` nodes into a plain graph that has the framework's names."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
-from graphtap.formats.frameworks.adapter import DOMAIN, Free, input_names
-from graphtap.formats.frameworks.tensor_names import Naming
+from graphtap.formats.frameworks.exporters import DOMAIN, DynamicAxes, input_names
+from graphtap.formats.frameworks.tensor_names import TensorNames
 from graphtap.formats.frameworks.trace import Call, Trace
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.layers import metadata
@@ -22,34 +22,34 @@ from graphtap.graph.rewrites.prune import remove
 
 
 @dataclass
-class Interface:
-    """The exported function took the inputs, then the parameters, then the buffers."""
+class ExportSignature:
+    """The exported function's arguments, in order (inputs, parameters, buffers), and outputs."""
 
     inputs: Mapping[str, Array]
-    free: Free
+    dynamic: DynamicAxes
     outputs: Sequence[str]
     parameters: Mapping[str, Array]
     buffers: Mapping[str, Array]
 
 
-def label(model: ir.Model, trace: Trace, interface: Interface) -> list[str]:
-    """Change `model` in place, and return notes for the user."""
+def finish_export(model: ir.Model, trace: Trace, signature: ExportSignature) -> list[str]:
+    """Name the model's tensors and layers, and remove its marks, in place. Returns notes."""
     graph = model.graph
     marks = {_number(node): node for node in graph if node.op_identifier()[:2] == (DOMAIN, "Mark")}
     graph.outputs[:] = [marks[number].outputs[0] for number in range(len(trace.marks))]
     _tidy(model)
     _start_relu6_with_relu(graph)
-    state = _bind(graph, interface)
+    state = _bind_weights(graph, signature)
     calls = _calls(graph, trace, marks)
-    naming = _naming(trace, marks, interface)
+    naming = _tensor_names(trace, marks, signature)
     values = _unmark(graph, trace, marks, naming, calls)
-    graph.outputs[:] = [values[naming.home[mark]] for mark in trace.calls[0].outputs]
+    graph.outputs[:] = [values[naming.first_mark[mark]] for mark in trace.calls[0].outputs]
     graph.opset_imports.pop(DOMAIN, None)
     names = {values[home]: name for home, name in naming.names.items()}
     _rename(graph, names | state, calls, naming)
-    weights = [path for path in interface.parameters if path in graph.initializers]
+    weights = [path for path in signature.parameters if path in graph.initializers]
     stored = (name for inner in topology.all_graphs(graph) for name in inner.initializers)
-    constants = [name for name in stored if name not in interface.parameters]
+    constants = [name for name in stored if name not in signature.parameters]
     metadata.Declared(naming.layers(), weights, constants).store(graph)
     return naming.notes()
 
@@ -87,7 +87,7 @@ def _tidy(model: ir.Model) -> None:
 
 
 def _start_relu6_with_relu(graph: ir.Graph) -> None:
-    """A Clip passes the gradient at exactly zero, where a ReLU6 passes none."""
+    """Put a Relu before each Clip to [0, 6]. At zero, Clip passes a gradient and ReLU6 none."""
     for node in [node for node in topology.all_nodes(graph) if node.op_type == "Clip"]:
         bounds = [bound.const_value for bound in topology.inputs_of(node)[1:]]
         numbers = [
@@ -99,16 +99,19 @@ def _start_relu6_with_relu(graph: ir.Graph) -> None:
             node.replace_input_with(0, relu.outputs[0])
 
 
-def _bind(graph: ir.Graph, interface: Interface) -> dict[ir.Value, str]:
-    """Make initializers of the weights. As inputs, they were neither folded nor transposed."""
+def _bind_weights(graph: ir.Graph, signature: ExportSignature) -> dict[ir.Value, str]:
+    """Turn the weights into initializers, and return their paths.
+
+    They were exported as inputs so that the exporter would neither fold nor transpose them.
+    """
     given = {topology.name_of(value): value for value in graph.inputs}
-    count, state = len(interface.inputs), {**interface.parameters, **interface.buffers}
+    count, state = len(signature.inputs), {**signature.parameters, **signature.buffers}
     names = input_names(count + len(state))
     graph.inputs[:] = [given[name] for name in names[:count]]
-    for value, array, free in zip(
-        graph.inputs, interface.inputs.values(), interface.free, strict=True
+    for value, array, dynamic in zip(
+        graph.inputs, signature.inputs.values(), signature.dynamic, strict=True
     ):
-        value.shape = ir.Shape([free.get(axis, size) for axis, size in enumerate(array.shape)])
+        value.shape = ir.Shape([dynamic.get(axis, size) for axis, size in enumerate(array.shape)])
     paths = {}
     for name, (path, array) in zip(names[count:], state.items(), strict=True):
         weight = given.get(name)
@@ -120,7 +123,7 @@ def _bind(graph: ir.Graph, interface: Interface) -> dict[ir.Value, str]:
 
 
 def _calls(graph: ir.Graph, trace: Trace, marks: Mapping[int, ir.Node]) -> dict[ir.Node, Call]:
-    """The innermost call that each node lies between the marks of."""
+    """The innermost call of a layer that each node belongs to, judged by the marks around it."""
     kind = kinds(graph)
     numbers = {node: number for number, node in marks.items()}
     # The last mark that each node depends on. Data that bypassed a call's marks is not its work.
@@ -149,7 +152,9 @@ def _calls(graph: ir.Graph, trace: Trace, marks: Mapping[int, ir.Node]) -> dict[
     return found
 
 
-def _naming(trace: Trace, marks: Mapping[int, ir.Node], interface: Interface) -> Naming:
+def _tensor_names(
+    trace: Trace, marks: Mapping[int, ir.Node], signature: ExportSignature
+) -> TensorNames:
     made = {node.outputs[0]: number for number, node in marks.items()}
     origins = {}
     for number, call in enumerate(trace.marks):
@@ -159,12 +164,12 @@ def _naming(trace: Trace, marks: Mapping[int, ir.Node], interface: Interface) ->
         elif number in call.inputs and not source.is_initializer():
             made[source] = number
 
-    def differs(number: int, naming: Naming) -> bool:
+    def differs(number: int, naming: TensorNames) -> bool:
         source = _source(marks[number])
         if number in trace.marks[number].inputs:
             return source.is_initializer()
         while source.producer() is not None:
-            if sum(use.node.op_type not in ("Shape", "Size") for use in source.uses()) > 1:
+            if sum(use.node.op_type not in operators.SHAPE_READERS for use in source.uses()) > 1:
                 return True
             earlier = made.get(source)
             if (
@@ -176,18 +181,21 @@ def _naming(trace: Trace, marks: Mapping[int, ir.Node], interface: Interface) ->
             source = _source(marks[earlier])
         return True
 
-    taken = [*interface.parameters, *interface.buffers]
-    return Naming(trace, origins, differs, list(interface.inputs), interface.outputs, taken)
+    taken = [*signature.parameters, *signature.buffers]
+    return TensorNames(trace, origins, differs, list(signature.inputs), signature.outputs, taken)
 
 
 def _unmark(
     graph: ir.Graph,
     trace: Trace,
     marks: Mapping[int, ir.Node],
-    naming: Naming,
+    naming: TensorNames,
     calls: dict[ir.Node, Call],
 ) -> dict[int, ir.Value]:
-    """Remove the marks, but for those that make a tensor. Returns the value at each."""
+    """Remove the `Mark` nodes, and return the value at each mark.
+
+    A mark that needs a tensor of its own becomes an Identity or a Dropout.
+    """
     graph.outputs.clear()
     values = {}
     for number, call in enumerate(trace.marks):
@@ -209,9 +217,15 @@ def _unmark(
 
 
 def _rename(
-    graph: ir.Graph, names: Mapping[ir.Value, str], calls: Mapping[ir.Node, Call], naming: Naming
+    graph: ir.Graph,
+    names: Mapping[ir.Value, str],
+    calls: Mapping[ir.Node, Call],
+    naming: TensorNames,
 ) -> None:
-    """All other names start with a slash, so that a pattern for layers does not match them."""
+    """Give the values in `names` those names, and all other nodes and values generated ones.
+
+    Generated names start with a slash, so that a pattern for layers does not match them.
+    """
     names, unique, unique_node = dict(names), Namer(names.values()), Namer()
     for outer in graph:
         lineage = calls[outer].lineage

@@ -44,7 +44,8 @@ class Mlx(Adapter):
         with contextlib.ExitStack() as stack:
             for _, module in modules:
                 stack.callback(setattr, module, "_training", module.training)
-                module._training = False
+                # `eval` sets all children alike, so it could not restore a mix of modes.
+                module._training = False  # noqa: SLF001
             if _compiles():
                 # No tensor can leave a compiled function.
                 stack.callback(mx.enable_compile)
@@ -55,7 +56,7 @@ class Mlx(Adapter):
 
 
 def _compiles() -> bool:
-    """MLX cannot be asked, but the body of a compiled function runs only once."""
+    """Whether MLX's compilation is on. It has no query, but a compiled body runs only once."""
     runs: list[None] = []
 
     def body(x: Any) -> Any:

@@ -14,8 +14,9 @@ import torch
 
 from graphtap.errors import ModelError
 from graphtap.formats.frameworks import containers
-from graphtap.formats.frameworks.adapter import Adapter, Exporter, exporter_for, settings_of
-from graphtap.formats.frameworks.interception import restoring
+from graphtap.formats.frameworks.adapter import Adapter, settings_of
+from graphtap.formats.frameworks.exporters import Exporter, exporter_for
+from graphtap.formats.frameworks.layer_state import restoring
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 
@@ -41,9 +42,11 @@ class PyTorch(Adapter):
         device = weights[0].device if weights else None
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    def native(self, nest: Any) -> Any:
-        """A layer that works in place must not reach the caller's tensors."""
-        copied = containers.replaced(nest, self.is_tensor, lambda tensor: tensor.detach().clone())
+    def native(self, container: Any) -> Any:
+        """`container` with copies of its tensors, since in-place layers would change them."""
+        copied = containers.replaced(
+            container, self.is_tensor, lambda tensor: tensor.detach().clone()
+        )
         return super().native(copied)
 
     def numpy(self, tensor: Any) -> Array:
@@ -91,11 +94,12 @@ class PyTorch(Adapter):
             yield
 
     def _swap(self, state: Mapping[str, Any]) -> None:
-        """Tied weights have one path, and are replaced under all their names."""
+        """Put the tensors of `state` in the place of weights and buffers, tied ones included."""
         own = {**self.parameters(), **self.buffers()}
         new = {id(own[path]): tensor for path, tensor in state.items()}
         for module in self.model.modules():
-            for table in (module._parameters, module._buffers):
+            # `setattr` would refuse an export's fake tensor in the place of a parameter.
+            for table in (module._parameters, module._buffers):  # noqa: SLF001
                 for name, tensor in list(table.items()):
                     if id(tensor) in new:
                         table[name] = new[id(tensor)]

@@ -16,7 +16,7 @@ from typing import Any
 
 from graphtap.errors import GraphtapError, ModelError
 from graphtap.formats.files import head
-from graphtap.formats.frameworks.adapter import gist, missing
+from graphtap.formats.frameworks.error_messages import missing_package, one_line
 
 # Each back end, and the exporter that it needs.
 _BACKENDS = {"jax": "jax2onnx", "tensorflow": "tf2onnx", "torch": "onnxscript"}
@@ -55,7 +55,7 @@ def load(path: Path) -> Any:
     except (GraphtapError, MemoryError):
         raise
     except Exception as cause:
-        raise ModelError(f"{path} cannot be read: {gist(cause)}") from cause
+        raise ModelError(f"{path} cannot be read: {one_line(cause)}") from cause
 
 
 def _keras(path: Path) -> Any:
@@ -67,7 +67,7 @@ def _keras(path: Path) -> Any:
             os.environ["KERAS_BACKEND"] = usable[0]
         import keras
     except ImportError as cause:
-        raise missing(f"reading {path}", "keras", cause) from cause
+        raise missing_package(f"reading {path}", "keras", cause) from cause
     finally:
         if not chosen:
             os.environ.pop("KERAS_BACKEND", None)
@@ -88,11 +88,14 @@ def _keras(path: Path) -> Any:
 
 
 def _program(path: Path) -> Any:
-    """`torch.export.load` has no safe mode, so it gets a copy with only what is plain data."""
+    """Load a `.pt2` file.
+
+    `torch.export.load` has no safe mode, so it gets a copy with only plain data in it.
+    """
     try:
         import torch
     except ImportError as cause:
-        raise missing(f"reading {path}", "torch", cause) from cause
+        raise missing_package(f"reading {path}", "torch", cause) from cause
 
     def refusal(what: str) -> ModelError:
         return ModelError(
@@ -147,11 +150,12 @@ def _code(data: Any, key: str = "") -> Iterator[str]:
 
 
 def _is_name(text: str) -> bool:
-    """PyTorch writes names into the source code that it makes."""
+    """Whether a name is harmless in the Python source that PyTorch generates from it."""
     return re.fullmatch(r"[\w.@-]*", text) is not None
 
 
 def _is_formula(node: ast.expr, quoted: bool = False) -> bool:
+    """Whether an expression is plain SymPy arithmetic on sizes, and so safe to evaluate."""
     match node:
         case ast.Call(func=ast.Name(id=name), args=args, keywords=keywords):
             # SymPy evaluates text that it is given anywhere but as a name or a number.

@@ -9,7 +9,13 @@ import onnx_ir as ir
 import tensorflow as tf
 import tf2onnx
 
-from graphtap.formats.frameworks.adapter import DOMAIN, Exported, Free, Function, input_names
+from graphtap.formats.frameworks.exporters import (
+    DOMAIN,
+    DynamicAxes,
+    Exported,
+    MarkedFunction,
+    input_names,
+)
 from graphtap.graph import topology
 
 _OWN = {"PreventGradient": "Mark", "StopGradient": "Stop"}
@@ -20,10 +26,10 @@ def _mark(x: Any, number: int) -> Any:
     return tf.raw_ops.PreventGradient(input=x, message=str(number))
 
 
-def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
+def export(function: MarkedFunction, tensors: Sequence[Any], dynamic: DynamicAxes) -> Exported:
     specs = [
         tf.TensorSpec([None if i in axes else n for i, n in enumerate(t.shape)], t.dtype, name)
-        for t, axes, name in zip(tensors, free, input_names(len(tensors)), strict=True)
+        for t, axes, name in zip(tensors, dynamic, input_names(len(tensors)), strict=True)
     ]
 
     def whole(*flat: Any) -> list[Any]:
@@ -47,7 +53,7 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
 
 
 def _lower_erfc(node: ir.Node) -> None:
-    """Keras's GELU has this operator, which tf2onnx leaves as it is."""
+    """Replace an Erfc, which Keras's GELU uses and tf2onnx leaves in, by 1 - Erf."""
     one = ir.node("Constant", [], {"value_float": 1.0})
     erf = ir.node("Erf", node.inputs)
     cast = ir.node("CastLike", [*one.outputs, *erf.outputs])

@@ -11,19 +11,26 @@ from torch.export import _patches
 
 from graphtap.errors import ModelError
 from graphtap.formats.frameworks import containers
-from graphtap.formats.frameworks.adapter import BATCH, DOMAIN, Exported, Free, Function, input_names
+from graphtap.formats.frameworks.exporters import (
+    BATCH,
+    DOMAIN,
+    DynamicAxes,
+    Exported,
+    MarkedFunction,
+    input_names,
+)
 
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.ops.aten.detach.default)
 
 
-def _through(op: str, x: Any, **attributes: int) -> Any:
+def _copy_node(op: str, x: Any, **attributes: int) -> Any:
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::{op}", (x,), {**attributes}, dtype=x.dtype, shape=x.shape, version=1
     )
 
 
 def _padding(func: Any, args: Any, kwargs: Any) -> Any:
-    """Where an embedding looks up its `padding_idx`, a row that gets no gradient."""
+    """The mask of an embedding's lookups of `padding_idx`, whose row gets no gradient, or None."""
     if func is torch.nn.functional.embedding and kwargs["padding_idx"] is not None:
         return args[0] == kwargs["padding_idx"] % len(args[1])
     if func is torch.ops.aten.embedding.default and len(args) > 2 and args[2] >= 0:
@@ -31,22 +38,24 @@ def _padding(func: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
-class _Stops(torch.overrides.TorchFunctionMode):
-    """Puts a node where PyTorch passes no gradient, since the exporter would leave no sign."""
+class _GradientStops(torch.overrides.TorchFunctionMode):
+    """Inserts a `Stop` node wherever PyTorch passes no gradient, which an export would not show."""
 
     own_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:
-            # It means the same, and cannot be exported.
+            # `tensor.data` means the same as `detach`, but cannot be exported.
             func = torch.detach
         result = func(*args, **(kwargs or {}))
         if (padding := _padding(func, args, kwargs)) is not None:
-            result = torch.where(padding.unsqueeze(-1), _through("Stop", result), result)
+            result = torch.where(padding.unsqueeze(-1), _copy_node("Stop", result), result)
         if torch.is_grad_enabled() and func not in _DETACHING:
             return result
         # Only inference mode and the `forward` of an `autograd.Function` turn this off.
-        if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        # PyTorch has no public query for it.
+        forward_mode = torch._C._is_fwd_grad_enabled()  # noqa: SLF001
+        if not forward_mode and not torch.is_inference_mode_enabled():
             self.own_backward = True
             return result
 
@@ -56,18 +65,18 @@ class _Stops(torch.overrides.TorchFunctionMode):
 
         if "onnx_symbolic" in str(func):
             return result
-        return containers.replaced(result, is_new, lambda tensor: _through("Stop", tensor))
+        return containers.replaced(result, is_new, lambda tensor: _copy_node("Stop", tensor))
 
 
-def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
-    stops = _Stops()
+def export(function: MarkedFunction, tensors: Sequence[Any], dynamic: DynamicAxes) -> Exported:
+    stops = _GradientStops()
 
     class Whole(torch.nn.Module):
         def forward(self, flat: list[Any]) -> list[Any]:
             with stops:
-                return function(flat, lambda x, number: _through("Mark", x, number=number))
+                return function(flat, lambda x, number: _copy_node("Mark", x, number=number))
 
-    sizes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free]
+    sizes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic]
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -78,11 +87,12 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
         flat = [tensor.detach() for tensor in tensors]
         try:
             program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))
-        except torch._dynamo.exc.UserError as cause:
+        # `torch.export` raises this class, and has no public name for it.
+        except torch._dynamo.exc.UserError as cause:  # noqa: SLF001
             if "specialized it to be a constant" not in str(cause):
                 raise
             raise ModelError("the model's code takes that size for a constant.") from cause
-    _refuse_narrow_batch(program, free)
+    _refuse_narrow_batch(program, dynamic)
     exported = torch.onnx.export(program, dynamo=True, optimize=False, verbose=False)
     assert exported is not None
     for value, name in zip(exported.model.graph.inputs, input_names(len(flat)), strict=True):
@@ -91,10 +101,13 @@ def export(function: Function, tensors: Sequence[Any], free: Free) -> Exported:
     return Exported(exported.model, stops.own_backward)
 
 
-def _refuse_narrow_batch(program: Any, free: Free) -> None:
-    """After `if len(x) < 8`, PyTorch keeps one branch and a bound, and ONNX only the branch."""
+def _refuse_narrow_batch(program: Any, dynamic: DynamicAxes) -> None:
+    """Raise if the program holds only up to some batch size.
+
+    After `if len(x) < 8`, PyTorch keeps one branch and a bound, and ONNX only the branch.
+    """
     nodes = {node.name: node for node in program.graph.nodes}
-    for name, axes in zip(program.graph_signature.user_inputs, free, strict=True):
+    for name, axes in zip(program.graph_signature.user_inputs, dynamic, strict=True):
         for axis in (axis for axis, label in axes.items() if label == BATCH):
             bounds = program.range_constraints.get(nodes[name].meta["val"].shape[axis].node.expr)
             if bounds is not None and bounds.upper < 2**15:

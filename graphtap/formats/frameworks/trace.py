@@ -1,7 +1,9 @@
 """The calls of a model's layers in one run, and the tensors that enter and leave each.
 
-Every such tensor passes through a mark, which has a number. A recording copies the tensor there.
-An export puts a node there that no exporter can fuse across or remove.
+A *mark* is one event of a tensor entering or leaving a call. Marks are numbered in the order in
+which they happen, and the rest of this package refers to a mark by that number. So a tensor that
+leaves one layer and enters the next has two marks. At each mark, a recording copies the tensor, and
+an export inserts a `Mark` node, which no exporter can remove or fuse across.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ from typing import Any, TypeAlias
 from graphtap.formats.frameworks import containers
 
 # Takes a tensor and the mark's number, and gives the tensor that the model goes on with.
-Mark: TypeAlias = Callable[[Any, int], Any]
+MarkFunction: TypeAlias = Callable[[Any, int], Any]
 
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """The root's path is empty."""
+    """A layer's path, type and settings. The path of the whole model is empty."""
 
     path: str
     type: str
@@ -28,7 +30,11 @@ class LayerInfo:
 
 @dataclass(eq=False)
 class Call:
-    """`inputs` and `outputs` are numbers of marks, and `start` that of the first one inside."""
+    """One call of a layer.
+
+    `inputs` and `outputs` are the numbers of its marks, and `start` is that of the first mark after
+    its inputs.
+    """
 
     layer: LayerInfo
     parent: Call | None
@@ -43,7 +49,9 @@ class Call:
 
 
 @dataclass
-class _Open:
+class _OpenCall:
+    """A call that has been entered and not yet left."""
+
     call: Call
     swaps: list[containers.Swap] = field(default_factory=list)
     # Each argument that a mark replaced, its replacement, and how often that had been written to.
@@ -51,10 +59,13 @@ class _Open:
 
 
 class Trace:
-    """An `eager` one needs the values of tensors, so nothing may be compiled."""
+    """Collects the calls and marks of one run, and passes the tensor at each mark to `mark`.
+
+    An `eager` trace needs the values of tensors, so the adapter must turn compilation off.
+    """
 
     def __init__(
-        self, is_tensor: containers.IsTensor, mark: Mark | None = None, eager: bool = False
+        self, is_tensor: containers.IsTensor, mark: MarkFunction | None = None, eager: bool = False
     ) -> None:
         self._is_tensor, self._mark, self.eager = is_tensor, mark, eager
         self.calls: list[Call] = []
@@ -66,7 +77,7 @@ class Trace:
         # carries what the framework attaches to a tensor over to its replacement.
         self.reachable: Callable[[], bool] = lambda: True
         self.carry: Callable[[Any, Any], None] = lambda old, new: None
-        self._open: list[_Open] = []
+        self._open: list[_OpenCall] = []
         self._swaps: list[containers.Swap] = []
         self._thread = threading.get_ident()
 
@@ -100,14 +111,14 @@ class Trace:
     def enter(
         self, layer: LayerInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        opened = _Open(Call(layer, self._open[-1].call if self._open else None))
+        opened = _OpenCall(Call(layer, self._open[-1].call if self._open else None))
         self._open.append(opened)
         self.calls.append(opened.call)
 
         def mark(tensor: Any) -> Any:
             marked = self._marked(tensor, opened.call, opened.call.inputs)
             if marked is not tensor:
-                opened.replaced.append((tensor, marked, _writes(marked)))
+                opened.replaced.append((tensor, marked, write_count(marked)))
             return marked
 
         args, kwargs = containers.replaced(
@@ -128,7 +139,7 @@ class Trace:
         outputs = containers.replaced(outputs, self._is_tensor, mark, self._swaps)
         containers.undo(opened.swaps)
         for original, marked, writes in opened.replaced:
-            if _writes(marked) != writes:
+            if write_count(marked) != writes:
                 # The layer works in place, and its caller may count on that.
                 original.copy_(results.get(id(marked), marked))
         return outputs
@@ -142,6 +153,6 @@ class Trace:
         return marked
 
 
-def _writes(tensor: Any) -> int | None:
-    """PyTorch counts the writes to a tensor. The other frameworks' tensors take none."""
+def write_count(tensor: Any) -> int | None:
+    """The number of in-place writes to a PyTorch tensor. Other frameworks' tensors give None."""
     return getattr(tensor, "_version", None)

@@ -35,8 +35,10 @@ def cross_entropy(logits):
 
 
 def state_of(net):
+    # PyTorch has no public list of a module's hooks.
     modules = [
-        (m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in net.modules()
+        (m.training, len(m._forward_hooks), len(m._forward_pre_hooks))  # noqa: SLF001
+        for m in net.modules()
     ]
     weights = [(p.requires_grad, p.grad) for p in net.parameters()]
     return (

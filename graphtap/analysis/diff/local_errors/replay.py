@@ -76,7 +76,7 @@ class Replay:
         ]
 
     def align(self) -> None:
-        """Pair the tensors and run the candidate on those pairs, in turn, until the pairs repeat."""
+        """Pair the tensors and replay the candidate, in turn, until the pairs repeat."""
         seen: list[dict[str, TensorPair]] = []
         while len(seen) < _MAX_ROUNDS:
             pinned = (self.pinned | self.fixed).values()

@@ -114,7 +114,7 @@ class Distances:
         return list(dict.fromkeys(self.reference.group[self._partners[i]] for i in ranked))
 
     def matched(self, partners: Iterable[str]) -> int:
-        """How many of `partners`, which are reference tensors, agree with some tensor in `values`."""
+        """How many of the reference's tensors `partners` agree with some tensor in `values`."""
         rows = [row for name, row in self._rows.items() if name not in self.flat]
         block = self._distance[rows][:, [self._columns[name] for name in partners]]
         return int((block < 1e-3).any(0).sum())
