@@ -4,7 +4,8 @@
     check_model(model, {"x": x})
 
 Both try static shapes, dynamic shapes and unknown ranks, with the inputs that have no gradient
-both as constants and fed, in each of float16, float32 and float64 that the runtime can run.
+both as constants and fed, in float16, float32 and float64. They return a `Coverage`: what ran, and
+at which tolerance. They fail if less ran than `RUNTIME_LIMITS` and `FLOAT32_DIFFERENCES` explain.
 """
 
 import copy
@@ -15,11 +16,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 import graphtap as gt
+from graphtap.graph.operators import named
+from graphtap.graph.topology import all_nodes
 from harness.onnx_models import build
 
 # The type, what the model declares of its inputs' shapes, and whether settings are constants.
@@ -39,6 +44,67 @@ ROUNDING = (1e-6, 2e-9)
 NEWEST_OPSET = 28
 # Larger inputs are checked on this many random elements.
 SAMPLED = 48
+
+# Forward passes that the runtime refuses in some variants, by operator: the types, or the
+# declarations of shapes, that may be left out. Lacking a float16 or float64 kernel needs no entry.
+RUNTIME_LIMITS = {
+    # The runtime's shape inference, or its kernel, needs to know sizes or ranks.
+    "CausalConvWithState": {"dynamic", "unknown"},
+    "EmbedLayerNormalization": {"dynamic", "unknown"},
+    "LinearAttention": {"unknown"},
+    "MatMulNBits": {"dynamic", "unknown"},
+    "Pad": {"dynamic"},
+    "Scan": {"unknown"},
+    # The kernel is declared for the type, and then fails.
+    "GRU": {np.float64},
+    "LSTM": {np.float64},
+    "Resize": {np.float64},
+    "ScatterElements": {np.float16},
+    "ScatterND": {np.float16},
+}
+# Operators that neither the runtime nor ONNX's reference always evaluates in float64. Only a model
+# with one of these may be compared with float32 differences, at a tolerance of 3e-3.
+FLOAT32_DIFFERENCES = named(
+    "Attention AveragePool BiasGelu CausalConvWithState ConvTranspose EmbedLayerNormalization Erf "
+    "FusedGemm GRU Gelu GroupNormalization GroupQueryAttention LSTM LayerNormalization "
+    "LinearAttention LpPool MatMulNBits MaxRoiPool MultiHeadAttention RNN Resize RotaryEmbedding "
+    "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Upsample"
+)
+FLOAT32_EVALUATOR = "runtime, float32"
+NO_KERNEL = "the runtime has no kernel for this type"
+INEXACT = "the type does not hold the inputs exactly"
+_RUNTIME_ERRORS = (
+    status.Fail,
+    status.InvalidArgument,
+    status.InvalidGraph,
+    status.NotImplemented,
+    status.RuntimeException,
+)
+
+
+@dataclass
+class Coverage:
+    """What one check compared."""
+
+    # What took the differences, and why each more exact evaluator could not.
+    evaluator: str
+    rejected: list[str]
+    # The tolerance of each variant that was compared, and the reason for each that was not.
+    tolerances: dict[tuple, float]
+    skipped: dict[tuple, str]
+
+    def assert_explained(self, model):
+        """Fail if a variant was left out, or the tolerance loosened, for no listed reason."""
+        ops = {node.op_type for node in all_nodes(ir.from_proto(model).graph)}
+        allowed = set().union(*(RUNTIME_LIMITS.get(op, ()) for op in ops))
+        for (dtype, shapes, _), reason in self.skipped.items():
+            expected = reason in (NO_KERNEL, INEXACT) and dtype is not np.float32
+            assert expected or allowed & {dtype, shapes}, (
+                f"{dtype.__name__} with {shapes} shapes was not checked: {reason}"
+            )
+        assert self.evaluator != FLOAT32_EVALUATOR or ops & FLOAT32_DIFFERENCES, (
+            f"differences were taken in float32, at a looser tolerance: {self.rejected}"
+        )
 
 
 class NotRunnable(Exception):
@@ -75,16 +141,20 @@ def check_op(op_type, *inputs, wrt=None, variants=VARIANTS, **options):
     model, feeds = one_node(op_type, *inputs, **options)
     names = [k for k, x in feeds.items() if is_float(x)] if wrt is None else [f"x{i}" for i in wrt]
     feeds |= {name: feeds[name].astype(np.float16).astype(np.float32) for name in names}
-    check_model(model, feeds, names, variants)
+    return check_model(model, feeds, names, variants)
 
 
 def check_model(model, feeds, wrt=None, variants=VARIANTS):
-    """Check the gradients of the inputs `wrt`, with a random cotangent on each float output.
+    """`compare_gradients`, which must also have covered all that the runtime allows."""
+    coverage = compare_gradients(model, feeds, wrt, variants)
+    coverage.assert_explained(model)
+    return coverage
 
-    A type is tried only if it holds those inputs exactly. Returns the name of the evaluator.
-    """
+
+def compare_gradients(model, feeds, wrt=None, variants=VARIANTS):
+    """Check the gradients of the inputs `wrt`, with a random cotangent on each float output."""
     wrt = [name for name, x in feeds.items() if is_float(x)] if wrt is None else wrt
-    evaluator, outputs = _evaluator(model, feeds, wrt)
+    evaluator, outputs, rejected = _evaluator(model, feeds, wrt)
     rng = np.random.default_rng(0)
     cotangents = {
         name: (np.asarray(rng.standard_normal(y.shape), np.float16) * _is_number(y))
@@ -96,29 +166,33 @@ def check_model(model, feeds, wrt=None, variants=VARIANTS):
     if tried and not any(places.size for places, *_ in slopes.values()):
         raise NoSlope("there is no slope to compare with")
     floor = 0.01 * max(np.abs(bounds).max(initial=1e-2) for _, *bounds in slopes.values())
-    checked = 0
-    for dtype, shapes, constants in variants:
+    coverage = Coverage(evaluator.name, rejected, {}, {})
+    for key in variants:
+        dtype, shapes, constants = key
         given = _cast(feeds, wrt, dtype)
         if not all(np.array_equal(given[name], feeds[name], equal_nan=True) for name in wrt):
+            coverage.skipped[key] = INEXACT
             continue
         variant, given = _declared(model, given, wrt, shapes, constants)
         try:
             types = {
                 name: getattr(y, "dtype", None) for name, y in _runtime(variant)(given).items()
             }
-        except Exception:
+        except _RUNTIME_ERRORS as error:
+            no_kernel = isinstance(error, status.NotImplemented) or "Type Error" in str(error)
+            coverage.skipped[key] = NO_KERNEL if no_kernel else str(error)
             continue
         seeds = {name: np.asarray(c, types[name]) for name, c in cotangents.items()}
         grads = gt.extract(variant, given, select=wrt, grad=seeds).grads
         narrowest = max(TOLERANCE[np.dtype(t).type] for t in (dtype, *map(types.get, seeds)))
+        tolerance = coverage.tolerances[key] = max(narrowest, evaluator.error)
         for name in wrt:
             label = f"{name} in {dtype.__name__}, {shapes} shapes, constants={constants}"
             assert (grads[name].shape, grads[name].dtype) == (feeds[name].shape, dtype), label
-            _compare(grads[name], *slopes[name], max(narrowest, evaluator.error), floor, label)
-        checked += 1
-    if not checked:
-        raise NotRunnable("the runtime runs no variant")
-    return evaluator.name
+            _compare(grads[name], *slopes[name], tolerance, floor, label)
+    if not coverage.tolerances:
+        raise NotRunnable(f"the runtime runs no variant: {set(coverage.skipped.values())}")
+    return coverage
 
 
 def gradients(op_type, *inputs, cotangent=1.0, **options):
@@ -152,27 +226,29 @@ class _Evaluator:
 
 
 def _evaluator(model, feeds, wrt):
-    """The most exact way to run the model that agrees with the runtime, and the outputs."""
+    """The most exact evaluator that agrees with the runtime, the outputs, and those rejected."""
     fallbacks = [(_widened(model, np.float32), _cast(feeds, wrt, np.float32)), (model, feeds)]
     for fallback, single in fallbacks:
         try:
             plain = _runtime(_declared(fallback, single, wrt)[0])
             outputs = plain(single)
             break
-        except Exception as cause:
+        except _RUNTIME_ERRORS as cause:
             if single is feeds:
                 raise NotRunnable(str(cause)) from cause
     floats = [name for name, x in feeds.items() if is_float(x)]
+    rejected = []
     widened = [(_widened(model, np.float64), floats), (model, wrt)]
     for (name, opened), (wide, names) in itertools.product(_EXACT.items(), widened):
         try:
             double = _cast(feeds, names, np.float64)
             run = opened(_declared(wide, double, wrt)[0])
             if agree(run(double), outputs) and _resolves(run, double, wrt):
-                return _Evaluator(name, run, double, 1e-6, 1e-6), outputs
-        except Exception:
-            continue
-    return _Evaluator("runtime, float32", plain, single, 1e-2, 3e-3), outputs
+                return _Evaluator(name, run, double, 1e-6, 1e-6), outputs, rejected
+            rejected.append(f"{name}: it disagrees with the runtime, or rounds to float32")
+        except Exception as error:  # ONNX's reference raises errors of any type.
+            rejected.append(f"{name}: {error!r:.200}")
+    return _Evaluator(FLOAT32_EVALUATOR, plain, single, 1e-2, 3e-3), outputs, rejected
 
 
 def _widened(model, dtype):

@@ -1,30 +1,16 @@
-"""Checks gradients on ONNX's own node test cases, and prints the tables for the docs.
-
-python -m tools.gradient_coverage [OPERATOR...]
-"""
+"""Checks gradients on ONNX's own node test cases. `tools/coverage/gradients.py` runs them all."""
 
 import copy
-import sys
-import warnings
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
-from onnx.backend.test.loader import load_model_tests
 
-import graphtap as gt
 from harness.finite_differences import (
-    NEWEST_OPSET,
-    NoSlope,
-    NotRunnable,
-    agree,
-    check_model,
+    compare_gradients,
     is_float,
 )
-from harness.onnx_models import run_plain
 
 # What the model declares of its inputs' shapes, and whether those without a gradient are constants.
 VARIANTS = [("static", True), ("dynamic", False), ("unknown", False)]
@@ -50,8 +36,6 @@ NO_SLOPE = {
         "DequantizeLinear DynamicQuantizeLinear QuantizeLinear"
     ),
 }
-RIGHT, WRONG, REFUSED = "Right", "A wrong number", "Refused"
-RIGHT_IF_OLDER = "Right at an older opset; the runtime has no kernel at its own"
 
 
 @dataclass
@@ -148,70 +132,6 @@ def _is_composite(x, optional):
 
 
 def check(case, variants=VARIANTS):
-    """Check a case in its own type. Returns the name of the evaluator that it was checked by."""
+    """Check a case in its own type. Returns the `Coverage`."""
     dtype = case.feeds[case.wrt[0]].dtype.type
-    return check_model(case.model, case.feeds, case.wrt, [(dtype, *v) for v in variants])
-
-
-def verdict(case):
-    """What came of a case, and the evaluator or the error."""
-    if case.exempt:
-        return case.exempt, ""
-    own = case.model.opset_import[0].version
-    for opset in [own, *(older for older in (NEWEST_OPSET, 21) if older < own)]:
-        case.model.opset_import[0].version = opset
-        if opset != own and not _gives_what_is_published(case):
-            continue
-        try:
-            evaluator = check(case, VARIANTS[1:2] if case.operator == BODIES else VARIANTS)
-            return RIGHT if opset == own else RIGHT_IF_OLDER, evaluator
-        except NoSlope as error:
-            return "Its result jumps, or is no number, wherever differences were taken", str(error)
-        except NotRunnable as error:
-            reason = str(error)
-        except gt.GraphtapError as error:
-            return REFUSED, str(error)
-        except AssertionError as error:
-            return WRONG, str(error)
-    if own > NEWEST_OPSET:
-        return f"It needs opset {own}, which the runtime does not have", reason
-    return "The runtime cannot run its forward pass", reason
-
-
-def _gives_what_is_published(case):
-    try:
-        return agree(run_plain(case.model, case.feeds, optimise=False), case.expected)
-    except Exception:
-        return False
-
-
-def _named(counts):
-    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items()))
-
-
-def main(operators):
-    counts, evaluators, failures = defaultdict(Counter), Counter(), []
-    with warnings.catch_warnings(action="ignore"):
-        cases = [as_case(loaded) for loaded in load_model_tests(kind="node")]
-    for case in sorted(cases, key=lambda case: case.operator == BODIES):
-        if operators and case.operator not in operators:
-            continue
-        outcome, detail = verdict(case)
-        detail = " ".join(detail.split())[:300]
-        print(case.name, case.operator, outcome, detail, sep="\t", file=sys.stderr)
-        counts[outcome][case.operator] += 1
-        if outcome in (RIGHT, RIGHT_IF_OLDER):
-            evaluators[detail] += 1
-        elif outcome in (WRONG, REFUSED):
-            failures.append(f"- {outcome}, `{case.name}`: {detail}")
-    print(f"onnx {onnx.__version__}, onnxruntime {onnxruntime.__version__}.")
-    print(f"Differences were taken by: {_named(evaluators)}.")
-    print("\n| Outcome | Cases | By operator |\n| --- | ---: | --- |")
-    for outcome in dict.fromkeys([RIGHT, RIGHT_IF_OLDER, WRONG, REFUSED, *sorted(counts)]):
-        print(f"| {outcome} | {counts[outcome].total()} | {_named(counts[outcome])} |")
-    print("", *failures, sep="\n")
-    return bool(failures)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    return compare_gradients(case.model, case.feeds, case.wrt, [(dtype, *v) for v in variants])

@@ -1,4 +1,4 @@
-"""Small versions of the models that tools/check_gradients.py compares with PyTorch."""
+"""Small versions of the models that tools/coverage/pretrained_gradients.py checks."""
 
 import itertools
 from dataclasses import replace

@@ -1,14 +1,19 @@
-"""One of ONNX's own node cases for each operator. tools/gradient_coverage.py checks them all."""
+"""One of ONNX's own node cases for each operator. tools/coverage/gradients.py checks them all."""
 
 import functools
 
 import pytest
 
-from harness.finite_differences import NEWEST_OPSET, NotRunnable
+from graphtap.graph.operators import named
+from harness.finite_differences import FLOAT32_EVALUATOR, NEWEST_OPSET, NotRunnable
 from harness.node_cases import as_case, check
 from tests.test_node_cases import all_cases
 
 PARTS = 4
+# The runtime has no kernel for these at the opset of their case.
+NOT_RUNNABLE = named("GlobalLpPool OptionalGetElement RoiAlign SwiGLU")
+# Nothing evaluates these cases in float64, so they are compared at a looser tolerance.
+IN_FLOAT32 = named("Acosh DFT Erf GroupNormalization LayerNormalization LinearAttention")
 
 
 @functools.cache
@@ -25,14 +30,15 @@ def one_of_each():
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_gradients_match_differences(part):
-    cases, checked = one_of_each()[part::PARTS], 0
+    cases, evaluators = one_of_each()[part::PARTS], {}
     for case in cases:
         try:
-            check(case, [("static", True)])
+            evaluators[case.operator] = check(case, [("static", True)]).evaluator
         except NotRunnable:
-            continue
+            evaluators[case.operator] = None
         except Exception as error:
             error.add_note(case.name)
             raise
-        checked += 1
-    assert checked > max(25, 0.85 * len(cases))
+    assert len(cases) > 25
+    assert {op for op, used in evaluators.items() if used is None} <= NOT_RUNNABLE
+    assert {op for op, used in evaluators.items() if used == FLOAT32_EVALUATOR} <= IN_FLOAT32
