@@ -91,6 +91,8 @@ class Patch:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that one tap computes. An engine compiles it, and a store's fingerprint hashes it."""
+
     values: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     objective: Objective | None = None

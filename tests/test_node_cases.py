@@ -11,9 +11,9 @@ from onnx import numpy_helper
 
 import graphtap as gt
 from graphtap.graph import facts
+from graphtap.graph.operators import RANDOM
 from graphtap.graph.shapes import dims
 
-RANDOM = {"Bernoulli", "RandomUniform", "RandomUniformLike", "RandomNormalLike", "Multinomial"}
 PARTS = 8
 
 

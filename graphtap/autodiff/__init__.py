@@ -1,4 +1,29 @@
-"""Appends a backward pass, made of standard operators, to a graph."""
+"""Reverse-mode differentiation: appends a backward pass, made of standard operators, to a graph.
+
+The walk visits the forward nodes last to first. At each it sums the gradients that have arrived at
+the node's outputs, and the operator's rule builds the nodes that compute those of its inputs.
+Nothing runs here: the result is a larger ONNX graph. `live` always means the values that lie
+between a selected tensor and the objective, and only those get a gradient.
+
+`prepare` brings the graph to the form that the rules expect:
+
+    function_rules      marks the calls of local functions that have a rule of the user's
+    shape_workarounds   hides the shapes that the runtime would infer wrongly
+    hoisting            moves the weights of branches and loop bodies to the main graph
+
+`differentiate` then appends the backward pass:
+
+    objectives          the loss, and the gradients that the walk starts from
+    dependencies        which values are live, and where a gradient stops
+    walk                the reverse walk. It takes each node by one of these:
+      shortcuts           one formula for a layer that is written out in small operators
+      control_flow        If and Loop, whose bodies are computed again from the `tape`
+      steps               the operator's rule, or else its stand-in or its `definitions`
+    registry            `@rule` and `@stand_in`. The rules are in `rules/`, and share `helpers/`
+    broadcasting        sums a rule's result back to the shape of its input
+    algebra             zeros and sums of gradients, also of sequences and optionals
+    notes               what the user must know to read the gradients
+"""
 
 from __future__ import annotations
 
@@ -6,13 +31,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphtap.autodiff import algebra, calls
+from graphtap.autodiff import algebra, function_rules
 from graphtap.autodiff import rules as rules
 from graphtap.autodiff.hoisting import hoist_weights, hoisted
-from graphtap.autodiff.misinferred import guard_inference
-from graphtap.autodiff.notes import Notes
+from graphtap.autodiff.notes import GradientNotes
 from graphtap.autodiff.objectives import seed
 from graphtap.autodiff.registry import Op, rule
+from graphtap.autodiff.shape_workarounds import guard_inference
 from graphtap.autodiff.walk import Walk
 from graphtap.errors import listing
 from graphtap.graph import topology
@@ -45,7 +70,7 @@ class Backward:
 
 def prepare(model: ir.Model, plan: Plan) -> None:
     """Bring a model to the form that the rules expect, in place."""
-    calls.mark_calls(model.graph)
+    function_rules.mark_calls(model.graph)
     upgrade(model, GRADIENT_OPSET)
     scans_to_loops(model.graph)
     guard_inference(model.graph)
@@ -55,13 +80,15 @@ def prepare(model: ir.Model, plan: Plan) -> None:
 def differentiate(b: Builder, plan: Plan) -> Backward:
     """Append the backward pass of `plan` to the builder's graph, which is prepared."""
     graph, tensors = b.root, topology.values_by_name(b.root)
-    forward, owners, bypassed = list(graph), topology.owners(graph), calls.bypassed(graph)
+    forward, owners, bypassed = list(graph), topology.owners(graph), function_rules.bypassed(graph)
     start = seed(b, plan, tensors)
     names = [n for n in plan.grads if n not in bypassed and can_expose(tensors[n], graph, owners)]
     selected = {name: tensors[name] for name in names}
     weights = {name: hoisted(tensors[name]) for name in plan.weight_grads if name not in bypassed}
     wanted = selected | weights
-    notes = Notes(graph, selected.values(), weights.values(), [s.value for s in start.seeds])
+    notes = GradientNotes(
+        graph, selected.values(), weights.values(), [s.value for s in start.seeds]
+    )
 
     asked: dict[ir.Value, list[frozenset[str]]] = {value: [] for value in wanted.values()}
     for edge in (edge for edge in plan.edges if edge.tensor in wanted):
@@ -76,21 +103,22 @@ def differentiate(b: Builder, plan: Plan) -> Backward:
         for edge in plan.edges
         if edge.tensor in wanted
     }
-    said = start.notes + notes(walk.withheld)
+    texts = start.notes + notes(walk.withheld)
     if lost := [name for name in (*plan.grads, *plan.weight_grads) if name in bypassed]:
-        said.append(
+        texts.append(
             f"A rule stands for their function, so these have no gradient: {listing(lost)}."
         )
-    return Backward(grads, edges, start.cotangents, start.labels, start.loss, said)
+    return Backward(grads, edges, start.cotangents, start.labels, start.loss, texts)
 
 
 def _is_partial(walk: Walk, value: ir.Value, readers: frozenset[str]) -> bool:
+    """Whether nodes other than `readers` also send a gradient to `value`."""
     found = walk.gradients.get(value)
     return found is not None and any(term.sender not in readers for term in found.terms)
 
 
 def _gradient(walk: Walk, value: ir.Value, readers: frozenset[str] | None = None) -> ir.Value:
-    """The gradient of `value`, or what `readers` send of it, once for each time that it is made."""
+    """The gradient of `value`, or the part that `readers` send back, or zeros if none arrives."""
     b, found = walk.b, walk.gradients.get(value)
     if found is not None:
         with b.inside(found.graph):

@@ -1,4 +1,4 @@
-"""Zeros and sums of gradients. That of a sequence or an optional has the same structure."""
+"""Zeros and sums of gradients. A sequence or an optional has a gradient of the same structure."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def is_optional(x: Tensor) -> bool:
     return isinstance(x.value.type, ir.OptionalType)
 
 
-def is_code(x: Tensor) -> bool:
+def is_quantised_integer(x: Tensor) -> bool:
     """Whether a tensor that has a gradient holds quantised numbers. Its gradient is float32."""
     return facts.is_tensor(x.value) and not facts.is_float(x.value)
 
 
 def zeros_like(x: Tensor) -> Tensor:
     if facts.is_tensor(x.value):
-        return (x.cast(DataType.FLOAT) if is_code(x) else x).zeros_like()
+        return (x.cast(DataType.FLOAT) if is_quantised_integer(x) else x).zeros_like()
     return _each(zeros_like, x)
 
 
@@ -40,7 +40,7 @@ def conform(grad: Tensor, x: Tensor) -> Tensor:
     """`grad` in the type of the gradient of `x`, and known to have its shape."""
     if is_optional(grad) != is_optional(x):
         grad = grad.op("Optional" if is_optional(x) else "OptionalGetElement")
-    return grad.b.shaped_like(grad, x.cast(DataType.FLOAT) if is_code(x) else x)
+    return grad.b.shaped_like(grad, x.cast(DataType.FLOAT) if is_quantised_integer(x) else x)
 
 
 def _each(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from graphtap.graph.shapes import dims
 
 
 def unbroadcast(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad` has a shape that `x` broadcasts to. The result has the shape of `x`."""
+    """Sum `grad`, whose shape `x` broadcasts to, back to the shape of `x`."""
     if x.dims is not None and all(size == 1 for size in x.dims) and grad.dims != x.dims:
         return grad.sum().reshape_like(x)
     axes = _known_axes(grad, x)

@@ -22,7 +22,7 @@ def hoisted(value: ir.Value) -> ir.Value:
 
 
 def hoist_weights(root: ir.Graph, plan: Plan) -> None:
-    """Move them in place. One that is selected leaves an Identity of its name where it was."""
+    """Move the nested weights in place. A selected one leaves an Identity of its name behind."""
     nested = list(topology.all_graphs(root))[1:]
     if not nested:
         return

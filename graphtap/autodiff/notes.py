@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from graphtap.autodiff import flow
+from graphtap.autodiff import dependencies
 from graphtap.autodiff.steps import title
 from graphtap.errors import listing
 from graphtap.graph.builder import origin_of
@@ -21,8 +21,11 @@ QUANTISED = (
 )
 
 
-class Notes:
-    """Looks at the forward graph, so make it before the walk. Call it afterwards."""
+class GradientNotes:
+    """Notes on quantisation and on stopped gradients.
+
+    It reads the forward graph, so make it before the walk. Call it afterwards for the texts.
+    """
 
     def __init__(
         self,
@@ -36,16 +39,18 @@ class Notes:
         # Selecting everything also selects shape arithmetic, whose rounding is no news.
         data = [v for v in selected if kind[v] is Kind.DATA or v.is_initializer()]
         sources = [*data, *weights] or selected
-        path = flow.Path(list(graph), sources, sinks)
-        self._watched = flow.downstream((link for link in path.links if link.smooth), sources)
-        relevant = flow.upstream(path.links, sinks)
+        path = dependencies.GradientPath(list(graph), sources, sinks)
+        self._watched = dependencies.downstream(
+            (dep for dep in path.deps if dep.differentiable), sources
+        )
+        relevant = dependencies.upstream(path.deps, sinks)
         self._stops = [
-            link.node
-            for link in path.links
-            if not link.smooth and link.source in self._watched and link.target in relevant
+            dep.node
+            for dep in path.deps
+            if not dep.differentiable and dep.source in self._watched and dep.target in relevant
             # A test such as the one in `where(x > 0, x, 0)` loses nothing.
-            if not (link.target.dtype == DataType.BOOL and link.source in path.values)
-            if not is_quantised_op(link.node.op_type)
+            if not (dep.target.dtype == DataType.BOOL and dep.source in path.values)
+            if not is_quantised_op(dep.node.op_type)
         ]
 
     def __call__(self, withheld: Sequence[tuple[ir.Node, ir.Value]]) -> list[str]:

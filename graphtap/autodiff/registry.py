@@ -38,7 +38,7 @@ class Op:
         return self.outputs[0]
 
     def __getitem__(self, index: int) -> Tensor:
-        """An input that must be there."""
+        """A required input."""
         tensor = self.inputs[index]
         assert tensor is not None
         return tensor
@@ -48,7 +48,7 @@ class Op:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def needs(self, index: int) -> bool:
-        """Whether the gradient of an input is used. One that is not is pruned if it is built."""
+        """Whether the gradient of an input is used. An unused one is pruned if it is built."""
         return index < len(self.wanted) and self.wanted[index]
 
     def attr(self, name: str, default: Any = None) -> Any:
@@ -57,6 +57,8 @@ class Op:
 
 @dataclass(frozen=True)
 class Rule:
+    """A registered gradient function. See `rule`."""
+
     function: RuleFunction
     broadcasts: bool
 

@@ -5,32 +5,45 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-import onnx
 import onnx_ir as ir
 
-from graphtap.autodiff.algebra import conform, is_code
+from graphtap.autodiff.algebra import conform, is_quantised_integer
 from graphtap.autodiff.broadcasting import unbroadcast
-from graphtap.autodiff.calls import ports
+from graphtap.autodiff.definitions import definition_of, write_out
+from graphtap.autodiff.function_rules import ports
 from graphtap.autodiff.registry import RULES, STAND_INS, Op, Rule
 from graphtap.errors import GradientError, GraphtapError, listing
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
-from graphtap.graph.copying import expand_call
 from graphtap.graph.facts import DataType
-from graphtap.graph.protos import write_type
-from graphtap.graph.rewrites.upgrade import upgrade_nodes
-from graphtap.graph.shapes.inference import Inference, schema_of
-
-if TYPE_CHECKING:
-    from graphtap.autodiff.walk import Walk
 
 Grads = Sequence[Tensor | None]
+# Gradients on their way back, each with the value that it belongs to.
 Sent = list[tuple[ir.Value, Tensor]]
 
 
+class Walker(Protocol):
+    """What a step needs of `walk.Walk`. A step that adds forward nodes walks those in turn."""
+
+    b: Builder
+    originals: dict[ir.Value, ir.Value]
+    withheld: list[tuple[ir.Node, ir.Value]]
+
+    def original(self, value: ir.Value) -> ir.Value: ...
+
+    def run(
+        self,
+        nodes: Sequence[ir.Node],
+        sources: Iterable[ir.Value],
+        seeds: Sent,
+        inputs: Iterable[ir.Value] = (),
+    ) -> dict[ir.Value, Tensor]: ...
+
+
 def title(node: ir.Node) -> str:
+    """The operator, with its domain if it is not the standard one."""
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
@@ -40,7 +53,7 @@ def check_rules(b: Builder, nodes: Iterable[ir.Node]) -> None:
     for node in nodes:
         key = node.domain, node.op_type
         known = key in RULES or key in STAND_INS or key in (("", "If"), ("", "Loop"))
-        if not known and _definition(b, node) is None:
+        if not known and definition_of(b, node) is None:
             missing[title(node)].append(node)
     if not missing:
         return
@@ -60,9 +73,9 @@ def _op(b: Builder, node: ir.Node, live: set[ir.Value]) -> Op:
 
 
 def _in_floats(op: Op) -> Op:
-    """A plain operator on quantised integers, such as a MaxPool, as one on floats."""
+    """The node with its quantised integers cast to float, as for a MaxPool on uint8."""
     pairs = zip(op.inputs, op.wanted, strict=True)
-    codes = {x.dtype for x, wanted in pairs if x is not None and wanted and is_code(x)}
+    codes = {x.dtype for x, wanted in pairs if x is not None and wanted and is_quantised_integer(x)}
     inputs, outputs = (
         [x.cast(DataType.FLOAT) if x is not None and x.value.dtype in codes else x for x in side]
         for side in (op.inputs, op.outputs)
@@ -70,7 +83,8 @@ def _in_floats(op: Op) -> Op:
     return Op(op.b, op.node, inputs, outputs, op.wanted)
 
 
-def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+def by_rule(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+    """Apply the operator's rule, and give each result the shape and type of its input."""
     rule, given = RULES[node.domain, node.op_type], _op(walk.b, node, live)
     op = _in_floats(given)
     sent = []
@@ -93,7 +107,10 @@ def by_rule(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sen
 
 
 def _as_list(found: object, count: int, trusted: bool) -> list[Tensor | None]:
-    """A `trusted` rule may also answer for optional inputs that the node leaves out."""
+    """A rule's result, with one entry for each input.
+
+    A `trusted` rule may also answer for optional inputs that the node leaves out.
+    """
     results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     for result in results:
         if result is not None and not isinstance(result, Tensor):
@@ -107,6 +124,7 @@ def _as_list(found: object, count: int, trusted: bool) -> list[Tensor | None]:
 
 
 def _fitted(grad: Tensor, x: Tensor, rule: Rule) -> Tensor:
+    """`grad`, summed over broadcast axes. The result of a user's rule is checked as well."""
     if rule.broadcasts:
         grad = unbroadcast(grad, x)
     if rule.built_in or not facts.is_tensor(x.value):
@@ -126,11 +144,11 @@ def _fitted(grad: Tensor, x: Tensor, rule: Rule) -> Tensor:
     return grad.expand(x.shape).reshape(grad.shape).reshape(x.shape)
 
 
-def by_definition(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+def by_definition(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
     """Compute an operator again from simpler ones, and differentiate those."""
     b, last = walk.b, walk.b.graph[-1]
     stand_in = STAND_INS.get((node.domain, node.op_type))
-    results = _expand(b, node) if stand_in is None else stand_in(_op(b, node, live))
+    results = write_out(b, node) if stand_in is None else stand_in(_op(b, node, live))
     nodes = []
     for made in reversed(b.graph):
         if made is last:
@@ -149,50 +167,3 @@ def by_definition(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) 
         seeds.append((y.value, conform(grad, y)))
     sources = [value for value in topology.inputs_of(node) if value in live]
     return list(walk.run(nodes[::-1], sources, seeds).items())
-
-
-def _expand(b: Builder, node: ir.Node) -> list[Tensor | None]:
-    function = _definition(b, node)
-    assert function is not None
-    nodes, results = expand_call(node, function, lambda name: b.name(f"{node.name}/{name}"))
-    inference = Inference(b.root.opset_imports)
-    # Readers of the results follow them if an upgrade replaces their nodes.
-    ends = [ir.Node("", "Identity", [value]) if value else None for value in results]
-    for inner in (*nodes, *filter(None, ends)):
-        b.append(inner)
-        upgrade_nodes(b, [inner], function.opset_imports.get("", b.opset))
-        if inner.graph is not None:
-            inference.node(inner)
-    return [None if end is None else b[end.outputs[0]] for end in ends]
-
-
-def _definition(b: Builder, node: ir.Node) -> ir.Function | None:
-    """The function by which the standard defines an operator, if it does."""
-    opset = b.root.opset_imports.get(node.domain, 1)
-    schema: Any = schema_of(node.op_type, node.domain, opset)
-    if schema is None:
-        return None
-    fixed = [v for v in schema.function_opset_versions if v <= opset]
-    varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
-    content = None
-    if varying:
-        types = [onnx.TypeProto() if v is None else write_type(v, {}) for v in node.inputs]
-        content = schema.get_context_dependent_function_with_opset_version(
-            max(varying),
-            ir.serde.serialize_node(node).SerializeToString(),
-            [proto.SerializeToString() for proto in types],
-        )
-    elif fixed:
-        content = schema.get_function_with_opset_version(max(fixed))
-    proto = onnx.FunctionProto.FromString(content or b"")
-    if not proto.node:
-        return None
-    # A body does not compute the optional outputs that this node leaves out.
-    made = {name for inner in proto.node for name in inner.output}
-    for name in (name for name in proto.output if name not in made):
-        proto.node.append(onnx.helper.make_node("Identity", proto.input[:1], [name]))
-    function = ir.serde.deserialize_function(proto)
-    for name, attr in schema.attributes.items():
-        if attr.default_value.name:
-            function.attributes[name] = ir.serde.deserialize_attribute(attr.default_value)
-    return function

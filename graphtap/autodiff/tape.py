@@ -15,12 +15,14 @@ from graphtap.graph.facts import attribute
 from graphtap.graph.shapes import dims
 
 
-def wrapped(x: Tensor, like: ir.Value) -> Tensor:
-    """A loop may give a plain value to a body that takes an optional."""
+def as_optional_like(x: Tensor, like: ir.Value) -> Tensor:
+    """`x` as an optional if `like` is one. A loop may give a plain value to such a body input."""
     return x.op("Optional") if is_optional(x.b[like]) and not is_optional(x) else x
 
 
-def again(b: Builder, body: ir.Graph, arguments: Sequence[Tensor]) -> tuple[list[ir.Node], Copier]:
+def recompute(
+    b: Builder, body: ir.Graph, arguments: Sequence[Tensor]
+) -> tuple[list[ir.Node], Copier]:
     """Add a copy of the nodes of `body`, applied to `arguments`."""
     for node in topology.all_nodes(body):
         node.meta[ORIGIN] = origin_of(node)
@@ -56,18 +58,21 @@ class Tape:
         self.b, self._body = b, attribute(loop, "body")
         inputs = list(self._body.inputs)
         given = [b[value] for value in loop.inputs[2:] if value is not None]
-        self._initial = [wrapped(x, like) for x, like in zip(given, inputs[2:], strict=True)]
-        steady = inputs[:2] + [
+        self._initial = [
+            as_optional_like(x, like) for x, like in zip(given, inputs[2:], strict=True)
+        ]
+        same_shape = inputs[:2] + [
             value
             for value, first in zip(inputs[2:], given, strict=True)
             if facts.is_tensor(value) and first.dims is not None and b[value].dims == first.dims
         ]
-        self._stacks = {value: self._stack(loop, value) for value in steady}
+        self._stacks = {value: self._stack(loop, value) for value in same_shape}
         self.trips = self._stacks[inputs[0]].shape.op("Gather", 0)
-        ragged = [value for value in inputs if facts.is_tensor(value) and value not in steady]
+        ragged = [value for value in inputs if facts.is_tensor(value) and value not in same_shape]
         self._lists = dict(zip(ragged, self._record(ragged), strict=True))
 
     def arguments(self, i: Tensor) -> list[Tensor]:
+        """The inputs that the body had in iteration `i`."""
         arguments, replayed = [], None
         for k, value in enumerate(self._body.inputs):
             if value in self._stacks:
@@ -93,9 +98,9 @@ class Tape:
     def _iterate(self, i: Tensor, *carried: Tensor) -> list[Tensor]:
         inputs, results = self._body.inputs, self._body.outputs[1 : 1 + len(carried)]
         counters = [self._stacks[value].op("Gather", i) for value in inputs[:2]]
-        _, copier = again(self.b, self._body, [*counters, *carried])
+        _, copier = recompute(self.b, self._body, [*counters, *carried])
         pairs = zip(results, inputs[2:], strict=True)
-        return [wrapped(self.b[copier[y] or y], like) for y, like in pairs]
+        return [as_optional_like(self.b[copier[y] or y], like) for y, like in pairs]
 
     def _record(self, values: Sequence[ir.Value]) -> list[Tensor]:
         count = len(self._initial)

@@ -1,4 +1,4 @@
-"""The reverse walk."""
+"""The reverse walk: visits the nodes last to first, and sums the gradients that each sends back."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphtap.autodiff import algebra, control, shortcuts, steps
-from graphtap.autodiff.calls import ports, sender
-from graphtap.autodiff.flow import Path
+from graphtap.autodiff import algebra, control_flow, shortcuts, steps
+from graphtap.autodiff.dependencies import GradientPath
+from graphtap.autodiff.function_rules import ports, sender
 from graphtap.autodiff.registry import RULES
 from graphtap.graph.builder import Builder, Tensor, origin_of
 
@@ -24,7 +24,7 @@ class Term(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """The gradient of a value, its parts, and the graph in which they are known."""
+    """The gradient of a value, its parts, and the graph in which they are computed."""
 
     total: Tensor
     terms: list[Term]
@@ -32,7 +32,7 @@ class Gradient(NamedTuple):
 
 
 class Walk:
-    """Appends gradients to the builder's graph. Bodies are computed again, and walked in turn."""
+    """Appends gradients to the builder's graph, and keeps them in `gradients`."""
 
     def __init__(self, b: Builder, asked: Mapping[ir.Value, Sequence[frozenset[str]]]) -> None:
         self.b = b
@@ -55,7 +55,7 @@ class Walk:
 
         `inputs` are the values that nothing but `nodes` reads, so their gradients are complete.
         """
-        path = Path(nodes, sources, (seed[0] for seed in seeds))
+        path = GradientPath(nodes, sources, (seed[0] for seed in seeds))
         steps.check_rules(self.b, path.nodes)
         terms: dict[ir.Value | None, list[Term]] = defaultdict(list)
         for seed in seeds:
@@ -63,56 +63,58 @@ class Walk:
                 terms[seed[0]].append(Term(*seed))
         for node in reversed(nodes):
             with self.b.naming(f"grad/{node.name}"):
-                grads = [self._settle(terms.pop(value, [])) for value in ports(node)[1]]
+                grads = [self._sum(terms.pop(value, [])) for value in ports(node)[1]]
                 if node in path.nodes and any(grad is not None for grad in grads):
-                    for term in self._back(node, grads, path):
+                    for term in self._send_back(node, grads, path):
                         terms[term.value].append(term)
         own = set(inputs)
-        sums = ((parts[0].value, self._settle(parts, v in own)) for v, parts in terms.items())
+        sums = ((parts[0].value, self._sum(parts, v in own)) for v, parts in terms.items())
         return {value: grad for value, grad in sums if grad is not None}
 
-    def _back(self, node: ir.Node, grads: steps.Grads, path: Path) -> list[Term]:
-        whole = shortcuts.ending_in(node)
-        if whole is None or grads[0] is None or not self._may_take(whole, path):
+    def _send_back(self, node: ir.Node, grads: steps.Grads, path: GradientPath) -> list[Term]:
+        shortcut = shortcuts.ending_in(node)
+        if shortcut is None or grads[0] is None or not self._can_use(shortcut, path):
             sent = self._step(node, grads, path.values)
             return [Term(value, grad, sender(node, value)) for value, grad in sent]
         return [
-            Term(x, algebra.conform(grad, self.b[x]), _readers(whole, x)[0])
-            for x, grad in zip(whole.inputs, whole.backward(grads[0]), strict=True)
+            Term(x, algebra.conform(grad, self.b[x]), _consumers(shortcut, x)[0])
+            for x, grad in zip(shortcut.inputs, shortcut.backward(grads[0]), strict=True)
             if grad is not None and x in path.values
         ]
 
-    def _may_take(self, whole: shortcuts.Shortcut, path: Path) -> bool:
-        """Whether a shortcut gives all that its nodes' rules would, of what is asked for."""
+    def _can_use(self, shortcut: shortcuts.Shortcut, path: GradientPath) -> bool:
+        """Whether a shortcut gives every requested gradient that its nodes' own rules would."""
         splits = (
-            len({name in group for name in _readers(whole, x)}) > 1
-            for x in whole.inputs
+            len({name in group for name in _consumers(shortcut, x)}) > 1
+            for x in shortcut.inputs
             for group in self.asked.get(self.original(x), ())
         )
         return (
-            all(node in path.nodes and RULES["", node.op_type].built_in for node in whole.nodes)
-            and not any(self.original(node.outputs[0]) in self.asked for node in whole.nodes[1:])
-            and path.values.isdisjoint(whole.constants)
+            all(node in path.nodes and RULES["", node.op_type].built_in for node in shortcut.nodes)
+            and not any(self.original(node.outputs[0]) in self.asked for node in shortcut.nodes[1:])
+            and path.values.isdisjoint(shortcut.constants)
             and not any(splits)
         )
 
     def _step(self, node: ir.Node, grads: steps.Grads, live: set[ir.Value]) -> steps.Sent:
         key = node.domain, node.op_type
         if key == ("", "If"):
-            return control.through_branches(self, node, grads, live)
+            return control_flow.through_branches(self, node, grads, live)
         if key == ("", "Loop"):
-            return control.through_loop(self, node, grads, live)
+            return control_flow.through_loop(self, node, grads, live)
         return (steps.by_rule if key in RULES else steps.by_definition)(self, node, grads, live)
 
-    def _settle(self, terms: list[Term], complete: bool = True) -> Tensor | None:
+    def _sum(self, terms: list[Term], complete: bool = True) -> Tensor | None:
+        """The sum of the terms. It is recorded as the gradient if no more can arrive."""
         grad = algebra.total(term.grad for term in terms)
         if grad is not None and complete:
             self.gradients[self.original(terms[0].value)] = Gradient(grad, terms, self.b.graph)
         return grad
 
     def original(self, value: ir.Value) -> ir.Value:
+        """The value of the forward graph that `value` is a copy of, or `value` itself."""
         return self.originals.get(value, value)
 
 
-def _readers(whole: shortcuts.Shortcut, x: ir.Value) -> list[str]:
-    return [origin_of(node) for node in whole.nodes[::-1] if x in node.inputs]
+def _consumers(shortcut: shortcuts.Shortcut, x: ir.Value) -> list[str]:
+    return [origin_of(node) for node in shortcut.nodes[::-1] if x in node.inputs]

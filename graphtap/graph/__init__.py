@@ -1,4 +1,9 @@
-"""Graphs: what is known of them, and rewrites of them. Nothing here does I/O."""
+"""Graphs: what is known of them before a run, and rewrites of them. Nothing here does I/O.
+
+`topology`, `subgraph`, `facts` and `kinds` read a graph. `operators`, `patterns`, `padding` and
+`scores` say what its nodes and tensors mean. `builder` adds nodes. `shapes/` infers sizes and the
+roles of axes, `layers/` recovers the author's modules, and `rewrites/` changes a graph in place.
+"""
 
 from graphtap.support.memory import paused_collector
 

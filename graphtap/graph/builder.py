@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.names import Namer
 from graphtap.graph.rewrites.prune import remove
+from graphtap.graph.schemas import make_attribute, schema_of
 from graphtap.graph.shapes.dims import Dim, Shape
-from graphtap.graph.shapes.inference import Inference, schema_of
+from graphtap.graph.shapes.inference import Inference
 from graphtap.graph.topology import all_nodes, all_values, name_of
 
 Operand: TypeAlias = "Tensor | float | Array | np.generic | Sequence[int | Tensor] | None"
@@ -132,6 +132,7 @@ class Builder:
     def node(
         self, op_type: str, count: int, *inputs: Operand, domain: str = "", **attrs: Any
     ) -> ir.Node:
+        """Add a node with `count` outputs, and infer their facts."""
         floats = (x.dtype for x in inputs if isinstance(x, Tensor) and facts.is_float(x.value))
         dtype = next(floats, DataType.FLOAT)
         values = [None if x is None else self._operand(x, dtype).value for x in inputs]
@@ -139,7 +140,7 @@ class Builder:
             values.pop()
         version = self.root.opset_imports.setdefault(domain, 1)
         schema = schema_of(op_type, domain, version)
-        attributes = [_attr(k, v, schema) for k, v in attrs.items() if v is not None]
+        attributes = [make_attribute(k, v, schema) for k, v in attrs.items() if v is not None]
         node = ir.Node(domain, op_type, values, attributes, num_outputs=count)
         self.append(node)
         self._inference.node(node)
@@ -175,7 +176,7 @@ class Builder:
         return self.const(x, dtype if type(x) is float else None)
 
     def shaped_like(self, y: Tensor, x: Tensor) -> Tensor:
-        """`y` in the type of `x`, and known to have its shape, which the caller vouches for."""
+        """`y` cast to the type of `x`, and marked as having its shape. That is not checked."""
         if not facts.is_tensor(x.value):
             return y
         y = y.cast(x.dtype)
@@ -238,6 +239,7 @@ class Builder:
         return self.ops("Loop", len(graph.outputs) - 1, trips, True, *initial, body=graph)
 
     def subgraph(self, inputs: Sequence[Tensor], build: Callable[[], Sequence[Tensor]]) -> ir.Graph:
+        """A branch or body with these inputs. `build` adds its nodes and returns its results."""
         graph = ir.Graph([x.value for x in inputs], [], nodes=[], name=self._nodes(self.prefix))
         with self.inside(graph):
             for result in build():
@@ -251,27 +253,6 @@ class Builder:
         if producer is None or producer.graph is not self.graph or value.is_graph_output():
             value = self.node("Identity", 1, result).outputs[0]
         self.graph.outputs.append(value)
-
-
-def _attr(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
-    """An attribute of the type that the schema gives, so that `alpha=1` is a float."""
-    if isinstance(value, ir.Attr):
-        return value
-    kind = None
-    if schema is not None and name in schema.attributes:
-        kind = ir.AttributeType(int(schema.attributes[name].type))  # type: ignore[call-overload]
-    match kind:
-        case ir.AttributeType.FLOAT:
-            value = float(value)
-        case ir.AttributeType.FLOATS:
-            value = [float(item) for item in value]
-        case ir.AttributeType.INT:
-            value = int(value)
-        case ir.AttributeType.INTS:
-            value = [int(item) for item in value]
-        case ir.AttributeType.TENSOR if isinstance(value, np.ndarray):
-            value = ir.tensor(value)
-    return ir.convenience.convert_attribute(name, value, kind)
 
 
 class Tensor:
@@ -336,7 +317,7 @@ class Tensor:
         return self.like(0).expand(self.shape)
 
     def reshape(self, shape: Ints) -> Tensor:
-        """A size of 0 is a size, not a copy, from opset 14. So do not mix it with -1."""
+        """Reshape. From opset 14 a 0 is a size, not a copy of one, so do not mix it with -1."""
         target = self.b.ints(shape)
         known = facts.data_of(target.value)
         literal = self.b.opset >= 14 and (known is None or -1 not in known.tolist())
@@ -360,7 +341,7 @@ class Tensor:
         return self._with_axes("Squeeze", axes, 13)
 
     def slice(self, starts: Ints, ends: Ints, axes: Ints = 0, steps: Ints | None = None) -> Tensor:
-        """An end of `END` is the end of the axis."""
+        """Slice along `axes`. An end of `END` is the end of the axis."""
         ints = self.b.ints
         strides = None if steps is None else ints(steps)
         return self.op("Slice", ints(starts), ints(ends), ints(axes), strides)

@@ -1,7 +1,8 @@
-"""What is known of a tensor before a run, and readers for a node's arguments.
+"""The *facts* of a tensor: its type, shape and small contents, as known before a run.
 
-A value's element type is its `dtype`. Its shape and, if it is small, its contents are kept in
-`meta`, where clones share them and the runtime never sees them.
+The element type is the value's `dtype`. The shape and the contents are kept in `meta`, where clones
+share them and the runtime never sees them. `shapes/inference.py` finds them. This module also reads
+a node's attributes and constant arguments.
 """
 
 from __future__ import annotations

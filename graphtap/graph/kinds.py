@@ -20,6 +20,7 @@ class Kind(enum.IntEnum):
 
 
 def kinds(graph: ir.Graph) -> dict[ir.Value, Kind]:
+    """The kind of every value, in nested graphs too."""
     found: dict[ir.Value, Kind] = {}
     for inner in topology.all_graphs(graph):
         found.update(dict.fromkeys(inner.inputs, Kind.DATA))
@@ -32,14 +33,16 @@ def kinds(graph: ir.Graph) -> dict[ir.Value, Kind]:
             kind = Kind.SHAPE
         elif node.op_type in operators.RANDOM_GENERATORS:
             kind = Kind.DATA
-        elif kind is Kind.SHAPE and any(found[v] is Kind.CONSTANT and _is_table(v) for v in inputs):
+        elif kind is Kind.SHAPE and any(
+            found[v] is Kind.CONSTANT and _is_embedding_table(v) for v in inputs
+        ):
             # Position embeddings depend on the input's length alone, and are data all the same.
             kind = Kind.DATA
         found.update(dict.fromkeys(node.outputs, kind))
     return found
 
 
-def _is_table(value: ir.Value) -> bool:
+def _is_embedding_table(value: ir.Value) -> bool:
     size = dims.product(shape_of(value) or ())
     quantised = value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
     return (is_float(value) or quantised) and isinstance(size, int) and size > 8

@@ -28,6 +28,7 @@ class Namer:
 
 
 def public_name(value: ir.Value) -> str:
+    """The name that users know a value by."""
     name: str = value.meta.get(SHARED_NAME) or name_of(value)
     return name
 

@@ -1,4 +1,4 @@
-"""Facts to and from ONNX's `TypeProto`."""
+"""Converts a value's type and symbolic shape to and from ONNX's `TypeProto`."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def innermost(proto: onnx.TypeProto) -> onnx.TypeProto:
 
 
 def is_foreign(proto: onnx.TypeProto) -> bool:
+    """Whether the type holds maps, which onnx_ir cannot represent."""
     return bool(innermost(proto).HasField("map_type"))
 
 

@@ -1,4 +1,4 @@
-"""Ways through a graph and the graphs nested in it."""
+"""Traversals of a graph and of the graphs nested in it."""
 
 from __future__ import annotations
 
@@ -53,12 +53,12 @@ def graph_of(item: ir.Value | ir.Node) -> ir.Graph:
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are not left out."""
+    """The inputs, without the optional ones that are omitted."""
     return [value for value in node.inputs if value is not None]
 
 
 def outputs_of(node: ir.Node) -> list[ir.Value]:
-    """The outputs that are not left out."""
+    """The outputs, without the optional ones that are omitted."""
     return [value for value in node.outputs if value.name]
 
 

@@ -187,8 +187,6 @@ def test_a_weight_of_a_body_has_one_gradient_for_all_iterations(held, select):
     model = parse(f"""g (float[3,2] x, int64 n) => (float[] y) {{
       y = Loop (n, , x) <body = b (int64 i, bool go, float[] h) => (bool on, float[] new) {held}
         on = Identity(go)  new = Mul(h, k) }}> }}""")
-    if not list(gt.load(model).tap()({"x": X, "n": np.array(1)}).parameters.keys()):
-        pytest.skip("such a constant does not count as a weight")
     result = gt.extract(model, {"x": X, "n": 3}, select=select, grad="y", grad_parameters="*")
     np.testing.assert_allclose(result.grads["k"], 3 * np.array([4, 9]) * X.sum(0), rtol=1e-5)
 

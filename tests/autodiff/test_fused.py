@@ -1,5 +1,7 @@
 """The runtime's fused activations, normalisations and products."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -59,11 +61,12 @@ def test_the_residual_that_a_skip_norm_passes_on(op):
     check_model(build([node], shapes, ["y", "sum"], com_microsoft=1), feeds)
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
-@pytest.mark.parametrize("zeros", ["none", "packed", "float"])
+# The runtime has no kernel for 8 bits with float zero points.
+@pytest.mark.parametrize(
+    ("bits", "zeros"),
+    [*itertools.product([2, 4, 8], ["none", "packed"]), (2, "float"), (4, "float")],
+)
 def test_a_product_with_packed_weights(bits, zeros):
-    if (bits, zeros) == (8, "float"):
-        pytest.skip("the runtime has no kernel for it")
     rng = np.random.default_rng(bits)
     # 40 features make two whole blocks and a half, and three zero points do not fill their bytes.
     weights = rng.integers(0, 256, (5, 3, 2 * bits), np.uint8)

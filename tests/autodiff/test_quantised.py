@@ -47,7 +47,8 @@ def test_a_scale_has_the_gradient_of_learned_step_size_quantisation():
     torch = pytest.importorskip("torch")
     model = parse(ROUND_TRIP.format("axis=1"), 13, {"scale": np.float32(0.05), "zero": np.int8(3)})
     scale = torch.tensor([0.05], requires_grad=True)
-    fake = torch._fake_quantize_learnable_per_tensor_affine
+    # PyTorch has no public function for a learnable scale.
+    fake = torch._fake_quantize_learnable_per_tensor_affine  # noqa: SLF001
     fake(torch.tensor(X), scale, torch.tensor([3.0]), -128, 127).sum().backward()
     found = gt.extract(model, X, select="scale", grad="y").grads["scale"]
     np.testing.assert_allclose(found, scale.grad[0], rtol=1e-4)

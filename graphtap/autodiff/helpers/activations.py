@@ -1,16 +1,18 @@
-"""The activations that recurrent and fused operators name in an attribute."""
+"""Activation functions and their derivatives, for the rules of plain, fused and recurrent nodes."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from graphtap.autodiff.helpers.numerics import wide
 from graphtap.errors import GradientError
 from graphtap.graph.builder import Tensor
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`name` is in lower case. The runtime has none but these."""
+    """An activation that a fused or recurrent node names in an attribute, in lower case."""
 
     name: str
     alpha: float = 0.0
@@ -40,7 +42,7 @@ class Activation:
         raise self._unknown()
 
     def slope(self, x: Tensor, y: Tensor) -> Tensor:
-        """The derivative at `x`, where the value is `y`. A fused `x` is costly, so `y` is used."""
+        """The derivative at `x`. It prefers the result `y`, since a fused node hides `x`."""
         alpha, beta, where = self.alpha, self.beta, x.b.where
         match self.name:
             case "relu":
@@ -76,3 +78,25 @@ class Activation:
             f"the fused activation {self.name!r} has no gradient rule. Export the model with the "
             "activation as a node of its own."
         )
+
+
+def swish_slope(x: Tensor, alpha: float) -> Tensor:
+    """The derivative of `x * sigmoid(alpha * x)`."""
+    scaled = x if alpha == 1 else x * alpha
+    gate = scaled.op("Sigmoid")
+    return gate * (1 + scaled * (1 - gate))
+
+
+def gelu_slope(x: Tensor) -> Tensor:
+    """The derivative of the exact GELU."""
+    below = (x * math.sqrt(0.5)).op("Erf") * 0.5 + 0.5
+    return below + x * (x * x * -0.5 - math.log(2 * math.pi) / 2).op("Exp")
+
+
+def tanh_gelu_slope(x: Tensor) -> Tensor:
+    """The derivative of GELU's tanh approximation."""
+    # The cube overflows in 16 bits.
+    z, scale = wide(x), math.sqrt(2 / math.pi)
+    cubic = z * z * (0.044715 * scale)
+    gate = (z * (scale + cubic)).op("Tanh")
+    return ((0.5 + 0.5 * gate) * (1 + (1 - gate) * z * (scale + 3 * cubic))).cast(x.dtype)

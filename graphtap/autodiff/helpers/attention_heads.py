@@ -12,12 +12,12 @@ from graphtap.graph.builder import END, Tensor
 
 
 def as_rank(x: Tensor, rank: int) -> Tensor:
-    """`x`, known from here on to have the rank that its operator demands."""
+    """`x`, reshaped so that inference knows the rank that its operator demands."""
     return x if x.rank is not None else x.reshape([x.size(axis) for axis in range(rank)])
 
 
 def split_heads(x: Tensor, count: int | Tensor | None) -> Tensor:
-    """Heads from batch × token × (head · feature). What is split already stays as it is."""
+    """Split batch × token × (head · feature) into heads. A tensor of four axes stays as it is."""
     if count is None or x.rank == 4:
         return as_rank(x, 4)
     batch, tokens = x.size(0), x.size(-2)
@@ -32,7 +32,7 @@ def split_heads(x: Tensor, count: int | Tensor | None) -> Tensor:
 
 
 def join_heads(heads: Tensor, like: Tensor) -> Tensor:
-    """Put the heads where they are in `like`."""
+    """The inverse of `split_heads`: the heads in the layout of `like`."""
     if like.rank == 4:
         return heads
     batch, count, tokens, width = (heads.size(axis) for axis in range(4))
@@ -43,12 +43,12 @@ def join_heads(heads: Tensor, like: Tensor) -> Tensor:
     return both.reshape([like.op("Shape", end=-1), count // early * width])
 
 
-def after(past: Tensor | None, heads: Tensor) -> Tensor:
-    """The tokens of a cache, then the new ones."""
+def with_cache(past: Tensor | None, heads: Tensor) -> Tensor:
+    """The cached keys or values, followed by the new ones."""
     return heads if past is None else heads.b.concat([as_rank(past, 4), heads], 2)
 
 
-def shared(heads: Tensor, query: Tensor) -> Tensor:
+def repeat_kv(heads: Tensor, query: Tensor) -> Tensor:
     """Repeat each head of keys or values for the query heads that share it."""
     if heads.dims is not None and query.dims is not None and heads.dims[1] == query.dims[1]:
         return heads
@@ -57,7 +57,7 @@ def shared(heads: Tensor, query: Tensor) -> Tensor:
 
 
 def scaled(query: Tensor, scale: float | None) -> Tensor:
-    """Without a scale, it is one over the root of the size of a head."""
+    """The query times `scale`, which by default is one over the root of the head size."""
     width = query.size(3)
     if scale is not None:
         return query * scale
@@ -65,10 +65,12 @@ def scaled(query: Tensor, scale: float | None) -> Tensor:
 
 
 def scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    return scaled(query, scale) @ shared(key, query).transpose([0, 1, 3, 2])
+    """The attention scores, before any mask and the softmax."""
+    return scaled(query, scale) @ repeat_kv(key, query).transpose([0, 1, 3, 2])
 
 
 def capped(logits: Tensor, cap: float) -> Tensor:
+    """Soft-cap the logits with a tanh. A cap of 0 is none."""
     return (logits / cap).op("Tanh") * cap if cap > 0 else logits
 
 
@@ -78,23 +80,27 @@ def distances(query: Tensor, key: Tensor, offset: int | Tensor) -> Tensor:
     return b.arange(query.size(2)).unsqueeze(1) + offset - b.arange(key.size(2))
 
 
-def barring(allowed: Tensor, like: Tensor, penalty: float = -math.inf) -> Tensor:
-    """A term to add to the scores."""
+def mask_bias(allowed: Tensor, like: Tensor, penalty: float = -math.inf) -> Tensor:
+    """An additive mask: 0 where `allowed`, and `penalty` elsewhere."""
     return like.b.where(allowed, like.like(0), penalty)
 
 
-def live_rows(bias: Tensor, floor: float = -math.inf) -> tuple[Tensor, Tensor]:
-    """A query with no key to attend to gives zeros: a bias that is safe, and a factor for that."""
+def unmasked_rows(bias: Tensor, floor: float = -math.inf) -> tuple[Tensor, Tensor]:
+    """The bias with wholly masked rows set to 0, and a factor that zeroes their outputs."""
     live = bias.reduce("ReduceMax", -1, keepdims=True) > floor
     return bias.b.where(live, bias, 0), live.cast(bias.dtype)
 
 
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor, half: int | Tensor, woven: bool) -> Tensor:
-    """Turn `half` pairs of each head's features. The angles are batch × token × pair."""
+def rotary(
+    heads: Tensor, cos: Tensor, sin: Tensor, half: int | Tensor, interleaved: bool
+) -> Tensor:
+    """Rotate `half` pairs of each head's features. The angles are batch × token × pair."""
     b = heads.b
     cos, sin = (as_rank(x, 3).slice(0, half, 2).unsqueeze(1) for x in (cos, sin))
-    sizes, axis = [heads.size(i) for i in range(3)], 4 if woven else 3
-    pairs = heads.slice(0, 2 * half, 3).reshape([*sizes, *([half, 2] if woven else [2, half])])
+    sizes, axis = [heads.size(i) for i in range(3)], 4 if interleaved else 3
+    pairs = heads.slice(0, 2 * half, 3).reshape(
+        [*sizes, *([half, 2] if interleaved else [2, half])]
+    )
     x, y = (part.squeeze(axis) for part in b.ops("Split", 2, pairs, [1, 1], axis=axis))
     turned = b.concat([z.unsqueeze(axis) for z in (x * cos - y * sin, x * sin + y * cos)], axis)
     joined = b.concat([turned.reshape([*sizes, 2 * half]), heads.slice(2 * half, END, 3)], 3)

@@ -35,7 +35,7 @@ def declared(y: Tensor, like: Tensor) -> Tensor:
 
 
 def into_blocks(x: Tensor, channels: int) -> Tensor:
-    """`x` unchanged. The runtime fuses this with a transpose before it and a sum after it."""
+    """An identity convolution, which the runtime fuses with a Transpose before and a sum after."""
     return x.op("Conv", np.ones((channels, 1, 1, 1), np.float32), group=channels)
 
 

@@ -1,4 +1,4 @@
-"""Reading an image between its pixels, and the gradients of that."""
+"""Interpolating an image between its pixels, and the gradients of that."""
 
 from __future__ import annotations
 
@@ -26,20 +26,20 @@ class Taps:
     slope: Tensor
 
     def where(self, keep: Tensor) -> Taps:
-        """With no weight where `keep` is false."""
+        """These taps, with zero weight where `keep` is false."""
         where = keep.b.where
         return Taps(self.index, where(keep, self.weight, 0.0), where(keep, self.slope, 0.0))
 
     def clamped(self, size: Size) -> Taps:
-        """For an image whose edges go on for ever."""
+        """These taps for border padding, which repeats the edge pixels."""
         return replace(self, index=self.index.op("Min", size - 1).op("Max", 0))
 
     def inside(self, size: Size) -> Taps:
-        """For an image with zeros around it."""
+        """These taps for zero padding."""
         return self.where((self.index >= 0) & (self.index < size)).clamped(size)
 
     def reflected(self, size: Size, at_centres: bool) -> Taps:
-        """For an image that is mirrored at the centres or at the rims of its outer pixels."""
+        """These taps for padding that mirrors at the centres or the edges of the outer pixels."""
         period = scalar(self.index.b, 2 * size - 2 * at_centres).op("Max", 1)
         index = self.index % period
         return replace(self, index=index.op("Min", period - index - (not at_centres)))
@@ -106,7 +106,7 @@ class Sampler:
         return self._image.op("GatherElements", self._places(corner), axis=2)
 
     def values(self) -> Tensor:
-        """N × C × P."""
+        """The interpolated values: N × C × P."""
 
         def add(corner: Tensor, total: Tensor) -> list[Tensor]:
             return [total + self._pixels(corner) * _by_channel(self._weight, corner)]

@@ -25,7 +25,7 @@ def wide(x: Tensor) -> Tensor:
 
 
 def masked(grad: Tensor, keep: Tensor) -> Tensor:
-    """Zero outside `keep`, even where `grad` is infinite, which a product would turn to NaN."""
+    """`grad` with zeros outside `keep`. A product would turn an infinite `grad` to NaN there."""
     return grad.b.where(keep, grad, 0)
 
 
@@ -35,14 +35,14 @@ def gated(grad: Tensor, keep: Tensor) -> Tensor:
 
 
 def guarded(grad: Tensor, result: Tensor) -> Tensor:
-    """`result`, which is `grad` times a slope, with zero where `grad` is, whatever the slope."""
+    """`result`, which is `grad` times a slope, with 0 where `grad` is 0, whatever the slope."""
     result = grad.b.where(grad.equal(0), 0, result)
     result.value.meta[_SINGULAR] = True
     return result
 
 
 def may_be_singular(grad: Tensor) -> bool:
-    """Whether a gradient is made from a guarded one, or in a nested graph, which may hide one."""
+    """Whether a gradient may be infinite: it comes from a `guarded` one, or from a nested graph."""
     seen, pending = {grad.value}, [grad.value]
     while pending:
         value = pending.pop()
@@ -78,7 +78,10 @@ def never_zero(x: Tensor) -> bool:
 
 
 def _is_positive(x: Tensor, strictly: bool, depth: int) -> bool:
-    """Recognises the denominators of normalisations, such as `sqrt(mean(x ** 2) + epsilon)`."""
+    """Whether `x` provably is positive, or if not `strictly` at least 0.
+
+    This recognises the denominators of normalisations, such as `sqrt(mean(x ** 2) + epsilon)`.
+    """
     if x.constant is not None:
         return bool(np.all(x.constant > 0 if strictly else x.constant >= 0))
     node = x.value.producer()
@@ -107,7 +110,7 @@ def _is_positive(x: Tensor, strictly: bool, depth: int) -> bool:
 
 
 def is_sum_of_squares(value: ir.Value, depth: int = 8) -> bool:
-    """Whether a tensor provably is, so that it can be zero only where its slope is too."""
+    """Whether a tensor provably is a sum of squares, whose slope is zero wherever it is zero."""
     node = value.producer()
     if node is None or node.domain or not depth:
         return False

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from graphtap.autodiff.helpers.blocked import into_blocks, is_blockable
 from graphtap.autodiff.helpers.sizes import Size, fixed, settled
-from graphtap.autodiff.helpers.windows import Axis, spread
+from graphtap.autodiff.helpers.windows import WindowAxis, spread
 from graphtap.graph import facts
 from graphtap.graph.builder import END, Tensor
 
@@ -24,15 +24,15 @@ class _Phase:
     """The taps that read one phase of an axis, and their windows over just that phase."""
 
     taps: range
-    axis: Axis
+    axis: WindowAxis
 
 
-def _length(axis: Axis) -> Size:
-    """That of the longest phase."""
+def _length(axis: WindowAxis) -> Size:
+    """The length of the longest phase of an axis."""
     return settled((axis.size + axis.stride - 1) // axis.stride)
 
 
-def _phase(axis: Axis, remainder: int) -> _Phase | None:
+def _phase(axis: WindowAxis, remainder: int) -> _Phase | None:
     known = fixed([axis.kernel, axis.before])
     assert known is not None
     (kernel, before), stride, dilation = known, axis.stride, axis.dilation
@@ -40,11 +40,11 @@ def _phase(axis: Axis, remainder: int) -> _Phase | None:
     if not taps:
         return None
     common, ahead = math.gcd(stride, dilation), (before + remainder - taps[0] * dilation) // stride
-    windows = Axis(_length(axis), axis.count, len(taps), 1, dilation // common, ahead)
+    windows = WindowAxis(_length(axis), axis.count, len(taps), 1, dilation // common, ahead)
     return _Phase(range(taps[0], kernel, stride // common), windows)
 
 
-def splits(image: Tensor, w: Tensor, axes: Sequence[Axis]) -> bool:
+def can_split(image: Tensor, w: Tensor, axes: Sequence[WindowAxis]) -> bool:
     """Whether `spread_by_phase` applies, and is worth it."""
     return (
         is_blockable(image)
@@ -54,7 +54,7 @@ def splits(image: Tensor, w: Tensor, axes: Sequence[Axis]) -> bool:
     )
 
 
-def spread_by_phase(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def spread_by_phase(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
     """`windows.spread` over two axes. With the channels last, phases interleave in long runs."""
     b, (rows, columns), batch = windows.b, axes, windows.size(0)
     channels, height, width = w.size(1) * groups, _length(rows), _length(columns)

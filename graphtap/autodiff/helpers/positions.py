@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphtap.autodiff.helpers.numerics import wide
+from graphtap.autodiff.registry import Op
 from graphtap.graph.builder import Ints, Tensor
 from graphtap.graph.facts import DataType
 
@@ -76,7 +77,7 @@ def add_at(shape: Ints, indices: Tensor, grad: Tensor, axis: int = 0) -> Tensor:
 
 
 def overwrites(targets: Tensor, flat: Tensor) -> tuple[Tensor, Tensor]:
-    """Of writes to `targets` in a vector: those that no later one undoes, and the places left."""
+    """Two masks for writes to `targets` in `flat`: the final writes, and the unwritten places."""
     # CUDA's ScatterElements goes by the size of a type alone, so a reduction needs floats.
     order = positions(targets).cast(DataType.DOUBLE)
     last = order.like(-1).expand(flat.shape).op("ScatterElements", targets, order, reduction="max")
@@ -95,3 +96,12 @@ def ungather(grad: Tensor, indices: Tensor, x: Tensor, axis: int) -> Tensor:
     spread = indices.reshape([1, count, 1]).expand([before, count, after])
     sums = add_at([before, x.size(axis), after], spread, grad.reshape([before, count, after]), 1)
     return sums.reshape(x.shape)
+
+
+def from_positions(op: Op, grad: Tensor) -> Tensor:
+    """The rule for any operator that only picks elements of its first input.
+
+    Running the operator on the positions of the elements shows where each one came from.
+    """
+    sources = positions(op.input).op(op.node.op_type, *op.inputs[1:], **op.node.attributes)
+    return send_back(grad, sources, op.input)

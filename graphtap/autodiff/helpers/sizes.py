@@ -17,7 +17,7 @@ CHUNK = 2**20
 
 
 def settled(size: Size) -> Size:
-    """An int, if the size is the same on every run."""
+    """The size as an int if it is the same on every run, else as it is."""
     known = size.constant if isinstance(size, Tensor) else None
     return size if known is None else int(known.item())
 
@@ -38,7 +38,7 @@ def at_least(size: Size, floor: int) -> Size:
 
 
 def half(size: Size) -> Size:
-    """Rounded towards zero, as the runtime halves a padding that may be negative."""
+    """Half a size, rounded towards zero, as the runtime halves a padding that may be negative."""
     return int(size / 2) if isinstance(size, int) else size // 2
 
 
@@ -47,7 +47,7 @@ def scalar(b: Builder, size: Size, dtype: DataType = DataType.INT64) -> Tensor:
 
 
 def either(test: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-    """A branch, which is taken now if `test` is the same on every run."""
+    """An If with one result, or just the chosen branch if `test` is known before the run."""
     if (known := test.constant) is not None:
         return then() if known.item() else otherwise()
     return test.b.branch(test, lambda: [then()], lambda: [otherwise()])[0]

@@ -12,8 +12,8 @@ from graphtap.graph.builder import END, Builder, Tensor
 
 
 @dataclass(frozen=True)
-class Axis:
-    """`count` windows over `size` elements. The first starts `before` elements ahead of them."""
+class WindowAxis:
+    """One spatial axis: `count` windows over `size` elements, after `before` of padding."""
 
     size: Size
     count: Size
@@ -28,7 +28,7 @@ class Axis:
 
     @property
     def span(self) -> Size:
-        """From the start of the first window to the end of the last."""
+        """The distance from the start of the first window to the end of the last."""
         return (self.count - 1) * self.stride + self.reach
 
     @property
@@ -37,19 +37,19 @@ class Axis:
         return self.span - self.before - self.size
 
 
-def stated_axes(op: Op, image: Tensor, windows: Tensor, kernel: Sequence[Size]) -> list[Axis]:
+def stated_axes(op: Op, image: Tensor, windows: Tensor, kernel: Sequence[Size]) -> list[WindowAxis]:
     """The spatial axes, padded as the `pads` attribute says."""
     ones = [1] * len(kernel)
     strides, dilations = op.attr("strides") or ones, op.attr("dilations") or ones
     explicit = op.attr("auto_pad", "NOTSET") in ("NOTSET", "")
     pads = (explicit and op.attr("pads")) or [0] * len(kernel)
     return [
-        Axis(image.size(i + 2), windows.size(i + 2), k, strides[i], dilations[i], pads[i])
+        WindowAxis(image.size(i + 2), windows.size(i + 2), k, strides[i], dilations[i], pads[i])
         for i, k in enumerate(kernel)
     ]
 
 
-def centred(axis: Axis, padding: Size, odd_first: bool) -> Axis:
+def centred(axis: WindowAxis, padding: Size, odd_first: bool) -> WindowAxis:
     """`axis` with `padding` shared between its two ends."""
     return replace(axis, before=half(padding + 1 if odd_first else padding))
 
@@ -61,17 +61,17 @@ def pad(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
     return x.op("Pad", [0, 0, *before, 0, 0, *after])
 
 
-def framed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+def framed(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """Exactly the part of the padded image that the windows span."""
     return pad(x, [a.before for a in axes], [a.after for a in axes])
 
 
-def unframed(x: Tensor, axes: Sequence[Axis]) -> Tensor:
+def unframed(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """The transpose of `framed`."""
     return pad(x, [-a.before for a in axes], [-a.after for a in axes])
 
 
-def _steps(axes: Sequence[Axis]) -> dict[str, list[int]]:
+def _steps(axes: Sequence[WindowAxis]) -> dict[str, list[int]]:
     return {"strides": [a.stride for a in axes], "dilations": [a.dilation for a in axes]}
 
 
@@ -84,13 +84,13 @@ def _padded_conv(
     return pad(x, before, after).op("Conv", w, **attrs)
 
 
-def convolve(image: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) -> Tensor:
+def convolve(image: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1) -> Tensor:
     """The weighted sum of each window."""
     before, after = [a.before for a in axes], [a.after for a in axes]
     return _padded_conv(image, w, before, after, group=groups, **_steps(axes))
 
 
-def spread(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) -> Tensor:
+def spread(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1) -> Tensor:
     """The transpose of `convolve`: each window's value goes back to its elements, weighted."""
     if any(a.stride > 1 for a in axes):
         return _transposed_conv(windows, w, axes, groups)
@@ -101,7 +101,7 @@ def spread(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1) ->
     return _padded_conv(windows, flipped, before, after, group=groups, **_steps(axes))
 
 
-def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
     attrs = {"group": groups, **_steps(axes)}
     before, after = fixed(a.before for a in axes), fixed(a.after for a in axes)
     if before is None or after is None or min(before) < 0:
@@ -113,7 +113,7 @@ def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: i
     return windows.op("ConvTranspose", w, pads=pads, output_padding=unread, **attrs)
 
 
-def _flipped(w: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+def _flipped(w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
     """The kernel mirrored, with the input and output channels of each group swapped."""
     outputs, inputs, kernel = w.size(0) // groups, w.size(1), [a.kernel for a in axes]
     taps = w.reshape([groups, outputs, inputs, product(kernel)]).slice(-1, -END, 3, -1)
@@ -128,8 +128,8 @@ def lattice(b: Builder, counts: Sequence[Size], steps: Sequence[Size]) -> Tensor
     return found
 
 
-def window_positions(b: Builder, axes: Sequence[Axis], batch: Size) -> tuple[Tensor, Tensor]:
-    """In a flat batch of framed images: where windows start, and their elements from there."""
+def window_positions(b: Builder, axes: Sequence[WindowAxis], batch: Size) -> tuple[Tensor, Tensor]:
+    """Where the windows start in a flat batch of `framed` images, and their elements' offsets."""
     pitches = [product(a.span for a in axes[i:]) for i in range(len(axes) + 1)]
     strides = [a.stride * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
     dilations = [a.dilation * pitch for a, pitch in zip(axes, pitches[1:], strict=True)]
@@ -138,7 +138,7 @@ def window_positions(b: Builder, axes: Sequence[Axis], batch: Size) -> tuple[Ten
 
 
 def correlate(
-    image: Tensor, windows: Tensor, w: Tensor, axes: Sequence[Axis], groups: int = 1
+    image: Tensor, windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1
 ) -> Tensor:
     """The gradient of `convolve` at its kernel `w`, given that of its result, `windows`.
 
@@ -176,3 +176,17 @@ def _channels_last(x: Tensor, blocks: int, area: Size) -> Tensor:
     batch, width = x.size(0), x.size(1) // blocks
     tables = x.reshape([batch, blocks, width, area]).transpose([1, 0, 3, 2])
     return tables.reshape([blocks, batch * area, width])
+
+
+def axis_count(op: Op) -> int:
+    """How many spatial axes a convolution has, or 0 if only the run will tell."""
+    counts = [x.rank - 2 for x in (op[0], op[1], op.output) if x.rank is not None]
+    counts += [
+        len(op.attr(name, []))
+        for name in ("kernel_shape", "strides", "dilations", "output_padding")
+    ]
+    return max(*counts, len(op.attr("pads", [])) // 2)
+
+
+def kernel_of(op: Op, count: int) -> list[Size]:
+    return list(op.attr("kernel_shape") or (op[1].size(axis + 2) for axis in range(count)))

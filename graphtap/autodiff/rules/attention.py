@@ -24,7 +24,7 @@ _BARRED = {dtype: float(dtype.min) for dtype in (DataType.FLOAT, DataType.FLOAT1
 def attention(op: Op) -> list[Tensor]:
     query = attention_heads.split_heads(op[0], op.attr("q_num_heads"))
     key, value = (
-        attention_heads.after(
+        attention_heads.with_cache(
             op.optional(past), attention_heads.split_heads(op[new], op.attr("kv_num_heads"))
         )
         for new, past in [(1, 4), (2, 5)]
@@ -34,11 +34,11 @@ def attention(op: Op) -> list[Tensor]:
     if terms := _bias_terms(op, query, key, raw):
         bias = functools.reduce(Tensor.__add__, terms)
         biased = limited + bias
-        bias, live = attention_heads.live_rows(bias, _BARRED.get(query.dtype, -math.inf))
+        bias, live = attention_heads.unmasked_rows(bias, _BARRED.get(query.dtype, -math.inf))
         weights = (limited + bias).op("Softmax") * live
     else:
         weights = limited.op("Softmax")
-    mixed = op.b.shaped_like(weights, raw) @ attention_heads.shared(wide(value), query)
+    mixed = op.b.shaped_like(weights, raw) @ attention_heads.repeat_kv(wide(value), query)
     shown = [raw, limited, biased, weights][op.attr("qk_matmul_output_mode", 0)]
     return [attention_heads.join_heads(mixed, op[0]), key, value, shown]
 
@@ -48,7 +48,7 @@ def _bias_terms(op: Op, query: Tensor, key: Tensor, raw: Tensor) -> list[Tensor]
     terms, allowed = [], []
     if mask is not None:
         mask = (
-            attention_heads.barring(mask, raw)
+            attention_heads.mask_bias(mask, raw)
             if mask.dtype == DataType.BOOL
             else mask.cast(raw.dtype)
         )
@@ -68,7 +68,7 @@ def _bias_terms(op: Op, query: Tensor, key: Tensor, raw: Tensor) -> list[Tensor]
         allowed.append(distance <= left)
     if (right := op.attr("right_window_size", -1)) >= 0:
         allowed.append(distance >= -right)
-    return terms + [attention_heads.barring(condition, raw) for condition in allowed]
+    return terms + [attention_heads.mask_bias(condition, raw) for condition in allowed]
 
 
 @stand_in("RotaryEmbedding")
@@ -78,7 +78,7 @@ def rotary_embedding(op: Op) -> list[Tensor]:
     half = (op.attr("rotary_embedding_dim") or x.size(3)) // 2
     return [
         attention_heads.join_heads(
-            attention_heads.rotated(x, cos, sin, half, op.attr("interleaved")), op[0]
+            attention_heads.rotary(x, cos, sin, half, op.attr("interleaved")), op[0]
         )
     ]
 

@@ -1,4 +1,4 @@
-"""Convolutions."""
+"""Gradients of convolutions, and of Col2Im."""
 
 from __future__ import annotations
 
@@ -6,40 +6,30 @@ from collections.abc import Callable
 
 from graphtap.autodiff.helpers.activations import Activation
 from graphtap.autodiff.helpers.blocked import declared
+from graphtap.autodiff.helpers.channels import by_channel, channel_sum
 from graphtap.autodiff.helpers.numerics import wide
-from graphtap.autodiff.helpers.phases import splits, spread_by_phase
+from graphtap.autodiff.helpers.phases import can_split, spread_by_phase
 from graphtap.autodiff.helpers.positions import ungather
-from graphtap.autodiff.helpers.sizes import Size, at_least
+from graphtap.autodiff.helpers.sizes import at_least
 from graphtap.autodiff.helpers.windows import (
-    Axis,
+    WindowAxis,
+    axis_count,
     centred,
     convolve,
     correlate,
+    kernel_of,
     pad,
     spread,
     stated_axes,
 )
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
 from graphtap.errors import GradientError, listing
 from graphtap.graph.builder import END, Tensor
 
 Grads = list[Tensor | None]
-_BY_AXIS = ("kernel_shape", "strides", "dilations", "output_padding")
 
 
-def axis_count(op: Op) -> int:
-    """How many spatial axes a convolution has, or 0 if only the run will tell."""
-    counts = [x.rank - 2 for x in (op[0], op[1], op.output) if x.rank is not None]
-    counts += [len(op.attr(name, [])) for name in _BY_AXIS]
-    return max(*counts, len(op.attr("pads", [])) // 2)
-
-
-def kernel_of(op: Op, count: int) -> list[Size]:
-    return list(op.attr("kernel_shape") or (op[1].size(axis + 2) for axis in range(count)))
-
-
-def at_any_rank(op: Op, through: Callable[[int], Grads]) -> Grads:
+def _at_any_rank(op: Op, through: Callable[[int], Grads]) -> Grads:
     """`through(axis_count)`, with a branch for each count if it is not known."""
     if count := axis_count(op):
         return through(count)
@@ -58,7 +48,7 @@ def at_any_rank(op: Op, through: Callable[[int], Grads]) -> Grads:
     return [found.get(i) for i in range(len(op.inputs))]
 
 
-def _conv_axes(op: Op, count: int) -> list[Axis]:
+def _conv_axes(op: Op, count: int) -> list[WindowAxis]:
     axes = stated_axes(op, op.input, op.output, kernel_of(op, count))
     mode = op.attr("auto_pad", "")
     if not mode.startswith("SAME"):
@@ -72,7 +62,7 @@ def conv(op: Op, grad: Tensor) -> Grads:
 
     def through(count: int) -> Grads:
         axes = _conv_axes(op, count)
-        transposed = spread_by_phase if splits(x, w, axes) else spread
+        transposed = spread_by_phase if can_split(x, w, axes) else spread
         return [
             declared(transposed(grad, w, axes, groups), x) if op.needs(0) else None,
             correlate(x, grad, w, axes, groups) if op.needs(1) else None,
@@ -81,12 +71,12 @@ def conv(op: Op, grad: Tensor) -> Grads:
             grad if op.needs(3) else None,
         ]
 
-    return at_any_rank(op, through)
+    return _at_any_rank(op, through)
 
 
 @rule("FusedConv", "com.microsoft")
 def fused_conv(op: Op, grad: Tensor) -> list[Tensor | None]:
-    """activation(Conv(x, w, bias) + z)"""
+    """The forward pass is activation(Conv(x, w, bias) + z)."""
     if name := op.attr("activation"):
         attrs = {k: v for k, v in op.node.attributes.items() if not k.startswith("activation")}
         inner, z = op[0].op("Conv", *op.inputs[1:3], **attrs), op.optional(3)
@@ -95,7 +85,7 @@ def fused_conv(op: Op, grad: Tensor) -> list[Tensor | None]:
     return conv(op, grad)
 
 
-def _transposed_axes(op: Op, count: int) -> list[Axis]:
+def _transposed_axes(op: Op, count: int) -> list[WindowAxis]:
     """The axes of the convolution that takes the output's shape to the input's."""
     axes = stated_axes(op, op.output, op.input, kernel_of(op, count))
     mode = op.attr("auto_pad", "")
@@ -120,7 +110,7 @@ def conv_transpose(op: Op, grad: Tensor) -> Grads:
             channel_sum(grad) if op.needs(2) else None,
         ]
 
-    return at_any_rank(op, through)
+    return _at_any_rank(op, through)
 
 
 @rule("Col2Im")

@@ -13,7 +13,7 @@ from graphtap.graph.builder import Tensor
 from graphtap.graph.operators import einsum_subscripts
 
 # In the subscripts of this module, one dot stands for the ellipsis.
-Term = tuple[str, Tensor]
+_Operand = tuple[str, Tensor]
 
 
 @rule("Einsum")
@@ -26,7 +26,7 @@ def einsum(op: Op, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
-def _to_operand(subscripts: str, x: Tensor, others: list[Term]) -> Tensor:
+def _to_operand(subscripts: str, x: Tensor, others: list[_Operand]) -> Tensor:
     subscripts, diagonals = _without_repeats(subscripts, x, others)
     letters = subscripts.replace(".", "")
     if "." in subscripts[1:]:
@@ -42,7 +42,9 @@ def _to_operand(subscripts: str, x: Tensor, others: list[Term]) -> Tensor:
     return unbroadcast(spread(grad, x), x)
 
 
-def _without_repeats(subscripts: str, x: Tensor, others: list[Term]) -> tuple[str, list[Term]]:
+def _without_repeats(
+    subscripts: str, x: Tensor, others: list[_Operand]
+) -> tuple[str, list[_Operand]]:
     """Give each repeated letter a new name, and tie the two with an identity matrix."""
     used = subscripts + "".join(text for text, _ in others)
     spare = [c for c in string.ascii_letters if c not in used]
@@ -59,7 +61,7 @@ def _without_repeats(subscripts: str, x: Tensor, others: list[Term]) -> tuple[st
     return renamed, diagonals
 
 
-def _contract(terms: list[Term], result: str) -> Tensor:
+def _contract(terms: list[_Operand], result: str) -> Tensor:
     # The runtime cannot parse the empty subscripts of a scalar.
     arrays = [term for term in terms if term[0]]
     factors = [x for text, x in terms if not text]

@@ -104,7 +104,7 @@ def _power_to_base(grad: Tensor, x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _power_to_exponent(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """A base that is not positive has a power only at some exponents, and sends them nothing."""
+    """The gradient of a power's exponent. It is zero where the base is not positive."""
     grad, y = wide(grad), wide(y)
     x = x.cast(y.dtype)
     return guarded(grad, masked(grad * y * x.op("Log"), ~(x <= 0)))
@@ -116,7 +116,7 @@ def sqrt(op: Op, grad: Tensor) -> Tensor:
 
 
 def _through_root(grad: Tensor, x: Tensor, root: Tensor) -> Tensor:
-    """The root of a sum of squares is a norm, such as a spectrum's. At zero, it gets zero."""
+    """The gradient of a square root. For a norm, such as a spectrum's, it is zero at zero."""
     if is_sum_of_squares(x.value):
         return masked(grad / root, ~root.equal(0)) * 0.5
     return divided(grad, root) * 0.5

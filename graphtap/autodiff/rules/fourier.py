@@ -54,7 +54,10 @@ def _through_real_inverse(x: Tensor, grad: Tensor, axis: Tensor, length: Tensor)
 
 
 def _through_resized_inverse(x: Tensor, grad: Tensor, axis: Tensor, length: Tensor) -> Tensor:
-    """The runtime mirrors too few or too many bins in its own way, so read off its matrix."""
+    """The gradient of a real inverse DFT of another length, from the runtime's own matrix.
+
+    The runtime mirrors too few or too many bins in its own way, so no formula would match it.
+    """
     count, outer = x.shape.op("Gather", axis), product(x.shape.slice(0, axis))
     inner, parts = product(x.shape.slice(axis + 1, -1)), x.b.arange(2 * count)
     basis = parts.unsqueeze(1).equal(parts).cast(grad.dtype).reshape([2 * count, count, 2])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphtap.autodiff.helpers.activations import gelu_slope, swish_slope, tanh_gelu_slope
+from graphtap.autodiff.helpers.normalisation import through_norm
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.helpers.positions import rows, swap_last
 from graphtap.autodiff.helpers.unsupported import refuse, unsupported
 from graphtap.autodiff.registry import Op, rule, stand_in
-from graphtap.autodiff.rules.layer_norms import through_norm
-from graphtap.autodiff.rules.nonlinearities import gelu_slope, swish_slope, tanh_gelu_slope
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 

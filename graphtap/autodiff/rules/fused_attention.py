@@ -24,7 +24,8 @@ def attention(op: Op) -> list[Tensor]:
     query, key, value = (attention_heads.split_heads(part, op.attr("num_heads")) for part in parts)
     if past is not None:
         key, value = (
-            attention_heads.after(past.op("Gather", i), new) for i, new in enumerate([key, value])
+            attention_heads.with_cache(past.op("Gather", i), new)
+            for i, new in enumerate([key, value])
         )
     offset = 0 if past is None else past.size(3)
     mixed = _attend(op, query, key, value, op.optional(3), op.optional(5), offset)
@@ -39,7 +40,10 @@ def multi_head_attention(op: Op) -> list[Tensor]:
     refuse(op, inputs={8: "past_sequence_length", 9: "cache_indirection"})
     query, key, value = _projections(op)
     past = op.optional(6)
-    key, value = attention_heads.after(past, key), attention_heads.after(op.optional(7), value)
+    key, value = (
+        attention_heads.with_cache(past, key),
+        attention_heads.with_cache(op.optional(7), value),
+    )
     offset = 0 if past is None else past.size(2)
     mixed = _attend(op, query, key, value, op.optional(4), op.optional(5), offset)
     joined = mixed.transpose([0, 2, 1, 3])
@@ -85,18 +89,18 @@ def _attend(
         raise unsupported(op, "a mask of 4 axes")
     if mask is not None:
         penalty = op.attr("mask_filter_value", -10000.0)
-        logits = logits + attention_heads.barring(_unmasked(mask, key), raw, penalty)
+        logits = logits + attention_heads.mask_bias(_unmasked(mask, key), raw, penalty)
     if op.attr("unidirectional"):
         # The runtime lets the last query see every key, even where there are more keys.
         last = op.b.arange(query.size(2)).unsqueeze(1).equal(query.size(2) - 1)
-        logits = logits + attention_heads.barring(
+        logits = logits + attention_heads.mask_bias(
             (attention_heads.distances(query, key, offset) >= 0) | last, raw
         )
     return op.b.shaped_like(logits, raw).op("Softmax") @ wide(value)
 
 
 def _unmasked(mask: Tensor, key: Tensor) -> Tensor:
-    """Which keys count. A vector holds where each sample's keys end, and perhaps then start."""
+    """True at the keys that count. A vector mask holds each sample's end, and perhaps its start."""
     b, batch, mask = mask.b, key.size(0), mask.cast(DataType.INT64)
 
     def from_lengths() -> list[Tensor]:
@@ -130,7 +134,7 @@ def rotary_embedding(op: Op) -> list[Tensor]:
     cos, sin = (op[i].reshape([-1]).op("Gather", places) for i in (2, 3))
     return [
         attention_heads.join_heads(
-            attention_heads.rotated(split, cos, sin, half, op.attr("interleaved")), x
+            attention_heads.rotary(split, cos, sin, half, op.attr("interleaved")), x
         )
     ]
 
@@ -158,12 +162,12 @@ def group_query_attention(op: Op) -> list[Tensor]:
     logits = attention_heads.capped(raw, op.attr("softcap", 0.0))
     if (bias := op.optional(10)) is not None:
         logits = logits + padded(wide(bias), 3, 0, key.size(2) - bias.size(3))
-    bars, live = attention_heads.live_rows(
-        attention_heads.barring(_visible(op, query, key, offsets, lengths), raw)
+    bars, live = attention_heads.unmasked_rows(
+        attention_heads.mask_bias(_visible(op, query, key, offsets, lengths), raw)
     )
     weights = _softmax_with_sink(op, b.shaped_like(logits + bars, raw)) * live
     return [
-        attention_heads.join_heads(weights @ attention_heads.shared(wide(value), query), x),
+        attention_heads.join_heads(weights @ attention_heads.repeat_kv(wide(value), query), x),
         key,
         value,
     ]
@@ -189,7 +193,7 @@ def _rotate_group(op: Op, tensors: list[Tensor], prompt: Tensor, offsets: Tensor
         ids = b.where(prompt, ids.slice([0, 0], [1, 1], [0, 1]) + steps, ids)
     cos, sin = op[7].op("Gather", ids), op[8].op("Gather", ids)
     return [
-        attention_heads.rotated(x, cos, sin, cos.size(-1), op.attr("rotary_interleaved"))
+        attention_heads.rotary(x, cos, sin, cos.size(-1), op.attr("rotary_interleaved"))
         for x in tensors
     ]
 
@@ -197,7 +201,7 @@ def _rotate_group(op: Op, tensors: list[Tensor], prompt: Tensor, offsets: Tensor
 def _cached(past: Tensor | None, new: Tensor, offsets: Tensor, longest: Tensor) -> Tensor:
     """Each sample's first `offsets` tokens of the past, then its new ones, then zeros."""
     b, kept = new.b, 0 if past is None else past.size(2)
-    pool = padded(attention_heads.after(past, new), 2, 0, 1)
+    pool = padded(attention_heads.with_cache(past, new), 2, 0, 1)
     places = b.arange(longest.op("Max", kept)).unsqueeze(1)
     later = (places - offsets).op("Min", new.size(2)) + kept
     sources = b.where(places < offsets, places, later)
@@ -217,7 +221,7 @@ def _visible(op: Op, query: Tensor, key: Tensor, offsets: Tensor, lengths: Tenso
 
 
 def _softmax_with_sink(op: Op, logits: Tensor) -> Tensor:
-    """A sink is one more score in the softmax, which has no value."""
+    """A softmax with an attention sink: one more score, which has no value vector."""
     sink = op.optional(11)
     if sink is None and op.attr("smooth_softmax") != 1:
         return logits.op("Softmax")

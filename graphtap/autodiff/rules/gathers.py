@@ -5,10 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphtap.autodiff.helpers.numerics import masked, nonzero, wide
-from graphtap.autodiff.helpers.positions import add_at, overwrites, positions, send_back, ungather
+from graphtap.autodiff.helpers.positions import (
+    add_at,
+    from_positions,
+    overwrites,
+    positions,
+    send_back,
+    ungather,
+)
 from graphtap.autodiff.helpers.unsupported import unsupported
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.movement import from_positions
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
@@ -26,7 +32,7 @@ def gather_elements(op: Op, grad: Tensor) -> Tensor:
 
 
 def _output(op: Op, index: int) -> Tensor:
-    """An output that the node may not have been asked for."""
+    """An output of the node, which is computed again if the model left it out."""
     given = op.outputs[index] if index < len(op.outputs) else None
     if given is not None:
         return given
@@ -68,7 +74,7 @@ def scatter_nd(op: Op, grad: Tensor) -> list[Tensor | None]:
 
 
 def _scatter(op: Op, grad: Tensor, read: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
-    """`read` takes the elements that the updates land on, from a tensor shaped like the data."""
+    """The gradients of a scatter. `read` gathers the elements that the updates land on."""
     reduction = op.attr("reduction", "none")
     if reduction == "add":
         return [grad, None, read(grad)]

@@ -2,51 +2,11 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.normalisation import through_norm as through_norm
 from graphtap.autodiff.helpers.numerics import nonzero, wide
-from graphtap.autodiff.helpers.positions import axes_from, product
+from graphtap.autodiff.helpers.positions import axes_from
 from graphtap.autodiff.registry import Op, rule
-from graphtap.graph.builder import Ints, Tensor
-
-
-def through_norm(
-    grad: Tensor | None,
-    x: Tensor,
-    scale: Tensor | None,
-    axes: Ints,
-    epsilon: float,
-    *,
-    centred: bool,
-    to_mean: Tensor | None = None,
-    to_inverse: Tensor | None = None,
-) -> list[Tensor]:
-    """The gradients of `x`, the scale and the bias of a layer or RMS normalisation.
-
-    The last two are still to be summed. `to_mean` and `to_inverse` are the gradients of the mean
-    and of the inverse standard deviation, which some nodes give out.
-    """
-    x = wide(x)
-    grad = x.zeros_like() if grad is None else grad.cast(x.dtype)
-    # With ReduceMean, the runtime would share these nodes with the forward ones, and fuse neither.
-    count = _count(x, axes)
-    if centred:
-        x = x - x.sum(axes, keepdims=True) / count
-    variance = x.reduce("ReduceSumSquare", axes, keepdims=True) / count
-    inverse = (variance + epsilon).op("Sqrt").op("Reciprocal")
-    scaled = grad if scale is None else grad * scale.cast(x.dtype)
-    along = (scaled * x).sum(axes, keepdims=True)
-    if to_inverse is not None:
-        along = along + to_inverse.cast(x.dtype)
-    if centred:
-        scaled = scaled - scaled.sum(axes, keepdims=True) / count
-    to_x = (scaled - x * (along * inverse * inverse / count)) * inverse
-    if to_mean is not None:
-        to_x = to_x + to_mean.cast(x.dtype) / count
-    return [to_x, grad * (x * inverse), grad]
-
-
-def _count(x: Tensor, axes: Ints) -> Tensor:
-    count = product(x.shape.op("Gather", x.b.ints(axes)))
-    return count.cast(x.dtype) if count.constant is None else x.like(count.constant)
+from graphtap.graph.builder import Tensor
 
 
 @rule("LayerNormalization", broadcasts=True)

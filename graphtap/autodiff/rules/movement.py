@@ -5,7 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from graphtap.autodiff.helpers.numerics import wide
-from graphtap.autodiff.helpers.positions import padded, positions, send_back, ungather
+from graphtap.autodiff.helpers.positions import (
+    from_positions,
+    padded,
+    ungather,
+)
 from graphtap.autodiff.registry import Op, rule
 from graphtap.graph import facts
 from graphtap.graph.builder import Tensor
@@ -50,12 +54,6 @@ def split(op: Op, *grads: Tensor | None) -> Tensor:
         for value, grad in zip(op.node.outputs, grads, strict=True)
     ]
     return op.b.concat(parts, op.attr("axis", 0))
-
-
-def from_positions(op: Op, grad: Tensor) -> Tensor:
-    """Works for any operator that only picks elements of its first input: run it on positions."""
-    sources = positions(op.input).op(op.node.op_type, *op.inputs[1:], **op.node.attributes)
-    return send_back(grad, sources, op.input)
 
 
 @rule("Slice")

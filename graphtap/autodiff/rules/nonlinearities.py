@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
 from graphtap.autodiff.helpers import blocked
-from graphtap.autodiff.helpers.numerics import gated, may_be_singular, wide
+from graphtap.autodiff.helpers.activations import gelu_slope, swish_slope, tanh_gelu_slope
+from graphtap.autodiff.helpers.numerics import gated, may_be_singular
 from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import Tensor
 
@@ -102,13 +101,6 @@ def mish(op: Op, grad: Tensor) -> Tensor:
     return grad * (gate + x * x.op("Sigmoid") * (1 - gate * gate))
 
 
-def swish_slope(x: Tensor, alpha: float) -> Tensor:
-    """The derivative of `x * sigmoid(alpha * x)`."""
-    scaled = x if alpha == 1 else x * alpha
-    gate = scaled.op("Sigmoid")
-    return gate * (1 + scaled * (1 - gate))
-
-
 @rule("Swish")
 def swish(op: Op, grad: Tensor) -> Tensor:
     return grad * swish_slope(op.input, op.attr("alpha", 1.0))
@@ -120,19 +112,6 @@ def swiglu(op: Op, grad: Tensor) -> list[Tensor]:
     return [grad * op[1] * swish_slope(gate, alpha), grad * gate * (gate * alpha).op("Sigmoid")]
 
 
-def gelu_slope(x: Tensor) -> Tensor:
-    below = (x * math.sqrt(0.5)).op("Erf") * 0.5 + 0.5
-    return below + x * (x * x * -0.5 - math.log(2 * math.pi) / 2).op("Exp")
-
-
-def tanh_gelu_slope(x: Tensor) -> Tensor:
-    # The cube overflows in 16 bits.
-    z, scale = wide(x), math.sqrt(2 / math.pi)
-    cubic = z * z * (0.044715 * scale)
-    gate = (z * (scale + cubic)).op("Tanh")
-    return ((0.5 + 0.5 * gate) * (1 + (1 - gate) * z * (scale + 3 * cubic))).cast(x.dtype)
-
-
 @rule("Gelu")
 def gelu(op: Op, grad: Tensor) -> Tensor:
     slope = tanh_gelu_slope if op.attr("approximate") == "tanh" else gelu_slope
@@ -142,16 +121,16 @@ def gelu(op: Op, grad: Tensor) -> Tensor:
 @rule("Softmax")
 def softmax(op: Op, grad: Tensor) -> Tensor:
     y = op.output
-    if _is_screened(y.value):
+    if _feeds_where(y.value):
         y = op.b.where(y.op("IsNaN") & grad.equal(0), 0, y)
     return y * (grad - (grad * y).sum(op.attr("axis", -1), keepdims=True))
 
 
-def _is_screened(value: ir.Value) -> bool:
-    """Whether a Where picks from it, as attention does to drop the NaNs of a wholly masked row."""
+def _feeds_where(value: ir.Value) -> bool:
+    """Whether a Where reads `value`, as in attention that drops the NaNs of a fully masked row."""
     return any(
         reader.op_type == "Where"
-        or (reader.op_type in ("Cast", "Identity") and _is_screened(reader.outputs[0]))
+        or (reader.op_type in ("Cast", "Identity") and _feeds_where(reader.outputs[0]))
         for reader in value.consumers()
     )
 

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Gradients of pooling and unpooling."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ from dataclasses import replace
 
 import numpy as np
 
+from graphtap.autodiff.helpers.channels import by_channel
 from graphtap.autodiff.helpers.numerics import masked, wide
 from graphtap.autodiff.helpers.positions import overwrites, send_back
 from graphtap.autodiff.helpers.sizes import fixed, scalar, settled
-from graphtap.autodiff.helpers.windows import Axis, centred, convolve, spread, stated_axes, unframed
+from graphtap.autodiff.helpers.windows import (
+    WindowAxis,
+    centred,
+    convolve,
+    spread,
+    stated_axes,
+    unframed,
+)
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.normalisation_spatial import by_channel
 from graphtap.graph.builder import Tensor
 
 # Up to this size, a kernel is not worth trimming to an image whose size only the run will tell.
 _SMALL_KERNEL = 32
 
 
-def _pool_axes(op: Op) -> list[Axis]:
+def _pool_axes(op: Op) -> list[WindowAxis]:
     axes = stated_axes(op, op.input, op.output, op.attr("kernel_shape"))
     mode = op.attr("auto_pad", "")
     if mode.startswith("SAME"):
@@ -29,8 +36,8 @@ def _pool_axes(op: Op) -> list[Axis]:
     return [_trimmed(axis) for axis in axes] if op.attr("ceil_mode") else axes
 
 
-def _trimmed(axis: Axis) -> Axis:
-    """Without the taps past the image's end. Some models pool globally with a far larger kernel."""
+def _trimmed(axis: WindowAxis) -> WindowAxis:
+    """The axis without the taps past the image's end. Some models pool with an oversized kernel."""
     assert isinstance(axis.kernel, int)
     inside = settled((axis.size + axis.before - 1) // axis.dilation + 1)
     if isinstance(inside, int):
@@ -39,8 +46,8 @@ def _trimmed(axis: Axis) -> Axis:
     return replace(axis, kernel=inside.op("Min", axis.kernel)) if large else axis
 
 
-def _pooled(op: Op, x: Tensor, axes: Sequence[Axis]) -> Tensor:
-    """`x`, a result of the pool, stated to have the shape that it has.
+def _pooled(op: Op, x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    """A result of the pool, marked with its true shape.
 
     Before opset 22, the runtime's shape inference counts a last window that its kernels drop.
     """
@@ -48,11 +55,11 @@ def _pooled(op: Op, x: Tensor, axes: Sequence[Axis]) -> Tensor:
     return x.op("Reshape", [0, 0, *counts]) if counts and op.attr("ceil_mode") else x
 
 
-def _box(like: Tensor, axes: Sequence[Axis], channels: int = 1) -> Tensor:
+def _box(like: Tensor, axes: Sequence[WindowAxis], channels: int = 1) -> Tensor:
     return like.like(1).expand([channels, 1, *(a.kernel for a in axes)])
 
 
-def _share_out(grad: Tensor, axes: Sequence[Axis]) -> Tensor:
+def _share_out(grad: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """For each element, the sum of `grad` over the windows that hold it."""
     batch, channels = grad.size(0), grad.size(1)
     if all(a.dilation == 1 and fixed([a.kernel]) == [a.stride] for a in axes):

@@ -18,15 +18,15 @@ from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
 
 MICROSOFT = "com.microsoft"
-Layout = Callable[[Tensor], Tensor]
+_Arrange = Callable[[Tensor], Tensor]
 
 
 def _float(x: Tensor) -> Tensor:
     return x.cast(DataType.FLOAT)
 
 
-def _along(x: Tensor, axis: int, block: int = 0) -> Layout:
-    """Lays a scale or zero point over `x`: one in all, or one for each index or block of `axis`."""
+def _along(x: Tensor, axis: int, block: int = 0) -> _Arrange:
+    """A function that shapes a scale or zero point for `x`: per tensor, per axis or per block."""
 
     def layout(values: Tensor) -> Tensor:
         if block:
@@ -43,16 +43,18 @@ def _as_is(values: Tensor) -> Tensor:
     return values
 
 
-def _real(op: Op, x: int, scale: int | None, zero: int | None, layout: Layout = _as_is) -> Tensor:
-    """An input, dequantised by two others."""
+def _dequantised(
+    op: Op, x: int, scale: int | None, zero: int | None, layout: _Arrange = _as_is
+) -> Tensor:
+    """Input `x` as floats, given the indices of its scale and its zero point."""
     y = _float(op[x])
     if zero is not None and (point := op.optional(zero)) is not None:
         y = y - layout(_float(point))
     return y if scale is None else y * layout(_float(op[scale]))
 
 
-def _codes(op: Op, y: Tensor, scale: int, zero: int, layout: Layout = _as_is) -> Tensor:
-    """`y` in steps of an input. Where the output saturates, nothing depends on `y`."""
+def _quantised(op: Op, y: Tensor, scale: int, zero: int, layout: _Arrange = _as_is) -> Tensor:
+    """`y` divided by the output scale, without rounding, and constant where it saturates."""
     steps, dtype, point = _float(y) / layout(_float(op[scale])), op.output.dtype, op.optional(zero)
     limits: Any = (ml_dtypes.iinfo if dtype.is_integer() else ml_dtypes.finfo)(dtype.numpy())
     code = steps.op("Round") if dtype.is_integer() else steps
@@ -64,7 +66,9 @@ def _attributes(op: Op, *dropped: str) -> dict[str, Any]:
     return {name: attr for name, attr in op.node.attributes.items() if name not in dropped}
 
 
-def _channels_first(op: Op, x: Tensor, apply: Layout, channels_last: bool | None = None) -> Tensor:
+def _channels_first(
+    op: Op, x: Tensor, apply: _Arrange, channels_last: bool | None = None
+) -> Tensor:
     if not (channels_last or op.attr("channels_last", 0)):
         return apply(x)
     if x.rank is None:
@@ -74,7 +78,7 @@ def _channels_first(op: Op, x: Tensor, apply: Layout, channels_last: bool | None
 
 
 def _rows(values: Tensor) -> Tensor:
-    """The scales or zero points of a left matrix."""
+    """The scales or zero points of a left matrix, shaped to broadcast over its rows."""
     return values.unsqueeze([1]) if values.rank == 1 and values.dims != (1,) else values
 
 
@@ -82,13 +86,13 @@ def _rows(values: Tensor) -> Tensor:
 @stand_in("QuantizeLinear", MICROSOFT)
 def quantize_linear(op: Op) -> Tensor:
     layout = _along(op.input, op.attr("axis", 1), op.attr("block_size", 0))
-    return _codes(op, op.input, 1, 2, layout)
+    return _quantised(op, op.input, 1, 2, layout)
 
 
 @stand_in("DequantizeLinear")
 @stand_in("DequantizeLinear", MICROSOFT)
 def dequantize_linear(op: Op) -> Tensor:
-    return _real(op, 0, 1, 2, _along(op.input, op.attr("axis", 1), op.attr("block_size", 0)))
+    return _dequantised(op, 0, 1, 2, _along(op.input, op.attr("axis", 1), op.attr("block_size", 0)))
 
 
 @stand_in("DynamicQuantizeLinear")
@@ -101,12 +105,12 @@ def dynamic_quantize_linear(op: Op) -> list[Tensor]:
 
 @stand_in("MatMulInteger")
 def matmul_integer(op: Op) -> Tensor:
-    return _real(op, 0, None, 2, _rows) @ _real(op, 1, None, 3)
+    return _dequantised(op, 0, None, 2, _rows) @ _dequantised(op, 1, None, 3)
 
 
 @stand_in("QLinearMatMul")
 def qlinear_matmul(op: Op) -> Tensor:
-    return _codes(op, _real(op, 0, 1, 2, _rows) @ _real(op, 3, 4, 5), 6, 7)
+    return _quantised(op, _dequantised(op, 0, 1, 2, _rows) @ _dequantised(op, 3, 4, 5), 6, 7)
 
 
 def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
@@ -115,45 +119,47 @@ def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
 
 @stand_in("MatMulIntegerToFloat", MICROSOFT)
 def matmul_integer_to_float(op: Op) -> Tensor:
-    return _plus(_real(op, 0, 2, 4) @ _real(op, 1, 3, 5), op.optional(6))
+    return _plus(_dequantised(op, 0, 2, 4) @ _dequantised(op, 1, 3, 5), op.optional(6))
 
 
 @stand_in("DynamicQuantizeMatMul", MICROSOFT)
 def dynamic_quantize_matmul(op: Op) -> Tensor:
-    return _plus(_float(op.input) @ _real(op, 1, 2, 3), op.optional(4))
+    return _plus(_float(op.input) @ _dequantised(op, 1, 2, 3), op.optional(4))
 
 
 @stand_in("QGemm", MICROSOFT)
 def qgemm(op: Op) -> Tensor:
     left, right = (
-        _real(op, 0, None, 2),
-        _real(op, 3, None, 5, _along(op[3], -1 - op.attr("transB", 0))),
+        _dequantised(op, 0, None, 2),
+        _dequantised(op, 3, None, 5, _along(op[3], -1 - op.attr("transB", 0))),
     )
     product = left.op("Gemm", right, **_attributes(op, "alpha"))
     y = _plus(product, op.optional(6)) * (op[1] * op[4] * op.attr("alpha", 1.0))
-    return y if op.optional(7) is None else _codes(op, y, 7, 8)
+    return y if op.optional(7) is None else _quantised(op, y, 7, 8)
 
 
 @stand_in("ConvInteger")
 def conv_integer(op: Op) -> Tensor:
-    weight = _real(op, 1, None, 3, _along(op[1], 0))
-    return _real(op, 0, None, 2).op("Conv", weight, **_attributes(op))
+    weight = _dequantised(op, 1, None, 3, _along(op[1], 0))
+    return _dequantised(op, 0, None, 2).op("Conv", weight, **_attributes(op))
 
 
 @stand_in("QLinearConv")
 @stand_in("QLinearConv", MICROSOFT)
 def qlinear_conv(op: Op) -> Tensor:
-    weight, bias = _real(op, 3, 4, 5, _along(op[3], 0)), op.optional(8)
+    weight, bias = _dequantised(op, 3, 4, 5, _along(op[3], 0)), op.optional(8)
     bias = None if bias is None else _float(bias) * (op[1] * op[4])
     attrs = _attributes(op, "channels_last")
-    y = _channels_first(op, _real(op, 0, 1, 2), lambda x: x.op("Conv", weight, bias, **attrs))
-    return _codes(op, y, 6, 7)
+    y = _channels_first(
+        op, _dequantised(op, 0, 1, 2), lambda x: x.op("Conv", weight, bias, **attrs)
+    )
+    return _quantised(op, y, 6, 7)
 
 
 @stand_in(["QLinearAdd", "QLinearMul"], MICROSOFT)
 def qlinear_binary(op: Op) -> Tensor:
     name = op.node.op_type.removeprefix("QLinear")
-    return _codes(op, _real(op, 0, 1, 2).op(name, _real(op, 3, 4, 5)), 6, 7)
+    return _quantised(op, _dequantised(op, 0, 1, 2).op(name, _dequantised(op, 3, 4, 5)), 6, 7)
 
 
 @stand_in(
@@ -162,26 +168,30 @@ def qlinear_binary(op: Op) -> Tensor:
 )
 def qlinear_unary(op: Op) -> Tensor:
     name, attrs = op.node.op_type.removeprefix("QLinear"), _attributes(op, "channels_last")
-    return _codes(op, _channels_first(op, _real(op, 0, 1, 2), lambda x: x.op(name, **attrs)), 3, 4)
+    return _quantised(
+        op, _channels_first(op, _dequantised(op, 0, 1, 2), lambda x: x.op(name, **attrs)), 3, 4
+    )
 
 
 @stand_in("QLinearSoftmax", MICROSOFT)
 def qlinear_softmax(op: Op) -> Tensor:
-    x, axis = _real(op, 0, 1, 2), op.attr("axis", -1)
+    x, axis = _dequantised(op, 0, 1, 2), op.attr("axis", -1)
     if op.attr("opset") >= 13:
-        return _codes(op, x.op("Softmax", axis=axis), 3, 4)
-    return _codes(op, x.op("Flatten", axis=axis).op("Softmax").reshape_like(x), 3, 4)
+        return _quantised(op, x.op("Softmax", axis=axis), 3, 4)
+    return _quantised(op, x.op("Flatten", axis=axis).op("Softmax").reshape_like(x), 3, 4)
 
 
 @stand_in("QLinearConcat", MICROSOFT)
 def qlinear_concat(op: Op) -> Tensor:
-    parts = [_real(op, k, k + 1, k + 2) for k in range(2, len(op.inputs), 3)]
-    return _codes(op, op.b.concat(parts, op.attr("axis")), 0, 1)
+    parts = [_dequantised(op, k, k + 1, k + 2) for k in range(2, len(op.inputs), 3)]
+    return _quantised(op, op.b.concat(parts, op.attr("axis")), 0, 1)
 
 
 @stand_in("QLinearWhere", MICROSOFT)
 def qlinear_where(op: Op) -> Tensor:
-    return _codes(op, op.b.where(op.input, _real(op, 1, 2, 3), _real(op, 4, 5, 6)), 7, 8)
+    return _quantised(
+        op, op.b.where(op.input, _dequantised(op, 1, 2, 3), _dequantised(op, 4, 5, 6)), 7, 8
+    )
 
 
 @stand_in("NhwcMaxPool", MICROSOFT)
@@ -191,7 +201,13 @@ def nhwc_max_pool(op: Op) -> Tensor:
 
 @stand_in("QAttention", MICROSOFT)
 def qattention(op: Op) -> list[Tensor]:
-    inputs = _real(op, 0, 3, 6), _real(op, 1, 4, 7), op[2], op.optional(5), op.optional(8)
+    inputs = (
+        _dequantised(op, 0, 3, 6),
+        _dequantised(op, 1, 4, 7),
+        op[2],
+        op.optional(5),
+        op.optional(8),
+    )
     results = op.b.ops("Attention", len(op.outputs), *inputs, domain=MICROSOFT, **_attributes(op))
     for own, result in zip(op.node.outputs, results, strict=True):
         facts.copy_facts(own, result.value)
@@ -200,10 +216,12 @@ def qattention(op: Op) -> list[Tensor]:
 
 @stand_in("DynamicQuantizeLSTM", MICROSOFT)
 def dynamic_quantize_lstm(op: Op) -> list[Tensor]:
-    """Its matrices are stored transposed, with a scale for each direction or for each column."""
+    """The matrices are stored transposed, with a scale for each direction or for each column."""
 
     def layout(values: Tensor) -> Tensor:
         return values.reshape([op[1].size(0), 1, -1])
 
-    w, r = (_real(op, k, at, at + 1, layout).transpose([0, 2, 1]) for k, at in ((1, 8), (2, 10)))
+    w, r = (
+        _dequantised(op, k, at, at + 1, layout).transpose([0, 2, 1]) for k, at in ((1, 8), (2, 10))
+    )
     return op.b.ops("LSTM", 3, op.input, w, r, *op.inputs[3:8], **_attributes(op))

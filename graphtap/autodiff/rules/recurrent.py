@@ -16,7 +16,11 @@ from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import END, Tensor
 
 _X, _W, _R, _BIAS, _LENGTHS, _FIRST_H, _FIRST_C, _PEEPHOLES = range(8)
-_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["tanh"],
+    "GRU": ["sigmoid", "tanh"],
+    "LSTM": ["sigmoid", "tanh", "tanh"],
+}
 # The activations that take an alpha, or an alpha and a beta, and the runtime's defaults for them.
 _PARAMETERS = {
     "affine": (0.0, 0.0),
@@ -29,43 +33,48 @@ _PARAMETERS = {
 
 
 def _activations(op: Op, direction: int) -> list[Activation]:
-    usual = _USUAL[op.node.op_type]
+    usual = _DEFAULT_ACTIVATIONS[op.node.op_type]
     names = [name.lower() for name in op.attr("activations") or usual * 2]
     queues = [iter(op.attr(f"activation_{kind}", [])) for kind in ("alpha", "beta")]
     every = [Activation(name, *map(next, queues, _PARAMETERS.get(name, ()))) for name in names]
     return every[direction * len(usual) :][: len(usual)]
 
 
-class _Run:
+class _Direction:
     """One direction of a node. Its sequences are steps × batch × …, in the order they are run."""
 
     def __init__(self, op: Op, direction: int, states: Tensor, grads: Sequence[Tensor | None]):
         self.op, self.direction, self._grads = op, direction, grads
         self.activations = _activations(op, direction)
         self.x = self.ordered(self.masked(_time_major(op, op.input)))
-        self.w, self.r = self.own(op[_W]), self.own(op[_R])
+        self.w, self.r = self.of_direction(op[_W]), self.of_direction(op[_R])
         bias = op.optional(_BIAS)
-        both = self.r.like(0).expand([2 * self.r.size(0)]) if bias is None else self.own(bias)
+        both = (
+            self.r.like(0).expand([2 * self.r.size(0)]) if bias is None else self.of_direction(bias)
+        )
         self.input_bias, self.state_bias = _split(both, 2)
         self.from_input = self.x @ self.w.transpose([1, 0]) + self.input_bias
         states = self._sequence(states)
         self._zeros = states.like(0).expand([self.x.size(1), self.r.size(1)])
-        self.previous = _delayed(self.first(_FIRST_H), states)
+        self.previous = _delayed(self.initial_state(_FIRST_H), states)
         self.from_state = self.previous @ self.r.transpose([1, 0]) + self.state_bias
         self.dh = self.at_last_step(1)
         if grads[0] is not None:
             self.dh = self.dh + self.masked(self._sequence(grads[0]))
 
-    def own(self, x: Tensor, axis: int = 0) -> Tensor:
+    def of_direction(self, x: Tensor, axis: int = 0) -> Tensor:
+        """This direction's slice of a weight or a state."""
         return wide(x).op("Gather", self.direction, axis=axis)
 
     def _sequence(self, y: Tensor) -> Tensor:
-        return self.ordered(_time_major(self.op, self.own(y, 1 + self.op.attr("layout", 0))))
+        return self.ordered(
+            _time_major(self.op, self.of_direction(y, 1 + self.op.attr("layout", 0)))
+        )
 
-    def first(self, index: int) -> Tensor:
+    def initial_state(self, index: int) -> Tensor:
         """An initial state."""
         state = self.op.optional(index)
-        return self._zeros if state is None else self.own(state, self.op.attr("layout", 0))
+        return self._zeros if state is None else self.of_direction(state, self.op.attr("layout", 0))
 
     def _steps_left(self) -> Tensor:
         """How many steps each sequence has from each step on: steps × batch × 1."""
@@ -75,12 +84,12 @@ class _Run:
         return lengths - b.arange(steps).unsqueeze([1, 2])
 
     def masked(self, x: Tensor) -> Tensor:
-        """Zero past the end of each sequence."""
+        """`x` with zeros past the end of each sequence."""
         whole = self.op.optional(_LENGTHS) is None
         return x if whole else x.b.where(self._steps_left() > 0, x, 0.0)
 
     def ordered(self, x: Tensor) -> Tensor:
-        """From the order of time to that of the run, or back."""
+        """`x` reordered from the order of time to the order of the run, or back."""
         lengths = self.op.optional(_LENGTHS)
         if not self.direction and self.op.attr("direction") != "reverse":
             return x
@@ -92,7 +101,7 @@ class _Run:
     def at_last_step(self, output: int) -> Tensor:
         """The gradient of a final state, as that of the sequence of states."""
         grad = self._grads[output] if output < len(self._grads) else None
-        last = self._zeros if grad is None else self.own(grad, self.op.attr("layout", 0))
+        last = self._zeros if grad is None else self.of_direction(grad, self.op.attr("layout", 0))
         return last * self._steps_left().equal(1).cast(last.dtype)
 
     def gate(self, which: int, total: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,8 +126,8 @@ class _Run:
 
 
 @dataclass(frozen=True)
-class _Sent:
-    """What a cell sends back: to `from_input`, to `from_state`, and to the node's other inputs."""
+class _CellGrads:
+    """A cell's gradients at `from_input`, at `from_state`, and at the node's other inputs."""
 
     to_input: Tensor
     to_state: Tensor
@@ -146,7 +155,7 @@ def _outer_sum(grad: Tensor, x: Tensor) -> Tensor:
     return grad.op("Flatten", axis=2).transpose([1, 0]) @ x.op("Flatten", axis=2)
 
 
-def _rnn(run: _Run) -> _Sent:
+def _rnn(run: _Direction) -> _CellGrads:
     total = run.from_input + run.from_state
     slopes = run.gate(0, total)[1].expand(total.shape)
 
@@ -155,10 +164,10 @@ def _rnn(run: _Run) -> _Sent:
         return [dtotal @ run.r, dtotal]
 
     dfirst, dtotal = run.backwards(1, [run.dh, slopes], step)
-    return _Sent(dtotal, dtotal, {_FIRST_H: dfirst})
+    return _CellGrads(dtotal, dtotal, {_FIRST_H: dfirst})
 
 
-def _gru(run: _Run) -> _Sent:
+def _gru(run: _Direction) -> _CellGrads:
     """h = (1 - z) × candidate + z × previous, where the candidate sees the state through r."""
     b, previous, late_reset = run.op.b, run.previous, run.op.attr("linear_before_reset", 0)
     (xz, xr, xc), (hz, hr, hc) = _split(run.from_input, 3), _split(run.from_state, 3)
@@ -181,26 +190,26 @@ def _gru(run: _Run) -> _Sent:
     dfirst, dz, dr, dc = run.backwards(1, [run.dh, z, r, to_z, to_r, to_c], step)
     to_input = b.concat([dz, dr, dc], 2)
     if late_reset:
-        return _Sent(to_input, b.concat([dz, dr, dc * r], 2), {_FIRST_H: dfirst})
+        return _CellGrads(to_input, b.concat([dz, dr, dc * r], 2), {_FIRST_H: dfirst})
     blocks = [_outer_sum(dz, previous), _outer_sum(dr, previous), _outer_sum(dc, r * previous)]
-    return _Sent(to_input, to_input, {_FIRST_H: dfirst, _R: b.concat(blocks, 0)})
+    return _CellGrads(to_input, to_input, {_FIRST_H: dfirst, _R: b.concat(blocks, 0)})
 
 
-def _lstm(run: _Run) -> _Sent:
+def _lstm(run: _Direction) -> _CellGrads:
     """c = f × previous c + i × g and h = o × squash(c). Peepholes show c to i, o and f."""
     b, stated = run.op.b, run.op.optional(_PEEPHOLES)
-    peepholes = None if stated is None else _split(run.own(stated), 3)
+    peepholes = None if stated is None else _split(run.of_direction(stated), 3)
     totals = _split(run.from_input + run.from_state, 4)
     g, g_slope = run.gate(1, totals[3])
 
-    def peeping(gate: int, x: Tensor, c: Tensor) -> Tensor:
+    def with_peephole(gate: int, x: Tensor, c: Tensor) -> Tensor:
         return x if peepholes is None else x + peepholes[gate] * c
 
     def input_and_forget(to_i: Tensor, to_f: Tensor, c: Tensor) -> list[Tensor]:
-        i, i_slope = run.gate(0, peeping(0, to_i, c))
+        i, i_slope = run.gate(0, with_peephole(0, to_i, c))
         if run.op.attr("input_forget", 0):
             return [i, 1 - i, i_slope, c.like(0)]
-        f, f_slope = run.gate(0, peeping(2, to_f, c))
+        f, f_slope = run.gate(0, with_peephole(2, to_f, c))
         return [i, f, i_slope, f_slope]
 
     def advance(t: Tensor, c: Tensor) -> list[Tensor]:
@@ -208,15 +217,15 @@ def _lstm(run: _Run) -> _Sent:
         c = f * c + i * g.op("Gather", t)
         return [c, c]
 
-    cells = run.masked(b.loop(run.x.size(0), [run.first(_FIRST_C)], advance)[1])
-    before = _delayed(run.first(_FIRST_C), cells)
+    cells = run.masked(b.loop(run.x.size(0), [run.initial_state(_FIRST_C)], advance)[1])
+    before = _delayed(run.initial_state(_FIRST_C), cells)
     i, f, i_slope, f_slope = input_and_forget(totals[0], totals[2], before)
-    o, o_slope = run.gate(0, peeping(1, totals[1], cells))
+    o, o_slope = run.gate(0, with_peephole(1, totals[1], cells))
     squashed = run.activations[2](cells)
     to_i = (g - before if run.op.attr("input_forget", 0) else g) * i_slope
     to_o, to_f = squashed * o_slope, before * f_slope
-    to_c = peeping(1, o * run.activations[2].slope(cells, squashed), to_o)
-    to_before = peeping(2, peeping(0, f, to_i), to_f)
+    to_c = with_peephole(1, o * run.activations[2].slope(cells, squashed), to_o)
+    to_before = with_peephole(2, with_peephole(0, f, to_i), to_f)
     to_gates = b.concat([to_i, to_o, to_f, i * g_slope], 2)
 
     def step(carried_h: Tensor, carried_c: Tensor, *now: Tensor) -> list[Tensor]:
@@ -230,14 +239,16 @@ def _lstm(run: _Run) -> _Sent:
     dfirst_h, dfirst_c, dtotal = run.backwards(2, sequences, step)
     di, do, df, _ = _split(dtotal, 4)
     dpeepholes = b.concat([di * before, do * cells, df * before], 2).sum([0, 1])
-    return _Sent(dtotal, dtotal, {_FIRST_H: dfirst_h, _FIRST_C: dfirst_c, _PEEPHOLES: dpeepholes})
+    return _CellGrads(
+        dtotal, dtotal, {_FIRST_H: dfirst_h, _FIRST_C: dfirst_c, _PEEPHOLES: dpeepholes}
+    )
 
 
 _CELLS = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
 
 
-def _through(run: _Run) -> dict[int, Tensor]:
-    """One direction's gradients, by input."""
+def _input_grads(run: _Direction) -> dict[int, Tensor]:
+    """One direction's gradients, by the index of the input."""
     sent = _CELLS[run.op.node.op_type](run)
     return {
         _X: _time_major(run.op, run.ordered(sent.to_input @ run.w)),
@@ -253,7 +264,7 @@ def recurrent(op: Op, *grads: Tensor | None) -> list[Tensor | None]:
     if states is None:
         states = op.input.op(op.node.op_type, *op.inputs[1:], **op.node.attributes)
     directions = range(2 if op.attr("direction") == "bidirectional" else 1)
-    found = [_through(_Run(op, direction, states, grads)) for direction in directions]
+    found = [_input_grads(_Direction(op, direction, states, grads)) for direction in directions]
 
     def joined(index: int) -> Tensor:
         parts = [one[index] for one in found]

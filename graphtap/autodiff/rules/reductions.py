@@ -8,7 +8,7 @@ from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import Tensor
 
 
-def _kept(op: Op, reduced: Tensor) -> Tensor:
+def _with_kept_axes(op: Op, reduced: Tensor) -> Tensor:
     """A tensor of the output's shape, made to broadcast against the input."""
     axes = op.optional(1)
     if axes is None or axes.dims == (0,) or op.attr("keepdims", 1):
@@ -16,14 +16,14 @@ def _kept(op: Op, reduced: Tensor) -> Tensor:
     return reduced.unsqueeze(axes)
 
 
-def _again(op: Op, op_type: str, x: Tensor) -> Tensor:
+def _reduce_like(op: Op, op_type: str, x: Tensor) -> Tensor:
     """Reduce another tensor over the node's axes, and keep them."""
     return x.op(op_type, op.optional(1), noop_with_empty_axes=op.attr("noop_with_empty_axes"))
 
 
 @rule("ReduceSum")
 def reduce_sum(op: Op, grad: Tensor) -> Tensor:
-    return spread(_kept(op, grad), op.input)
+    return spread(_with_kept_axes(op, grad), op.input)
 
 
 @rule("ReduceMean")
@@ -35,51 +35,57 @@ def reduce_mean(op: Op, grad: Tensor) -> Tensor:
 
 @rule("ReduceSumSquare")
 def reduce_sum_square(op: Op, grad: Tensor) -> Tensor:
-    return _kept(op, grad * 2) * op.input
+    return _with_kept_axes(op, grad * 2) * op.input
 
 
 @rule("ReduceL1")
 def reduce_l1(op: Op, grad: Tensor) -> Tensor:
-    return _kept(op, grad) * op.input.op("Sign")
+    return _with_kept_axes(op, grad) * op.input.op("Sign")
 
 
 @rule("ReduceL2")
 def reduce_l2(op: Op, grad: Tensor) -> Tensor:
     """A vector of zeros gets zeros."""
     norm = wide(op.output)
-    return _kept(op, op.b.where(norm.equal(0), 0, wide(grad) / norm)) * wide(op.input)
+    return _with_kept_axes(op, op.b.where(norm.equal(0), 0, wide(grad) / norm)) * wide(op.input)
 
 
 @rule("ReduceLogSum")
 def reduce_log_sum(op: Op, grad: Tensor) -> Tensor:
-    total = _again(op, "ReduceSum", wide(op.input))
-    return spread(divided(_kept(op, wide(grad)), total), op.input)
+    total = _reduce_like(op, "ReduceSum", wide(op.input))
+    return spread(divided(_with_kept_axes(op, wide(grad)), total), op.input)
 
 
 @rule("ReduceLogSumExp")
 def reduce_log_sum_exp(op: Op, grad: Tensor) -> Tensor:
     # exp(x - y) would be off by the rounding of y, which is large where x is.
-    x, grad = wide(op.input), _kept(op, wide(grad))
-    weights = (x - _again(op, "ReduceMax", x)).op("Exp")
-    return guarded(grad, weights * (grad / _again(op, "ReduceSum", weights)))
+    x, grad = wide(op.input), _with_kept_axes(op, wide(grad))
+    weights = (x - _reduce_like(op, "ReduceMax", x)).op("Exp")
+    return guarded(grad, weights * (grad / _reduce_like(op, "ReduceSum", weights)))
 
 
 @rule(["ReduceMax", "ReduceMin"])
 def reduce_extreme(op: Op, grad: Tensor) -> Tensor:
     """Elements that tie share the gradient equally."""
-    x, grad = wide(op.input), _kept(op, wide(grad))
+    x, grad = wide(op.input), _with_kept_axes(op, wide(grad))
     # The runtime may round a 16-bit output but not the input, and then nothing would equal it.
-    best = _kept(op, op.output) if x.dtype == op.input.dtype else _again(op, op.node.op_type, x)
+    best = (
+        _with_kept_axes(op, op.output)
+        if x.dtype == op.input.dtype
+        else _reduce_like(op, op.node.op_type, x)
+    )
     wins = x.equal(best) | x.op("IsNaN")
-    return masked(grad / _again(op, "ReduceSum", wins.cast(x.dtype)), wins)
+    return masked(grad / _reduce_like(op, "ReduceSum", wins.cast(x.dtype)), wins)
 
 
 @rule("ReduceProd")
 def reduce_prod(op: Op, grad: Tensor) -> Tensor:
     x = wide(op.input)
     factors, zero = nonzero(x), x.equal(0).cast(x.dtype)
-    others = _again(op, "ReduceProd", factors) / factors
-    return masked(_kept(op, wide(grad)) * others, _again(op, "ReduceSum", zero).equal(zero))
+    others = _reduce_like(op, "ReduceProd", factors) / factors
+    return masked(
+        _with_kept_axes(op, wide(grad)) * others, _reduce_like(op, "ReduceSum", zero).equal(zero)
+    )
 
 
 @rule("CumSum")

@@ -1,4 +1,4 @@
-"""Pools over regions of interest."""
+"""Gradients of pooling over regions of interest."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Bins:
 
 
 def _aligned_bins(op: Op, box: Tensor, axis: int) -> _Bins:
-    """`box` is x1, y1, x2, y2, and `axis` is 2 for rows or 3 for columns."""
+    """RoiAlign's bins. `box` is x1, y1, x2, y2, and `axis` is 2 for rows or 3 for columns."""
     b, scale, size = op.b, op.attr("spatial_scale", 1.0), op.input.size(axis)
     count = op.attr("output_height" if axis == 2 else "output_width", 1)
     centred = op.attr("coordinate_transformation_mode", "half_pixel") == "half_pixel"

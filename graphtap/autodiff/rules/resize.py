@@ -23,8 +23,8 @@ _REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor")}
 
 
 @dataclass(frozen=True)
-class _Request:
-    """What the node asks of every axis. `targets` are sizes if they are integers, else scales."""
+class _Resizing:
+    """The node's settings for every axis. `targets` are sizes if they are integers, else scales."""
 
     op: Op
     targets: Tensor
@@ -32,15 +32,18 @@ class _Request:
     ends: Tensor
     scales: Tensor
     # The axis whose scale the others take, where the aspect ratio is kept.
-    leader: Tensor | None
+    reference_axis: Tensor | None
 
     def resize(self, probe: Tensor, axis: Tensor, **changes: object) -> Tensor:
         """Each row of the matrix `probe`, resized as `axis` is."""
         op, b = self.op, self.op.b
         # A second axis that changes keeps the runtime from copying a probe that keeps its length.
         other, height = b.const([2], self.targets.dtype), b.const(1)
-        if self.leader is not None:
-            other, height = _at(self.targets, self.leader), _at(op.input.shape, self.leader)
+        if self.reference_axis is not None:
+            other, height = (
+                _at(self.targets, self.reference_axis),
+                _at(op.input.shape, self.reference_axis),
+            )
         targets = b.concat([other, _at(self.targets, axis)], 0)
         zero, one = b.const([0], _FLOAT), b.const([1], _FLOAT)
         roi = b.concat([zero, _at(self.starts, axis), one, _at(self.ends, axis)], 0)
@@ -54,7 +57,7 @@ def _at(vector: Tensor, axis: Tensor) -> Tensor:
     return vector.op("Gather", axis.unsqueeze(0))
 
 
-def _request(op: Op) -> _Request:
+def _resizing(op: Op) -> _Resizing:
     b, shape = op.b, op.input.shape
     axes = b.ints(op.attr("axes")) if op.attr("axes") else b.arange(shape.size(0))
     zeros, ones = (b.full([shape.size(0)], fill, _FLOAT) for fill in (0, 1))
@@ -69,9 +72,9 @@ def _request(op: Op) -> _Request:
     sizes = op.optional(3)
     if sizes is None or sizes.dims == (0,):
         scales = placed(op[2], ones)
-        return _Request(op, scales, starts, ends, scales, None)
+        return _Resizing(op, scales, starts, ends, scales, None)
     ratios = sizes.cast(_FLOAT) / shape.op("Gather", axes).cast(_FLOAT)
-    policy, leader = op.attr("keep_aspect_ratio_policy", "stretch"), None
+    policy, reference_axis = op.attr("keep_aspect_ratio_policy", "stretch"), None
     if policy != "stretch":
         if min(op.attr("axes") or [0]) < 0:
             raise GradientError(
@@ -79,31 +82,35 @@ def _request(op: Op) -> _Request:
                 "which ONNX Runtime overlooks. Count the axes from the front."
             )
         pick = ratios.op("ArgMin" if policy == "not_larger" else "ArgMax", keepdims=0)
-        leader, ratios = axes.op("Gather", pick), ratios.op("Gather", pick).expand(axes.shape)
-    return _Request(op, placed(sizes, shape), starts, ends, placed(ratios, ones), leader)
+        reference_axis, ratios = (
+            axes.op("Gather", pick),
+            ratios.op("Gather", pick).expand(axes.shape),
+        )
+    return _Resizing(op, placed(sizes, shape), starts, ends, placed(ratios, ones), reference_axis)
 
 
-def _taps(request: _Request, axis: Tensor, size: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+def _taps(resizing: _Resizing, axis: Tensor, size: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """The inputs that each of `count` outputs reads, and their weights: both taps × `count`."""
-    op, places = request.op, request.op.b.arange(size)
+    op, places = resizing.op, resizing.op.b.arange(size)
     mode = op.attr("mode", "nearest")
     changes = {"mode": "nearest", "nearest_mode": "round_prefer_floor"} if mode != "nearest" else {}
     plain = dict.fromkeys(["antialias", "exclude_outside"])
     # Counted from 1, since an output outside the crop is 0.
     numbers = (places + 1).cast(_FLOAT).unsqueeze(0)
-    nearest = request.resize(numbers, axis, **changes, **plain).cast(_INT) - 1
+    nearest = resizing.resize(numbers, axis, **changes, **plain).cast(_INT) - 1
     if mode == "nearest":
         return nearest.op("Max", 0), (nearest >= 0).cast(_FLOAT)
     radius = op.b.const(2 if mode == "cubic" else 1)
     if op.attr("antialias", 0):
         radius = radius * (2 * size // (2 * count - 1) + 1) + 1
-    # An output reads at most one tooth of each comb, so a comb's result is that tooth's weight.
+    # Each probe is 1 at every `period`-th input. An output reads at most one of those, so its
+    # result is that input's weight.
     period = 2 * radius + 1
     phases = op.b.arange(period).unsqueeze(1)
-    weights = request.resize((places % period).equal(phases).cast(_FLOAT), axis)
+    weights = resizing.resize((places % period).equal(phases).cast(_FLOAT), axis)
     first = nearest - radius
-    teeth = first + (phases - first) % period
-    return teeth.op("Max", 0).op("Min", size - 1), weights
+    inputs = first + (phases - first) % period
+    return inputs.op("Max", 0).op("Min", size - 1), weights
 
 
 def _transposed(grad: Tensor, places: Tensor, weights: Tensor, size: Tensor) -> Tensor:
@@ -131,20 +138,23 @@ def _transposed(grad: Tensor, places: Tensor, weights: Tensor, size: Tensor) -> 
     return either(size <= _LONGEST_DENSE, dense, banded)
 
 
-def _through_axis(request: _Request, axis: Tensor, grad: Tensor) -> Tensor:
-    """`grad` is flat, with the input's sizes before `axis` and the output's from there on."""
-    before, after = request.op.input.shape, request.op.output.shape
+def _through_axis(resizing: _Resizing, axis: Tensor, grad: Tensor) -> Tensor:
+    """The gradient through one axis.
+
+    `grad` is flat, with the input's sizes before `axis` and the output's from there on.
+    """
+    before, after = resizing.op.input.shape, resizing.op.output.shape
     size, count = before.op("Gather", axis), after.op("Gather", axis)
 
     def resized() -> Tensor:
         outer = before.slice(0, axis).reduce("ReduceProd")
         inner = after.slice(axis + 1, END).reduce("ReduceProd")
-        places, weights = _taps(request, axis, size, count)
+        places, weights = _taps(resizing, axis, size, count)
         return _transposed(grad.reshape([outer, count, inner]), places, weights, size).reshape([-1])
 
     # The runtime copies a tensor whose shape stays, whatever the scales and the crop.
     copied = (before - after).op("Abs").sum().equal(0)
-    return either(copied | request.scales.op("Gather", axis).equal(1), lambda: grad, resized)
+    return either(copied | resizing.scales.op("Gather", axis).equal(1), lambda: grad, resized)
 
 
 def _is_kept(op: Op, axis: int) -> bool:
@@ -179,12 +189,12 @@ def resize(op: Op, grad: Tensor) -> Tensor:
     if grad.dtype != DataType.DOUBLE and (repeats := _repeats(op)):
         means = wide(grad).op("AveragePool", kernel_shape=repeats, strides=repeats)
         return means * math.prod(repeats)
-    request, x, flat = _request(op), op.input, wide(grad).reshape([-1])
+    resizing, x, flat = _resizing(op), op.input, wide(grad).reshape([-1])
     if x.rank is None:
         (flat,) = op.b.loop(
-            x.shape.size(0), [flat], lambda i, g: [_through_axis(request, i, g)], reshapes=True
+            x.shape.size(0), [flat], lambda i, g: [_through_axis(resizing, i, g)], reshapes=True
         )
     for axis in range(x.rank or 0):
         if not _is_kept(op, axis):
-            flat = _through_axis(request, op.b.const(axis), flat)
+            flat = _through_axis(resizing, op.b.const(axis), flat)
     return flat.reshape_like(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphtap.autodiff.helpers.channels import by_channel, channel_sum
 from graphtap.autodiff.helpers.interpolation import (
     Sampler,
     Taps,
@@ -11,10 +12,14 @@ from graphtap.autodiff.helpers.interpolation import (
 )
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.helpers.sizes import Size, product, scalar
-from graphtap.autodiff.helpers.windows import Axis, lattice, stated_axes
+from graphtap.autodiff.helpers.windows import (
+    WindowAxis,
+    axis_count,
+    kernel_of,
+    lattice,
+    stated_axes,
+)
 from graphtap.autodiff.registry import Op, rule
-from graphtap.autodiff.rules.convolution import axis_count, kernel_of
-from graphtap.autodiff.rules.normalisation_spatial import by_channel, channel_sum
 from graphtap.graph.builder import END, Tensor
 
 _KERNELS = {"nearest": nearest_taps, "linear": linear_taps, "cubic": cubic_taps}
@@ -76,8 +81,8 @@ def affine_grid(op: Op, grad: Tensor) -> Tensor:
     return moves.transpose([0, 2, 1]) @ points
 
 
-def _deformed_sampler(image: Tensor, offsets: Tensor, axes: list[Axis]) -> Sampler:
-    """`offsets` is offset groups × kernel elements × axes × windows."""
+def _deformed_sampler(image: Tensor, offsets: Tensor, axes: list[WindowAxis]) -> Sampler:
+    """A DeformConv's sampler. `offsets` is offset groups × kernel elements × axes × windows."""
     b, taps = image.b, []
     for i, axis in enumerate(axes):
         along = [int(a is axis) for a in axes]

@@ -20,7 +20,10 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 @dataclass
 class DeclaredLayer:
-    """`inputs` and `outputs` name the tensors of all its calls, in the order of its arguments."""
+    """A layer as its framework described it.
+
+    `inputs` and `outputs` name the tensors of all its calls, in the order of its arguments.
+    """
 
     type: str
     inputs: list[str]
@@ -30,6 +33,8 @@ class DeclaredLayer:
 
 @dataclass
 class Declared:
+    """The layers and weights of a model as its framework described them."""
+
     layers: dict[str, DeclaredLayer] = field(default_factory=dict)
     # Initializers that are the framework's parameters, and those that are not.
     weights: list[str] = field(default_factory=list)
@@ -58,9 +63,9 @@ def _texts(items: Any) -> list[str]:
     return [str(item) for item in items]
 
 
-def store_scope(node: ir.Node, frames: Iterable[tuple[str, str]]) -> None:
-    """`frames` are the path and type of each layer around the node, outermost first."""
-    node.metadata_props[SCOPE] = json.dumps(list(frames))
+def store_scope(node: ir.Node, modules: Iterable[tuple[str, str]]) -> None:
+    """Record the path and type of each layer around the node, outermost first."""
+    node.metadata_props[SCOPE] = json.dumps(list(modules))
 
 
 def scope_of(node: ir.Node) -> list[tuple[str, str]] | None:

@@ -16,7 +16,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.layers.metadata import Declared, declared
 from graphtap.graph.layers.parameters import Parameter, parameters
-from graphtap.graph.layers.scopes import Frame, Scope, scopes
+from graphtap.graph.layers.scopes import EnclosingModule, Scope, scopes
 from graphtap.graph.names import public_name
 from graphtap.graph.protos import FOREIGN_TYPE
 from graphtap.graph.shapes import dims
@@ -69,7 +69,7 @@ def natural(text: str) -> list[tuple[int, str]]:
 
 
 class Outline:
-    """Each table is made on first use, and is in forward order."""
+    """A graph's tensors, layers and parameters, in forward order. Each table is made on demand."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
@@ -93,16 +93,16 @@ class Outline:
     @functools.cached_property
     def scopes(self) -> dict[ir.Node, Scope]:
         found = scopes(self.graph, self.kinds)
-        inside = [any(frame.path == ROOT for frame in scope) for scope in found.values()]
+        inside = [any(module.path == ROOT for module in scope) for scope in found.values()]
         if not any(inside):
             return found
         # A module called `model` is the root if it is the whole model, else `model.model`.
         other = () if all(inside) else (f"{ROOT}.{ROOT}",)
         return {
             node: tuple(
-                Frame(path, frame.type)
-                for frame in scope
-                for path in (other if frame.path == ROOT else (frame.path,))
+                EnclosingModule(path, module.type)
+                for module in scope
+                for path in (other if module.path == ROOT else (module.path,))
             )
             for node, scope in found.items()
         }
@@ -147,12 +147,12 @@ class Outline:
         # Constants often stand at the top of a file, and say nothing of the order of layers.
         for node in sorted(self.scopes, key=self._is_constant):
             parent = ROOT
-            for frame in self.scopes[node]:
-                if frame.path not in members:
-                    children[parent][frame.path] = None
-                members.setdefault(frame.path, []).append(node)
-                types[frame.path] = types.get(frame.path) or frame.type
-                parent = frame.path
+            for module in self.scopes[node]:
+                if module.path not in members:
+                    children[parent][module.path] = None
+                members.setdefault(module.path, []).append(node)
+                types[module.path] = types.get(module.path) or module.type
+                parent = module.path
         weights = defaultdict(list)
         for parameter in self.parameters.values():
             for reader in parameter.readers:
@@ -171,7 +171,7 @@ class Outline:
 
     @functools.cached_property
     def fused(self) -> dict[str, list[str]]:
-        """Convolutions that an exporter folded into a batch normalisation, and that layer."""
+        """For each convolution that an exporter folded into a batch normalisation, that layer."""
         return {
             owner: [weight.layer]
             for weight in self.parameters.values()
@@ -185,9 +185,9 @@ class Outline:
         if path == ROOT:
             return _names(self.graph.inputs), _names(self.graph.outputs)
         # A framework knows a layer's true arguments and results, unless a cut has removed some.
-        said = self.declared.layers.get(path)
-        if said and all(name in self.values for name in said.inputs + said.outputs):
-            return tuple(said.inputs), tuple(said.outputs)
+        stated = self.declared.layers.get(path)
+        if stated and all(name in self.values for name in stated.inputs + stated.outputs):
+            return tuple(stated.inputs), tuple(stated.outputs)
         inputs, outputs = self._ends(nodes)
         return _names(inputs), _names(outputs)
 

@@ -52,8 +52,8 @@ def parameters(
 ) -> list[Parameter]:
     """Each weight once, in the order of first use."""
     order = {node: index for index, node in enumerate(scopes)}
-    said = declared(graph)
-    known = dict.fromkeys(said.constants, False) | dict.fromkeys(said.weights, True)
+    stated = declared(graph)
+    known = dict.fromkeys(stated.constants, False) | dict.fromkeys(stated.weights, True)
     weights, roles = [], _exported_roles(graph)
     for value in topology.all_values(graph):
         tensor = facts.stored_tensor(value)
@@ -62,7 +62,7 @@ def parameters(
             uses = list(_uses(value, kinds))
             if name in known and not uses:
                 uses = [(use.node, use.idx) for use in value.uses()]
-            if name not in known and _is_table(value, tensor, uses, roles):
+            if name not in known and _is_precomputed(value, tensor, uses, roles):
                 continue
             if uses:
                 weights.append((value, tensor, sorted(uses, key=lambda u: (order[u[0]], u[1]))))
@@ -90,7 +90,7 @@ def _may_be_weight(value: ir.Value, tensor: ir.TensorProtocol) -> bool:
 
 
 def _is_folded(value: ir.Value) -> bool:
-    """PyTorch's newer exporter names a constant that it has computed after the last operator."""
+    """Whether PyTorch's newer exporter computed this constant, and named it after an operator."""
     exported = any("pkg.torch.onnx.fx_node" in use.node.metadata_props for use in value.uses())
     return exported and _FOLDED.fullmatch(topology.name_of(value)) is not None
 
@@ -102,18 +102,18 @@ def _exported_roles(graph: ir.Graph) -> dict[str, str]:
 
 
 def folded_from(value: ir.Value) -> list[str]:
-    """What that exporter says it has computed a constant from."""
-    said = value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", "")
-    return re.findall("'(.*?)'", said)
+    """The tensors that PyTorch's newer exporter says it computed a constant from."""
+    stated = value.metadata_props.get("pkg.onnxscript.optimizer.folded_from", "")
+    return re.findall("'(.*?)'", stated)
 
 
-def _is_table(
+def _is_precomputed(
     value: ir.Value,
     tensor: ir.TensorProtocol,
     uses: Sequence[tuple[ir.Node, int]],
     roles: Mapping[str, str],
 ) -> bool:
-    """Whether an exporter worked it out from no weight: a mask, rotary angles, a first state."""
+    """Whether an exporter computed a constant from no weight: a mask, angles or a zero state."""
     if roles and (origins := folded_from(value)):
         return all(roles.get(name, "PARAMETER" * ("." in name)) != "PARAMETER" for name in origins)
     if not _GENERATED.search(topology.name_of(value)):
@@ -135,7 +135,7 @@ def _is_first_state(node: ir.Node, index: int) -> bool:
 
 
 def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.Node, int]]:
-    """Where a constant meets the data, after any transposing, casting or dequantising."""
+    """The node inputs where a constant meets the data, after any transposing or dequantising."""
     pending, seen = [value], {value}
     while pending:
         for node, index in pending.pop().uses():
@@ -149,6 +149,7 @@ def _uses(value: ir.Value, kinds: Mapping[ir.Value, Kind]) -> Iterator[tuple[ir.
 
 
 def _is_setting(node: ir.Node, index: int) -> bool:
+    """Whether an input configures its node, as a shape or a scale does, and so is no weight."""
     op, value = node.op_type, node.inputs[index]
     # Scales and zero points describe a weight, and are none.
     if op in operators.TAKE_SETTINGS:

@@ -21,15 +21,17 @@ SCOPE = "scope"
 DEEPEST = 64
 
 
-class Frame(NamedTuple):
-    """A module: its whole dotted path, and its class if that is known."""
+class EnclosingModule(NamedTuple):
+    """A module around a node: its whole dotted path, and its class if that is known."""
 
     path: str
     type: str = ""
 
 
+# The former name.
+Frame = EnclosingModule
 # The modules around a node, outermost first, without the root.
-Scope: TypeAlias = tuple[Frame, ...]
+Scope: TypeAlias = tuple[EnclosingModule, ...]
 
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _TENSORFLOW_WRAPPER = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
@@ -52,7 +54,7 @@ def scopes(graph: ir.Graph, kinds: Mapping[ir.Value, Kind]) -> dict[ir.Node, Sco
     found = {node: scope for node in nodes if (scope := _slashed(node))}
     for node in nodes:
         if node not in found and any(kinds[value] is not Kind.CONSTANT for value in node.outputs):
-            found[node] = (Frame(name_of(node), node.op_type),)
+            found[node] = (EnclosingModule(name_of(node), node.op_type),)
     return _fill_gaps(nodes, found)
 
 
@@ -61,7 +63,7 @@ def _declared(node: ir.Node) -> Scope | None:
     if SCOPE in node.meta:
         return tuple(node.meta[SCOPE])
     if (stored := metadata.scope_of(node)) is not None:
-        return tuple(Frame(*frame) for frame in dict(stored).items())[:DEEPEST]
+        return tuple(EnclosingModule(*module) for module in dict(stored).items())[:DEEPEST]
     paths, classes = (
         [a or b for a, b in _QUOTED.findall(node.metadata_props.get(f"pkg.torch.onnx.{key}", ""))]
         for key in ("name_scopes", "class_hierarchy")
@@ -70,46 +72,49 @@ def _declared(node: ir.Node) -> Scope | None:
         return None
     classes += [""] * len(paths)
     # The last entry is the operator. Modules that the exporter made up have no real path.
-    frames = [
-        Frame(path, kind.rpartition(".")[2])
+    modules = [
+        EnclosingModule(path, kind.rpartition(".")[2])
         for path, kind in zip(paths[:-1], classes, strict=False)
         if path and not path.startswith("_empty_nn_module_stack")
     ]
-    return tuple({frame.path: frame for frame in frames}.values())[:DEEPEST]
+    return tuple({module.path: module for module in modules}.values())[:DEEPEST]
 
 
 def _traced(node: ir.Node) -> Scope:
-    """`/layer1/layer1.0/conv1/Conv`: a member of a list repeats the name of the list."""
-    frames: list[Frame] = []
+    """The scope in a name from PyTorch's tracer, such as `/layer1/layer1.0/conv1/Conv`.
+
+    A member of a list repeats the name of the list.
+    """
+    modules: list[EnclosingModule] = []
     previous = ""
     for part in name_of(node).split("/")[:-1][:DEEPEST]:
         if not part:
             continue
-        parent = frames[-1].path if frames else ""
+        parent = modules[-1].path if modules else ""
         if previous and re.fullmatch(re.escape(previous) + r"\.\d+(_\d+)?", part):
             path = parent + part[len(previous) :]
         elif (call := _REPEAT.fullmatch(previous)) and part.startswith(f"{call[1]}."):
             path = parent + part[len(call[1]) :]
         else:
             path = f"{parent}.{part}" if parent else part
-        frames.append(Frame(path))
+        modules.append(EnclosingModule(path))
         previous = part
-    return tuple(frames)
+    return tuple(modules)
 
 
 def _is_inserted(node: ir.Node) -> bool:
-    """Quantisers name a node after the tensor that it reads, which is another module's."""
+    """Whether a quantiser added the node, and named it after a tensor of another module."""
     return node.op_type == "DynamicQuantizeLinear"
 
 
 def _merge_repeated_calls(
     found: dict[ir.Node, Scope], kinds: Mapping[ir.Value, Kind]
 ) -> dict[ir.Node, Scope]:
-    """The tracer calls the second use of `relu` `relu_1`. It has no weights of its own."""
+    """Merge `relu_1` into `relu` where it is only a second call, with no weights of its own."""
     members: dict[str, list[ir.Node]] = defaultdict(list)
     for node, scope in found.items():
-        for frame in scope:
-            members[frame.path].append(node)
+        for module in scope:
+            members[module.path].append(node)
 
     def signature(path: str) -> tuple[list[str], set[str]]:
         work = [n for n in members[path] if any(kinds[v] is Kind.DATA for v in n.outputs)]
@@ -128,19 +133,19 @@ def _merge_repeated_calls(
     }
 
     def merged(scope: Scope) -> Scope:
-        paths = [frame.path for frame in scope]
-        for depth, frame in enumerate(scope):
-            if frame.path in first_call:
-                cut = len(frame.path) - len(first_call[frame.path])
+        paths = [module.path for module in scope]
+        for depth, module in enumerate(scope):
+            if module.path in first_call:
+                cut = len(module.path) - len(first_call[module.path])
                 old, new = paths[depth], paths[depth][:-cut]
                 paths[depth:] = [new + path[len(old) :] for path in paths[depth:]]
-        return tuple(map(Frame, paths))
+        return tuple(map(EnclosingModule, paths))
 
     return {node: merged(scope) for node, scope in found.items()}
 
 
 def _restore_containers(found: dict[ir.Node, Scope]) -> dict[ir.Node, Scope]:
-    """The tracer omits modules that are never called, such as a ModuleDict. Weights name them."""
+    """Restore the modules that the tracer omits, such as a ModuleDict, from weights' names."""
     true_path: dict[str, str] = {}
     for node, scope in found.items():
         for value in topology.inputs_of(node) if scope else ():
@@ -155,39 +160,41 @@ def _restore_containers(found: dict[ir.Node, Scope]) -> dict[ir.Node, Scope]:
                 for part in reversed(traced):
                     end = max(i for i in range(end) if real[i] == part)
                     ends.insert(0, end + 1)
-                for frame in scope:
-                    true_path.setdefault(frame.path, ".".join(real[: ends[frame.path.count(".")]]))
+                for module in scope:
+                    true_path.setdefault(
+                        module.path, ".".join(real[: ends[module.path.count(".")]])
+                    )
 
     def restored(scope: Scope) -> Scope:
-        frames, old, new = [], "", ""
-        for frame in scope:
-            old, new = frame.path, true_path.get(frame.path, new + frame.path[len(old) :])
-            frames.append(Frame(new))
-        return tuple(frames)
+        modules, old, new = [], "", ""
+        for module in scope:
+            old, new = module.path, true_path.get(module.path, new + module.path[len(old) :])
+            modules.append(EnclosingModule(new))
+        return tuple(modules)
 
     return {node: restored(scope) for node, scope in found.items()} if true_path else found
 
 
 def _slashed(node: ir.Node) -> Scope:
-    """`block1/conv/Conv2D`, as TensorFlow writes. A fused node joins such names with `;`."""
+    """The scope in a TensorFlow name, such as `block1/conv/Conv2D`. `;` joins fused nodes."""
     parts = name_of(node).split(";")[0].split("/")[:-1]
     parts = [part for part in parts if part and not _TENSORFLOW_WRAPPER.fullmatch(part)][:DEEPEST]
     functions = {call.name.replace("/", "."): call.op_type for call in calls_of(node)}
     paths = [".".join(parts[: depth + 1]) for depth in range(len(parts))]
-    return tuple(Frame(path, functions.get(path, "")) for path in paths)
+    return tuple(EnclosingModule(path, functions.get(path, "")) for path in paths)
 
 
 def _common(scopes: Sequence[Scope]) -> Scope:
     shared = []
-    for frames in zip(*scopes, strict=False):
-        if len({frame.path for frame in frames}) > 1:
+    for modules in zip(*scopes, strict=False):
+        if len({module.path for module in modules}) > 1:
             break
-        shared.append(frames[0])
+        shared.append(modules[0])
     return tuple(shared)
 
 
 def _fill_gaps(nodes: Sequence[ir.Node], found: dict[ir.Node, Scope]) -> dict[ir.Node, Scope]:
-    """A node that an exporter or optimiser added goes to the module of all that read it."""
+    """Put each node without a scope in the innermost module that holds all its consumers."""
     for node in reversed(nodes):
         if node not in found:
             readers = [found.get(use.node, ()) for value in node.outputs for use in value.uses()]

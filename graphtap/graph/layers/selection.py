@@ -39,7 +39,7 @@ def as_patterns(patterns: Patterns) -> list[str]:
 
 @dataclass
 class Index:
-    """Keys, and tables of other names that stand for some of them. The first exact match wins."""
+    """Finds keys by name, alias or wildcard. The first exact match wins."""
 
     keys: Sequence[str]
     tables: Sequence[Aliases] = ()
@@ -91,7 +91,7 @@ def _lookup(table: Aliases, test: Callable[[str], object]) -> list[str]:
 
 
 def tensor_index(outline: Outline, model: str) -> Index:
-    """Tensors, by their own names and by layer, node and operator."""
+    """An index of tensors, by their own names and by layer, node and operator."""
     nodes: dict[str, list[str]] = {}
     operators: dict[str, list[str]] = {}
     for node in outline.scopes:
@@ -108,7 +108,7 @@ def tensor_index(outline: Outline, model: str) -> Index:
 
 
 def parameter_index(outline: Outline, model: str) -> Index:
-    """Weights, by path, and by tensor name, layer, node and operator."""
+    """An index of weights, by path and by tensor name, layer, node and operator."""
     weights = outline.parameters.values()
     op_of = {topology.name_of(node): node.op_type for node in outline.scopes}
     nodes: dict[str, list[str]] = {}

@@ -35,7 +35,7 @@ def is_native(dtype: DataType) -> bool:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Enclosure:
     """One enclosing node: an If with the branch taken, or a Loop."""
 
     control: Probe
@@ -45,10 +45,10 @@ class _Step:
 
 @dataclass(frozen=True)
 class Probe:
-    """Where a value is among the outputs of a run."""
+    """Says where a value is among the outputs of a run, and reads it from them."""
 
     output: str
-    steps: tuple[_Step, ...] = ()
+    steps: tuple[_Enclosure, ...] = ()
     # The type that the value had before it was widened for the runtime's Python interface.
     narrow: DataType | None = None
     # Set if a record holds all iterations of the innermost loop: 1 if in order, -1 if reversed.
@@ -59,14 +59,15 @@ class Probe:
 
     def read(self, outputs: Mapping[str, Any]) -> Any:
         """The value, or `ABSENT` if it was never computed."""
-        controls = [step.control._records(outputs) for step in self.steps]
-        return _assemble(list(zip(self.steps, controls, strict=True)), self._records(outputs))
+        controls = [step.control.records(outputs) for step in self.steps]
+        return _assemble(list(zip(self.steps, controls, strict=True)), self.records(outputs))
 
-    def _records(self, outputs: Mapping[str, Any]) -> Iterator[Any]:
+    def records(self, outputs: Mapping[str, Any]) -> Iterator[Any]:
+        """The value from each time that its graph ran, in order."""
         raw = outputs[self.output]
         records = iter(raw if self.steps else [raw])
         if self.lengths is not None:
-            for length in self.lengths._records(outputs):
+            for length in self.lengths.records(outputs):
                 items = [next(records) for _ in range(int(length))]
                 yield None if length < 0 else items[0] if self.single else items
             return
@@ -78,7 +79,7 @@ class Probe:
             yield record
 
 
-def _assemble(levels: Sequence[tuple[_Step, Iterator[Any]]], records: Iterator[Any]) -> Any:
+def _assemble(levels: Sequence[tuple[_Enclosure, Iterator[Any]]], records: Iterator[Any]) -> Any:
     # A closure that called itself would be a cycle, and keep every array until a collection.
     if not levels:
         return next(records)
@@ -99,7 +100,7 @@ def _stack(items: list[Any]) -> Any:
 
 
 @dataclass(eq=False)
-class _Stream:
+class _Recording:
     """A sequence that `append` adds to, each time that `graph` runs."""
 
     name: str
@@ -109,7 +110,7 @@ class _Stream:
 
 
 def can_expose(value: ir.Value, root: ir.Graph, owners: Mapping[ir.Graph, ir.Node]) -> bool:
-    """Maps cannot leave a nested graph, nor can anything leave an operator of another domain."""
+    """Whether a value can become an output: no nested map can, nor what is in a custom operator."""
     graph = topology.graph_of(value)
     while graph is not root:
         if value.dtype is None or owners[graph].domain != "":
@@ -119,7 +120,7 @@ def can_expose(value: ir.Value, root: ir.Graph, owners: Mapping[ir.Graph, ir.Nod
 
 
 class Exposer:
-    """Call `add` for each value, then `finish`. It changes the builder's graph in place.
+    """Makes values outputs of the builder's graph, in place. Call `add` for each, then `finish`.
 
     Nested values must lie in If and Loop nodes only, in a model of at least `NESTED_OPSET`.
     """
@@ -127,7 +128,7 @@ class Exposer:
     def __init__(self, builder: Builder, kept_names: Container[str]) -> None:
         self.b, self._kept_names = builder, kept_names
         self._owners = topology.owners(builder.root)
-        self._streams: list[_Stream] = []
+        self._recordings: list[_Recording] = []
         self._controls: dict[ir.Node, Probe] = {}
         self._probes: dict[tuple[ir.Value, str | None], Probe] = {}
 
@@ -156,7 +157,7 @@ class Exposer:
         if owner.op_type == "Loop" and x.dims is not None and None not in map(dims.shown, x.dims):
             stacked = self.add(self._scan_output(owner, x), name or f"all:{label}")
             return replace(stacked, stacked=-1 if owner.meta.get(REVERSED) else 1)
-        return self._stream(x, label, lambda records: records.op("SequenceInsert", x))
+        return self._record(x, label, lambda records: records.op("SequenceInsert", x))
 
     def _named(self, x: Tensor, name: str) -> Tensor:
         value = x.value
@@ -202,18 +203,18 @@ class Exposer:
 
             return b.loop(x.op("SequenceLength"), [records], step)[0]
 
-        lengths = self._stream(
+        lengths = self._record(
             length, "length", lambda records: records.op("SequenceInsert", length)
         )
-        return replace(self._stream(x, label, append), lengths=lengths, single=single)
+        return replace(self._record(x, label, append), lengths=lengths, single=single)
 
-    def _stream(self, x: Tensor, label: str, append: Callable[[Tensor], Tensor]) -> Probe:
+    def _record(self, x: Tensor, label: str, append: Callable[[Tensor], Tensor]) -> Probe:
         graph = self.b.graph
-        stream = _Stream(self.b.name(f"all:{label}"), x.dtype, graph, append)
-        self._streams.append(stream)
-        return Probe(stream.name, self._steps(graph))
+        recording = _Recording(self.b.name(f"all:{label}"), x.dtype, graph, append)
+        self._recordings.append(recording)
+        return Probe(recording.name, self._steps(graph))
 
-    def _steps(self, graph: ir.Graph) -> tuple[_Step, ...]:
+    def _steps(self, graph: ir.Graph) -> tuple[_Enclosure, ...]:
         if graph is self.b.root:
             return ()
         owner = self._owners[graph]
@@ -228,32 +229,37 @@ class Exposer:
                 facts.set_facts(x.value, None)
                 self._controls[owner] = self._add(x, None)
         branch = None if owner.op_type == "Loop" else graph is facts.attribute(owner, "then_branch")
-        step = _Step(self._controls[owner], branch, bool(owner.meta.get(REVERSED)))
+        step = _Enclosure(self._controls[owner], branch, bool(owner.meta.get(REVERSED)))
         return (*self._steps(outer), step)
 
     def finish(self) -> None:
+        """Pass the sequences of nested values out through their enclosing nodes."""
         b, root = self.b, self.b.root
         empty = {}
-        for dtype in dict.fromkeys(stream.dtype for stream in self._streams):
+        for dtype in dict.fromkeys(recording.dtype for recording in self._recordings):
             node = b.node("SequenceEmpty", 1, dtype=dtype)
             root.remove(node)
             root.insert_before(root[0], node)
             empty[dtype] = b[node.outputs[0]]
-        filled = self._fill(root, {stream: empty[stream.dtype] for stream in self._streams})
-        for stream, records in filled.items():
-            records.value.name = stream.name
+        filled = self._fill(
+            root, {recording: empty[recording.dtype] for recording in self._recordings}
+        )
+        for recording, records in filled.items():
+            records.value.name = recording.name
             root.outputs.append(records.value)
 
-    def _fill(self, graph: ir.Graph, records: Mapping[_Stream, Tensor]) -> dict[_Stream, Tensor]:
+    def _fill(
+        self, graph: ir.Graph, records: Mapping[_Recording, Tensor]
+    ) -> dict[_Recording, Tensor]:
         """Pass each sequence through `graph`, and return it with the new records."""
         filled = dict(records)
-        below: dict[ir.Node, dict[_Stream, Tensor]] = defaultdict(dict)
+        below: dict[ir.Node, dict[_Recording, Tensor]] = defaultdict(dict)
         with self.b.inside(graph):
-            for stream, sequence in records.items():
-                if stream.graph is graph:
-                    filled[stream] = stream.append(sequence)
-                elif (inner := self._child(graph, stream.graph)) is not None:
-                    below[self._owners[inner]][stream] = sequence
+            for recording, sequence in records.items():
+                if recording.graph is graph:
+                    filled[recording] = recording.append(sequence)
+                elif (inner := self._child(graph, recording.graph)) is not None:
+                    below[self._owners[inner]][recording] = sequence
         for node, passing in below.items():
             through = self._through_loop if node.op_type == "Loop" else self._through_branches
             filled.update(
@@ -270,7 +276,9 @@ class Exposer:
             graph = parent
         return None
 
-    def _through_branches(self, node: ir.Node, records: Mapping[_Stream, Tensor]) -> list[ir.Value]:
+    def _through_branches(
+        self, node: ir.Node, records: Mapping[_Recording, Tensor]
+    ) -> list[ir.Value]:
         for branch in topology.subgraphs(node):
             filled = self._fill(branch, records)
             with self.b.inside(branch):
@@ -279,7 +287,7 @@ class Exposer:
         node.resize_outputs(len(node.outputs) + len(records))
         return self._describe(node.outputs[-len(records) :], records)
 
-    def _through_loop(self, node: ir.Node, records: Mapping[_Stream, Tensor]) -> list[ir.Value]:
+    def _through_loop(self, node: ir.Node, records: Mapping[_Recording, Tensor]) -> list[ir.Value]:
         body, graph = facts.attribute(node, "body"), topology.graph_of(node)
         carried, count = len(body.inputs) - 2, len(records)
         inner = {s: self.b.value("graphtap/records", x.value.type) for s, x in records.items()}
@@ -308,7 +316,9 @@ class Exposer:
         graph.remove(node, safe=True)
         return described
 
-    def _describe(self, new: Sequence[ir.Value], like: Mapping[_Stream, Tensor]) -> list[ir.Value]:
+    def _describe(
+        self, new: Sequence[ir.Value], like: Mapping[_Recording, Tensor]
+    ) -> list[ir.Value]:
         for value, sequence in zip(new, like.values(), strict=True):
             value.name, value.type = self.b.name("graphtap/records"), sequence.value.type
         return list(new)

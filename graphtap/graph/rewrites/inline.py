@@ -18,8 +18,8 @@ CALLS = "calls"
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """An inlined call. Its tensors are named, so that it stays true of clones."""
+class InlinedCall:
+    """The record of an inlined call. It refers to tensors by name, so it holds for clones too."""
 
     name: str
     domain: str
@@ -29,8 +29,8 @@ class Call:
     outputs: tuple[str, ...]
 
 
-def calls_of(node: ir.Node) -> tuple[Call, ...]:
-    calls: tuple[Call, ...] = node.meta.get(CALLS, ())
+def calls_of(node: ir.Node) -> tuple[InlinedCall, ...]:
+    calls: tuple[InlinedCall, ...] = node.meta.get(CALLS, ())
     return calls
 
 
@@ -84,7 +84,7 @@ def _replace(graph: ir.Graph, call: ir.Node, function: ir.Function) -> list[ir.N
         unclaimed.discard(result)
         result.name, result.type = outer.name, outer.type
         outer.replace_all_uses_with(result, replace_graph_outputs=True)
-    record = Call(
+    record = InlinedCall(
         name_of(call),
         call.domain,
         call.op_type,

@@ -1,4 +1,4 @@
-"""Operators that left the standard but that the runtime still runs at old opsets, in new ones."""
+"""Replacements for operators that left the standard, which the runtime runs only at old opsets."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from graphtap.graph.rewrites.upgrade import rewrite_nodes
 
 
 def scans_to_loops(graph: ir.Graph) -> None:
-    """Rewrite in place. The tensors of each body keep their names."""
+    """Rewrite each Scan and SequenceMap in place. The tensors of its body keep their names."""
     steps = {"Scan": _scan, "SequenceMap": _sequence_map}
     rewrite_nodes(graph, lambda node: steps.get(node.op_type))
 

@@ -22,13 +22,13 @@ def apply_patches(graph: ir.Graph, plan: Plan) -> dict[str, str]:
     inputs = {}
     for patch in plan.patches:
         old = tensors[patch.tensor]
-        home, readers = topology.graph_of(old), list(old.uses())
+        owner, consumers = topology.graph_of(old), list(old.uses())
         dtype = DataType.INT64 if patch.mode == "channels" else old.dtype
         assert dtype is not None
         given = b.value(f"patch:{patch.tensor}", ir.TensorType(dtype))
         graph.inputs.append(given.value)
         inputs[patch.tensor] = topology.name_of(given.value)
-        with b.inside(home), b.naming(f"patch/{patch.tensor}"):
+        with b.inside(owner), b.naming(f"patch/{patch.tensor}"):
             if patch.mode == "channels":
                 given.value.shape = ir.Shape([None])
                 new = _zero_channels(b[old], given, axes, plan.channel_axis)
@@ -36,28 +36,23 @@ def apply_patches(graph: ir.Graph, plan: Plan) -> dict[str, str]:
                 new = given.expand(b[old].shape).reshape(b[old].shape)
             else:
                 if (shape := facts.shape_of(old)) is not None:
-                    given.value.shape = ir.Shape([_plain(dim) for dim in shape])
+                    given.value.shape = ir.Shape([dims.declarable(dim) for dim in shape])
                 new = given
             value = b.node("Identity", 1, new).outputs[0]
-        for reader, index in readers:
-            reader.replace_input_with(index, value)
-        home.outputs[:] = [value if output is old else output for output in home.outputs]
+        for consumer, index in consumers:
+            consumer.replace_input_with(index, value)
+        owner.outputs[:] = [value if output is old else output for output in owner.outputs]
         if old.is_initializer():
             # Renaming an initializer would rename the tensor that it shares with the source.
-            del home.initializers[patch.tensor]
+            del owner.initializers[patch.tensor]
             tensor, old.const_value = old.const_value, None
             old.name, old.const_value = b.name(UNPATCHED + patch.tensor), tensor
-            home.initializers.add(old)
+            owner.initializers.add(old)
         else:
             old.name = b.name(UNPATCHED + patch.tensor)
         value.name = patch.tensor
     graph.sort()
     return inputs
-
-
-def _plain(dim: dims.Dim) -> int | str | None:
-    """A size that an input can declare: a number or a name."""
-    return dims.shown(dim) if isinstance(dim, int) or dims.symbols(dim) == {str(dim)} else None
 
 
 def _zero_channels(x: Tensor, channels: Tensor, axes: Axes, channel_axis: int | None) -> Tensor:

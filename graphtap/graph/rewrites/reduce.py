@@ -82,9 +82,10 @@ class Reducer:
         return result.value, f"{self.how}:{name}"
 
     def schedule(self) -> None:
-        """Have each tensor reduced as soon as it is made, and so freed. Call it last.
+        """Order the nodes so that each tensor is reduced, and freed, as soon as it is made.
 
-        The runtime works depth first from the nodes that nothing reads, starting with the last.
+        Call it last. The runtime works depth first from the nodes that nothing reads, starting with
+        the last.
         """
         graph = self.b.root
         place: dict[ir.Node | None, int] = {node: i for i, node in enumerate(graph)}

@@ -6,12 +6,12 @@ import zlib
 
 import onnx_ir as ir
 
-from graphtap.graph.shapes.inference import schema_of
+from graphtap.graph.schemas import schema_of
 from graphtap.graph.topology import all_nodes, name_of
 
 
 def seed_random_nodes(graph: ir.Graph, seed: int) -> None:
-    """In place. A node's own seed is kept."""
+    """Give each random node a seed, in place. A node that has one keeps it."""
     for node in all_nodes(graph):
         schema = schema_of(node.op_type, node.domain, graph.opset_imports.get(node.domain, 1))
         if schema is None or "seed" not in schema.attributes or "seed" in node.attributes:

@@ -18,7 +18,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.rewrites import legacy
-from graphtap.graph.shapes.inference import schema_of
+from graphtap.graph.schemas import schema_of
 
 Step = Callable[[Builder, ir.Node], Sequence[Tensor] | None]
 _STEPS: dict[str, list[tuple[int, Step]]] = defaultdict(list)
@@ -50,7 +50,7 @@ def upgrade_nodes(b: Builder, nodes: Sequence[ir.Node], current: int) -> None:
 
 
 def _check(b: Builder, node: ir.Node) -> None:
-    """An attribute that the new version lacks would be dropped, or make the runtime refuse."""
+    """Refuse an attribute that the new version lacks. It would be dropped, or stop the runtime."""
     schema = schema_of(node.op_type, "", b.opset)
     if schema is not None and (lost := node.attributes.keys() - schema.attributes.keys()):
         _refuse(node, f"its attribute {min(lost)!r} no longer exists")
@@ -110,7 +110,7 @@ def _set(node: ir.Node, **attrs: Any) -> None:
 
 
 def _to_inputs(version: int, ops: Sequence[str], **dtypes: DataType | None) -> None:
-    """Attributes become inputs 1, 2, …. A type of None is that of input 0."""
+    """Register a step that turns attributes into inputs 1, 2, …. A type of None is input 0's."""
 
     @_step(version, *ops)
     def step(b: Builder, node: ir.Node) -> None:

@@ -35,7 +35,7 @@ def _divide(a: Dim, b: Dim) -> Dim | None:
 
 
 def _remainder(a: Dim, b: Dim) -> Dim | None:
-    """Only where both of Mod's conventions agree."""
+    """`a % b`, only where both of Mod's sign conventions agree."""
     return a % b if isinstance(a, int) and isinstance(b, int) and a >= 0 and b > 0 else None
 
 

@@ -31,7 +31,7 @@ _Monomial: TypeAlias = tuple[_Atom, ...]
 
 @dataclass(frozen=True, repr=False)
 class Sym:
-    """A size that depends on the run."""
+    """A symbolic size: a polynomial over dynamic dimensions."""
 
     terms: tuple[tuple[_Monomial, int], ...]
 
@@ -237,3 +237,8 @@ def evaluate(dim: Dim, sizes: Mapping[str, int], default: int = 1) -> int:
         return min(args) if atom.kind == "min" else max(args)
 
     return sum(count * math.prod(map(value, atoms)) for atoms, count in _terms(dim))
+
+
+def declarable(dim: Dim) -> int | str | None:
+    """A size as a graph input can declare it: a number or a name, and None for a formula."""
+    return shown(dim) if isinstance(dim, int) or symbols(dim) == {str(dim)} else None

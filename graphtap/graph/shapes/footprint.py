@@ -16,7 +16,7 @@ from graphtap.plan import Plan
 
 
 class Footprint:
-    """A lower bound: a size that depends on the data counts as 1."""
+    """A lower bound on a plan's memory. A size that depends on the data counts as 1."""
 
     def __init__(self, graph: ir.Graph, values: Mapping[str, ir.Value], plan: Plan) -> None:
         self._owners = topology.owners(graph)
@@ -28,18 +28,20 @@ class Footprint:
         self._returned += [values[name] for name in plan.weight_grads]
         ends = [v for v in self._returned + selected if v.graph is graph]
         needed = nodes_behind(graph.outputs if plan.objective else ends)
-        self._passing = {_size(value) for node in needed for value in node.outputs}
+        self._intermediate = {_size(value) for node in needed for value in node.outputs}
         self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
 
     def bytes(
         self, sizes: Mapping[str, int], inputs: Mapping[str, Any], most: int | None = None
     ) -> int:
-        """`most` bounds what is returned at once."""
+        """The larger of all that is returned, capped at `most`, and the largest intermediate."""
         kept = sum(
             _evaluate(size, sizes) * count * self._trips(graph, inputs)
             for (size, graph), count in self._kept.items()
         )
-        return max([min(kept, most or kept), *(_evaluate(size, sizes) for size in self._passing)])
+        return max(
+            [min(kept, most or kept), *(_evaluate(size, sizes) for size in self._intermediate)]
+        )
 
     def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
         trips = 1
@@ -73,7 +75,7 @@ def bytes_of(value: ir.Value, root: ir.Graph, sizes: Mapping[str, int]) -> int |
 
 
 def runs_out(loop: ir.Node) -> bool:
-    """Whether a loop's condition never ends it early."""
+    """Whether a loop always runs its full trip count, as its condition never ends it early."""
     body = facts.attribute(loop, "body")
     go = body.outputs[0]
     while (node := go.producer()) is not None and node.op_type == "Identity":

@@ -1,7 +1,12 @@
-"""Types, symbolic shapes and small contents for every value of a graph.
+"""Infers types, symbolic shapes and small contents for every value of a graph.
 
-Gradients skip work wherever these facts allow, so a fact must hold on every run. That rules out
-the `value_info` that models carry, and libraries that guess at how symbolic sizes broadcast.
+Gradients skip work wherever these facts allow, so a fact must hold on every run. No existing source
+gives that. The `value_info` that models carry is often stale. ONNX's inference gives up in silence,
+and finds no rank for 293 of MiniLM's 637 tensors. onnx-shape-inference 0.4 takes `Add([A], [B])` to
+have the size A, which is wrong where A is 1.
+
+So `shape_rules` covers the operators whose sizes ONNX loses, and ONNX is asked about the others,
+one node at a time.
 """
 
 from __future__ import annotations
@@ -26,6 +31,7 @@ from graphtap.graph.facts import (
     stored_tensor,
 )
 from graphtap.graph.protos import read_type, write_type
+from graphtap.graph.schemas import schema_of as schema_of
 from graphtap.graph.shapes import dims, shape_rules
 from graphtap.graph.shapes.constants import fold
 from graphtap.graph.shapes.dims import Dim, Shape
@@ -64,18 +70,10 @@ def _declared(value: ir.Value) -> Shape | None:
 
 
 def _merge(a: Shape | None, b: Shape | None) -> Shape | None:
-    """What is true of a tensor that has one of two shapes."""
+    """The shape of a tensor that has one of two shapes: unknown wherever they differ."""
     if a is None or b is None or len(a) != len(b):
         return None
     return tuple(x if x == y else dims.unknown() for x, y in zip(a, b, strict=True))
-
-
-@functools.cache
-def schema_of(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op, version, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        return None
 
 
 class Inference:
@@ -84,7 +82,7 @@ class Inference:
     def __init__(self, opsets: Mapping[str, int], oracle: Oracle | None = None) -> None:
         self.opsets = opsets
         self.oracle = oracle
-        self._loose: dict[ir.Value, set[int] | None] = {}
+        self._varying_axes: dict[ir.Value, set[int] | None] = {}
 
     def graph(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
@@ -102,7 +100,7 @@ class Inference:
         elif subgraphs(node):
             self._control_flow(node)
         elif node.domain not in ("", "ai.onnx.ml"):
-            self._ask(node)
+            self._from_schema_or_oracle(node)
         else:
             self._standard(node)
 
@@ -116,7 +114,7 @@ class Inference:
                 pass
         dtype = _plain_type(node) if shapes and not node.domain else None
         if dtype is None:
-            self._ask(node)
+            self._from_schema_or_oracle(node)
         else:
             for value in node.outputs:
                 value.type = dtype
@@ -126,7 +124,7 @@ class Inference:
         if len(node.outputs) == 1 and is_tensor(output := node.outputs[0]):
             set_facts(output, shape_of(output), fold(node))
 
-    def _ask(self, node: ir.Node) -> None:
+    def _from_schema_or_oracle(self, node: ir.Node) -> None:
         """Infer through the operator's schema, or through the oracle where it has none."""
         symbols: dict[Dim, str] = {}
         types = {name_of(value): write_type(value, symbols) for value in inputs_of(node)}
@@ -231,18 +229,18 @@ class Inference:
             for given, value in zip(initial, carried, strict=False):
                 assert given is not None
                 value.type = given.type or value.type
-                starts.append(self._loosened(value, shape_of(given)))
+                starts.append(self._without_varying(value, shape_of(given)))
                 set_facts(value, starts[-1])
             self.graph(attribute(node, "body"))
             changes = [
-                self._loosen(value, start, shape_of(made))
+                self._note_varying(value, start, shape_of(made))
                 for value, start, made in zip(carried, starts, results, strict=False)
             ]
             settled = not any(changes)
         for given, value, made, final in zip(initial, carried, results, node.outputs, strict=False):
             assert given is not None
             final.type = made.type or value.type
-            set_facts(final, self._loosened(value, shape_of(given)))
+            set_facts(final, self._without_varying(value, shape_of(given)))
         count = len(carried)
         axes = attribute(node, "scan_output_axes", [0] * (len(results) - count))
         for made, stacked, axis in zip(results[count:], node.outputs[count:], axes, strict=False):
@@ -253,27 +251,27 @@ class Inference:
                 sizes.insert(axis % (len(shape) + 1), length or dims.unknown())
                 set_facts(stacked, tuple(sizes))
 
-    def _loosened(self, value: ir.Value, shape: Shape | None) -> Shape | None:
-        axes = self._loose.setdefault(value, set())
+    def _without_varying(self, value: ir.Value, shape: Shape | None) -> Shape | None:
+        axes = self._varying_axes.setdefault(value, set())
         if shape is None or axes is None:
             return None
         return tuple(dims.unknown() if i in axes else dim for i, dim in enumerate(shape))
 
-    def _loosen(self, value: ir.Value, before: Shape | None, after: Shape | None) -> bool:
+    def _note_varying(self, value: ir.Value, before: Shape | None, after: Shape | None) -> bool:
         """Note the axes of a carried value that an iteration changes. True if any are new."""
-        axes = self._loose[value]
+        axes = self._varying_axes[value]
         if before is None or axes is None:
             return False
         if after is None or len(after) != len(before):
-            self._loose[value] = None
+            self._varying_axes[value] = None
             return True
         changed = {i for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b}
-        self._loose[value] = axes | changed
+        self._varying_axes[value] = axes | changed
         return not changed <= axes
 
 
 def _plain_type(node: ir.Node) -> ir.TypeProtocol | None:
-    """The output type of an operator that has a shape rule, where it is plain to see."""
+    """The output type of an operator that has a shape rule, or None to ask ONNX."""
     op = node.op_type
     if op == "Cast":
         return ir.TensorType(DataType(attribute(node, "to")))

@@ -18,7 +18,10 @@ _ANY_SIZE = 7919
 
 
 class Merge(NamedTuple):
-    """An axis that is `outer` × samples × `inner`. Only whether those are 1 can be relied on."""
+    """An axis whose size is `outer` × samples × `inner`.
+
+    With dynamic sizes the two factors are placeholders, so rely only on whether they are 1.
+    """
 
     axis: int
     outer: int
@@ -46,7 +49,10 @@ def _sizes(value: ir.Value) -> list[int]:
 
 
 def _reshaped(value: ir.Value, stride: int, count: int) -> Iterator[tuple[ir.Value, Merge]]:
-    """A reshape keeps the `stride`, in elements, from one sample to the next."""
+    """Where the samples are after each reshape of `value`.
+
+    A reshape keeps the `stride`, in elements, from one sample to the next.
+    """
     for node, index in value.uses():
         if node.op_type in ("Reshape", "Flatten") and index == 0:
             shape = _sizes(result := node.outputs[0])

@@ -276,7 +276,7 @@ def _matmul(node: ir.Node) -> Shape:
 
 @_rule("Einsum")
 def _einsum(node: ir.Node) -> Shape:
-    """ONNX takes each size from the first operand that has it, even where that one is 1."""
+    """Sizes broadcast. ONNX takes each from the first operand that has it, even if that is 1."""
     terms, result = ops.einsum_subscripts(node)
     sizes: dict[str, Shape] = {".": ()}
     for index, term in enumerate(terms):
@@ -352,7 +352,7 @@ def _conv_transpose(node: ir.Node) -> Shape:
 
 @_rule("DFT")
 def _dft(node: ir.Node) -> Shape:
-    """ONNX keeps the input's length where the stated one is known only at run time."""
+    """An unknown shape for a run-time length, where ONNX wrongly keeps the input's length."""
     if int_argument(node, 1, default=[]) is not None:
         raise Unknown
     return _unknowns(len(_shape(node)))

@@ -16,7 +16,7 @@ from graphtap.autodiff.registry import RULES
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import origin_of
 from graphtap.graph.names import public_name
-from graphtap.graph.rewrites.inline import Call, calls_of
+from graphtap.graph.rewrites.inline import InlinedCall, calls_of
 from graphtap.graph.rewrites.patch import UNPATCHED
 from graphtap.graph.topology import name_of
 
@@ -53,7 +53,7 @@ def bypassed(graph: ir.Graph) -> set[str]:
 
 def mark_calls(root: ir.Graph) -> None:
     """Add a marker after each outermost call that has a rule, in place."""
-    bodies: dict[Call, list[ir.Node]] = defaultdict(list)
+    bodies: dict[InlinedCall, list[ir.Node]] = defaultdict(list)
     for node in topology.all_nodes(root):
         call = next((c for c in calls_of(node) if (c.domain, c.op_type) in RULES), None)
         if call is not None:

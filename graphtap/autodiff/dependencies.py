@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphtap.autodiff.calls import ports
+from graphtap.autodiff.function_rules import ports
 from graphtap.autodiff.registry import RULES
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import STOPS_GRADIENT
@@ -16,35 +16,38 @@ from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.layers import metadata
 
 
-class Link(NamedTuple):
-    """`node` makes `target` depend on the contents of `source`. If `smooth`, a gradient passes."""
+class Dependency(NamedTuple):
+    """`node` makes `target` depend on the contents of `source`."""
 
     source: ir.Value
     target: ir.Value
     node: ir.Node
-    smooth: bool
+    # Whether a gradient passes back along it.
+    differentiable: bool
 
 
-class Path:
+class GradientPath:
     """The values and nodes, nested ones too, through which `sinks` send a gradient to `sources`."""
 
     def __init__(
         self, nodes: Sequence[ir.Node], sources: Iterable[ir.Value], sinks: Iterable[ir.Value]
     ) -> None:
-        self.links = links(nodes)
-        smooth = [link for link in self.links if link.smooth]
-        active = downstream(smooth, sources)
-        smooth = [link for link in smooth if link.source in active]
-        self.values = upstream(smooth, active.intersection(sinks))
-        self.nodes = dict.fromkeys(link.node for link in smooth if link.target in self.values)
+        self.deps = _dependencies(nodes)
+        differentiable = [dep for dep in self.deps if dep.differentiable]
+        active = downstream(differentiable, sources)
+        differentiable = [dep for dep in differentiable if dep.source in active]
+        self.values = upstream(differentiable, active.intersection(sinks))
+        self.nodes = dict.fromkeys(dep.node for dep in differentiable if dep.target in self.values)
 
 
-def downstream(links: Iterable[Link], values: Iterable[ir.Value]) -> set[ir.Value]:
-    return _reach(((link.source, link.target) for link in links), values)
+def downstream(deps: Iterable[Dependency], values: Iterable[ir.Value]) -> set[ir.Value]:
+    """`values`, and all that depends on them."""
+    return _reach(((dep.source, dep.target) for dep in deps), values)
 
 
-def upstream(links: Iterable[Link], values: Iterable[ir.Value]) -> set[ir.Value]:
-    return _reach(((link.target, link.source) for link in links), values)
+def upstream(deps: Iterable[Dependency], values: Iterable[ir.Value]) -> set[ir.Value]:
+    """`values`, and all that they depend on."""
+    return _reach(((dep.target, dep.source) for dep in deps), values)
 
 
 def _reach(steps: Iterable[tuple[ir.Value, ir.Value]], start: Iterable[ir.Value]) -> set[ir.Value]:
@@ -60,7 +63,7 @@ def _reach(steps: Iterable[tuple[ir.Value, ir.Value]], start: Iterable[ir.Value]
     return found
 
 
-def links(nodes: Sequence[ir.Node]) -> list[Link]:
+def _dependencies(nodes: Sequence[ir.Node]) -> list[Dependency]:
     every = [
         each
         for node in nodes
@@ -68,15 +71,15 @@ def links(nodes: Sequence[ir.Node]) -> list[Link]:
     ]
     # A call that has a rule comes after its body, and so takes its outputs over.
     maker = {value: node for node in every for value in ports(node)[1]}
-    found = (link for node in every for link in _links(node))
-    return [link for link in found if maker.get(link.target, link.node) is link.node]
+    found = (dep for node in every for dep in _of_node(node))
+    return [dep for dep in found if maker.get(dep.target, dep.node) is dep.node]
 
 
-def _links(node: ir.Node) -> Iterator[Link]:
+def _of_node(node: ir.Node) -> Iterator[Dependency]:
     if node.domain == "" and node.op_type in ("If", "Loop"):
         controls, passed = _branches(node) if node.op_type == "If" else _loop(node)
-        yield from (Link(x, y, node, False) for x in controls if x for y in node.outputs)
-        yield from (Link(x, y, node, True) for x, y in passed if x is not None)
+        yield from (Dependency(x, y, node, False) for x in controls if x for y in node.outputs)
+        yield from (Dependency(x, y, node, True) for x, y in passed if x is not None)
         return
     inputs, outputs = ports(node)
     captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
@@ -88,11 +91,11 @@ def _links(node: ir.Node) -> Iterator[Link]:
         if x is not None and index != skipped:
             for y in outputs:
                 if y is not None and _depends(node, index, y):
-                    yield Link(x, y, node, not stops and _has_gradient(x, y, node))
+                    yield Dependency(x, y, node, not stops and _has_gradient(x, y, node))
 
 
 def _depends(node: ir.Node, index: int, y: ir.Value) -> bool:
-    """An embedding layer also counts the tokens of its mask, which reads no other input."""
+    """Whether output `y` depends on an input. A fused embedding counts tokens from its mask."""
     if node.op_type in operators.FUSED_EMBEDDINGS and y in node.outputs[1:2]:
         return index == 7
     return True
@@ -119,7 +122,7 @@ def _loop(node: ir.Node) -> _Passed:
 
 
 def _has_gradient(x: ir.Value, y: ir.Value, node: ir.Node) -> bool:
-    """Floats have one, and so do the integers that stand for floats in a quantised graph."""
+    """Whether a gradient passes from `y` to `x`: between floats, or quantised integers."""
     if y.dtype is None or y.dtype.is_floating_point():
         return True
     if not y.dtype.is_integer() or y.dtype == DataType.INT64:

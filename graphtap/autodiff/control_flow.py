@@ -7,26 +7,23 @@ A backward Loop visits the iterations last to first, each from the values that i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from graphtap.autodiff.algebra import add, conform, zeros_like
 from graphtap.autodiff.helpers.positions import ungather
 from graphtap.autodiff.registry import RULES
-from graphtap.autodiff.tape import Tape, again, wrapped
+from graphtap.autodiff.steps import Grads, Sent, Walker
+from graphtap.autodiff.tape import Tape, as_optional_like, recompute
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType, attribute
 from graphtap.graph.rewrites.expose import REVERSED
 from graphtap.graph.shapes import dims
 
-if TYPE_CHECKING:
-    from graphtap.autodiff.steps import Grads, Sent
-    from graphtap.autodiff.walk import Walk
 
-
-def through_branches(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+def through_branches(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+    """The backward If takes the same branch, and gives zeros for what only the other one reads."""
     b = walk.b
     backward: dict[str, tuple[ir.Graph, dict[ir.Value, Tensor]]] = {}
     for side in ("then_branch", "else_branch"):
@@ -48,7 +45,7 @@ def through_branches(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value
     return [(v, conform(grad, b[v])) for v, grad in zip(reached, results, strict=False)]
 
 
-def through_loop(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
+def through_loop(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
     """The backward Loop carries the gradients of the states, and sums those of what is captured."""
     b, body = walk.b, attribute(node, "body")
     count, lookups = len(body.inputs) - 2, [n for n in body if _is_lookup(n, live)]
@@ -57,7 +54,7 @@ def through_loop(walk: Walk, node: ir.Node, grads: Grads, live: set[ir.Value]) -
     tape = Tape(b, node)
     last = tape.trips - 1
     ends = [zeros_like(b[node.outputs[k]]) if (g := grads[k]) is None else g for k in carried]
-    starts = [wrapped(x, body.inputs[2 + k]) for k, x in zip(carried, ends, strict=True)]
+    starts = [as_optional_like(x, body.inputs[2 + k]) for k, x in zip(carried, ends, strict=True)]
     states = {
         k: b.value("graphtap/state", x.value.type) for k, x in zip(carried, starts, strict=True)
     }
@@ -108,8 +105,8 @@ def _is_lookup(node: ir.Node, live: set[ir.Value]) -> bool:
         return False
     table, indices = topology.inputs_of(node)
     shape = facts.shape_of(indices)
-    steady = shape is not None and None not in map(dims.shown, shape)
-    return steady and table in live and facts.is_float(table) and table.graph is not node.graph
+    same_shape = shape is not None and None not in map(dims.shown, shape)
+    return same_shape and table in live and facts.is_float(table) and table.graph is not node.graph
 
 
 def _scattered(lookup: ir.Node, trips: Tensor, indices: Tensor, grads: Tensor) -> Tensor:
@@ -123,23 +120,24 @@ def _scattered(lookup: ir.Node, trips: Tensor, indices: Tensor, grads: Tensor) -
 
 
 def _through_body(
-    walk: Walk,
+    walk: Walker,
     body: ir.Graph,
     arguments: Sequence[Tensor],
     grads: Grads,
     live: set[ir.Value],
     ends: Sequence[ir.Node] = (),
 ) -> tuple[dict[ir.Value, Tensor], list[ir.Node]]:
-    """What one run of `body` sends back to its arguments and to the values that it captures.
+    """The gradients that one run of `body` sends to its arguments and to what it captures.
 
-    The walk stops at the outputs of `ends`. The copies of those that it reaches come second.
+    The walk stops at the outputs of `ends`. The second result is the copies of those nodes that it
+    reached.
     """
     b = walk.b
     pairs = zip(body.outputs, grads, strict=False)
     seeded = [(y, grad) for y, grad in pairs if grad is not None and y in live]
     if not seeded:
         return {}, []
-    nodes, copier = again(b, body, arguments)
+    nodes, copier = recompute(b, body, arguments)
     copies = {value: copy for value, copy in copier.values.items() if copy is not None}
     walk.originals.update((copy, walk.original(value)) for value, copy in copies.items())
     sources = [copies.get(v, v) for v in (*copies, *topology.captures(body)) if v in live]

@@ -1,6 +1,7 @@
 """Keeps the runtime from inferring the shapes that ONNX gets wrong.
 
-A forward pass seldom minds. A backward pass reads shapes, which the runtime folds to constants.
+A forward pass is seldom affected. A backward pass reads shapes, which the runtime folds to
+constants.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from graphtap.graph.rewrites.upgrade import Step, rewrite_nodes
 
 
 def guard_inference(graph: ir.Graph) -> None:
-    """Rewrite in place."""
+    """Rewrite the inputs of the affected nodes, in place."""
     rewrite_nodes(graph, _step_for)
 
 
