@@ -11,22 +11,24 @@ culprit is the first layer at which the error jumps.
 
 The data passes through these folders in order:
 
-1. `activations/` holds one side's tensors (`base.py`). `opening.py` gives a `recording.py`, or a
-   model, which `branches.py` rids of `If`s, `tapped_model.py` compiles and `model_run.py` runs.
-   `batch_padding.py` keeps the filling of a fixed batch out of the errors.
-2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `batch_runner.py`), and picks
-   the batch on which their outputs differ most (`output_errors.py`).
-3. `pairing/` measures the `distances.py` between all tensors under all `layouts.py`. It pairs those
-   that the user names (`name_map.py`), the inputs and outputs (`io_pairs.py`), and then the rest
-   (`alignment.py`, `layout_choice.py`). Each pair is a `tensor_pair.py`.
+1. `activations/` holds the tensors of one side (`base.py`). A side is opened (`opening.py`) as a
+   recording (`recording.py`) or as a model. A model has its `If` nodes resolved (`branches.py`),
+   is compiled (`tapped_model.py`) and is run (`model_run.py`).
+2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `comparison_runner.py`), and
+   picks the batch on which their outputs differ most (`output_errors.py`).
+3. `pairing/` measures the distance between all tensors (`distances.py`) under every layout change
+   (`layouts.py`). It pairs the tensors that the user names (`name_map.py`), the inputs and outputs
+   (`io_pairs.py`), and then the rest (`alignment.py`, `layout_choice.py`).
 4. `local_errors/` runs the candidate on the reference's values (`replay.py`), cuts both sides into
-   `steps.py`, corrects wrong pairs (`repair.py`, `relocation.py`) and estimates `noise.py`.
+   steps (`steps.py`), corrects wrong pairs (`repair.py`, `relocation.py`), and estimates each
+   step's rounding noise (`noise.py`).
 5. `culprits/` picks the wrong steps (`from_replay.py`, `from_recordings.py`), and ranks them by
-   their `effects.py` on the outputs.
+   their effect on the outputs (`effects.py`).
 6. `causes/` says what differs in each wrong step, starting from `explain.py`.
 
 `verdict.py` then decides on a match, and `result.py` holds the outcome. `measure.py` defines the
-error between two arrays.
+error between two arrays. Throughout, `ref` and `cand` name something of the reference and its
+counterpart in the candidate.
 """
 
 from __future__ import annotations
@@ -47,7 +49,7 @@ from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.culprits import from_recordings
 from graphtap.analysis.diff.culprits.from_replay import ReplayCulprits
 from graphtap.analysis.diff.feeding import output_errors
-from graphtap.analysis.diff.feeding.batch_runner import BatchRunner, named_inputs
+from graphtap.analysis.diff.feeding.comparison_runner import ComparisonRunner, named_inputs
 from graphtap.analysis.diff.local_errors.repair import align_and_repair
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing import io_pairs, name_map
@@ -97,7 +99,7 @@ def compare(
     data = dataset(inputs) if _is_dataset(inputs) else None
     example = inputs if data is None else None
     a, b = open_side(a, "A", example), open_side(b, "B", example)
-    runner = BatchRunner(a, fused_model(b) if fused else b, names)
+    runner = ComparisonRunner(a, fused_model(b) if fused else b, names)
     recorded = [isinstance(side, Recording) for side in (a, b)]
     outputs = output_errors.OutputErrors()
     if data is not None:

@@ -15,7 +15,7 @@ from graphtap.analysis.diff.activations.base import Activations, Producer, Weigh
 from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.activations.tapped_model import TappedModel
 from graphtap.compiler.program import Feeds
-from graphtap.engines import compile_plan
+from graphtap.engines import DEFAULT_ENGINE, compile_plan
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
@@ -27,7 +27,7 @@ from graphtap.inputs.feeds import fit_inputs
 from graphtap.plan import Plan
 
 _QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear")
-_DEFAULT_RUNTIME = ("onnxruntime", "cpu", None)
+_DEFAULT_RUNTIME = (DEFAULT_ENGINE, "cpu", None)
 
 PartRunner = Callable[..., dict[str, Any]]
 
@@ -37,11 +37,8 @@ class ModelRun(Activations):
 
     def __init__(self, tapped: TappedModel, feeds: Mapping[str, Any]) -> None:
         runtime = tapped.model.runtime
-        where = [
-            x
-            for x in (runtime.engine, runtime.device, runtime.provider)
-            if x not in _DEFAULT_RUNTIME
-        ]
+        options = runtime.engine, runtime.device, runtime.provider
+        where = [option for option in options if option not in _DEFAULT_RUNTIME]
         super().__init__(" on ".join([tapped.source.name, *map(str, where)]), has_graph=True)
         self.tapped, self.uses_tf32 = tapped, runtime.tf32
         fitted = fit_inputs(tapped.source, feeds, tapped.tap.inputs)
@@ -156,7 +153,7 @@ class ModelRun(Activations):
         )
         # No shapes are inferred, since a given value may differ in size from the one it replaces.
         part = Source(source.name, model, model, verify=source.verify)
-        runtime = replace(self.tapped.model.runtime, engine="onnxruntime")
+        runtime = replace(self.tapped.model.runtime, engine=DEFAULT_ENGINE)
         program = compile_plan(part, Plan(outputs=names), runtime)
 
         def run_part(

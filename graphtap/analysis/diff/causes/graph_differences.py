@@ -58,10 +58,8 @@ class GraphDifferences:
 
     def __init__(self, evidence: StepEvidence, a: ModelRun, b: ModelRun) -> None:
         self.evidence = evidence
-        self.a, self.b = (
-            list(with_bodies(a, evidence.a.nodes)),
-            list(with_bodies(b, evidence.b.nodes)),
-        )
+        self.a = list(with_bodies(a, evidence.a.nodes))
+        self.b = list(with_bodies(b, evidence.b.nodes))
         self.runs = a, b
         of_a = {name: a.original(name) for name in evidence.a.sources}
         self._origins = _origins(self.a, of_a), _origins(self.b, evidence.partners)
@@ -132,19 +130,13 @@ class GraphDifferences:
         integer = [node for node in work if is_quantised_op(node.op_type)]
         node = (integer or work or [n for n in self.b if is_quantised_op(n.op_type)] or self.b)[0]
         text = f"quantised {kind_of(node) if work else 'activation'}"
-        if (
-            not work
-            and measure.is_float(evidence.actual)
-            and evidence.actual.shape == evidence.expected.shape
-        ):
-            low, high = evidence.actual.min(), evidence.actual.max()
+        expected, actual = evidence.expected, evidence.actual
+        if not work and measure.is_float(actual) and actual.shape == expected.shape:
+            low, high = actual.min(), actual.max()
             slack = (high - low) / 100
-            if cut := np.mean(
-                (evidence.expected < low - slack) | (evidence.expected > high + slack)
-            ):
-                text += (
-                    f", whose range of {low:.3g} to {high:.3g} clips {weight_changes.percent(cut)}"
-                )
+            if clipped := np.mean((expected < low - slack) | (expected > high + slack)):
+                share = weight_changes.percent(clipped)
+                text += f", whose range of {low:.3g} to {high:.3g} clips {share}"
         return Finding(text, node)
 
     def _differences(
@@ -209,17 +201,17 @@ class GraphDifferences:
     def _operators(self, of_a: list[ir.Node], of_b: list[ir.Node]) -> Finding:
         """The finding for one run of unmatched nodes."""
         expected, found = (listing([node.op_type for node in x], 5) for x in (of_a, of_b))
-        if len(of_a) == 1 and (unmatched := odd_one_out(of_a[0], self.runs[1], of_b)):
-            return Finding(*unmatched)
+        if len(of_a) == 1 and (odd := odd_one_out(of_a[0], self.runs[1], of_b)):
+            return Finding(*odd)
         if of_b and of_a:
             return Finding(
                 f"is {found} where A has {expected}", of_b[-1], vague=len(of_a + of_b) > 2
             )
         if of_b:
             return Finding(f"has {found}, which A does not", of_b[0])
-        ignored = [node for node in self.b if node.op_type in operators.IDENTITIES]
-        if ignored:
-            return Finding(f"is {ignored[0].op_type} where A has {expected}", ignored[0])
+        no_ops = [node for node in self.b if node.op_type in operators.IDENTITIES]
+        if no_ops:
+            return Finding(f"is {no_ops[0].op_type} where A has {expected}", no_ops[0])
         where = "after it" if of_a[-1] is self.a[-1] else "before it"
         return Finding(f"lacks the {expected} that A has {where}", lacking=of_a[-1])
 
@@ -273,9 +265,8 @@ class GraphDifferences:
         found: dict[frozenset[str], tuple[list[ir.Node], list[ir.Node]]] = {}
         for index, nodes in enumerate((self.a, self.b)):
             for node in nodes:
-                found.setdefault(self._origins[index][node.outputs[0]], ([], []))[index].append(
-                    node
-                )
+                sources = self._origins[index][node.outputs[0]]
+                found.setdefault(sources, ([], []))[index].append(node)
         of_a, of_b = self.evidence.values
         return [
             (a, b)

@@ -1,4 +1,4 @@
-"""Assigns the given arrays to a model's inputs, whose names and layouts may differ from theirs."""
+"""Assigns the given arrays to a model's inputs, which may have other names and layouts."""
 
 from __future__ import annotations
 

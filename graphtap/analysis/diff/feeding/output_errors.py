@@ -13,7 +13,7 @@ import numpy as np
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
-from graphtap.analysis.diff.feeding.batch_runner import Batch, BatchRunner
+from graphtap.analysis.diff.feeding.comparison_runner import Batch, ComparisonRunner
 from graphtap.datasets.dataset import Dataset
 from graphtap.errors import InputError, listing
 from graphtap.inputs import feeds
@@ -45,7 +45,7 @@ class _Part(NamedTuple):
     padding: BatchPadding
 
 
-def over_dataset(runner: BatchRunner, data: Dataset, skip_bad: bool = False) -> OutputErrors:
+def over_dataset(runner: ComparisonRunner, data: Dataset, skip_bad: bool = False) -> OutputErrors:
     """Compare the outputs of two models on every sample of a data set."""
     a, b = runner.a, runner.b
     if not isinstance(a, Model) or not isinstance(b, Model):
@@ -72,7 +72,7 @@ def over_dataset(runner: BatchRunner, data: Dataset, skip_bad: bool = False) -> 
     return found
 
 
-def over_batch(runner: BatchRunner, inputs: Batch) -> OutputErrors:
+def over_batch(runner: ComparisonRunner, inputs: Batch) -> OutputErrors:
     """Compare the outputs on one batch, if a fixed batch size makes it take several runs."""
     a, b = runner.a, runner.b
     if not isinstance(a, Model) or not isinstance(b, Model):
@@ -83,7 +83,7 @@ def over_batch(runner: BatchRunner, inputs: Batch) -> OutputErrors:
     )
 
 
-def _parts(runner: BatchRunner, ids: list[Any] | None, given: Batch) -> Iterator[_Part]:
+def _parts(runner: ComparisonRunner, ids: list[Any] | None, given: Batch) -> Iterator[_Part]:
     """The batch, split and padded to the fixed batch size of a model, if either has one."""
     for index, model in enumerate((runner.a, runner.b)):
         assert isinstance(model, Model)
@@ -104,7 +104,7 @@ def _parts(runner: BatchRunner, ids: list[Any] | None, given: Batch) -> Iterator
 
 
 def _compare_outputs(
-    runner: BatchRunner, a: Model, b: Model, parts: Iterable[_Part]
+    runner: ComparisonRunner, a: Model, b: Model, parts: Iterable[_Part]
 ) -> OutputErrors:
     taps = functools.cache(lambda model: model.tap([]))
     # For each pair of outputs, the sums of squares of the differences and of A's values.

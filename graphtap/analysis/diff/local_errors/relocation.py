@@ -34,9 +34,8 @@ def relocate(replay: Replay, tried: set[str]) -> TensorPair | None:
     # Of two tensors with one partner, the later may be a step that wrongly does nothing.
     agreeing = {partners[n]: n for n in reversed(partners) if replay.error(n) < noise.MAX_NOISE}
     ends = {candidate.group[name] for name in candidate.outputs}
-    if len(agreeing) == len(set(partners.values())) and ends <= {
-        candidate.group[n] for n in partners
-    }:
+    ends_paired = ends <= {candidate.group[name] for name in partners}
+    if ends_paired and len(agreeing) == len(set(partners.values())):
         return None
     unexplained = [
         name
@@ -97,15 +96,12 @@ def _trial_pairs(
     given = replay.known_outside(later, [n for n in replay.fed if candidate.group[n] in later])
     try:
         run = candidate.compile_part(after, [*given, tensor])
-        for partner in [name for name in options if np.size(reference.values[name]) == cand.size][
-            :32
-        ]:
+        same_size = [name for name in options if np.size(reference.values[name]) == cand.size]
+        for partner in same_size[:32]:
             others = [name for name in unexplained if name != partner]
             for layout in layouts(reference.values[partner].shape, cand.shape)[:3]:
                 pair = TensorPair(tensor, partner, layout)
-                found = Distances(
-                    reference, candidate, run(given | {tensor: replay.reference_value(pair)})
-                )
-                yield found.matched(others), pair
+                values = run(given | {tensor: replay.reference_value(pair)})
+                yield Distances(reference, candidate, values).matched(others), pair
     except ModelError:
         return

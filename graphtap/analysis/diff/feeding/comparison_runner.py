@@ -55,14 +55,14 @@ def named_inputs(a: OpenedSide, b: OpenedSide, given: Any) -> Batch:
 class IoMatch:
     """How B's inputs and outputs correspond to A's.
 
-    `assignment` is an index into B's `BatchRunner.assignments`, and `ends` pairs the outputs.
+    `assignment` is an index into B's `ComparisonRunner.assignments`, and `ends` pairs the outputs.
     """
 
     assignment: int
     ends: list[TensorPair]
 
 
-class BatchRunner:
+class ComparisonRunner:
     """Gives the activations of both sides for a batch. Each model is compiled once."""
 
     def __init__(self, a: OpenedSide, b: OpenedSide, names: NameMap) -> None:
