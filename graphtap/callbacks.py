@@ -23,7 +23,7 @@ from graphtap.graph.facts import Array
 from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL
 from graphtap.runs.batch import Batch, RunInfo
-from graphtap.runs.metrics import Scorer, Verdict
+from graphtap.runs.metrics import SampleMetrics, Scorer
 from graphtap.runs.store.writing import writing_to
 
 if TYPE_CHECKING:
@@ -48,9 +48,9 @@ class SaveMetrics:
 
     def on_start(self, info: RunInfo) -> None:
         self._info, self._scorer = info, Scorer(info)
-        self.needs = [*SaveMetrics.needs, *["inputs"] * (self._scorer.mask is not None)]
+        self.needs = [*SaveMetrics.needs, *(["inputs"] if self._scorer.mask else [])]
         check_writable(self.path, _sources(info))
-        with self._turn():
+        with self._locked():
             batches: set[int] = set()
             if self.path.exists() and self.path.stat().st_size:
                 self._keep_stored(batches)
@@ -73,13 +73,13 @@ class SaveMetrics:
                         batches.add(batch)
 
     def on_batch(self, batch: Batch) -> None:
-        training = [batch.phase, batch.epoch] * (batch.epoch is not None)
+        training = [] if batch.epoch is None else [batch.phase, batch.epoch]
         rows = [
-            [batch.index, _cell(own), *self._cells(verdict), *training]
-            for own, verdict in zip(batch.ids, self._scorer(batch), strict=True)
+            [batch.index, _cell(sample_id), *self._cells(sample_metrics), *training]
+            for sample_id, sample_metrics in zip(batch.ids, self._scorer(batch), strict=True)
         ]
-        header = _COLUMNS + _TRAINING * bool(training)
-        with self._turn(), self.path.open("ab", buffering=0) as file:
+        header = _COLUMNS + _TRAINING if training else _COLUMNS
+        with self._locked(), self.path.open("ab", buffering=0) as file:
             start = file.tell()
             try:
                 content = memoryview(_encoded(rows, None if start else header))
@@ -94,20 +94,25 @@ class SaveMetrics:
     def on_end(self, info: RunInfo) -> None:
         info.notes += [f"In {self.path.name}: {note}" for note in self._scorer.notes]
 
-    def _cells(self, verdict: Verdict) -> list[str]:
+    def _cells(self, sample_metrics: SampleMetrics) -> list[str]:
         names = self._scorer.names
-        label = verdict.label
+        label = sample_metrics.label
         if np.size(label) == 1 and label == IGNORED_LABEL:
             label = None
         shown = [
-            _named(label, names),
-            _named(verdict.prediction, names if len(names) == verdict.classes else ()),
+            _label_cell(label, names),
+            _label_cell(
+                sample_metrics.prediction, names if len(names) == sample_metrics.classes else ()
+            ),
         ]
-        return [*shown, *map(_cell, (verdict.confidence, verdict.loss, verdict.iou))]
+        return [
+            *shown,
+            *map(_cell, (sample_metrics.confidence, sample_metrics.loss, sample_metrics.iou)),
+        ]
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The jobs of an array share the file."""
+    def _locked(self) -> Iterator[None]:
+        """Hold the file's lock, since the jobs of an array share the file."""
         lock = filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"))
         with (
             writing_to(self.path),
@@ -130,8 +135,8 @@ def _encoded(rows: Iterable[Sequence[Any]], header: Sequence[str] | None) -> byt
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _named(value: Any, names: Sequence[str]) -> str:
-    """A class or a number, a short list of them, or the classes that occur in a mask."""
+def _label_cell(value: Any, names: Sequence[str]) -> str:
+    """A cell with a class, a number, a short list of them, or the classes in a mask."""
     array = np.asarray(value).squeeze()
     if array.ndim > 1 or array.size > _LONGEST_LIST:
         if array.dtype.kind not in "iub":
@@ -186,35 +191,37 @@ class SaveMasks:
 
     def on_batch(self, batch: Batch) -> None:
         outputs = self._scorer.outputs(batch)
-        for place, (own, output) in enumerate(zip(batch.ids, outputs, strict=True)):
+        for position, (sample_id, output) in enumerate(zip(batch.ids, outputs, strict=True)):
             with np.errstate(all="ignore"):
-                mask = np.asarray(self._scorer.verdict(output, is_mask=True).prediction)
+                mask = np.asarray(self._scorer.of_sample(output, is_mask=True).prediction)
             if mask.ndim != 2:
                 raise InputError(
                     f"the first output, {batch.first_output!r}, is not a mask: a sample's has "
                     f"shape {list(np.shape(output))}."
                 )
-            picture = self._picture(own) if self._picture else _from_inputs(batch, place)
+            picture = (
+                self._picture(sample_id) if self._picture else _picture_of_input(batch, position)
+            )
             stage = "" if batch.epoch is None else f"{batch.phase}-{batch.epoch}"
-            path = self.folder / stage / f"{self._name(own)}.overlay.png"
+            path = self.folder / stage / f"{self._name(sample_id)}.overlay.png"
             with writing_to(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
             # A resumed run may write it again, which also mends one that was cut short.
             with writing_to(path), path.open("wb") as file:
-                _painted(picture, mask, self.opacity).save(file, "PNG", compress_level=1)
+                _overlay(picture, mask, self.opacity).save(file, "PNG", compress_level=1)
 
-    def _name(self, own: Any) -> str:
+    def _name(self, sample_id: Any) -> str:
         if self._root is not None:
-            return os.path.relpath(str(own), self._root)
-        name = urllib.parse.quote(str(own), safe=" ", errors="backslashreplace")
+            return os.path.relpath(str(sample_id), self._root)
+        name = urllib.parse.quote(str(sample_id), safe=" ", errors="backslashreplace")
         return name if len(name) < 200 else f"{name[-150:]}-{digest(name)}"
 
 
-def _from_inputs(batch: Batch, place: int) -> Image.Image:
-    """What the model was given, stretched to fill the range from black to white."""
+def _picture_of_input(batch: Batch, position: int) -> Image.Image:
+    """One sample's input as a picture, stretched to the range from black to white."""
     from PIL import Image
 
-    given = (value[place] for value in (batch.inputs or {}).values() if _rows(value) > place)
+    given = (value[position] for value in (batch.inputs or {}).values() if _rows(value) > position)
     pixels = np.nan_to_num(np.squeeze(max(given, key=np.size)).astype(np.float32))
     if pixels.ndim == 3:
         pixels = pixels if pixels.shape[2] < pixels.shape[0] else np.moveaxis(pixels, 0, 2)
@@ -229,13 +236,13 @@ def _rows(value: Any) -> int:
     return len(value) if isinstance(value, list) or np.ndim(value) else 0
 
 
-def _painted(picture: Image.Image, mask: Array, opacity: float) -> Image.Image:
+def _overlay(picture: Image.Image, mask: Array, opacity: float) -> Image.Image:
     from PIL import Image
 
-    classes, places = np.unique(mask, return_inverse=True)
+    classes, indices = np.unique(mask, return_inverse=True)
     # Steps of the golden ratio keep the hues of neighbouring classes far apart.
     hues = ((int(number) - 1) * 0.618034 % 1 for number in classes)
     palette = np.rint([[*colorsys.hsv_to_rgb(hue, 1, 1), opacity] for hue in hues] * np.array(255))
     palette[classes == 0] = 0
-    layer = palette.astype(np.uint8)[masks.resized(places.reshape(mask.shape), picture.size[::-1])]
+    layer = palette.astype(np.uint8)[masks.resized(indices.reshape(mask.shape), picture.size[::-1])]
     return Image.alpha_composite(picture.convert("RGBA"), Image.fromarray(layer)).convert("RGB")

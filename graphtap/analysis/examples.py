@@ -17,13 +17,17 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images, input_files, text
+from graphtap.inputs.sample_axis import input_axis
 
 _FILES = (*IMAGE_SUFFIXES, ".npy", ".npz", ".safetensors", ".txt")
 
 
 @dataclass
 class Example:
-    """`inputs` are by name. `recipe` is how images were prepared, if that was done here."""
+    """Inputs that are ready for a model, with what is needed to show them.
+
+    `inputs` are by name. `recipe` is how images were prepared, if that was done here.
+    """
 
     inputs: dict[str, Any]
     notes: list[str] = field(default_factory=list)
@@ -37,7 +41,7 @@ class Example:
 
 
 def example(source: Source, given: Any, preprocess: Any = None) -> Example:
-    """From arrays, or from image files, Pillow images or texts, alone or in a list."""
+    """An example from arrays, or from image files, Pillow images or texts, alone or in a list."""
     if isinstance(given, Example):
         return given
     items = list(given) if isinstance(given, list | tuple) else [given]
@@ -65,7 +69,7 @@ def _names(source: Source) -> list[str]:
 
 
 def _is_file(item: Any) -> bool:
-    """A word that happens to name a file is still a word, unless it ends as such files do."""
+    """Whether an item is a path. A text counts as one only if it has an input file's suffix."""
     return isinstance(item, os.PathLike) or (
         isinstance(item, str) and item.lower().endswith(_FILES)
     )
@@ -78,7 +82,7 @@ def from_files(
     sizes: dict[str, int],
     tokenizer: Any = None,
 ) -> Example:
-    """Arrays and images as `--input` names them, or text files, which hold one text each."""
+    """An example from arrays and images as `--input` names them, or from files of one text each."""
     if are_texts(arguments):
         return from_texts(source, list(map(Path, arguments)), tokenizer)
     read = input_files.read_inputs(source, arguments, _names(source), lambda: recipe, sizes)
@@ -120,7 +124,7 @@ def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = Non
     for name, rows in fitter(texts).items():
         if len({row.shape for row in rows}) > 1:
             raise InputError(f"{source.name} takes no mask for padding. Give one text at a time.")
-        inputs[name] = np.stack(rows, source.axes.batch(source.values[name]) or 0)
+        inputs[name] = np.stack(rows, input_axis(source, name))
     encodings = fitter.tokenizer.encode_batch(texts)
     added = np.array([encoding.special_tokens_mask for encoding in encodings], bool)
     notes = [fitter.about] if any(encoding.overflowing for encoding in encodings) else []
@@ -152,7 +156,7 @@ def image_axis(source: Source, name: str, sample: Array) -> int | None:
 
 
 def pixels(planes: Array, recipe: images.Recipe | None) -> Array:
-    """Height × width × RGB in 8 bits, from one sample with its channels last."""
+    """An 8-bit image of height × width × RGB, from one sample with its channels last."""
     x = np.nan_to_num(planes.astype(np.float64), posinf=0, neginf=0)
     if recipe is not None and planes.dtype.kind == "f":
         mean, std = (np.resize(numbers, x.shape[-1]) for numbers in (recipe.mean, recipe.std))

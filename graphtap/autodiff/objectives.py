@@ -13,7 +13,14 @@ from graphtap.errors import GradientError
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import END, Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType
-from graphtap.graph.scores import Squashing, class_axis, holds_probabilities, squashing
+from graphtap.graph.scores import (
+    FinalSoftmax,
+    ScoreKind,
+    class_axis,
+    final_softmax,
+    label_axis,
+    score_kind,
+)
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
 from graphtap.plan import (
@@ -39,6 +46,7 @@ class Start:
     notes: list[str] = field(default_factory=list)
 
     def send(self, y: Tensor, grad: Tensor, sender: str = "") -> None:
+        """Add `grad` as a term of the gradient of `y`."""
         self.seeds.append(Term(y.value, conform(grad, y), sender))
 
 
@@ -77,11 +85,12 @@ def _input(b: Builder, name: str, dtype: DataType, shape: dims.Shape | None = No
     return given
 
 
-def _wide(y: Tensor) -> Tensor:
+def _widened(y: Tensor) -> Tensor:
     return y if y.dtype == DataType.DOUBLE else y.cast(DataType.FLOAT)
 
 
 def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
+    """Seed the gradient of the sum of `y[index]`."""
     b = y.b
     split = index.index(...) if ... in index else len(index)
     items = [*enumerate(index[:split]), *enumerate(index[split + 1 :], split + 1 - len(index))]
@@ -95,7 +104,7 @@ def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
             back = (item.step or 1) < 0
             first = (-1 if back else 0) if item.start is None else item.start
             last = (-END if back else END) if item.stop is None else item.stop
-            places = b.arange(size).slice(first, last, 0, item.step or 1)
+            positions = b.arange(size).slice(first, last, 0, item.step or 1)
         else:
             assert item is not ...
             chosen = [item] if isinstance(item, int) else list(item)
@@ -104,9 +113,12 @@ def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
                     f"index {item} is out of range for axis {axis} of {y.value.name!r}, which has "
                     f"size {size}."
                 )
-            places = b.arange(size).op("Gather", chosen)
-        zeros, counts = b.full([size], 0, DataType.FLOAT), b.full(places.shape, 1, DataType.FLOAT)
-        along = zeros.op("ScatterElements", places, counts, reduction="add")
+            positions = b.arange(size).op("Gather", chosen)
+        zeros, counts = (
+            b.full([size], 0, DataType.FLOAT),
+            b.full(positions.shape, 1, DataType.FLOAT),
+        )
+        along = zeros.op("ScatterElements", positions, counts, reduction="add")
         after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
         weight = weight * along.reshape([size, ones.expand([after])])
     start.send(y, weight.cast(y.dtype).expand(y.shape))
@@ -118,29 +130,29 @@ def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
 
 
 def _sums_a_softmax(y: Tensor, narrowed: Collection[int]) -> bool:
-    last = squashing(y.value)
-    if last is None or last.op != "Softmax":
+    softmax = final_softmax(y.value)
+    if softmax is None or softmax.op != "Softmax":
         return False
-    if not narrowed or last.axis is None or not y.rank:
+    if not narrowed or softmax.axis is None or not y.rank:
         return not narrowed
-    return all((axis - last.axis) % y.rank for axis in narrowed)
+    return all((axis - softmax.axis) % y.rank for axis in narrowed)
 
 
 def _one_hot(classes: Tensor, y: Tensor, axis: int) -> Tensor:
-    """True in the shape of `y` at `classes`, which has size 1 on `axis`."""
+    """A boolean tensor like `y` that is true at `classes`, which has size 1 on `axis`."""
     after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
     shape = [y.size(axis), y.b.ints(1).expand([after])]
     return y.b.arange(y.size(axis)).reshape(shape).equal(classes)
 
 
 def _top_class(start: Start, y: Tensor, axis: int) -> None:
-    top = _wide(y).op("ArgMax", axis=axis, keepdims=1)
+    top = _widened(y).op("ArgMax", axis=axis, keepdims=1)
     start.send(y, _one_hot(top, y, axis).cast(y.dtype))
 
 
 def _per_sample(terms: Tensor, y: Tensor) -> tuple[ir.Value, Tensor]:
-    """The sum of `terms`, which has the axes of `y`, for each sample, and their count in one."""
-    batch = Axes(y.b.root).batch(y.value) or 0
+    """Each sample's sum of `terms`, which has the axes of `y`, and the number of its terms."""
+    batch = label_axis(Axes(y.b.root), y.value)
     if batch and y.rank is not None:
         terms = terms.transpose([batch, *(axis for axis in range(y.rank) if axis != batch)])
     rows = terms.op("Flatten", axis=0 if y.rank == 0 else 1)
@@ -148,7 +160,7 @@ def _per_sample(terms: Tensor, y: Tensor) -> tuple[ir.Value, Tensor]:
 
 
 def _squared_error(start: Start, y: Tensor) -> None:
-    wide = _wide(y)
+    wide = _widened(y)
     labels = _input(y.b, "labels", wide.dtype)
     error = wide - labels.reshape(y.shape)
     sums, count = _per_sample(error * error, y)
@@ -157,8 +169,8 @@ def _squared_error(start: Start, y: Tensor) -> None:
 
 
 def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
-    b, last = y.b, squashing(y.value)
-    z = _wide(y)
+    b, softmax, kind = y.b, final_softmax(y.value), score_kind(y.value)
+    z = _widened(y)
     labels = _input(b, "labels", z.dtype if soft else DataType.INT64)
     start.labels = labels.value.name
     if y.dims and y.dims[axis] == 1:
@@ -174,19 +186,19 @@ def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
         # Gather refuses a class that is out of range.
         checked = b.arange(y.size(axis)).op("Gather", b.where(kept, classes, 0))
         target = (_one_hot(checked, y, axis) & kept).cast(z.dtype)
-    if last is not None and last.op == "Softmax":
-        log_p = _from_softmax(start, y, target, last)
-    elif holds_probabilities(y.value):
+    if softmax is not None and softmax.op == "Softmax":
+        log_p = _from_softmax(start, y, target, softmax)
+    elif kind is ScoreKind.PROBABILITIES:
         floored = _floored(y, [y.value])
         start.send(y, -target / floored)
         log_p = floored.op("Log")
-    elif last is not None:
+    elif softmax is not None:
         start.send(y, -target)
         log_p = z
     else:
         log_p = z.op("LogSoftmax", axis=axis)
         start.send(y, log_p.op("Exp") * target.sum([axis], keepdims=True) - target)
-        if (node := y.value.producer()) is not None and node.op_type == "Sigmoid":
+        if kind is ScoreKind.SIGMOIDS:
             start.notes.append(
                 f"Warning: {y.value.name!r} is a sigmoid, whose classes do not exclude each other, "
                 "and the cross-entropy takes it as logits. Name the tensor before it, or use the "
@@ -199,34 +211,36 @@ def _floored(p: Tensor, forms: Sequence[ir.Value]) -> Tensor:
     """Probabilities, raised until their inverses fit the types of all their `forms`."""
     floors = {DataType.DOUBLE: 1e-300, DataType.FLOAT: 1e-30, DataType.FLOAT16: 1e-4}
     floor = max(floors.get(value.dtype or DataType.FLOAT, 1e-3) for value in forms)
-    return _wide(p).op("Max", _wide(p).like(floor))
+    return _widened(p).op("Max", _widened(p).like(floor))
 
 
-def _from_softmax(start: Start, y: Tensor, target: Tensor, last: Squashing) -> Tensor:
+def _from_softmax(start: Start, y: Tensor, target: Tensor, softmax: FinalSoftmax) -> Tensor:
     """Seed a softmax's output, and return its logarithm.
 
     A probability can round to zero, where `-1 / p` times the softmax's derivative loses the whole
     gradient. What the floor on `p` withholds there goes straight to the logits.
     """
-    b, node = y.b, last.node
-    floored = _floored(y, [step.outputs[0] for step in (node, *last.between)])
+    b, node = y.b, softmax.node
+    floored = _floored(y, [step.outputs[0] for step in (node, *softmax.between)])
     start.send(y, -target / floored)
     x = b[topology.inputs_of(node)[0]]
     # Quantised logits lack their zero point here, which a softmax does not see.
     scale = 1.0 if facts.is_float(x.value) else b[topology.inputs_of(node)[1]]
-    logits = (_wide(x) * scale).cast(target.dtype)
-    rows = logits.op("Flatten", axis=last.own_axis) if last.flattens else logits
-    axis = -1 if last.flattens else last.own_axis
+    logits = (_widened(x) * scale).cast(target.dtype)
+    rows = logits.op("Flatten", axis=softmax.own_axis) if softmax.flattens else logits
+    axis = -1 if softmax.flattens else softmax.own_axis
     log_p = rows.op("LogSoftmax", axis=axis)
     p = rows.op("Softmax", axis=axis)
-    target, floored = (_undone(t, last.between).reshape_like(rows) for t in (target, floored))
+    target, floored = (
+        _layout_before(t, softmax.between).reshape_like(rows) for t in (target, floored)
+    )
     rest = target * (1 - p / floored)
     direct = (p * rest.sum([axis], keepdims=True) - rest).reshape_like(x)
     start.send(x, direct * scale, origin_of(node))
-    return _redone(log_p.reshape_like(x), last.between)
+    return _layout_after(log_p.reshape_like(x), softmax.between)
 
 
-def _undone(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
+def _layout_before(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
     """`x`, which has the layout that `steps` give, in the layout that they take."""
     for node in reversed(steps):
         if node.op_type == "Transpose":
@@ -237,7 +251,8 @@ def _undone(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
     return x
 
 
-def _redone(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
+def _layout_after(x: Tensor, steps: Sequence[ir.Node]) -> Tensor:
+    """`x`, which has the layout that `steps` take, in the layout that they give."""
     for node in steps:
         if node.op_type == "Transpose":
             x = x.op("Transpose", perm=facts.attribute(node, "perm"))

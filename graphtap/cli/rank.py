@@ -99,7 +99,8 @@ def command(
         return
     first, *rest = ranking.lines(found, output.width(), None if show_all else ranking.MOST_ROWS)
     output.show_table([first, *rest, ""])
-    output.show_notes([*found.notes, *[f"Wrote {out}."] * (out is not None), "Next:", following])
+    wrote = [] if out is None else [f"Wrote {out}."]
+    output.show_notes([*found.notes, *wrote, "Next:", following])
 
 
 def _next_command(ranking: Ranking, path: str, mxnet: bool) -> str:

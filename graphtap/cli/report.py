@@ -12,7 +12,7 @@ from graphtap.cli import data_options, options, output
 from graphtap.errors import GradientError, GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
-    from graphtap.analysis.statistics.survey import Survey
+    from graphtap.analysis.report.contents import ReportContents
     from graphtap.model import Model
 
 _SAMPLES = 32
@@ -50,7 +50,7 @@ def command(
     if samples is not None and reading.data is None:
         raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
     from graphtap.analysis import examples
-    from graphtap.analysis.statistics.survey import Survey
+    from graphtap.analysis.report.contents import ReportContents
     from graphtap.formats.files import check_writable
     from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import html, report
@@ -58,35 +58,35 @@ def command(
     model = loading.load(path, feeding)
     check_writable(out, model.source.files)
     chosen_sizes(model.source, feeding.dims)
-    survey = Survey(model, differentiating.objective())
+    contents = ReportContents(model, differentiating.objective())
     tokens: list[str] = []
     if reading.data is not None:
         notes = _run_data(
-            survey, model, feeding, reading, differentiating.labels, samples or _SAMPLES
+            contents, model, feeding, reading, differentiating.labels, samples or _SAMPLES
         )
     elif text is not None or examples.are_texts(feeding.inputs):
         given = [*map(Path, feeding.inputs)] if text is None else [text]
         example = examples.from_texts(model.source, given, reading.tokenizer)
-        survey.run(example.inputs, differentiating.read_labels())
+        contents.run(example.inputs, differentiating.read_labels())
         about = listing(feeding.inputs) if text is None else f"{text!r:.300}"
         notes, tokens = [f"Input: {about}", *example.notes], example.tokens
     else:
-        notes = _run_inputs(survey, model, feeding, differentiating)
-    found = report.Report(survey, feeding.dims)
+        notes = _run_inputs(contents, model, feeding, differentiating)
+    found = report.Report(contents, feeding.dims)
     html.write(out, found.page(notes, tokens), model.source.files)
     output.show_notes(map(report.headline, found.alerts), "yellow")
     wrote = f"Wrote {out} ({byte_size(out.stat().st_size)})."
-    output.show_notes(dict.fromkeys([*notes, *survey.notes, wrote]))
+    output.show_notes(dict.fromkeys([*notes, *contents.notes, wrote]))
 
 
 def _run_inputs(
-    survey: Survey, model: Model, feeding: options.Feeding, asked: options.Differentiating
+    contents: ReportContents, model: Model, feeding: options.Feeding, asked: options.Differentiating
 ) -> list[str]:
     labels = asked.read_labels()
     pictures = any(not name.endswith((".npy", ".npz", ".safetensors")) for name in feeding.inputs)
     recipe = feeding.recipe(model) if pictures else None
     try:
-        given, _ = feeding.run(model, list(model.inputs), lambda x: survey.run(x, labels, recipe))
+        given, _ = feeding.run(model, list(model.inputs), lambda x: contents.run(x, labels, recipe))
     except GraphtapError as error:
         if (
             feeding.inputs
@@ -100,7 +100,7 @@ def _run_inputs(
 
 
 def _run_data(
-    survey: Survey,
+    contents: ReportContents,
     model: Model,
     feeding: options.Feeding,
     reading: data_options.Reading,
@@ -109,17 +109,15 @@ def _run_data(
 ) -> list[str]:
     import numpy as np
 
-    # Every tensor of a batch is held at once, and a text alone needs no padding.
+    # Every tensor of a batch is held at once.
     data = replace(reading, batch_size=reading.batch_size or 1).open(model, feeding, labels)
     reader = data.reader(model.source, list(model.inputs), reading.skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most, len(data))).round().astype(int)
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:
-            wanted = part.labels if survey.has_labels else None
-            survey.run(part.inputs, wanted, reader.prepare.recipe)
-    if not survey.samples:
+            wanted = part.labels if contents.has_labels else None
+            contents.run(part.inputs, wanted, reader.prepare.recipe)
+    if not contents.samples:
         raise InputError(f"none of the {len(rows)} samples that were tried could be read.")
-    return [
-        f"The figures are over {survey.samples:,} of the {len(data):,} samples in {reading.data}.",
-        *reader.notes,
-    ]
+    share = f"{contents.samples:,} of the {len(data):,} samples"
+    return [f"The figures are over {share} in {reading.data}.", *reader.notes]

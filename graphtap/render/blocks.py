@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphtap.analysis.structure.diagram import Block, Frame
+from graphtap.analysis.structure.diagram import Block, Repeat
 from graphtap.analysis.structure.tree import UNNAMED
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, Point, colour, shortened, text_width
@@ -31,18 +31,18 @@ _SETTINGS = ("type", "in", "out", "kernel", "stride", "heads", "dropout")
 def draw(blocks: Sequence[Block]) -> Canvas:
     import graphlay
 
-    frames = list(dict.fromkeys(frame for block in blocks for frame in _frames(block.frame)))
+    repeats = list(dict.fromkeys(repeat for block in blocks for repeat in _repeats(block.repeat)))
     graph = graphlay.Graph()
-    places: dict[Frame | None, int | None] = {None: None}
-    for frame in frames:
+    places: dict[Repeat | None, int | None] = {None: None}
+    for repeat in repeats:
         # The main line runs down the middle, with the title beside it.
-        width = min(2 * text_width(_title(frame), 12) + 36, 260)
-        places[frame] = graph.node(width=width, height=30, parent=places[frame.parent])
+        width = min(2 * text_width(_title(repeat), 12) + 36, 260)
+        places[repeat] = graph.node(width=width, height=30, parent=places[repeat.parent])
     index = {}
     for block in blocks:
         (width, height), shape = _size(block), "ellipse" if block.family == "sign" else "box"
         index[block] = graph.node(
-            width=width, height=height, shape=shape, parent=places[block.frame]
+            width=width, height=height, shape=shape, parent=places[block.repeat]
         )
     for block in blocks:
         for source in block.sources:
@@ -53,16 +53,16 @@ def draw(blocks: Sequence[Block]) -> Canvas:
     centres = {block: _point(layout.nodes[index[block]]["center"]) for block in blocks}
     _tidy_signs(centres, wires)
     boxes = [
-        (frame, _point(placed["center"]), placed["size"]["width"], placed["size"]["height"])
-        for frame, placed in zip(frames, layout.nodes, strict=False)
+        (repeat, _point(placed["center"]), placed["size"]["width"], placed["size"]["height"])
+        for repeat, placed in zip(repeats, layout.nodes, strict=False)
     ]
-    for frame, centre, width, height in boxes:
-        with canvas.layer(frame.units[0][0].path):
+    for repeat, centre, width, height in boxes:
+        with canvas.layer(repeat.units[0][0].path):
             canvas.box(centre, width, height, rx=9, fill=_WASH, stroke="#aab4be")
     for wire in wires:
         canvas.wire(wire)
-    for frame, centre, width, height in boxes:
-        _caption(canvas, frame, wires, centre, width, height)
+    for repeat, centre, width, height in boxes:
+        _caption(canvas, repeat, wires, centre, width, height)
     for block in blocks:
         with canvas.layer(block.layer):
             _block(canvas, block, centres[block])
@@ -70,7 +70,7 @@ def draw(blocks: Sequence[Block]) -> Canvas:
 
 
 def _tidy_signs(centres: Mapping[Block, Point], wires: list[list[Point]]) -> None:
-    """A sign is too small for two arrows from above, so one is led into its side."""
+    """Lead one arrow into the side of each sign, which is too small for two from above."""
     for sign, (x, y) in ((b, at) for b, at in centres.items() if b.family == "sign"):
         above = [w for w in wires if math.dist(w[-1], (x, y)) < 1.5 * _SIGN and w[-1][1] < y - 3]
         for wire in list(above):
@@ -111,22 +111,22 @@ def _point(point: dict[str, Any]) -> Point:
     return float(point["x"]), float(point["y"])
 
 
-def _frames(frame: Frame | None) -> list[Frame]:
-    """The outermost first."""
-    return [] if frame is None else [*_frames(frame.parent), frame]
+def _repeats(repeat: Repeat | None) -> list[Repeat]:
+    """A repeat and those around it, the outermost first."""
+    return [] if repeat is None else [*_repeats(repeat.parent), repeat]
 
 
-def _title(frame: Frame) -> str:
-    name = span([module.name for unit in frame.units for module in unit])
-    return f"{shortened(name, 24)}  × {len(frame.units)}"
+def _title(repeat: Repeat) -> str:
+    name = span([module.name for unit in repeat.units for module in unit])
+    return f"{shortened(name, 24)}  × {len(repeat.units)}"
 
 
 def _caption(
-    canvas: Canvas, frame: Frame, wires: Sequence[Sequence[Point]], centre: Point, *size: float
+    canvas: Canvas, repeat: Repeat, wires: Sequence[Sequence[Point]], centre: Point, *size: float
 ) -> None:
-    """In a corner that no arrow crosses. If the name fits in none, the count alone may."""
+    """Label a repeat in a corner that no arrow crosses, with its count alone if need be."""
     (x, y), (width, height) = centre, size
-    titles = _title(frame), f"× {len(frame.units)}"
+    titles = _title(repeat), f"× {len(repeat.units)}"
     places = [
         (title, (x + side * (width - text_width(title, 12) - 16) / 2, y + end * (height / 2 - 11)))
         for title in titles
@@ -138,7 +138,7 @@ def _caption(
         return sum(_crosses(wire, place[1], text_width(place[0], 12) + 4, 16) for wire in wires)
 
     title, (x, y) = best = min(places, key=crossings)
-    with canvas.layer(frame.units[0][0].path):
+    with canvas.layer(repeat.units[0][0].path):
         if crossings(best):
             canvas.box((x, y), text_width(title, 12), 14, fill=_WASH)
         canvas.text((x, y + 4), title, 12, bold=True)

@@ -44,14 +44,14 @@ def colour(family: str, light: float = 0) -> str:
 
 
 def text_width(text: str, size: float) -> float:
-    """An estimate on the wide side, since the viewer's font is unknown."""
+    """A generous estimate of a text's width, since the viewer's font is unknown."""
     narrow, wide = sum(c in " .,:;()ijltfrI" for c in text), sum(c in "mwMW→…" for c in text)
     capitals = sum(c.isupper() for c in text)
     return size * (0.58 * cell_len(safe(text)) - 0.25 * narrow + 0.3 * wide + 0.12 * capitals)
 
 
 def shortened(text: str, most: int) -> str:
-    """Keeps the end, where the names of a model differ."""
+    """`text` cut to `most` characters. It keeps the end, where a model's names differ."""
     if len(text) <= most:
         return text
     tail = text[1 - most :]
@@ -68,7 +68,7 @@ class _Element:
 
 
 class Canvas:
-    """It grows to hold whatever is drawn on it."""
+    """An SVG drawing that grows to hold whatever is drawn on it."""
 
     def __init__(self) -> None:
         self._elements: list[_Element] = []
@@ -76,7 +76,7 @@ class Canvas:
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom."""
+        """The left, top, right and bottom of all that is drawn."""
         xs, ys = zip(*(self._corners or [(0, 0)]), strict=True)
         return min(xs), min(ys), max(xs), max(ys)
 
@@ -97,7 +97,7 @@ class Canvas:
 
     @contextlib.contextmanager
     def measured(self) -> Iterator[list[Point]]:
-        """Afterwards, the list holds the corners of what was drawn inside."""
+        """A context whose list afterwards holds the corners of what was drawn inside it."""
         corners: list[Point] = []
         start = len(self._corners)
         yield corners
@@ -105,7 +105,7 @@ class Canvas:
 
     @contextlib.contextmanager
     def layer(self, path: str) -> Iterator[None]:
-        """What is drawn inside stands for a layer. A viewer shows its path on pointing at it."""
+        """A context whose shapes stand for a layer. A viewer shows its path on pointing at them."""
         outer, self._elements = self._elements, [_Element("title", {}, path)]
         yield
         outer.append(_Element("g", {"data-layer": path}, children=self._elements))

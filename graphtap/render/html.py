@@ -20,7 +20,7 @@ from graphtap.render.terminal import number, safe_lines
 
 
 def _printable(value: Any) -> Any:
-    """Control characters are not allowed in XML, and some of them reorder the text around them."""
+    """A value without control characters, which XML forbids and which can reorder text."""
     return safe_lines(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 

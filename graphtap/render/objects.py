@@ -68,7 +68,7 @@ def _tree(item: Model | Collection | Tensors | Result | Run, most: int | None = 
 
 def _tensors(title: str, tensors: Mapping[str, Any], most: int | None = None) -> Line:
     lines = [Line(name, brief(tensors[name])) for name in list(tensors)[:most]]
-    lines += [Line(f"and {len(tensors) - len(lines)} more")] * (len(tensors) > len(lines))
+    lines += [Line(f"and {len(tensors) - len(lines)} more")] if len(tensors) > len(lines) else []
     return Line(f"{title} ({len(tensors)})", below=tuple(lines))
 
 

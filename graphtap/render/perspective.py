@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphtap.analysis.structure.backbone import Arm, Run, Step
+from graphtap.analysis.structure.backbone import DrawnLayer, SideBranch, Stage
 from graphtap.graph.layers.outline import ROOT
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, colour, shortened, text_width
@@ -21,9 +21,9 @@ _RIGHT, _UP = 0.3, 0.34
 
 @dataclass
 class _Block:
-    """A step's sizes on the page, and the middle of its place in a row."""
+    """A layer's sizes on the page, and the middle of its place in a row."""
 
-    step: Step
+    step: DrawnLayer
     thick: float
     high: float
     deep: float
@@ -45,18 +45,19 @@ class _Block:
 
     @property
     def room(self) -> float:
-        """The width of its place."""
+        """The width that the block takes in its row."""
         widest = max((text_width(label, 11) for label in self.labels), default=0)
         return max(2 * self.half_width + _GAP, widest + _GAP * 0.7) + (
             _GAP / 2 if not widest else 0
         )
 
 
-def draw(runs: Sequence[Run]) -> Canvas:
-    canvas, blocks = Canvas(), _sized([step for run in runs for step in run.steps])
+def draw(stages: Sequence[Stage]) -> Canvas:
+    """The figure of a network's stages."""
+    canvas, blocks = Canvas(), _sized([step for stage in stages for step in stage.steps])
     order = {step: index for index, step in enumerate(blocks)}
     top, end = 0.0, None
-    for row in _rows(runs, blocks, order):
+    for row in _rows(stages, blocks, order):
         line = _Row(canvas, row, blocks, order, top)
         if end is not None:
             x, y, far = end
@@ -70,8 +71,8 @@ def draw(runs: Sequence[Run]) -> Canvas:
     return canvas
 
 
-def _sized(steps: Sequence[Step]) -> dict[Step, _Block]:
-    """Roots keep the smallest blocks visible beside the largest."""
+def _sized(steps: Sequence[DrawnLayer]) -> dict[DrawnLayer, _Block]:
+    """A block for each layer. Sizes grow by roots, so that the smallest stay visible."""
     maps = [step for step in steps if set(step.shape[1:]) - {1}]
     side = max((size or 1 for step in maps for size in step.shape[1:]), default=1)
     channels = max(128, *((step.shape[0] or 1) for step in maps), 1)
@@ -91,82 +92,86 @@ def _sized(steps: Sequence[Step]) -> dict[Step, _Block]:
 
 
 def _rows(
-    runs: Sequence[Run], blocks: dict[Step, _Block], order: dict[Step, int]
-) -> list[list[Run]]:
+    stages: Sequence[Stage], blocks: dict[DrawnLayer, _Block], order: dict[DrawnLayer, int]
+) -> list[list[Stage]]:
     """Rows of about one width, broken only where no skip passes."""
     passed = {
         index
         for step in blocks
-        for arm in step.skips
-        for index in range(order[arm.end] + 2, order[step] + 1)
+        for branch in step.skips
+        for index in range(order[branch.end] + 2, order[step] + 1)
     }
-    widths = [_run_width(run, blocks) for run in runs]
+    widths = [_stage_width(stage, blocks) for stage in stages]
     wanted = sum(widths) / math.ceil(sum(widths) / _ROW_WIDTH or 1)
-    rows: list[list[Run]] = [[]]
-    for run, width, done in zip(runs, widths, itertools.accumulate(widths), strict=True):
+    rows: list[list[Stage]] = [[]]
+    for stage, width, done in zip(stages, widths, itertools.accumulate(widths), strict=True):
         full = done - width / 2 > wanted * len(rows)
-        if full and rows[-1] and order[run.steps[0]] not in passed:
+        if full and rows[-1] and order[stage.steps[0]] not in passed:
             rows.append([])
-        rows[-1].append(run)
-    last, before = (sum(_run_width(run, blocks) for run in row) for row in (rows[-1], rows[0]))
+        rows[-1].append(stage)
+    last, before = (
+        sum(_stage_width(stage, blocks) for stage in row) for row in (rows[-1], rows[0])
+    )
     if len(rows) > 1 and last < before / 5:
         rows[-2:] = [rows[-2] + rows[-1]]
-    return rows if runs else []
+    return rows if stages else []
 
 
-def _captions(run: Run) -> list[str]:
-    name = "" if run.layer == ROOT else shortened(".".join(run.layer.split(".")[-2:]), 24)
-    return [f"{name}  × {run.count}".strip(), f"first: {run.first}" if run.first else ""]
+def _captions(stage: Stage) -> list[str]:
+    name = "" if stage.layer == ROOT else shortened(".".join(stage.layer.split(".")[-2:]), 24)
+    return [f"{name}  × {stage.count}".strip(), f"first: {stage.first}" if stage.first else ""]
 
 
-def _run_width(run: Run, blocks: dict[Step, _Block]) -> float:
-    own = sum(blocks[step].room for step in run.steps)
-    if run.count == 1:
+def _stage_width(stage: Stage, blocks: dict[DrawnLayer, _Block]) -> float:
+    own = sum(blocks[step].room for step in stage.steps)
+    if stage.count == 1:
         return own
-    return max(own + _GAP, *(text_width(caption, 11) + _GAP for caption in _captions(run)))
+    return max(own + _GAP, *(text_width(caption, 11) + _GAP for caption in _captions(stage)))
 
 
 class _Row:
     def __init__(
         self,
         canvas: Canvas,
-        runs: Sequence[Run],
-        blocks: dict[Step, _Block],
-        order: dict[Step, int],
+        stages: Sequence[Stage],
+        blocks: dict[DrawnLayer, _Block],
+        order: dict[DrawnLayer, int],
         top: float,
     ) -> None:
         self._canvas, self._order = canvas, order
-        self._blocks = [blocks[step] for run in runs for step in run.steps]
-        self._spans: list[tuple[Run, float, float]] = []
+        self._blocks = [blocks[step] for stage in stages for step in stage.steps]
+        self._spans: list[tuple[Stage, float, float]] = []
         x = 0.0
-        for run in runs:
-            width = _run_width(run, blocks)
-            self._spans.append((run, x, x + width))
-            at = x + (width - sum(blocks[step].room for step in run.steps)) / 2
-            for block in (blocks[step] for step in run.steps):
+        for stage in stages:
+            width = _stage_width(stage, blocks)
+            self._spans.append((stage, x, x + width))
+            at = x + (width - sum(blocks[step].room for step in stage.steps)) / 2
+            for block in (blocks[step] for step in stage.steps):
                 block.x, at = at + block.room / 2, at + block.room
             x += width
         self._skips = self._lanes()
         self._below = max(block.half_height for block in self._blocks)
         self.y = top + max([self._below, *(rise + _LINE for *_, rise in self._skips)])
 
-    def _lanes(self) -> list[tuple[int, int, Arm, float]]:
+    def _lanes(self) -> list[tuple[int, int, SideBranch, float]]:
         """The first block that each skip passes, the one that it joins, and how high it rises."""
         first = self._order[self._blocks[0].step]
         skips = [
-            (self._order[arm.end] - first + 1, index, arm)
+            (self._order[branch.end] - first + 1, index, branch)
             for index, block in enumerate(self._blocks)
-            for arm in block.step.skips
+            for branch in block.step.skips
         ]
         heights, lanes = [block.half_height for block in self._blocks], []
-        for start, end, arm in sorted(skips, key=lambda skip: skip[1] - skip[0]):
+        for start, end, branch in sorted(skips, key=lambda skip: skip[1] - skip[0]):
             rise = max(heights[start : end + 1]) + 13
-            heights[start : end + 1] = [rise + (_LINE - 4 if arm.via else -5)] * (end + 1 - start)
-            lanes.append((start, end, arm, rise))
+            heights[start : end + 1] = [rise + (_LINE - 4 if branch.via else -5)] * (
+                end + 1 - start
+            )
+            lanes.append((start, end, branch, rise))
         return lanes
 
     def draw(self, continued: bool) -> tuple[float, float]:
-        """Returns where the line leaves the row."""
+        """Draw the row, and give the place where the main line leaves it."""
         canvas, y = self._canvas, self.y
         leaves = 0.0 if continued else None
         for block in self._blocks:
@@ -176,18 +181,18 @@ class _Row:
                 self._block(block)
             # The line leaves from the middle of the block's right face.
             leaves = block.x + block.half_width - block.deep * _RIGHT / 2
-        for start, end, arm, rise in self._skips:
+        for start, end, branch, rise in self._skips:
             x, target = self._fork(start), self._blocks[end]
             canvas.wire([(x, y), (x, y - rise), (target.x, y - rise), self._top_of(target)])
-            canvas.text(((x + target.x) / 2, y - rise - 4), arm.via, 10, fill=FAINT)
+            canvas.text(((x + target.x) / 2, y - rise - 4), branch.via, 10, fill=FAINT)
         lines = max(len(list(filter(None, block.labels))) for block in self._blocks)
         floor = y + self._below + 6 + _LINE * lines + 5
-        for run, left, right in self._spans:
-            if run.count > 1:
+        for stage, left, right in self._spans:
+            if stage.count > 1:
                 # An output's arm leaves at the end of the last place.
-                short = _GAP / 2 + 5 if run.steps[-1].outputs else 3
-                self._bracket(run, left + 3, right - short, floor)
-        self._arms(max(canvas.bounds[3], floor), leaves or 0)
+                short = _GAP / 2 + 5 if stage.steps[-1].outputs else 3
+                self._bracket(stage, left + 3, right - short, floor)
+        self._branches(max(canvas.bounds[3], floor), leaves or 0)
         last = self._blocks[-1]
         return leaves or last.x, y
 
@@ -226,31 +231,31 @@ class _Row:
         canvas.text((block.x, y + _LINE), shape, bold=True)
         canvas.text((block.x, y + 2 * _LINE), detail, 10, fill=FAINT)
 
-    def _bracket(self, run: Run, left: float, right: float, y: float) -> None:
-        canvas, (title, note) = self._canvas, _captions(run)
+    def _bracket(self, stage: Stage, left: float, right: float, y: float) -> None:
+        canvas, (title, note) = self._canvas, _captions(stage)
         canvas.wire(
             [(left, y - 5), (left, y), (right, y), (right, y - 5)], head=False, stroke=FAINT
         )
-        with canvas.layer(run.layer):
+        with canvas.layer(stage.layer):
             canvas.text(((left + right) / 2, y + 14), title, 12, bold=True)
             canvas.text(((left + right) / 2, y + 27), note, 10, fill=FAINT)
 
-    def _arms(self, floor: float, leaves: float) -> None:
-        """Other inputs and outputs hang below the row. Later ones go higher, so none cross."""
+    def _branches(self, floor: float, leaves: float) -> None:
+        """Draw other inputs and outputs below the row. Later ones go higher, so none cross."""
         canvas, last = self._canvas, len(self._order) - 1
         taken: list[tuple[float, float]] = []
         for block in reversed(self._blocks):
             outputs = list(block.step.outputs)
             if self._order[block.step] == last and outputs:
-                name = ", ".join(shortened(arm.end.label, 24) for arm in outputs[:2])
+                name = ", ".join(shortened(branch.end.label, 24) for branch in outputs[:2])
                 end = block.x + block.half_width + 22
                 canvas.wire([(leaves, self.y), (end, self.y)])
                 canvas.text((end + 4, self.y + 4), name, anchor="start")
                 outputs = outputs[2:]
-            for arms, side in ((outputs, 1), (block.step.inputs, -1)):
+            for branches, side in ((outputs, 1), (block.step.inputs, -1)):
                 x = block.x + side * block.room / 2
-                for arm in arms:
-                    text = _arm_text(arm)
+                for branch in branches:
+                    text = _branch_text(branch)
                     right = x + 22 + text_width(text, 11)
                     y = max([floor, *(low for left, low in taken if left < right + 8)]) + _LANE
                     way = [(x, self.y), (x, y), (x + 16, y)]
@@ -259,6 +264,6 @@ class _Row:
                     taken.append((x, y))
 
 
-def _arm_text(arm: Arm) -> str:
-    via = f" (through {arm.via})" if arm.via else ""
-    return f"{shortened(arm.end.label, 28)}: {words.shape(arm.end.shape)}{via}"
+def _branch_text(branch: SideBranch) -> str:
+    via = f" (through {branch.via})" if branch.via else ""
+    return f"{shortened(branch.end.label, 28)}: {words.shape(branch.end.shape)}{via}"

@@ -16,7 +16,7 @@ from graphtap.render.canvas import FAINT, Canvas
 
 
 def title(source: Source) -> str:
-    """A figure is passed on, so it does not tell where the model was kept."""
+    """The model's name without its folder, since a figure is passed on to others."""
     path = PurePath(source.name)
     return (
         f"{path.parent.name}/{path.name}"
@@ -28,7 +28,7 @@ def title(source: Source) -> str:
 def figure(
     tree: Tree, sizes: Mapping[str, int], style: str = "auto", depth: int | None = None
 ) -> Canvas:
-    """In the `style` `perspective` or `blocks`. `depth` is that of the blocks."""
+    """A model's figure in the `style` `perspective` or `blocks`. `depth` is that of the blocks."""
     if style == "perspective" and depth is not None:
         raise InputError("the perspective style has no depth. Use `--style blocks` with `--depth`.")
     suits = style == "auto" and depth is None and backbone.is_convolutional(tree)

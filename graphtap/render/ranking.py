@@ -63,7 +63,7 @@ def cells(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
         ("weights", "parameters", lambda item: words.count(item.parameters)),
         ("steps", "steps", lambda item: str(item.steps)),
         ("lr", "lr", lambda item: f"{item.lr:g}"),
-        ("", "tied", lambda item: "best" if item is ranking[0] else "tie" * item.tied),
+        ("", "tied", lambda item: "best" if item is ranking[0] else "tie" if item.tied else ""),
     ]
     columns = [c for c in columns if any(getattr(item, c[1]) is not None for item in ranking)]
     rows = [
@@ -81,7 +81,7 @@ def lines(ranking: Ranking, width: int | None = None, most: int | None = None) -
         if most is None or index < most or item is ranking.cheapest
     ]
     table = terminal.table(header, shown, left=1, flexible=[0], width=width)
-    rest = [f"{len(rows) - len(shown)} more. `--all` shows them."] * (len(shown) < len(rows))
+    rest = [f"{len(rows) - len(shown)} more. `--all` shows them."] if len(shown) < len(rows) else []
     return [*map(terminal.safe, answer(ranking)), "", *table, *rest]
 
 

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from markupsafe import Markup
 from PIL import Image
 
-from graphtap.analysis.statistics.survey import Probe, Survey
-from graphtap.analysis.statistics.survey.alerts import Alert
-from graphtap.analysis.statistics.survey.spread import Spread
-from graphtap.analysis.statistics.survey.tiles import Tiles
+from graphtap.analysis.report.contents import ReportContents, TensorEntry
+from graphtap.analysis.report.thumbnails import Tiles
+from graphtap.analysis.statistics.accumulator import Accumulator
+from graphtap.analysis.statistics.checks import Alert
 from graphtap.analysis.structure.compute import Compute
 from graphtap.analysis.structure.summary import Summary, summarise
 from graphtap.analysis.structure.tree import UNNAMED, Module
@@ -32,34 +32,36 @@ _SHADES = 63
 
 
 class Report:
-    """`rows` are the layers in forward order, each with its own nodes as rows below it."""
+    """Lays out a report. Its rows are the layers in forward order, each above its own nodes."""
 
-    def __init__(self, survey: Survey, dims: Mapping[str, int]) -> None:
-        self._survey, self._tree = survey, survey.tree
-        self._sizes = survey.counted_at(dims)
-        self._summary: Summary = summarise(survey.tree, self._sizes, select="*")
-        self._macs = Compute(survey.tree.source, self._sizes)
-        self._weights = survey.weights()
-        self.alerts: list[Alert] = survey.alerts(self._weights)
+    def __init__(self, contents: ReportContents, dims: Mapping[str, int]) -> None:
+        self._contents, self._tree = contents, contents.tree
+        self._sizes = contents.counted_at(dims)
+        self._summary: Summary = summarise(contents.tree, self._sizes, select="*")
+        self._macs = Compute(contents.tree.source, self._sizes)
+        self._weights = contents.weights()
+        self.alerts: list[Alert] = contents.alerts(self._weights)
         self._rows: list[dict[str, Any]] = []
         # The deepest row that shows each tensor and weight.
-        self._home: dict[str, int] = {}
+        self._row_of: dict[str, int] = {}
         # The outputs of layers, which the charts follow.
         self._steps: dict[str, None] = {}
-        self._place = {node: at for at, node in enumerate(survey.tree.root.work)}
-        self._add_module(survey.tree.root, -1)
+        self._place = {node: at for at, node in enumerate(contents.tree.root.work)}
+        self._add_module(contents.tree.root, -1)
 
     def page(self, notes: Sequence[str], tokens: Sequence[str] = ()) -> Markup:
-        """`tokens` are those of the first sample, if it is a text."""
-        survey, probes = self._survey, self._survey.probes
-        steps = [name for name in probes if name in self._steps and probes[name].is_float]
+        """The HTML page. `tokens` are those of the first sample, if it is a text."""
+        contents, tensors = self._contents, self._contents.tensors
+        steps = [
+            name for name in tensors if name in self._steps and tensors[name].statistics.is_float
+        ]
         canvas = figure(self._tree, self._sizes)
         left, top, right, bottom = canvas.bounds
         tall = bottom - top > right - left and bool(steps)
         pictures, dropped = self._pictures()
         left_out = f"To keep the file small, {dropped:,} tensors inside layers have no thumbnails."
-        notes = [*notes, *survey.notes, *[left_out] * bool(dropped)]
-        if any(probe.values.masked for probe in probes.values()):
+        notes = [*notes, *contents.notes, *([left_out] if dropped else [])]
+        if any(entry.statistics.values.masked for entry in tensors.values()):
             notes.append(
                 "What attention masks hide is counted as masked, and left out of the figures and "
                 "warnings. A model in float16 needs a mask value that float16 can hold."
@@ -73,24 +75,24 @@ class Report:
             title=title(self._tree.source),
             totals=summary_table.totals(self._summary),
             notes=list(dict.fromkeys(notes)),
-            images={name: _thumbnail(pixels) for name, pixels in survey.images.items()},
-            samples=survey.samples,
+            images={name: _thumbnail(pixels) for name, pixels in contents.images.items()},
+            samples=contents.samples,
             alerts=self.alerts,
-            home=self._home,
+            home=self._row_of,
             picture=canvas.svg(title(self._tree.source)),
             tall=tall,
-            differentiated=survey.objective is not None,
+            differentiated=contents.objective is not None,
             charts=self._charts(steps, 640 if tall else 610),
             data={
                 "rows": self._rows,
                 "tokens": list(map(safe, tokens)),
-                "steps": [self._home[name] for name in steps],
+                "steps": [self._row_of[name] for name in steps],
                 "tensors": [
-                    [safe(name), _probe(p) | pictures.get(name, {}), troubles.get(name, [])]
-                    for name, p in probes.items()
+                    [safe(name), _entry_data(p) | pictures.get(name, {}), troubles.get(name, [])]
+                    for name, p in tensors.items()
                 ],
                 "weights": [
-                    [safe(path), _probe(p), troubles.get(path, [])]
+                    [safe(path), _entry_data(p), troubles.get(path, [])]
                     for path, p in self._weights.items()
                 ],
             },
@@ -105,10 +107,10 @@ class Report:
         return len(self._rows) - 1
 
     def _show(self, index: int, what: str, names: Iterable[str]) -> None:
-        known = self._survey.probes if what == "tensors" else self._weights
+        known = self._contents.tensors if what == "tensors" else self._weights
         kept = [name for name in dict.fromkeys(names) if name in known]
         self._rows[index][what] = list(map(safe, kept))
-        self._home.update(dict.fromkeys(kept, index))
+        self._row_of.update(dict.fromkeys(kept, index))
 
     def _add_module(self, module: Module, parent: int) -> None:
         layer, (cells,) = module.layer, summary_table.cells([self._summary.layers[module.path]])
@@ -117,12 +119,12 @@ class Report:
         index = self._add_row(parent, module.path, module.name, about, facts)
         maps = [n for n in module.own if self._tree.operations.family(n) == "attention"]
         inputs = layer.inputs if module.path == ROOT else ()
-        self._show(index, "tensors", [*inputs, *_made(maps), *layer.outputs])
+        self._show(index, "tensors", [*inputs, *_output_names(maps), *layer.outputs])
         below = {path for child in module.children for path in child.layer.parameters}
         self._show(index, "weights", (path for path in layer.parameters if path not in below))
         self._steps.update(dict.fromkeys(layer.outputs))
         if module.depth and not module.children and len(module.own) == 1:
-            self._show(index, "tensors", [*layer.outputs, *_made(module.own)])
+            self._show(index, "tensors", [*layer.outputs, *_output_names(module.own)])
             return
         places: dict[Module | ir.Node, int] = {node: self._place[node] for node in module.own}
         for child in module.children:
@@ -140,23 +142,23 @@ class Report:
         facts = {"MACs": words.at_least(words.count(macs.value), *macs)}
         index = self._add_row(parent, name, name.rpartition("/")[2] or name, about, facts)
         self._rows[index]["node"] = True
-        self._show(index, "tensors", _made([node]))
+        self._show(index, "tensors", _output_names([node]))
         if not module.depth and not module.children:
-            self._steps.update(dict.fromkeys(_made([node])))
+            self._steps.update(dict.fromkeys(_output_names([node])))
 
     def _charts(self, names: Sequence[str], width: int) -> dict[str, Markup]:
-        probes = [self._survey.probes[name] for name in names]
-        labels = [self._rows[self._home[name]]["path"] for name in names]
+        tensors = [self._contents.tensors[name] for name in names]
+        labels = [self._rows[self._row_of[name]]["path"] for name in names]
         grave = {name for alert in self.alerts if alert.grave for name in list(alert.found)[:1]}
         found = {}
         for heading, part in (("Activations", "values"), ("Gradients", "grads")):
-            spreads: list[Spread] = [getattr(probe, part) for probe in probes]
-            if any(spread.peak for spread in spreads):
+            accumulators: list[Accumulator] = [getattr(entry.statistics, part) for entry in tensors]
+            if any(accumulator.peak for accumulator in accumulators):
                 found[heading] = chart(
                     labels,
                     {
-                        "root mean square": [spread.rms for spread in spreads],
-                        "largest": [spread.peak or None for spread in spreads],
+                        "root mean square": [accumulator.rms for accumulator in accumulators],
+                        "largest": [accumulator.peak or None for accumulator in accumulators],
                     },
                     log=True,
                     across=f"{words.several(len(names), 'layer')}, from input to output",
@@ -166,8 +168,11 @@ class Report:
         return found
 
     def _pictures(self) -> tuple[dict[str, dict[str, Any]], int]:
-        """Attention first, then layers' outputs, then the rest, while there is room."""
-        tiled = {name: p.tiles for name, p in self._survey.probes.items() if p.tiles is not None}
+        """The thumbnails that fit, and the number of tensors left without any.
+
+        Attention comes first, then layers' outputs, then the rest.
+        """
+        tiled = {name: p.tiles for name, p in self._contents.tensors.items() if p.tiles is not None}
         found, room = {}, _PICTURE_BYTES
         # Going by a stride spreads what fits over the whole depth.
         order = sorted(enumerate(tiled), key=lambda item: f"{item[0]:b}"[::-1])
@@ -182,7 +187,7 @@ class Report:
         return found, len(tiled) - len(found)
 
 
-def _made(nodes: Iterable[ir.Node]) -> list[str]:
+def _output_names(nodes: Iterable[ir.Node]) -> list[str]:
     return [public_name(value) for node in nodes for value in topology.outputs_of(node)]
 
 
@@ -192,27 +197,33 @@ def _thumbnail(pixels: Any) -> str:
     return data_url(image)
 
 
-def _probe(probe: Probe) -> dict[str, Any]:
-    return {"about": probe.about, "values": _spread(probe.values), "grads": _spread(probe.grads)}
+def _entry_data(entry: TensorEntry) -> dict[str, Any]:
+    values, grads = entry.statistics.values, entry.statistics.grads
+    return {"about": entry.about, "values": _distribution(values), "grads": _distribution(grads)}
 
 
-def _spread(spread: Spread) -> dict[str, Any] | None:
-    odd = {"NaN": spread.nans, "infinite": spread.infinities, "masked": spread.masked}
+def _distribution(accumulator: Accumulator) -> dict[str, Any] | None:
+    odd = {
+        "NaN": accumulator.nans,
+        "infinite": accumulator.infinities,
+        "masked": accumulator.masked,
+    }
     facts = [f"{count:,} {what}" for what, count in odd.items() if count]
-    if (s := spread.stats) is None:
+    if (s := accumulator.finite) is None or accumulator.histogram is None:
         return {"facts": facts, "counts": []} if facts else None
-    zeros = [f"zeros {s.zeros:.1%}" if s.zeros >= 0.001 else "zeros <0.1%"] * (s.zeros > 0)
+    share = f"{s.zeros:.1%}" if s.zeros >= 0.001 else "<0.1%"
+    zeros = [f"zeros {share}"] if s.zeros else []
     numbers = {"mean": s.mean, "std": s.std, "min": s.min, "max": s.max}
-    edges = spread.histogram.edges
+    edges = accumulator.histogram.edges
     return {
         "facts": [*(f"{k} {number(x)}" for k, x in numbers.items()), *zeros, *facts],
-        "counts": spread.histogram.counts.tolist() if s.min < s.max else [],
+        "counts": accumulator.histogram.counts.tolist() if s.min < s.max else [],
         "span": [float(edges[0]), float(edges[-1])],
     }
 
 
 def _tiles(tiles: Tiles) -> dict[str, Any]:
-    """One strip. Each picture has its own scale, on which zero keeps its colour."""
+    """A tensor's thumbnails as one strip. Each has its own scale, with one colour for zero."""
     maps = tiles.maps.astype(np.float64)
     signed = tiles.kind != "attention" and bool(maps.min() < -0.05 * maps.max())
     peaks = np.abs(maps).max((1, 2), keepdims=True)
@@ -229,9 +240,8 @@ def _tiles(tiles: Tiles) -> dict[str, Any]:
     if tiles.kind == "attention":
         what = f"Attention of {_part(shown, tiles.count, 'head')}: rows attend to columns"
     elif tiles.kind == "features":
-        what = _part(shown, tiles.count, "channel") + ", those that vary most" * (
-            shown < tiles.count
-        )
+        what = _part(shown, tiles.count, "channel")
+        what += ", those that vary most" if shown < tiles.count else ""
     else:
         what = f"{_part(maps.shape[1], tiles.count, 'channel')} down, positions across"
     return {
@@ -248,7 +258,7 @@ def _part(shown: int, count: int, noun: str) -> str:
 
 
 def headline(alert: Alert) -> str:
-    """For a terminal."""
+    """One line on an alert, for a terminal."""
     (name, text), *rest = alert.found.items()
     more = f" (and in {words.several(len(rest), 'more tensor')})" if rest else ""
     return f"{alert.title}: in {name!r}, {text}{more}."

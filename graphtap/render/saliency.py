@@ -71,15 +71,15 @@ def save(found: Explanation, path: Path) -> None:
     check_suffix(path)
     if path.suffix.lower() == ".html":
         page = html.render("explanation.html", title=title(found), body=fragment(found))
-        html.write(path, page, found._files)
+        html.write(path, page, found.source_files)
         return
-    check_writable(path, found._files)
+    check_writable(path, found.source_files)
     with atomic(path) as partial:
         picture(found).save(partial, "PNG")
 
 
 def fragment(found: Explanation) -> Markup:
-    """In HTML, tokens stay text, so the browser finds a font for any script."""
+    """An explanation as HTML. Tokens stay text, so the browser finds a font for any script."""
     samples = []
     for sample in range(len(found.map[:_MOST_SAMPLES])):
         tokens = list(_tokens(found, sample)) if found.tokens else None
@@ -120,7 +120,7 @@ def _text(text: str, size: int, ink: str) -> Image.Image:
 
 
 def _flowed(words: Sequence[tuple[str, str, str]], size: int, padding: int) -> Image.Image:
-    """Words with their paper and ink, in lines."""
+    """Words, with their background and text colours, broken into lines."""
     font, step = _font(size), round(size * 1.35) + 3 * padding
     placed, x, y = [], 0.0, 0
     for word, paper, ink in words:
@@ -139,7 +139,7 @@ def _flowed(words: Sequence[tuple[str, str, str]], size: int, padding: int) -> I
 
 
 def _shares(heat: Array, clipped: bool = False) -> Array:
-    """From -1 to 1. A few pixels of a gradient dwarf the rest, unless they are `clipped`."""
+    """A map scaled from -1 to 1. Unless `clipped`, a few pixels of a gradient dwarf the rest."""
     size = np.abs(heat)
     top = (np.quantile(size, 0.99) if clipped else 0) or size.max(initial=0) or 1
     shares: Array = np.clip(heat / top, -1, 1)
@@ -199,7 +199,7 @@ def _side_by_side(*arrays: Array) -> Image.Image:
 
 
 def _bars(heat: Array) -> Image.Image:
-    """One for each feature. Of a long signal, each shows the strongest of its neighbours."""
+    """A bar for each feature. In a long signal, each shows the strongest of its neighbours."""
     groups = np.array_split(np.arange(len(heat)), min(len(heat), _WIDTH // 2))
     shares = _shares(np.array([heat[g[np.abs(heat[g]).argmax()]] for g in groups]))
     high = 90

@@ -24,7 +24,7 @@ _LAST_ROWS = 15
 def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
     """The layers to show, with None for a gap, and a sentence on what is left out."""
     layers = list(summary.layers.values())
-    if summary._chosen or len(layers) <= _MOST_ROWS:
+    if summary.is_selection or len(layers) <= _MOST_ROWS:
         return [*layers], ""
     levels = Counter(layer.depth for layer in layers)
     depth = 1
@@ -39,7 +39,7 @@ def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
 
 
 def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
-    """A layer is indented under the nearest one above it that holds it, and named from there."""
+    """The cells of each layer's row. A layer is indented under its nearest listed ancestor."""
     rows, above = [], list[LayerSummary]()
     for layer in layers:
         if layer is None:
@@ -111,7 +111,7 @@ def _public(item: Any, *more: str) -> dict[str, Any]:
 
 
 def _plain(item: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """A record as JSON data, which has no NaN or infinity."""
     if isinstance(item, tuple):
         return [_public(x) if isinstance(x, TensorSummary) else x for x in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item
@@ -152,7 +152,7 @@ def _csv_shape(shape: Sequence[int | None] | None) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
+    """A CSV cell that a spreadsheet will not run as a formula."""
     if not isinstance(cell, str):
         return cell
     return "'" + safe(cell) if cell.lstrip().startswith(("=", "+", "-", "@")) else safe(cell)

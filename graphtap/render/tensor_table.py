@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from graphtap.analysis.statistics.tensors import Row, Stats, gradient_trouble
+from graphtap.analysis.statistics.accumulator import Stats
+from graphtap.analysis.statistics.tensors import Row, gradient_trouble
 from graphtap.plan import STATS
 from graphtap.render.terminal import number, table
 
@@ -16,10 +17,11 @@ def lines(rows: Sequence[Row], width: int | None = None) -> list[str]:
     grads = any(row.grad is not None for row in rows)
     header = ["layer", "tensor", "operator", "shape", "dtype", *STATS]
     dead = any(row.channels for row in rows)
-    header += ["dead"] * dead
+    header += ["dead"] if dead else []
     header += ["grad mean", "grad std", "max |grad|", ""] if grads else []
     cells = [
-        _cells(row) + [_dead(row)] * dead + (_grad_cells(row) if grads else []) for row in rows
+        _cells(row) + ([_dead(row)] if dead else []) + (_grad_cells(row) if grads else [])
+        for row in rows
     ]
     return table(header, cells, left=5, flexible=(0, 1), width=width)
 
@@ -47,12 +49,12 @@ def _grad_cells(row: Row) -> list[str]:
 
 
 def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """JSON has no NaN or infinity, so those are null, and `finite` says so."""
+    """The rows as JSON data. NaN and infinity become null, and `finite` says so."""
 
     def numbers(stats: Stats | None) -> dict[str, Any]:
         found = dataclasses.asdict(stats) if stats else dict.fromkeys(STATS, math.nan)
         finite = {key: x if math.isfinite(x) else None for key, x in found.items()}
-        return {**finite, "finite": stats is None or stats.fault is None}
+        return {**finite, "finite": stats is None or stats.is_finite}
 
     return [
         {

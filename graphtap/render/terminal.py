@@ -23,7 +23,7 @@ def safe_lines(text: str) -> str:
 
 
 def number(x: float | None) -> str:
-    """Three decimals where those say enough, else three digits and an exponent."""
+    """A number with three decimals where those say enough, else three digits and an exponent."""
     if x is None:
         return ""
     if not math.isfinite(x):
@@ -36,7 +36,7 @@ def number(x: float | None) -> str:
 
 
 def _shorten(text: str, width: int) -> str:
-    """Keeps the end, where the names of a model differ."""
+    """`text` cut to `width` cells. It keeps the end, where a model's names differ."""
     if cell_len(text) <= width:
         return text
     tail = text[1 - width :]

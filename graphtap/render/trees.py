@@ -92,7 +92,7 @@ def by_path(items: Mapping[str, str], depth: int = 0) -> tuple[Line, ...]:
 
 
 def _joined(line: Line) -> Line:
-    """A level that has one branch needs no line of its own."""
+    """A line merged with its only child, since such a level needs no line of its own."""
     if line.about or len(line.below) != 1 or not line.below[0].below:
         return line
     (only,) = line.below

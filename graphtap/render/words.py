@@ -14,7 +14,7 @@ def shape(sizes: Sequence[int | None] | None) -> str:
 
 
 def count(number: float) -> str:
-    """`25.5 M`."""
+    """A count with a unit, such as `25.5 M`."""
     for unit in ("", " k", " M", " G", " T"):
         if number < 999.5:
             return f"{number:.3g}{unit}"
@@ -34,7 +34,7 @@ def several(number: int, noun: str) -> str:
 
 
 def settings(given: Settings) -> str:
-    """`3→64, kernel=7×7, stride=2`."""
+    """A layer's settings as text, such as `3→64, kernel=7×7, stride=2`."""
     rest = {k: f"{v:g}" if isinstance(v, float) else str(v) for k, v in given.items()}
     first = [rest.pop(name) for name in ("type", "features") if name in rest]
     if "in" in rest and "out" in rest:

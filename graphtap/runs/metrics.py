@@ -1,4 +1,8 @@
-"""What a model's first output says about each sample, and how that compares with its label."""
+"""Losses and metrics in NumPy, and `Scorer`, which applies them to a model's first output.
+
+Losses and metrics take arrays with the samples first, and give a number for each sample.
+`graph/scores.py` says what kind of scores a tensor holds.
+"""
 
 from __future__ import annotations
 
@@ -10,30 +14,130 @@ import numpy as np
 from graphtap.errors import InputError
 from graphtap.graph import facts, scores
 from graphtap.graph.facts import Array
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.padding import Mask
+from graphtap.graph.scores import ScoreKind
 from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 from graphtap.runs.batch import Batch, RunInfo
 
-# How many labels tell what kind they are.
-_LOOKED_AT = 4096
-_PASSING = operators("Identity Cast Reshape Flatten Squeeze Unsqueeze Transpose Resize Upsample")
+# How many labels are read to tell classes from regression targets.
+_LABELS_READ = 4096
+# Whole numbers with more different values than this, and than half the samples, are not classes.
+_SURELY_CLASSES = 20
+_TEMPERATURES = np.geomspace(1 / 16, 4, 13)
+
+
+def log_softmax(logits: Array, axis: int = -1) -> Array:
+    shifted = logits - logits.max(axis, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)))
+
+
+def log_probabilities(outputs: Array, kind: ScoreKind, axis: int = -1) -> Array:
+    """The log-probability of each class. A single score is that of class 1, against class 0."""
+    if outputs.shape[axis] == 1:
+        other = np.zeros_like(outputs) if kind is ScoreKind.LOGITS else 1 - outputs
+        outputs = np.concatenate([other, outputs], axis)
+    return log_softmax(outputs, axis) if kind is ScoreKind.LOGITS else np.asarray(np.log(outputs))
+
+
+def cross_entropy(log_p: Array, labels: Array) -> Array:
+    """Each sample's loss, summed over its positions that have a label.
+
+    `log_p` is samples × positions × classes, and `labels` is samples × positions.
+    """
+    known = labels != IGNORED_LABEL
+    picked = np.take_along_axis(log_p, np.where(known, labels, 0)[..., None], -1)[..., 0]
+    return np.asarray(0.0 - picked.sum(1, np.float64, where=known))
+
+
+def soft_cross_entropy(log_p: Array, targets: Array) -> Array:
+    """Each sample's loss against probabilities, which have the shape of `log_p`."""
+    terms = np.where(targets != 0, log_p, 0) * targets
+    return np.asarray(0.0 - terms.reshape(len(terms), -1).sum(1))
+
+
+def squared_error(predictions: Array, targets: Array) -> Array:
+    """Each sample's mean squared error. Both arrays are samples × outputs."""
+    return np.asarray(np.square(predictions - targets).mean(1))
+
+
+def r_squared(predictions: Array, targets: Array, variance: Array) -> Array:
+    """Each sample's term of R², whose mean is R². `variance` is that of each output's targets."""
+    return np.asarray(1 - (np.square(predictions - targets) / variance).mean(1))
+
+
+def accuracy(predicted: Array, labels: Array) -> Array:
+    """Each sample's share of labelled positions that have the right class."""
+    predicted, labels = (array.reshape(len(array), -1) for array in (predicted, labels))
+    known = np.maximum((labels != IGNORED_LABEL).sum(1), 1)
+    return np.asarray((predicted == labels).sum(1) / known)
+
+
+def iou(predicted: Array, label: Array, binary: bool) -> float:
+    """The mean IoU of the classes that either mask has. With two, the background does not count."""
+    known = label != IGNORED_LABEL
+    predicted, label = predicted[known], label[known]
+    classes = [c for c in np.union1d(predicted, label) if c or not binary]
+    pairs = ((predicted == c, label == c) for c in classes)
+    return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in pairs] or [1.0]))
+
+
+def brier_skill(logits: Array, targets: Array) -> Array:
+    """Each sample's Brier skill at the best temperature: 1 if sure and right, 0 for guessing."""
+    errors = (np.square(np.exp(log_softmax(logits * t)) - targets).sum(1) for t in _TEMPERATURES)
+    guessing = max(float(targets.var(0).sum()), 1 / len(targets))
+    return np.asarray(1 - min(errors, key=np.sum) / guessing)
+
+
+def standard_error(values: Array) -> float:
+    """The standard error of the mean of `values`. It is 1 for a single value."""
+    return float(values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 1.0
+
+
+def are_class_numbers(labels: Array) -> bool:
+    """Whether every label is a whole number from 0, or the one that marks what is skipped."""
+    return bool((((labels >= 0) & (labels % 1 == 0)) | (labels == IGNORED_LABEL)).all())
+
+
+def are_distributions(labels: Array) -> bool:
+    """Whether labels are one-hot or probabilities, along some axis after the samples."""
+    axes = (axis for axis in range(1, labels.ndim) if labels.shape[axis] > 1)
+    return bool((labels >= 0).all()) and any(_sums_to_one(labels, axis) for axis in axes)
+
+
+def are_regression_targets(labels: Array) -> bool:
+    """Whether samples × labels that are no distributions look like measurements, not classes."""
+    if not are_class_numbers(labels):
+        return True
+    if labels.shape[1] > 1:
+        return labels.dtype.kind == "f"
+    return len(np.unique(labels)) > max(_SURELY_CLASSES, len(labels) / 2)
+
+
+def _sums_to_one(array: Array, axis: int) -> bool:
+    # The tolerance admits probabilities that were rounded to two decimals.
+    return np.allclose(array.sum(axis), 1, atol=1e-2)
 
 
 @dataclass
-class Verdict:
-    """Of one sample. For a mask or a sequence, `prediction` has a class at each position."""
+class SampleMetrics:
+    """One sample's prediction, label and metrics. What does not apply is None.
+
+    For a mask or a sequence, `prediction` has a class at each position.
+    """
 
     prediction: Any = None
     label: Any = None
     confidence: float | None = None
     loss: float | None = None
     iou: float | None = None
-    # How many the model has, if it is known.
+    # The model's number of classes, if it is known.
     classes: int | None = None
 
 
 class Scorer:
+    """Gives the metrics of each sample of a run's batches, from the model's first output."""
+
     def __init__(self, info: RunInfo) -> None:
         self._info = info
         self.notes: dict[str, None] = {}
@@ -41,64 +145,56 @@ class Scorer:
         source = info.source
         outputs = source.standard.graph.outputs if source else ()
         self._output = outputs[0] if outputs else None
-        self._form = self._form_of_output()
-        self._measures: bool | None = None
-        self._own_loss = isinstance(info.objective, CrossEntropy | MeanSquaredError)
+        self._kind = scores.score_kind(outputs[0]) if outputs else ScoreKind.LOGITS
+        self._is_regression: bool | None = None
+        self._has_loss = isinstance(info.objective, CrossEntropy | MeanSquaredError)
 
-    def _form_of_output(self) -> str:
-        """`logits`, `probabilities` that sum to 1, or `sigmoids`, which need not."""
-        if self._output is None:
-            return "logits"
-        if scores.holds_probabilities(self._output):
-            return "probabilities"
-        node = self._output.producer()
-        while node is not None and node.op_type in _PASSING and node.inputs[0] is not None:
-            node = node.inputs[0].producer()
-        return "sigmoids" if node and node.op_type in ("Sigmoid", "HardSigmoid") else "logits"
-
-    def __call__(self, batch: Batch) -> list[Verdict]:
+    def __call__(self, batch: Batch) -> list[SampleMetrics]:
         outputs = self.outputs(batch)
         labels = [None] * len(outputs) if batch.labels is None else batch.labels
-        if self._measures is None:
-            self._measures = self._are_measurements(batch, np.asarray(outputs[0]))
+        if self._is_regression is None:
+            self._is_regression = self._detect_regression(batch, np.asarray(outputs[0]))
         with np.errstate(all="ignore"):
             samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
-            found = [self.verdict(*_unpadded(*sample)) for sample in samples]
+            found = [self.of_sample(*_unpadded(*sample)) for sample in samples]
         own = batch.objective_loss
         if batch.labels is not None and own is not None and len(own) == len(found):
-            for verdict, loss in zip(found, own, strict=True):
-                verdict.loss = float(loss)
+            for sample_metrics, loss in zip(found, own, strict=True):
+                sample_metrics.loss = float(loss)
         return found
 
     @property
     def needs_for_losses(self) -> set[str]:
-        if self._own_loss:
+        """The fields of a batch that `losses` reads."""
+        if self._has_loss:
             return set()
         return {"labels", "predictions", *(["inputs"] if self.mask else [])}
 
     def losses(self, batch: Batch) -> Array | None:
-        """Each sample's, or NaN where its label gives none. None if no label does."""
+        """Each sample's loss, or NaN where its label gives none. None if no label gives one."""
         if batch.labels is None or batch.by_sample("outputs", batch.first_output) is None:
             return None
-        found = np.array([verdict.loss for verdict in self(batch)], np.float32)
+        found = np.array([sample_metrics.loss for sample_metrics in self(batch)], np.float32)
         return None if np.isnan(found).all() else found
 
     @property
-    def mask(self) -> str | None:
-        """The input that tells padding, if the output has an entry for each token."""
+    def mask(self) -> Mask | None:
+        """The input that marks padding, if the output has an entry for each token."""
         source, value = self._info.source, self._output
-        if source is None or value is None or source.axes.mask is None:
+        if source is None or value is None or (facts.rank_of(value) or 0) <= 2:
             return None
-        axes = source.axes
-        by_token = axes.tokens(value) == [1] and axes.is_masked(value, 1)
-        return source.axes.mask.name if by_token and (facts.rank_of(value) or 0) > 2 else None
+        padding = source.axes.padding
+        return padding.masks_of(value).get(1) if padding.token_axes(value) == [1] else None
 
     def _real_tokens(self, batch: Batch, outputs: Any) -> Any:
-        mask = (batch.inputs or {}).get(self.mask or "")
-        return [None] * len(outputs) if mask is None else mask
+        mask = self.mask
+        if mask is None or (rows := (batch.inputs or {}).get(mask.name)) is None:
+            return [None] * len(outputs)
+        return [mask.real(row) for row in rows]
 
     @staticmethod
     def outputs(batch: Batch) -> Any:
+        """The first output, with one entry for each sample."""
         if batch.predictions is None:
             raise InputError(
                 "metrics and masks need the model's output. Leave out `--no-outputs` "
@@ -112,47 +208,56 @@ class Scorer:
             )
         return found
 
-    def _are_measurements(self, batch: Batch, output: Array) -> bool:
+    def _detect_regression(self, batch: Batch, output: Array) -> bool:
         """Whether the task is a regression. It is settled once, so all rows mean the same."""
         objective = self._info.objective
-        if self._own_loss:
+        if self._has_loss:
             return isinstance(objective, MeanSquaredError)
-        if self._form != "logits" or output.dtype.kind in "OUSiub":
+        if self._kind is not ScoreKind.LOGITS or output.dtype.kind in "OUSiub":
             return False
         if batch.labels is None:
             return output.size == 1
         known = self._info.data.label_source.values
         if known is None or isinstance(known, list):
             known = batch.labels[0][None] if isinstance(batch.labels, list) else batch.labels
-        rows = np.asarray(known[: max(_LOOKED_AT // max(np.size(known[0]), 1), 1)])
-        if not _alike(rows[0], output):
+        rows = np.asarray(known[: max(_LABELS_READ // max(np.size(known[0]), 1), 1)])
+        if not _has_output_shape(rows[0], output):
             return False
-        return not (np.isin(rows, (0, 1, IGNORED_LABEL)).all() or _sum_to_one(rows))
+        return not (np.isin(rows, (0, 1, IGNORED_LABEL)).all() or are_distributions(rows))
 
-    def verdict(self, output: Any, label: Any = None, is_mask: bool = False) -> Verdict:
+    def of_sample(self, output: Any, label: Any = None, is_mask: bool = False) -> SampleMetrics:
+        """The metrics of one sample's output."""
         if isinstance(output, dict):
             best = max(output, key=output.__getitem__)
-            return Verdict(best, label, float(output[best]))
+            return SampleMetrics(best, label, float(output[best]))
         output = np.asarray(output)
         label = None if label is None else np.asarray(label)
         if output.dtype.kind in "OUSiub":
-            return self._compared(Verdict(output.squeeze(), label))
+            return self._compared(SampleMetrics(output.squeeze(), label))
         output = output.astype(np.float32 if output.itemsize < 8 else float)
-        if self._measures:
-            fits = label is not None and label.size == output.size
-            error = np.mean(np.square(output.ravel() - np.ravel(label))) if fits else None
-            return Verdict(output.squeeze(), label, loss=error and float(error))
+        if self._is_regression:
+            found = SampleMetrics(output.squeeze(), label)
+            if label is not None and label.size == output.size:
+                found.loss = float(squared_error(output.reshape(1, -1), label.reshape(1, -1))[0])
+            return found
         axis = self._class_axis(output, label, is_mask)
         by_class = output[None] if axis is None else np.moveaxis(output, axis, 0)
-        if label is not None and axis is not None and len(by_class) > 1 and _alike(label, output):
+        if (
+            label is not None
+            and axis is not None
+            and len(by_class) > 1
+            and _has_output_shape(label, output)
+        ):
             label = np.moveaxis(label.reshape(output.shape), axis, 0)
-            return self._against_shares(by_class, label)
-        logs = self._logs(by_class)
-        found = Verdict(logs.argmax(0).squeeze(), label, _confidence(logs), classes=len(logs))
-        return self._compared(found, logs)
+            return self._against_distribution(by_class, label)
+        log_p = log_probabilities(by_class, self._kind, 0)
+        found = SampleMetrics(
+            log_p.argmax(0).squeeze(), label, _confidence(log_p), classes=len(log_p)
+        )
+        return self._compared(found, log_p)
 
     def _class_axis(self, output: Array, label: Array | None, is_mask: bool) -> int | None:
-        """Within one sample. None if each number is the score of one position."""
+        """The axis of classes in one sample. None if each number is the score of one position."""
         masked = is_mask or (label is not None and label.squeeze().ndim == 2)
         if output.ndim == 0 or (output.ndim == 2 and masked and not self._is_one_hot(label)):
             return None
@@ -166,35 +271,28 @@ class Scorer:
         given = given if getattr(objective, "tensor", None) == value.name else None
         axis = scores.class_axis(source.standard.graph, value, given, source.axes)
         axis %= output.ndim + 1
-        return axis - (axis > (source.axes.batch(value) or 0))
+        return axis - (axis > scores.label_axis(source.axes, value))
 
     @staticmethod
     def _is_one_hot(label: Array | None) -> bool:
-        return label is not None and label.dtype.kind == "f" and _sum_to_one(label)
+        return label is not None and label.dtype.kind == "f" and are_distributions(label)
 
-    def _logs(self, by_class: Array) -> Array:
-        """Log-probabilities. A single score is that of class 1, against class 0."""
-        if self._form == "logits":
-            if len(by_class) == 1:
-                by_class = np.concatenate([np.zeros_like(by_class), by_class])
-            shifted = by_class - by_class.max(0)
-            return np.asarray(shifted - np.log(np.exp(shifted).sum(0)))
-        shares = np.concatenate([1 - by_class, by_class]) if len(by_class) == 1 else by_class
-        return np.asarray(np.log(shares))
-
-    def _against_shares(self, by_class: Array, label: Array) -> Verdict:
-        """Labels with a number for each class: probabilities, or any number of ones."""
-        logs = self._logs(by_class)
-        found = Verdict(logs.argmax(0).squeeze(), None, _confidence(logs), classes=len(logs))
-        if self._form == "sigmoids" or not np.allclose(label.sum(0), 1, atol=1e-2):
+    def _against_distribution(self, by_class: Array, label: Array) -> SampleMetrics:
+        """The metrics for a label that has a number for each class."""
+        log_p = log_probabilities(by_class, self._kind, 0)
+        found = SampleMetrics(
+            log_p.argmax(0).squeeze(), None, _confidence(log_p), classes=len(log_p)
+        )
+        if self._kind is ScoreKind.SIGMOIDS or not _sums_to_one(label, 0):
             self.notes["A sample can have several classes, so its label is left blank."] = None
             return found
         found.label = label.argmax(0).squeeze()
         found = self._compared(found)
-        found.loss = -float(np.sum(label * logs, where=label != 0))
+        found.loss = float(soft_cross_entropy(log_p[None], label[None])[0])
         return found
 
-    def _compared(self, found: Verdict, logs: Array | None = None) -> Verdict:
+    def _compared(self, found: SampleMetrics, log_p: Array | None = None) -> SampleMetrics:
+        """`found` with its loss and IoU, if its label fits its prediction."""
         if found.label is None or found.prediction.dtype.kind in "OUS":
             return found
         found.label = label = found.label.squeeze()
@@ -204,7 +302,7 @@ class Scorer:
         known, classes = label[label != IGNORED_LABEL], found.classes
         if classes and self.names and len(self.names) != classes:
             why = f"The data has {len(self.names)} classes, and the model {classes}"
-        elif not ((known >= 0) & (known < (classes or np.inf)) & (known % 1 == 0)).all():
+        elif not (are_class_numbers(known) and (known < (classes or np.inf)).all()):
             why = "Some labels are not among the model's classes"
         elif label.ndim != found.prediction.ndim or (
             label.ndim != 2 and label.shape != found.prediction.shape
@@ -212,50 +310,36 @@ class Scorer:
             why = "The labels do not have the shape of the predictions"
         else:
             if known.size:
-                _score(found, label.astype(np.int64), logs)
+                _add_iou_and_loss(found, label.astype(np.int64), log_p)
             return found
         self.notes[f"{why}, so some metrics are left blank."] = None
         return found
 
 
-def _score(found: Verdict, label: Array, logs: Array | None) -> None:
+def _add_iou_and_loss(found: SampleMetrics, label: Array, log_p: Array | None) -> None:
     shape = found.prediction.shape
     if label.ndim:
         fitted = found.prediction
         fitted = masks.resized(fitted, label.shape) if label.ndim == 2 else fitted
         found.iou = iou(fitted, label, binary=found.classes == 2)
-    if logs is not None and np.allclose(np.exp(logs).sum(0), 1, atol=1e-2):
+    if log_p is not None and _sums_to_one(np.exp(log_p), 0):
         small = masks.resized(label, shape) if label.ndim == 2 else label
-        picked = np.take_along_axis(logs.reshape(-1, *shape), np.maximum(small, 0)[None], 0)[0]
-        found.loss = 0.0 - float(np.sum(picked, where=small != IGNORED_LABEL, dtype=float))
-
-
-def iou(predicted: Array, label: Array, binary: bool) -> float:
-    """The mean over the classes that either has. With two, the background does not count."""
-    known = label != IGNORED_LABEL
-    predicted, label = predicted[known], label[known]
-    classes = [c for c in np.union1d(predicted, label) if c or not binary]
-    pairs = ((predicted == c, label == c) for c in classes)
-    return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in pairs] or [1.0]))
+        by_position = log_p.reshape(len(log_p), -1).T
+        found.loss = float(cross_entropy(by_position[None], small.reshape(1, -1))[0])
 
 
 def _unpadded(output: Any, label: Any, mask: Array | None) -> tuple[Any, Any]:
-    """A sample's metrics must not depend on the longest text of its batch."""
+    """One sample's output and label without padding, which would depend on its batch."""
     if mask is None or not mask.any():
         return output, label
     by_token = np.shape(label)[:1] == mask.shape
-    return output[mask != 0], label[mask != 0] if by_token else label
+    return output[mask], label[mask] if by_token else label
 
 
-def _alike(label: Array, output: Array) -> bool:
+def _has_output_shape(label: Array, output: Array) -> bool:
     """Whether there is a label for each number of the output. Sizes alone can coincide."""
     return label.dtype.kind not in "OUS" and label.squeeze().shape == output.squeeze().shape
 
 
-def _confidence(logs: Array) -> float:
-    return float(np.exp(logs.max(0)).mean())
-
-
-def _sum_to_one(rows: Array) -> bool:
-    axes = (a for a in range(1, rows.ndim) if rows.shape[a] > 1)
-    return bool((rows >= 0).all()) and any(np.allclose(rows.sum(a), 1, atol=1e-2) for a in axes)
+def _confidence(log_p: Array) -> float:
+    return float(np.exp(log_p.max(0)).mean())

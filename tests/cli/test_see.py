@@ -125,7 +125,9 @@ def test_explain_names_the_top_class_and_draws(method):
 
 
 def test_explain_and_report_take_a_text_or_its_file():
-    networks = pytest.importorskip("tests.analysis.networks")
+    pytest.importorskip("torch")
+    from tests.analysis import networks
+
     networks.write_tokenizer("tokenizer.json")
     model, text = networks.exported("text"), "a good \x1b[2J film"
     Path("review.txt").write_text(text + "\n")

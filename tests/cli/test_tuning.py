@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from graphtap.analysis.tuning.learning import Learner
+from graphtap.analysis.tuning.loss_function import LossFunction
 from graphtap.cli import main
 from harness.mxnet_files import WEIGHTS, checkpoint, classifier
 from harness.onnx_models import CNN, randn, run_plain
@@ -133,17 +133,24 @@ def test_finetune_says_what_auto_chose():
 
 @pytest.mark.parametrize("steps", [0, 2])
 def test_ctrl_c_leaves_the_best_epoch_if_there_is_one(steps, monkeypatch):
-    gradient, allowed = Learner.gradient, iter(range(steps))
+    gradient, allowed = LossFunction.gradient, iter(range(steps))
+    interrupts = []
 
     def interrupted(*args):
         if next(allowed, None) is None:
+            interrupts.append(KeyboardInterrupt)
             raise KeyboardInterrupt
         return gradient(*args)
 
-    monkeypatch.setattr(Learner, "gradient", interrupted)
+    monkeypatch.setattr(LossFunction, "gradient", interrupted)
     result = run("finetune cnn.onnx --data 'my photos' --train block -o tuned.onnx", 130)
     assert "Stopped" in result.stderr
-    assert shape_of("tuned.onnx") == (2, 3) if steps else not Path("tuned.onnx").exists()
+    assert len(interrupts) == 1
+    if steps:
+        assert shape_of("tuned.onnx") == (2, 3)
+        assert "of 2." in result.stdout
+    else:
+        assert not Path("tuned.onnx").exists()
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,9 @@ def test_it_fits_a_phone(report, visit):
 
 
 def test_attention_maps_name_their_tokens(tmp_path, visit):
-    networks = pytest.importorskip("tests.analysis.networks")
+    pytest.importorskip("torch")
+    from tests.analysis import networks
+
     networks.write_tokenizer(tmp_path / "tokenizer.json")
     text = "a <script>alert(1)</script> film"
     page = visit(written("report", networks.exported("text"), tmp_path / "r.html", "--text", text))
@@ -123,7 +125,9 @@ def test_names_stay_text_and_a_warning_leads_to_its_layer(tmp_path, visit):
 
 
 def test_tokens_stay_text_in_an_explanation(tmp_path, visit):
-    networks = pytest.importorskip("tests.analysis.networks")
+    pytest.importorskip("torch")
+    from tests.analysis import networks
+
     networks.write_tokenizer(tmp_path / "tokenizer.json")
     text = "good <script>alert(1)</script>"
     options = "--text", text, "--method", "gradient"

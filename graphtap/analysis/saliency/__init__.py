@@ -1,4 +1,8 @@
-"""Which parts of an input a score comes from."""
+"""Finds the parts of an input that a score comes from.
+
+`targets` chooses the score, `score_graph` the tensors to take gradients at, and `explainer` runs
+the model for the three `methods`.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ import numpy as np
 
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import methods
-from graphtap.analysis.saliency.case import Case
+from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.model import load
@@ -53,6 +57,11 @@ class Explanation(display.Shown):
     def __repr__(self) -> str:
         return str(self)
 
+    @property
+    def source_files(self) -> tuple[Path, ...]:
+        """The files of the model and the inputs, which `save` refuses to overwrite."""
+        return self._files
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the map over the input, as a `.png` picture or an `.html` page."""
         display.save_explanation(self, Path(path))
@@ -80,22 +89,22 @@ def explain(
     arrays = inputs if hasattr(inputs, "shape") or isinstance(inputs, dict) else None
     loaded = load(model, arrays)
     example = examples.example(loaded.source, inputs, preprocess)
-    case = Case(loaded, example, target)
-    if method == "gradcam" or (method is None and case.colours is not None):
-        layer = case.layer(layer)
+    explainer = Explainer(load(loaded, example.inputs), example, target)
+    if method == "gradcam" or (method is None and explainer.colour_axis is not None):
+        layer = explainer.layer(layer)
         if layer is None and method is not None:
             raise InputError(
                 f"{loaded.source.name} has no feature map or attention for Grad-CAM. Name a "
                 "layer with `--layer`, or use `--method integrated`."
             )
     if layer is not None:
-        method, found = "gradcam", methods.gradcam(case, layer)
+        method, found = "gradcam", methods.gradcam(explainer, layer)
     elif method == "gradient":
-        found = methods.gradient(case)
+        found = methods.gradient(explainer)
     else:
         method = "integrated"
         for count in [steps] if steps else _STEPS:
-            found = methods.integrated(case, count, baseline)
+            found = methods.integrated(explainer, count, baseline)
             if _is_complete(found):
                 break
         else:
@@ -106,30 +115,30 @@ def explain(
     if not np.isfinite(found.attribution).all():
         raise GradientError(
             "the scores or their gradients hold NaN or infinity. `graphtap extract` with "
-            f"`--grad {case.target.tensor}` shows where that starts."
+            f"`--grad {explainer.target.tensor}` shows where that starts."
         )
-    tokens, heat = case.tokens(found.map)
-    classes = case.target.classes
+    tokens, heat = explainer.tokens(found.map)
+    classes = explainer.target.classes
     return Explanation(
         method,
         found.layer,
-        case.target.tensor,
+        explainer.target.tensor,
         None if classes is None else np.array(classes),
-        tuple(case.labels()),
+        tuple(explainer.labels()),
         found.score,
         found.attribution,
         heat,
         found.baseline_score,
         found.error,
         tokens,
-        case.images(),
-        tuple(dict.fromkeys([*case.notes, *case.target.notes, *found.notes])),
+        explainer.images(),
+        tuple(dict.fromkeys([*explainer.notes, *explainer.target.notes, *found.notes])),
         (*loaded.source.files, *example.files),
     )
 
 
 def _method(method: str | None, layer: str | None, steps: int | None, baseline: Any) -> str | None:
-    """An option that belongs to one method chooses it."""
+    """The method to use. An option that belongs to one method chooses it."""
     if method is not None and method not in METHODS:
         raise InputError(f"there is no method {method!r}. There are: {listing(METHODS)}.")
     if steps is not None and not (hasattr(steps, "__index__") and 1 <= steps <= 5000):
@@ -143,7 +152,8 @@ def _method(method: str | None, layer: str | None, steps: int | None, baseline: 
     return method
 
 
-def _is_complete(found: methods.Found) -> bool:
+def _is_complete(found: methods.Attribution) -> bool:
+    """Whether integrated gradients sum to the score's rise, within the allowed error."""
     assert found.error is not None and found.baseline_score is not None
     allowed = _LARGEST_ERROR * np.abs(found.score - found.baseline_score) + 1e-5 * abs(found.score)
     return not (np.abs(found.error) > allowed).any()

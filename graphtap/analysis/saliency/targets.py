@@ -14,16 +14,20 @@ import onnx_ir as ir
 from graphtap.compiler.request import Request
 from graphtap.errors import InputError, NotFoundError, nearest
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.scores import class_axis, holds_probabilities, squashing
+from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities
 from graphtap.inputs.images import beside
 from graphtap.plan import Index, Sum, TopClass
 
 
 @dataclass
 class Target:
-    """Either an `index` into the tensor, or `classes` along its `axis`; by default, the top."""
+    """The elements of a tensor whose sum is explained.
+
+    They are given by an `index` into the tensor, or by `classes` along its `axis`. With neither,
+    they are each sample's top class.
+    """
 
     tensor: str
     axis: int | None = None
@@ -34,7 +38,7 @@ class Target:
     notes: list[str] = field(default_factory=list)
 
     def weights(self, scores: Array, batch: int | None) -> Array:
-        """1 at what is explained, in the shape of `scores`. This settles the classes."""
+        """An array like `scores` that is 1 at what is explained. The call settles `classes`."""
         found = np.zeros(scores.shape, scores.dtype)
         if self.index is not None:
             index: Any = tuple(list(i) if isinstance(i, tuple) else i for i in self.index)
@@ -45,7 +49,7 @@ class Target:
                     f"{self.tensor!r} has shape {list(scores.shape)}: {cause}."
                 ) from cause
             return found
-        rows, marks = (self._by_class(array, batch) for array in (scores, found))
+        rows, chosen = (self._by_class(array, batch) for array in (scores, found))
         count, size = rows.shape[:2]
         totals = rows.astype(np.float64).reshape(count, size, -1).sum(-1)
         classes = self.classes or totals.argmax(1).tolist()
@@ -56,7 +60,7 @@ class Target:
                 f"{self.tensor!r} has the classes 0 to {size - 1}, so there is no class {wrong[0]}."
             )
         self.classes = classes * (count // len(classes))
-        marks[np.arange(count), self.classes] = 1
+        chosen[np.arange(count), self.classes] = 1
         if (places := rows[0, 0].size) > 1:
             self.notes.append(
                 f"{self.tensor!r} has scores at {places:,} places, which are summed. A target "
@@ -76,7 +80,7 @@ class Target:
 
 
 def resolve(source: Source, given: Any) -> Target:
-    """`given` is None, class numbers or names, a tensor's name, or an indexed one."""
+    """The target for None, class numbers or names, a tensor's name, or an indexed name."""
     request, names = Request(source), _class_names(source)
     numbers = {name.casefold(): number for number, name in reversed(names.items())}
     # ImageNet's classes have several names each, as in "tabby, tabby cat".
@@ -94,7 +98,7 @@ def resolve(source: Source, given: Any) -> Target:
         if objective.index:
             return Target(objective.tensor, index=objective.index)
         return Target(objective.tensor, _axis(source, source.values[objective.tensor]), names=names)
-    target = _usual(source, request)
+    target = _default_target(source, request)
     target.names = names
     if given is not None:
         items = [given] if isinstance(given, str) else np.ravel(np.array(given, object)).tolist()
@@ -117,8 +121,8 @@ def _axis(source: Source, value: ir.Value) -> int | None:
     return class_axis(source.standard.graph, value, None, source.axes) if rank else None
 
 
-def _usual(source: Source, request: Request) -> Target:
-    """The output that looks most like class scores; of a softmax, the logits."""
+def _default_target(source: Source, request: Request) -> Target:
+    """The output that looks most like class scores, or the logits if it is a softmax."""
     first = request.objective(TopClass())
     assert isinstance(first, TopClass)
     outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
@@ -130,12 +134,12 @@ def _usual(source: Source, request: Request) -> Target:
     )
     value = next(likely, source.values[first.tensor or ""])
     name, axis = topology.name_of(value), _axis(source, value)
-    last = squashing(value)
+    last = final_softmax(value)
     if last is None or any(node.op_type == "Transpose" for node in last.between):
         return Target(name, axis)
     logits = topology.inputs_of(last.node)[0]
     while logits.name not in source.outline.tensors and (node := logits.producer()) is not None:
-        if node.op_type not in ("Reshape", "Flatten", "Identity"):
+        if node.op_type not in operators.RESHAPES | operators.IDENTITIES:
             return Target(name, axis)
         logits = topology.inputs_of(node)[0]
     same = facts.shape_of(logits) == facts.shape_of(value)

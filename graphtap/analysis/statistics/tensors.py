@@ -1,47 +1,32 @@
-"""A few numbers for each tensor of a result, and what stands out among them."""
+"""The rows of `extract`'s table for one run, and the warnings below it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.structure import attention
+from graphtap.analysis.statistics import unpadding
+from graphtap.analysis.statistics.accumulator import Stats
+from graphtap.analysis.statistics.checks import CHECKS, TensorStatistics
 from graphtap.errors import listing
-from graphtap.graph.facts import Array
+from graphtap.graph import attention
 from graphtap.graph.kinds import kinds
 from graphtap.model import Model
 from graphtap.results import Result
-from graphtap.support.memory import release
 
-# Bounds on a gradient's largest element. The objective's own is about 1.
-VANISHING, EXPLODING = 1e-7, 1e5
-# As float64, this many numbers stay in the processor's cache.
-_CHUNK = 2**16
-
-
-@dataclass(frozen=True)
-class Stats:
-    mean: float
-    std: float
-    min: float
-    max: float
-    zeros: float
-
-    @property
-    def peak(self) -> float:
-        return max(abs(self.min), abs(self.max))
-
-    @property
-    def fault(self) -> str | None:
-        return "NaN" if np.isnan(self.min) else "infinity" if np.isinf(self.peak) else None
+_VALUE_CHECKS = ("NaN", "infinity")
+_GRADIENT_CHECKS = [name for name, check in CHECKS.items() if check.backward]
 
 
 @dataclass(frozen=True)
 class Row:
-    """`shape` is that of the array, or the length of a list followed by what its items share."""
+    """One tensor in `extract`'s table.
+
+    `shape` is that of the array, or the length of a list followed by what its items share.
+    """
 
     layer: str
     tensor: str
@@ -49,74 +34,31 @@ class Row:
     shape: tuple[int | None, ...]
     dtype: str
     kind: str
-    value: Stats | None = None
-    grad: Stats | None = None
-    # Over a data set: how many channels there are, and which of them were always zero.
-    channels: int | None = None
-    dead: tuple[int, ...] = ()
+    statistics: TensorStatistics = field(default_factory=TensorStatistics)
     # An attention's mask is multiplied by the lowest float, so its gradient means nothing.
     is_mask: bool = False
 
+    @property
+    def value(self) -> Stats | None:
+        return self.statistics.values.stats
 
-def arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, dict):
-        yield np.array(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from arrays_in(item)
-    elif value is not None:
-        yield np.asarray(value)
+    @property
+    def grad(self) -> Stats | None:
+        return self.statistics.grads.stats
 
+    @property
+    def channels(self) -> int | None:
+        """The number of channels, if their activity was gathered, as over a data set."""
+        return None if self.statistics.channels is None else self.statistics.channels.count
 
-class Moments:
-    """Statistics of all the numbers that were added, in constant memory."""
+    @property
+    def dead(self) -> tuple[int, ...]:
+        """The channels that were zero for every sample."""
+        return () if self.statistics.channels is None else self.statistics.channels.dead
 
-    def __init__(self) -> None:
-        self._count, self._zeros = 0, 0
-        self._mean, self._squares, self._low, self._high = 0.0, 0.0, np.inf, -np.inf
-
-    def add(self, value: Any) -> None:
-        flat = (array.ravel("K") for array in arrays_in(value) if array.dtype.kind not in "OUS")
-        with np.errstate(all="ignore"):
-            for array in flat:
-                for start in range(0, array.size, _CHUNK):
-                    self._add(array[start : start + _CHUNK])
-                release(array)
-
-    def _add(self, chunk: Array) -> None:
-        x = (np.abs(chunk) if chunk.dtype.kind == "c" else chunk).astype(np.float64)
-        narrow = chunk if chunk.dtype == np.float32 else x
-        low, high = np.float64(narrow.min()), np.float64(narrow.max())
-        self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
-        if not (low > 0 or high < 0):
-            self._zeros += int(np.count_nonzero(narrow == 0))
-        own, share = x.sum() / x.size, x.size / (self._count + x.size)
-        # `dot` would wake the threads of BLAS, which then spin.
-        raw = np.einsum("i,i", x, x)
-        squares = raw - own * own * x.size
-        if not squares > raw * 1e-4:
-            # The spread is small beside the mean, so the subtraction lost digits.
-            x -= own
-            squares = np.einsum("i,i", x, x)
-        self._squares += squares
-        if self._count:
-            self._squares += (own - self._mean) ** 2 * self._count * share
-        self._mean = self._mean * (1 - share) + own * share
-        self._count += x.size
-
-    def stats(self) -> Stats | None:
-        if not self._count:
-            return None
-        numbers = self._mean, np.sqrt(self._squares / self._count), self._low, self._high
-        mean, std, low, high = map(float, numbers)
-        return Stats(mean, std, low, high, self._zeros / self._count)
-
-
-def stats(value: Any) -> Stats | None:
-    """Over every number in an array, list or map. None if there is none."""
-    moments = Moments()
-    moments.add(value)
-    return moments.stats()
+    def failed(self, checks: Iterable[str]) -> str | None:
+        """The first of these keys of `CHECKS` that the tensor fails."""
+        return next((name for name in checks if CHECKS[name].find(self.statistics)), None)
 
 
 def shape_of(value: Any) -> tuple[int | None, ...]:
@@ -138,12 +80,21 @@ def _dtype(value: Any) -> str:
     return "map" if isinstance(value, dict) else "none"
 
 
-def rows(model: Model, result: Result) -> list[Row]:
-    """One for each value and each weight with a gradient, in forward order."""
-    found = [
-        replace(row, value=stats(value), grad=stats(result.grads.get(row.tensor)))
-        for row, value in described(model, result)
-    ]
+def rows(model: Model, result: Result, inputs: Mapping[str, Any] | None = None) -> list[Row]:
+    """A row for each value, and each weight with a gradient, in forward order.
+
+    With the run's `inputs`, which hold its masks, padding is left out.
+    """
+    source, found = model.source, []
+    # A reduction has taken the padding out already.
+    inputs = None if result.context.reduce else inputs
+    for row, value in described(model, result):
+        name = row.tensor
+        row.statistics.add_values(unpadding.of_run(source, name, value, inputs))
+        row.statistics.grads.add(
+            unpadding.of_run(source, name, result.grads.get(name), inputs).parts
+        )
+        found.append(row)
     return with_masks(model, found)
 
 
@@ -152,12 +103,12 @@ def with_masks(model: Model, every: list[Row]) -> list[Row]:
     if not any(map(gradient_trouble, every)):
         return every
     kind = kinds(model.source.standard.graph)
-    scored = attention.masked(attention.attentions(model.source, kind), kind)
+    scored = attention.masked(attention.attended_values(model.source.standard.graph, kind), kind)
     return [replace(row, is_mask=not scored.get(row.tensor, True)) for row in every]
 
 
 def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
-    """The same rows without their statistics, each with its value."""
+    """The rows of a result with empty statistics, each with its value."""
     outline = model.source.outline
     weights = {p.name: p for p in outline.parameters.values() if p.name in result.grads}
     # Each weight goes before the first tensor with a gradient that follows it.
@@ -186,38 +137,36 @@ def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
 
 
 def unfolded(every: list[Row], keep: Collection[str]) -> list[Row]:
-    """Without constants and shape arithmetic, but for those in `keep`, or if that is all."""
+    """The rows without constants and shape arithmetic, unless in `keep` or if no others exist."""
     return [row for row in every if row.kind in ("data", "weight") or row.tensor in keep] or every
 
 
 def first_fault(every: list[Row]) -> Row | None:
     """The first tensor with a NaN or an infinity. Constants, such as masks, come last."""
-    faulty = [row for row in every if row.value is not None and row.value.fault]
+    faulty = [row for row in every if row.failed(_VALUE_CHECKS)]
     return min(faulty, key=lambda row: row.kind != "data", default=None)
 
 
 def gradient_trouble(row: Row) -> str | None:
-    if row.grad is None or row.is_mask or row.kind not in ("data", "weight"):
+    """The name of the gradient check that a row fails, if there is one."""
+    if row.is_mask or row.kind not in ("data", "weight"):
         return None
-    if row.grad.fault:
-        return "non-finite"
-    if row.grad.peak > EXPLODING:
-        return "exploding"
-    return "vanishing" if 0 < row.grad.peak < VANISHING else None
+    return row.failed(_GRADIENT_CHECKS)
 
 
 def warnings(every: list[Row]) -> list[str]:
+    """Sentences that say where NaN, infinity and bad gradients start."""
     found = []
-    if (row := first_fault(every)) is not None and row.value is not None:
+    if (row := first_fault(every)) is not None:
         found.append(
             f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.operator} in "
-            f"{row.layer}): it holds {row.value.fault}."
+            f"{row.layer}): it holds {row.failed(_VALUE_CHECKS)}."
         )
         # An infinity is often just an attention mask.
-        nan = next((r for r in every if r.value is not None and r.value.fault == "NaN"), row)
+        nan = next((other for other in every if other.failed(["NaN"])), row)
         if nan is not row:
             found.append(f"The first NaN is in {nan.tensor!r} ({nan.operator} in {nan.layer}).")
-    for trouble in ("non-finite", "exploding", "vanishing"):
+    for trouble in _GRADIENT_CHECKS:
         hit = [row for row in reversed(every) if gradient_trouble(row) == trouble]
         if hit:
             where = listing((repr(row.tensor) for row in hit), 3)

@@ -1,4 +1,4 @@
-"""A convolutional network as papers draw it: one main line, with skips, side arms and repeats."""
+"""A convolutional network as papers draw it: one main line, with side branches and repeats."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ import onnx_ir as ir
 from graphtap.analysis.structure.compute import Sizes, shape_at
 from graphtap.analysis.structure.tree import Tree, repeats
 from graphtap.formats.source import Source
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT
 
 _DRAWN = ("conv", "upsample", "dense", "pool", "recurrent", "attention", "embedding")
-SIGNS = {"Add": "+", "Sum": "+", "QLinearAdd": "+", "Mul": "×", "QLinearMul": "×", "Sub": "\u2212"}
+SIGNS = {
+    op: sign
+    for plain, sign in {"Add": "+", "Sum": "+", "Mul": "×", "Sub": "\u2212"}.items()
+    for op in sorted(operators.with_forms(plain))
+}
 # With more steps than this, all those at one resolution become one.
 _MOST_STEPS = 56
 
 
 @dataclass(eq=False)
-class Step:
+class DrawnLayer:
     """A layer that is drawn, with the activations and normalisations that follow it.
 
     `shape` is one sample's, with the channels first.
@@ -33,26 +37,26 @@ class Step:
     shape: Sizes
     detail: str = ""
     layers: tuple[str, ...] = ()
-    sources: list[Step] = field(default_factory=list, repr=False)
+    sources: list[DrawnLayer] = field(default_factory=list, repr=False)
     # For a step of the main line: what else reaches it, and what leaves it for an output.
-    skips: list[Arm] = field(default_factory=list, repr=False)
-    inputs: list[Arm] = field(default_factory=list, repr=False)
-    outputs: list[Arm] = field(default_factory=list, repr=False)
+    skips: list[SideBranch] = field(default_factory=list, repr=False)
+    inputs: list[SideBranch] = field(default_factory=list, repr=False)
+    outputs: list[SideBranch] = field(default_factory=list, repr=False)
 
 
 @dataclass
-class Arm:
-    """A way beside the main line: its far `end`, and what it goes through."""
+class SideBranch:
+    """A path beside the main line, with its far `end` and the layers that it goes `via`."""
 
-    end: Step
+    end: DrawnLayer
     via: str
 
 
 @dataclass
-class Run:
-    """Steps that come `count` times. `first` says how the first time differs."""
+class Stage:
+    """A unit of layers that comes `count` times. `first` says how the first time differs."""
 
-    steps: list[Step]
+    steps: list[DrawnLayer]
     count: int = 1
     layer: str = ""
     first: str = ""
@@ -71,15 +75,17 @@ def is_convolutional(tree: Tree) -> bool:
     return "conv" in families and not nested and not {"attention", "recurrent"} & set(families)
 
 
-def backbone(tree: Tree, sizes: Mapping[str, int]) -> list[Run]:
+def backbone(tree: Tree, sizes: Mapping[str, int]) -> list[Stage]:
     steps, ends = _steps(tree, sizes)
     line = _main_line(steps, [end.sources[0] for end in ends])
-    _attach_arms(line, ends)
-    runs = _folded(line)
-    return runs if sum(len(run.steps) for run in runs) <= _MOST_STEPS else _by_resolution(line)
+    _attach_branches(line, ends)
+    stages = _folded(line)
+    return (
+        stages if sum(len(stage.steps) for stage in stages) <= _MOST_STEPS else _by_resolution(line)
+    )
 
 
-def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], list[Step]]:
+def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[DrawnLayer], list[DrawnLayer]]:
     """Every step in forward order, and the outputs."""
     source, graph = tree.source, tree.source.model.graph
 
@@ -89,7 +95,9 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], list[Step]
         channel = source.axes.channel(source.values.get(name, value))
         return tuple(axes[axis] for axis in sorted(axes, key=lambda axis: axis != channel))
 
-    made = {v: Step("input", topology.name_of(v), shape(v), layers=(ROOT,)) for v in graph.inputs}
+    made = {
+        v: DrawnLayer("input", topology.name_of(v), shape(v), layers=(ROOT,)) for v in graph.inputs
+    }
     for node in graph:
         if not any(source.outline.kinds[value] is Kind.DATA for value in node.outputs):
             continue
@@ -104,21 +112,21 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[Step], list[Step]
             sources = [step]
         made.update(zip(node.outputs, itertools.cycle(sources), strict=False))
     ends = [
-        Step("output", topology.name_of(value), shape(value), sources=[made[value]])
+        DrawnLayer("output", topology.name_of(value), shape(value), sources=[made[value]])
         for value in dict.fromkeys(graph.outputs)
         if value in made
     ]
     return list(dict.fromkeys(made.values())), ends
 
 
-def _step(tree: Tree, node: ir.Node, shape: Sizes) -> Step:
+def _step(tree: Tree, node: ir.Node, shape: Sizes) -> DrawnLayer:
     operations = tree.operations
     family, settings = operations.family(node), operations.settings([node])
     ops = [part.op_type for part in operations.parts(node)] or [node.op_type]
     kernel = settings.get("kernel")
     if family == "conv":
         depthwise = settings.get("groups", 0) == settings.get("in")
-        label = f"{'dw ' * depthwise}conv {kernel or ''}"
+        label = f"{'dw ' if depthwise else ''}conv {kernel or ''}"
     elif family == "pool":
         way = "max" if any("Max" in op for op in ops) else "Lp" if "Lp" in ops[-1] else "avg"
         label = f"{way} {kernel}" if kernel else f"{way} pool"
@@ -128,16 +136,16 @@ def _step(tree: Tree, node: ir.Node, shape: Sizes) -> Step:
         label = family
     elif ops[-1] in SIGNS:
         family, label = "sign", SIGNS[ops[-1]]
-    elif ops[-1].endswith("Concat"):
+    elif operators.float_equivalent(ops[-1]) == "Concat":
         family, label = "concat", "concat"
     else:
         family, label = family if family in _DRAWN else "other", node.op_type
     shown = [f"{name} {settings[name]}" for name in ("stride", "dilation") if name in settings]
-    return Step(family, label.strip(), shape, ", ".join(shown))
+    return DrawnLayer(family, label.strip(), shape, ", ".join(shown))
 
 
-def _gated(factors: Sequence[Step]) -> Step | None:
-    """In a squeeze-and-excitation, a map is multiplied by a few layers of its own mean."""
+def _gated(factors: Sequence[DrawnLayer]) -> DrawnLayer | None:
+    """The feature map that a squeeze-and-excitation scales, if `factors` are one's."""
     for whole, step in itertools.permutations(factors, 2):
         while len(step.sources) == 1 and not set(step.shape[1:]) - {1}:
             if step.sources[0] is whole and step.family == "pool":
@@ -146,13 +154,13 @@ def _gated(factors: Sequence[Step]) -> Step | None:
     return None
 
 
-def _main_line(steps: Sequence[Step], ends: Sequence[Step]) -> list[Step]:
-    """The longest way to an output. Of equal ways, the one through the widest kernels."""
-    length: dict[Step, tuple[int, int]] = {}
+def _main_line(steps: Sequence[DrawnLayer], ends: Sequence[DrawnLayer]) -> list[DrawnLayer]:
+    """The longest path to an output. Of equal paths, that through the widest kernels."""
+    length: dict[DrawnLayer, tuple[int, int]] = {}
     for step in steps:
         count, wide = max((length[source] for source in step.sources), default=(0, 0))
         length[step] = count + 1, wide + (not step.label.endswith("1×1"))
-    line: list[Step] = []
+    line: list[DrawnLayer] = []
     choices = list(ends or steps)
     while choices:
         line.append(max(choices, key=length.__getitem__))
@@ -160,12 +168,12 @@ def _main_line(steps: Sequence[Step], ends: Sequence[Step]) -> list[Step]:
     return line[::-1]
 
 
-def _attach_arms(line: list[Step], ends: Sequence[Step]) -> None:
+def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None:
     place = {step: index for index, step in enumerate(line)}
 
-    def trace(starts: Iterable[Step]) -> tuple[list[Step], list[Step]]:
-        """Where ways back from `starts` meet the line or an input, and the steps between."""
-        seen, pending = dict[Step, None](), list(starts)
+    def trace(starts: Iterable[DrawnLayer]) -> tuple[list[DrawnLayer], list[DrawnLayer]]:
+        """The main-line layers and inputs that `starts` come from, and the layers between."""
+        seen, pending = dict[DrawnLayer, None](), list(starts)
         while pending:
             if (step := pending.pop()) not in seen:
                 seen[step] = None
@@ -176,38 +184,38 @@ def _attach_arms(line: list[Step], ends: Sequence[Step]) -> None:
     for before, step in itertools.pairwise(line):
         others = list(step.sources)
         others.remove(before)
-        ways: dict[Step, list[list[Step]]] = {}
+        ways: dict[DrawnLayer, list[list[DrawnLayer]]] = {}
         for other in others:
             roots, between = trace([other])
             for root in roots:
                 ways.setdefault(root, []).append(between)
         for root, all_ways in ways.items():
             via = _via(all_ways[0]) if len(all_ways) == 1 else f"{len(all_ways)} branches"
-            (step.skips if root in place else step.inputs).append(Arm(root, via))
+            (step.skips if root in place else step.inputs).append(SideBranch(root, via))
     for end in ends:
         roots, between = trace(end.sources)
         fork = max((root for root in roots if root in place), key=place.__getitem__, default=None)
         if fork is not None:
-            fork.outputs.append(Arm(end, _via(between)))
+            fork.outputs.append(SideBranch(end, _via(between)))
 
 
-def _via(steps: Sequence[Step]) -> str:
+def _via(steps: Sequence[DrawnLayer]) -> str:
     layers = [step for step in steps if step.family not in ("sign", "concat")]
     return layers[0].label if len(layers) == 1 else f"{len(layers)} layers" if layers else ""
 
 
-def _folded(line: list[Step]) -> list[Run]:
-    """The first unit of a stage is folded with the rest, though it strides or projects."""
+def _folded(line: list[DrawnLayer]) -> list[Stage]:
+    """The main line as stages. A stage's first unit may stride or project, unlike the rest."""
     place = {step: index for index, step in enumerate(line)}
 
-    def key(step: Step) -> Hashable:
-        skips = tuple(place[step] - place[arm.end] for arm in step.skips)
+    def key(step: DrawnLayer) -> Hashable:
+        skips = tuple(place[step] - place[branch.end] for branch in step.skips)
         return step.family, step.label, step.shape[:1], skips
 
-    def exact(unit: Sequence[Step]) -> Hashable:
-        return tuple((s.shape, s.detail, tuple(arm.via for arm in s.skips)) for s in unit)
+    def exact(unit: Sequence[DrawnLayer]) -> Hashable:
+        return tuple((s.shape, s.detail, tuple(branch.via for branch in s.skips)) for s in unit)
 
-    def units(start: int, length: int, count: int) -> list[list[Step]]:
+    def units(start: int, length: int, count: int) -> list[list[DrawnLayer]]:
         return [line[at : at + length] for at in range(start, start + length * count, length)]
 
     def fits(start: int, length: int, count: int) -> bool:
@@ -218,23 +226,23 @@ def _folded(line: list[Step]) -> list[Run]:
             and parts[0][-1].shape == parts[1][-1].shape
             and not any(step.inputs or step.outputs for step in hidden)
             and all(place[a.end] >= place[u[0]] - 1 for u in parts for s in u for a in s.skips)
-            and not any(arm.end in hidden for step in line[end:] for arm in step.skips)
+            and not any(branch.end in hidden for step in line[end:] for branch in step.skips)
         )
 
-    runs = []
+    stages = []
     for start, length, count in repeats([key(step) for step in line], fits):
         parts = units(start, length, count)
         every = [step for unit in parts for step in unit]
         layer = _common_layer(every)
         # A layer that holds much else does not name the run.
         layer = layer if 2 * len(every) > sum(layer in step.layers for step in line) else ROOT
-        runs.append(Run(parts[-1], count, layer, _changes(parts[0], parts[-1])))
-        for arm in (arm for step in parts[-1] for arm in step.skips if count > 1):
-            arm.end = line[start - 1] if arm.end is parts[-2][-1] else arm.end
-    return runs
+        stages.append(Stage(parts[-1], count, layer, _changes(parts[0], parts[-1])))
+        for branch in (branch for step in parts[-1] for branch in step.skips if count > 1):
+            branch.end = line[start - 1] if branch.end is parts[-2][-1] else branch.end
+    return stages
 
 
-def _changes(first: Sequence[Step], later: Sequence[Step]) -> str:
+def _changes(first: Sequence[DrawnLayer], later: Sequence[DrawnLayer]) -> str:
     found = []
     for a, b in zip(first, later, strict=True):
         found += [a.detail or f"no {b.detail}"] if a.detail != b.detail else []
@@ -243,13 +251,14 @@ def _changes(first: Sequence[Step], later: Sequence[Step]) -> str:
     return ", ".join(dict.fromkeys(found))
 
 
-def _common_layer(steps: Sequence[Step]) -> str:
+def _common_layer(steps: Sequence[DrawnLayer]) -> str:
     levels = zip(*(step.layers for step in steps), strict=False)
     return [ROOT, *(level[0] for level in levels if len(set(level)) == 1)][-1]
 
 
-def _by_resolution(line: list[Step]) -> list[Run]:
-    merged: dict[Step, Step] = {}
+def _by_resolution(line: list[DrawnLayer]) -> list[Stage]:
+    """The main line with all neighbouring layers of one resolution merged."""
+    merged: dict[DrawnLayer, DrawnLayer] = {}
     # The pooling in a squeeze-and-excitation block does not end a stage.
     last_map = max((i for i, step in enumerate(line) if set(step.shape[1:]) - {1}), default=0)
     level: list[Hashable] = []
@@ -268,8 +277,8 @@ def _by_resolution(line: list[Step]) -> list[Run]:
     for step, whole in merged.items():
         whole.inputs += step.inputs
         whole.outputs += step.outputs
-        for arm in step.skips:
-            end = merged[arm.end]
+        for branch in step.skips:
+            end = merged[branch.end]
             if order[whole] - order[end] > 1 and all(a.end is not end for a in whole.skips):
-                whole.skips.append(Arm(end, arm.via))
-    return [Run([whole]) for whole in order]
+                whole.skips.append(SideBranch(end, branch.via))
+    return [Stage([whole]) for whole in order]

@@ -6,7 +6,6 @@ activations and normalisations do not, as in PyTorch's FLOP counter, whose figur
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
@@ -14,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import origin_of
 from graphtap.graph.facts import attribute
 from graphtap.graph.kinds import Kind, kinds
@@ -35,7 +34,8 @@ class Count(NamedTuple):
 def usual_sizes(source: Source, given: Mapping[str, int] | None = None) -> dict[str, int]:
     """A size for each dynamic dimension: those `given`, a batch of 1, and likely ones."""
     graph, first = source.standard.graph, None
-    windows = [n.outputs[0] for n in topology.all_nodes(graph) if re.search("Conv|Pool", n.op_type)]
+    sliding = operators.WINDOWED | operators.POOLS
+    windows = [n.outputs[0] for n in topology.all_nodes(graph) if n.op_type in sliding]
     for sizes in candidate_sizes(source, chosen_sizes(source, given or {})):
         first = sizes if first is None else first
         # An input can be too short for a kernel.
@@ -45,7 +45,7 @@ def usual_sizes(source: Source, given: Mapping[str, int] | None = None) -> dict[
 
 
 def size_at(dim: dims.Dim, sizes: Mapping[str, int]) -> int | None:
-    """None for a size that only a run can tell."""
+    """The value of a dimension at `sizes`. None if only a run can tell."""
     return max(dims.evaluate(dim, sizes), 0) if dims.symbols(dim) <= sizes.keys() else None
 
 
@@ -76,7 +76,7 @@ class Tally:
                 self._parts[origin_of(node)][node] = count
 
     def total(self, nodes: Iterable[str] | None = None) -> Count:
-        """Over some of the author's nodes, or all. Of an If, the costlier branch counts."""
+        """The sum over some of the author's nodes, or all. Of an If, the costlier branch counts."""
         within: dict[ir.Graph, int] = defaultdict(int)
         exact = True
         for name in self._parts if nodes is None else nodes:
@@ -139,7 +139,7 @@ def _iterations(node: ir.Node) -> dims.Dim:
 
 
 def _is_unknown_layer(node: ir.Node) -> bool:
-    """An operator from outside the standard that has a matrix of weights surely multiplies."""
+    """Whether a non-standard operator has a weight matrix, and so surely multiplies."""
     looks_up = any(word in node.op_type for word in ("Embed", "Gather", "uantizeLinear"))
     weights = (v for v in topology.inputs_of(node) if facts.stored_tensor(v) is not None)
     matrices = (v for v in weights if sum(size != 1 for size in facts.shape_of(v) or ()) > 1)
@@ -162,7 +162,7 @@ def _outputs(node: ir.Node) -> dims.Dim:
 
 
 def _conv(node: ir.Node) -> dims.Dim:
-    kernel = _input(node, 3 if node.op_type == "QLinearConv" else 1)
+    kernel = _shape(operators.operand(node, 1))
     return _outputs(node) * dims.product(kernel[1:])
 
 
@@ -188,16 +188,15 @@ def _recurrent(node: ir.Node) -> dims.Dim:
 
 
 def _einsum(node: ir.Node) -> dims.Dim:
-    """Operands are contracted from left to right. A step that sums nothing is elementwise."""
-    left, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    """An Einsum's products, contracted from left to right. A step that sums nothing is free."""
+    subscripts, result = operators.einsum_subscripts(node)
     terms, size = [], dict[str, dims.Dim]()
-    for index, term in enumerate(left.split(",")):
+    for index, term in enumerate(subscripts):
         shape = _input(node, index)
-        hidden = len(shape) - len(term.replace("...", ""))
-        terms.append(term.replace("...", "".join(map(chr, range(hidden, 0, -1)))))
+        terms.append(operators.einsum_axes(term, len(shape)))
         for letter, dim in zip(terms[-1], shape, strict=False):
             size[letter] = dims.broadcast(size.get(letter, 1), dim)
-    kept = {c for c in size if not c.isalpha() or (c in result if arrow else left.count(c) == 1)}
+    kept = {letter for letter in size if not letter.isalpha() or letter in result}
     total: dims.Dim = 0
     held = set(terms[0])
     for index, term in enumerate(terms[1:], 1):
@@ -213,14 +212,14 @@ def _past(node: ir.Node, index: int) -> dims.Dim:
 
 
 def _attention(node: ir.Node) -> dims.Dim:
-    if node.domain:
+    if operators.projects_input(node):
         return _projecting_attention(node)
     keys = _input(node, 1)[-2] + _past(node, 4)
     return (dims.product(_input(node, 0)) + _outputs(node)) * keys
 
 
 def _projecting_attention(node: ir.Node) -> dims.Dim:
-    """ONNX Runtime's fused operator makes its own queries, keys and values."""
+    """The products of ONNX Runtime's Attention, which includes its projections."""
     batch, length, _ = _input(node, 0)
     weight = _input(node, 1)
     third = dims.floor_divide(weight[1], 3)
@@ -238,16 +237,14 @@ def _multi_head_attention(node: ir.Node) -> dims.Dim:
 
 
 _Rule: TypeAlias = Callable[[ir.Node], dims.Dim]
-_FAMILIES: dict[_Rule, str] = {
-    _conv: "Conv ConvInteger QLinearConv DeformConv FusedConv NhwcConv",
-    _conv_transpose: "ConvTranspose",
-    _matmul: "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulIntegerToFloat "
-    "DynamicQuantizeMatMul Gemm FusedGemm QGemm",
-    _packed_matmul: "MatMulNBits MatMulBnb4",
-    _linear_model: "LinearClassifier LinearRegressor",
-    _recurrent: "LSTM GRU RNN DynamicQuantizeLSTM",
-    _einsum: "Einsum",
-    _attention: "Attention QAttention",
-    _multi_head_attention: "MultiHeadAttention GroupQueryAttention",
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(operators.CONVOLUTIONS, _conv),
+    "ConvTranspose": _conv_transpose,
+    **dict.fromkeys(operators.MATMULS | operators.GEMMS, _matmul),
+    **dict.fromkeys(operators.PACKED_MATMULS, _packed_matmul),
+    **dict.fromkeys(operators.LINEAR_MODELS, _linear_model),
+    **dict.fromkeys(operators.RECURRENT, _recurrent),
+    "Einsum": _einsum,
+    **dict.fromkeys(operators.ATTENTION, _multi_head_attention),
+    **dict.fromkeys(operators.with_forms("Attention"), _attention),
 }
-_RULES = {op: rule for rule, ops in _FAMILIES.items() for op in ops.split()}

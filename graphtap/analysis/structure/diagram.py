@@ -13,46 +13,51 @@ import onnx_ir as ir
 
 from graphtap.analysis.structure.backbone import SIGNS, sample_shape
 from graphtap.analysis.structure.compute import Sizes
-from graphtap.analysis.structure.operations import Settings, leading
+from graphtap.analysis.structure.operations import Settings, dominant_family
 from graphtap.analysis.structure.tree import Module, Tree, folded, stem
-from graphtap.graph import topology
+from graphtap.graph import operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT
 
-# Layers are opened while the figure stays within the first. Past the second, blocks are joined.
+# Layers are opened up to `_WANTED_BLOCKS` blocks. Past `_MOST_BLOCKS`, neighbours are joined.
 _WANTED_BLOCKS, _MOST_BLOCKS = 26, 120
-_MOST_TRIES, _LARGEST_TANGLE = 120, 3
+_MOST_TRIES, _MOST_UNGROUPED = 120, 3
 _MINOR = ("movement", "arithmetic", "other")
 
 
 @dataclass(eq=False)
-class Frame:
-    """The blocks of one unit, which stand for all the `units` that repeat it."""
+class Repeat:
+    """A group of blocks that is drawn once, and stands for all its `units`."""
 
     units: list[Sequence[Module]]
-    parent: Frame | None
+    parent: Repeat | None
 
 
 @dataclass(eq=False)
 class Block:
+    """One box of the diagram. `sources` are the blocks that have an arrow to it."""
+
     type: str
     family: str
     name: str = ""
     layer: str = ROOT
     settings: Settings = field(default_factory=dict)
     shape: Sizes = ()
-    frame: Frame | None = None
+    repeat: Repeat | None = None
     sources: dict[Block, None] = field(default_factory=dict, repr=False)
 
 
 def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> list[Block]:
-    """In forward order. Without a `depth`, outer layers are opened first, while there is room."""
+    """The blocks of a model, in forward order.
+
+    Without a `depth`, outer layers are opened first, while there is room.
+    """
     if depth is not None:
         opened = {module for module in tree.root.walk() if module.depth < depth}
-        return _joined(_Wiring(tree, sizes, opened | {tree.root}).blocks)
+        return _joined(_BlockGraph(tree, sizes, opened | {tree.root}).blocks)
     opened = {tree.root}
-    best = _Wiring(tree, sizes, opened)
-    queue = deque(_alike(best.closed))
+    best = _BlockGraph(tree, sizes, opened)
+    queue = deque(_numbered_groups(best.closed))
     for _ in range(_MOST_TRIES):
         if not queue:
             break
@@ -60,22 +65,22 @@ def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> l
         # Papers show attention as one block, unless the model is nothing else.
         if group[0].family == "attention" and group[0].settings and len(best.blocks) > 6:
             continue
-        trial = _Wiring(tree, sizes, opened.union(group))
-        if trial.clutter <= max(_WANTED_BLOCKS, best.clutter):
-            queue += _alike([inner for inner in trial.closed if inner not in best.closed])
+        trial = _BlockGraph(tree, sizes, opened.union(group))
+        if trial.complexity <= max(_WANTED_BLOCKS, best.complexity):
+            queue += _numbered_groups([inner for inner in trial.closed if inner not in best.closed])
             opened, best = opened.union(group), trial
     return _joined(best.blocks)
 
 
-def _alike(modules: Sequence[Module]) -> list[list[Module]]:
-    """Layers whose paths differ only in numbers are opened together, or not at all."""
+def _numbered_groups(modules: Sequence[Module]) -> list[list[Module]]:
+    """Groups of layers whose paths differ only in numbers. A group is opened as a whole."""
     groups: dict[str, list[Module]] = {}
     for module in modules:
         groups.setdefault(stem(module.path), []).append(module)
     return list(groups.values())
 
 
-class _Wiring:
+class _BlockGraph:
     """The blocks that show when the layers in `opened` show their insides."""
 
     def __init__(self, tree: Tree, sizes: Mapping[str, int], opened: Collection[Module]) -> None:
@@ -84,48 +89,50 @@ class _Wiring:
         self._weighted = {name: weight.path for weight in weights for name in weight.readers}
         self.closed: list[Module] = []
         self._block: dict[ir.Node, Block] = {}
-        # Single nodes that show only if they join two ways.
+        # Single nodes that are drawn only if they join two paths.
         self._minor: set[ir.Node] = set()
         # The node of the first unit, for each in a later one.
         self._twin: dict[ir.Node, ir.Node] = {}
         # Blocks of one node that has no weights.
         self._loose: set[Block] = set()
         self._place(tree.root, None)
-        self.blocks = _gathered(self._connect(), self._loose)
+        self.blocks = _with_operations_grouped(self._connect(), self._loose)
         arrows = sum(len(block.sources) for block in self.blocks)
-        self.clutter = max(len(self.blocks), 0.8 * arrows)
+        self.complexity = max(len(self.blocks), 0.8 * arrows)
 
-    def _place(self, module: Module, frame: Frame | None) -> None:
+    def _place(self, module: Module, repeat: Repeat | None) -> None:
         if module not in self._opened or (module.depth and not module.children):
-            self._close(module, frame)
+            self._close(module, repeat)
             return
         for node in module.own:
             family = self._tree.operations.family(node)
             settings = self._tree.operations.settings([node])
             weight = self._weighted.get(topology.name_of(node), "") if family in _MINOR else ""
             name = weight.rpartition(".")[2]
-            block = Block(node.op_type, family, name, module.path, settings, frame=frame)
+            block = Block(node.op_type, family, name, module.path, settings, repeat=repeat)
             self._single(node, block)
         for run in folded(module.children):
             if len(run) == 1 or not _is_chain(run):
                 for child in itertools.chain(*run):
-                    self._place(child, frame)
+                    self._place(child, repeat)
                 continue
-            inner = Frame(run, frame)
+            inner = Repeat(run, repeat)
             for first, *later in zip(*run, strict=True):
                 self._place(first, inner)
                 for twin in later:
                     self._twin.update(zip(twin.work, first.work, strict=True))
 
-    def _close(self, module: Module, frame: Frame | None) -> None:
+    def _close(self, module: Module, repeat: Repeat | None) -> None:
         self.closed += [module] if module.children else []
         name = module.path
-        if frame is not None:
-            (first, *others) = frame.units[0]
+        if repeat is not None:
+            (first, *others) = repeat.units[0]
             start = first.path.removesuffix(first.name) if others else f"{first.path}."
             name = "" if name == first.path and not others else name.removeprefix(start)
         for nodes in _calls(module):
-            block = Block(module.type, module.family, name, module.path, module.settings, (), frame)
+            block = Block(
+                module.type, module.family, name, module.path, module.settings, (), repeat
+            )
             self._block.update(dict.fromkeys(nodes, block))
             if len(nodes) == 1:
                 self._single(nodes[0], block)
@@ -161,7 +168,7 @@ class _Wiring:
                 first = self._twin[first]
             block = self._block[first]
             if first is not node:
-                # One unit feeding the next is what the frame says.
+                # One unit feeding the next is what the repeat says.
                 sources = [b for b in sources if _outermost(b) is not _outermost(block)]
                 if block in blocks:
                     block.sources.update(dict.fromkeys(sources))
@@ -190,7 +197,7 @@ class _Wiring:
         return [] if given is None else self._behind(given, behind)
 
     def _show_layer_output(self, block: Block) -> None:
-        """A closed layer with several results shows its largest."""
+        """Give a closed layer's block the shape of its largest output."""
         layer = self._tree.source.outline.layers[block.layer]
         if any(module.layer is layer for module in self.closed) and layer.outputs:
             shapes = [self._shape(self._tree.source.outline.values[n][0]) for n in layer.outputs]
@@ -203,7 +210,7 @@ class _Wiring:
     def _ends(
         self, values: Sequence[ir.Value], family: str
     ) -> Iterator[tuple[Block, list[ir.Value]]]:
-        """Inputs or outputs. Numbered ones, like a cache for each layer, share a block."""
+        """Blocks for inputs or outputs. Numbered ones, like a cache for each layer, share one."""
         groups: dict[str, list[ir.Value]] = {}
         for value in values:
             name = topology.name_of(value)
@@ -214,32 +221,32 @@ class _Wiring:
             yield Block(title, family, shape=shapes.pop() if len(shapes) == 1 else ()), group
 
 
-def _gathered(blocks: list[Block], loose: Collection[Block]) -> list[Block]:
-    """A tangle of single operations between two layers becomes one block."""
+def _with_operations_grouped(blocks: list[Block], loose: Collection[Block]) -> list[Block]:
+    """The blocks, with each cluster of single operations between layers as one."""
     # Blocks with as many layers before them have no layer between them, so joining makes no cycle.
     stage: dict[Block, int] = {}
-    tangles: nx.Graph[Block] = nx.Graph()
+    clusters: nx.Graph[Block] = nx.Graph()
     for block in blocks:
         stage[block] = max((stage.get(b, 0) for b in block.sources), default=0) + (
             block not in loose
         )
         for other in block.sources if block in loose else ():
-            if other in loose and (stage.get(other), other.frame) == (stage[block], block.frame):
-                tangles.add_edge(other, block)
+            if other in loose and (stage.get(other), other.repeat) == (stage[block], block.repeat):
+                clusters.add_edge(other, block)
     whole = {block: block for block in blocks}
-    for tangle in nx.connected_components(tangles):
-        parts = [block for block in blocks if block in tangle]
-        if len(parts) > _LARGEST_TANGLE:
+    for cluster in nx.connected_components(clusters):
+        parts = [block for block in blocks if block in cluster]
+        if len(parts) > _MOST_UNGROUPED:
             ops = {sign: op for op, sign in reversed(SIGNS.items())}
             names = list(dict.fromkeys(ops.get(block.type, block.type) for block in parts))
             joint = replace(parts[-1], type="Operations", family="other", settings={}, sources={})
-            joint.name = ", ".join(names[:3] + ["…"] * (len(names) > 3))
+            joint.name = ", ".join([*names[:3], "…"] if len(names) > 3 else names)
             whole.update(dict.fromkeys(parts, joint))
     return _merged(whole)
 
 
 def _merged(whole: Mapping[Block, Block]) -> list[Block]:
-    """The blocks that stand for others, with the arrows of those."""
+    """The blocks that `whole` maps others to, each with the arrows of those others."""
     sources = {block: list(block.sources) for block in whole}
     for joint in whole.values():
         joint.sources = {}
@@ -248,11 +255,11 @@ def _merged(whole: Mapping[Block, Block]) -> list[Block]:
     return list(dict.fromkeys(whole.values()))
 
 
-def _outermost(block: Block) -> Frame | None:
-    frame = block.frame
-    while frame is not None and frame.parent is not None:
-        frame = frame.parent
-    return frame
+def _outermost(block: Block) -> Repeat | None:
+    repeat = block.repeat
+    while repeat is not None and repeat.parent is not None:
+        repeat = repeat.parent
+    return repeat
 
 
 def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
@@ -261,7 +268,7 @@ def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
     members = set().union(*units)
     leaving = {after for node in members for after in node.successors()} - members
     detour = any(
-        back in members and node.op_type not in ("Shape", "Size")
+        back in members and node.op_type not in operators.SHAPE_READERS
         for node in leaving
         for back in node.successors()
     )
@@ -272,7 +279,7 @@ def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
 
 
 def _calls(module: Module) -> list[list[ir.Node]]:
-    """A layer's nodes. One that is called in several places, like a shared ReLU, is several."""
+    """A layer's nodes, in one list for each place where it is called, as a shared ReLU is."""
     if module.children:
         return [module.work]
     calls: list[list[ir.Node]] = []
@@ -284,7 +291,7 @@ def _calls(module: Module) -> list[list[ir.Node]]:
 
 
 def _joined(blocks: list[Block]) -> list[Block]:
-    """Where even the outermost layers are too many to read, neighbours share a block."""
+    """The blocks, with neighbours merged if there are too many to read."""
     if len(blocks) <= _MOST_BLOCKS:
         return blocks
     size = math.ceil(len(blocks) / _WANTED_BLOCKS)
@@ -296,7 +303,7 @@ def _joined(blocks: list[Block]) -> list[Block]:
         step = 1 if end and len(group) <= 8 else size
         for part in (group[at : at + step] for at in range(0, len(group), step)):
             names = [block.name or block.type for block in (part[0], part[-1])]
-            family = end or leading(b.family for b in part if b.family != "sign")
+            family = end or dominant_family(b.family for b in part if b.family != "sign")
             joint = Block(
                 f"{len(part)} {end or 'layer'}s", family, " … ".join(names), part[0].layer
             )

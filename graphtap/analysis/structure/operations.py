@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from graphtap.analysis.structure.attention import FUSED, attentions
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
+from graphtap.graph.attention import attentions
 from graphtap.graph.builder import origin_of
 from graphtap.graph.facts import attribute
 from graphtap.graph.kinds import Kind, kinds
@@ -23,41 +23,21 @@ from graphtap.graph.shapes import dims
 
 Settings: TypeAlias = dict[str, int | float | str]
 
-# Of several families in one layer, the earliest here describes it.
-FAMILIES = {
-    "attention": " ".join(FUSED),
-    "recurrent": "LSTM GRU RNN DynamicQuantizeLSTM",
-    "conv": "Conv ConvInteger QLinearConv DeformConv FusedConv NhwcConv",
-    "upsample": "ConvTranspose Resize Upsample DepthToSpace",
-    "dense": "MatMul MatMulInteger QLinearMatMul FusedMatMul MatMulIntegerToFloat Einsum Gemm "
-    "DynamicQuantizeMatMul FusedGemm QGemm MatMulNBits MatMulBnb4 LinearClassifier LinearRegressor",
-    "embedding": "EmbedLayerNormalization GatherBlockQuantized",
-    "pool": "MaxPool AveragePool LpPool GlobalAveragePool GlobalMaxPool GlobalLpPool "
-    "QLinearAveragePool QLinearGlobalAveragePool RoiAlign MaxRoiPool",
-    "norm": "BatchNormalization LayerNormalization InstanceNormalization GroupNormalization LRN "
-    "RMSNormalization SimplifiedLayerNormalization SkipLayerNormalization LpNormalization "
-    "SkipSimplifiedLayerNormalization",
-    "activation": "Relu LeakyRelu PRelu Elu Selu Celu Gelu FastGelu BiasGelu QuickGelu Sigmoid "
-    "HardSigmoid HardSwish Swish Tanh Softplus Softsign Mish Clip Softmax LogSoftmax",
-    "other": "",
-    "arithmetic": "Add Sub Mul Div Pow Neg Sqrt Erf Sum Concat Where Equal Not IsNaN Reciprocal "
-    "QLinearAdd QLinearMul QLinearConcat",
-    "movement": "Reshape Flatten Squeeze Unsqueeze Transpose Identity Cast CastLike Dropout Pad "
-    "Slice Split Gather Expand QuantizeLinear DequantizeLinear DynamicQuantizeLinear",
-}
-_FAMILY_OF = {op: family for family, ops in FAMILIES.items() for op in ops.split()}
 
-
-def leading(families: Iterable[str]) -> str:
-    return min(families, key=list(FAMILIES).index, default="other")
+def dominant_family(families: Iterable[str]) -> str:
+    """The family that describes a layer with these families in it."""
+    return min(families, key=list(operators.FAMILIES).index, default="other")
 
 
 class Operations:
+    """The family and settings of each of the author's nodes."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         graph = source.standard.graph
         self.kinds = source.outline.kinds if graph is source.model.graph else kinds(graph)
-        self.attentions = attentions(source, self.kinds)
+        # Tracing the axes takes time, and few attentions need them.
+        self.attentions = attentions(graph, self.kinds, lambda value: source.axes.batch(value))
         self._parts: dict[str, list[ir.Node]] = defaultdict(list)
         for node in topology.all_nodes(graph):
             if any(self.kinds[value] is Kind.DATA for value in node.outputs):
@@ -68,13 +48,14 @@ class Operations:
         return self._parts.get(topology.name_of(node), [])
 
     def family(self, node: ir.Node) -> str:
-        return leading(map(self.family_of_part, self.parts(node)))
+        return dominant_family(map(self.family_of_part, self.parts(node)))
 
     def family_of_part(self, node: ir.Node) -> str:
         if node in self.attentions:
             return "attention"
-        family, inputs = _FAMILY_OF.get(node.op_type, "other"), topology.inputs_of(node)
-        if family == "dense" and sum(self.kinds[value] is Kind.DATA for value in inputs[:2]) > 1:
+        family, inputs = operators.family(node.op_type), topology.inputs_of(node)
+        factors = operators.operands(node)[:2]
+        if family == "dense" and sum(self.kinds[value] is Kind.DATA for value in factors) > 1:
             return "other"
         if node.op_type == "Gather" and self.kinds[inputs[0]] is Kind.CONSTANT:
             return "embedding" if facts.rank_of(inputs[0]) == 2 else family
@@ -83,7 +64,7 @@ class Operations:
         return family
 
     def settings(self, nodes: Iterable[ir.Node]) -> Settings:
-        """Where several nodes have a setting of one name, the first has its say."""
+        """The settings of some nodes. Where several have one of a name, the first counts."""
         found: Settings = {}
         for node in nodes:
             own: dict[str, Any] = {}
@@ -119,7 +100,7 @@ class Operations:
     def _normalisation(self, node: ir.Node) -> dict[str, Any]:
         if node.op_type in ("LRN", "LpNormalization"):
             return {name: attribute(node, name) for name in ("size", "p")}
-        scale = node.inputs[2 if node.op_type.startswith("Skip") else 1]
+        scale = operators.operand(node, 1)
         size = dims.product(facts.shape_of(scale) or ()) if scale is not None else None
         return {
             "features": size if isinstance(size, int) else None,
@@ -129,7 +110,7 @@ class Operations:
 
 
 def rounded(number: Any) -> float:
-    """0.1 for the float32 that is nearest to it."""
+    """A float32 as its author wrote it, such as 0.1 for the float32 nearest to 0.1."""
     return float(f"{float(number):.6g}")
 
 
@@ -139,7 +120,7 @@ def _size(value: ir.Value | None, axis: int) -> int | None:
 
 
 def _sizes(sizes: Sequence[Any] | None, usual: int) -> int | str | None:
-    """One number if all are alike, and nothing if that is the usual one."""
+    """Sizes as a setting: one number if all are alike, and None if that is the usual one."""
     if not sizes or set(sizes) == {usual}:
         return None
     return sizes[0] if len(set(sizes)) == 1 else "×".join(map(str, sizes))
@@ -160,7 +141,7 @@ def _window(node: ir.Node, kernel: Sequence[Any] | None) -> dict[str, Any]:
 
 
 def _convolution(node: ir.Node) -> dict[str, Any]:
-    weight = node.inputs[3 if node.op_type == "QLinearConv" else 1]
+    weight = operators.operand(node, 1)
     shape = (weight is not None and facts.shape_of(weight)) or ()
     groups = attribute(node, "group", 1)
     ends = [dims.shown(shape[1] * groups), dims.shown(shape[0])]
@@ -193,7 +174,7 @@ def _elementwise(node: ir.Node) -> dict[str, Any]:
 
 
 def _mxnet_settings(node: ir.Node) -> dict[str, Any]:
-    """Those that the standard graph has lost, or spells in another way."""
+    """The settings of an MXNet node that the standard graph has lost, or spells otherwise."""
     found: dict[str, Any] = {"type": attribute(node, "act_type") or attribute(node, "pool_type")}
     if node.op_type == "Dropout":
         with contextlib.suppress(ValueError):

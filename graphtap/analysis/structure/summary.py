@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.statistics import tensors
+from graphtap.analysis.statistics.accumulator import Stats, stats
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.operations import Settings
 from graphtap.analysis.structure.tree import Module, Tree
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.layers.parameters import Parameter, folded_from
 from graphtap.graph.layers.selection import Index, Patterns, as_patterns
 from graphtap.graph.names import public_name
@@ -32,7 +32,10 @@ _STATISTIC = re.compile(r"(running|moving)_(mean|var(iance)?)(_\d+)?$")
 
 @dataclass(frozen=True)
 class TensorSummary:
-    """`shape` has None for a size that only a run can tell, and is None if the rank is one."""
+    """The name, type and shape of a tensor.
+
+    `shape` has None for a size that only a run can tell, and is None if the rank is unknown.
+    """
 
     name: str
     dtype: str | None
@@ -41,7 +44,7 @@ class TensorSummary:
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """A layer's figures include its children's.
+    """The shapes, parameters and cost of one layer. Its figures include its children's.
 
     Unless they are `exact`, `macs` and `activation_bytes` leave out what depends on the data.
     """
@@ -60,7 +63,7 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class ParameterSummary:
-    """`mean` and `std` read the weight."""
+    """The type, shape and size of one weight. `mean` and `std` read its values."""
 
     path: str
     name: str
@@ -71,8 +74,8 @@ class ParameterSummary:
     _weight: Parameter = field(repr=False, compare=False)
 
     @functools.cached_property
-    def _stats(self) -> tensors.Stats | None:
-        found = tensors.stats(self._weight.numpy())
+    def _stats(self) -> Stats | None:
+        found = stats(self._weight.numpy())
         release(self._weight)
         return found
 
@@ -109,6 +112,11 @@ class Summary(Shown):
     notes: tuple[str, ...]
     # Whether the layers were chosen. If not, printing picks a depth.
     _chosen: bool
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether `depth` or `select` chose the layers."""
+        return self._chosen
 
     def __repr__(self) -> str:
         return str(self)
@@ -236,7 +244,7 @@ def _copies(source: Source) -> dict[str, str]:
 
 
 def _equal(a: Parameter, b: Parameter, transposed: bool) -> bool:
-    """Weights in files of their own are not read for this."""
+    """Whether two weights hold the same numbers. External weights are not read for this."""
     outside = any(isinstance(weight.tensor, ir.ExternalTensor) for weight in (a, b))
     if outside or a.tensor.size != b.tensor.size:
         return False
@@ -244,7 +252,7 @@ def _equal(a: Parameter, b: Parameter, transposed: bool) -> bool:
 
 
 def _sharing(tree: Tree, copies: Mapping[str, str]) -> Iterator[str]:
-    """Says why the layers' counts add up to more than the total, if they do."""
+    """A note on why the layers' counts add up to more than the total, if they do."""
     home = {topology.name_of(node): module for module in tree.root.walk() for node in module.own}
     weights = tree.source.outline.parameters.values()
     shared = [w.path for w in weights if len({home.get(name) for name in w.readers}) > 1]
@@ -253,7 +261,7 @@ def _sharing(tree: Tree, copies: Mapping[str, str]) -> Iterator[str]:
 
 
 def release(weight: Parameter) -> None:
-    """Each mapped weight holds a file open, and models have thousands."""
+    """Close the file of a mapped weight. Models have thousands of weights."""
     if isinstance(weight.tensor, ir.ExternalTensor):
         # An array that is still in use keeps its map.
         with contextlib.suppress(BufferError):
@@ -267,7 +275,7 @@ def _uses(source: Source, name: str) -> list[tuple[ir.Node, int]]:
 def _weight(source: Source, weight: Parameter) -> ParameterSummary:
     tensor, count = weight.tensor, weight.tensor.size
     for node, index in _uses(source, weight.name):
-        if node.op_type in ("MatMulNBits", "MatMulBnb4") and index == 1:
+        if node.op_type in operators.PACKED_MATMULS and index == 1:
             # Several weights are packed into each byte.
             count = facts.attribute(node, "K") * facts.attribute(node, "N")
     dtype, shape = tensor.dtype.numpy().name, tuple(tensor.shape.numpy())

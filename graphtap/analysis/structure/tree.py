@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphtap.analysis.structure.operations import Operations, Settings, leading, scalar
+from graphtap.analysis.structure.operations import Operations, Settings, dominant_family, scalar
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, patterns, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT, Layer
 
@@ -18,6 +18,13 @@ from graphtap.graph.layers.outline import ROOT, Layer
 _LONGEST_UNIT = 160
 # The type of a layer whose class neither the file nor its operators tell.
 UNNAMED = "Module"
+# The family and type of a layer whose operators are those of a formula.
+_FORMULAS = {
+    patterns.LAYER_NORM: ("norm", "LayerNorm"),
+    patterns.RMS_NORM: ("norm", "RMSNorm"),
+    patterns.GELU: ("activation", "GELU"),
+    patterns.TANH_GELU: ("activation", "GELU"),
+}
 
 
 @dataclass(eq=False)
@@ -50,6 +57,8 @@ class Module:
 
 
 class Tree:
+    """A model's layers as a tree of `Module`."""
+
     def __init__(self, source: Source) -> None:
         self.source, self.operations = source, Operations(source)
         self._outline = outline = source.outline
@@ -106,9 +115,9 @@ class Tree:
             if layer.path != ROOT:
                 return declared or "Attention", "attention", kept
         if children or layer.path == ROOT:
-            family = leading([*families, *(child.family for child in children)])
+            family = dominant_family([*families, *(child.family for child in children)])
             return declared or UNNAMED, family, {}
-        family = leading(families)
+        family = dominant_family(families)
         if declared.startswith("BatchNorm") and family in ("conv", "upsample", "dense"):
             # The exporter has folded the normalisation into the layer before it.
             return f"{ops[families.index(family)]}+{declared}", family, settings
@@ -140,30 +149,31 @@ class Tree:
 def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | None:
     """The family and name of a well-known layer that an exporter has written as its formula."""
     ops = [node.op_type for node in nodes]
-    kinds = set(ops) - {"Cast", "CastLike", "Reshape", "Identity"}
+    kinds = set(ops) - operators.CASTS - {"Reshape", "Identity"}
     if family == "embedding" and kinds <= {"Gather", "DequantizeLinear"}:
         return family, "Embedding"
-    products = [op for op in ops if "MatMul" in op or "Gemm" in op]
+    products = [op for op in ops if op in operators.MATMULS | operators.GEMMS]
     if family == "dense" and len(products) == 1:
-        rest = kinds - {*products, "Add", "Mul", "QuantizeLinear", "DynamicQuantizeLinear"}
-        return None if rest - {"DequantizeLinear"} else (family, "Linear")
+        rest = kinds - {*products, "Add", "Mul"} - operators.QUANTISERS
+        return None if rest else (family, "Linear")
     grouped = ops[:3] == ["Reshape", "InstanceNormalization", "Reshape"]
     if grouped and kinds <= {"InstanceNormalization", "Mul", "Add"}:
         return "norm", "GroupNorm"
-    kinds -= {"Add", "Mul", "Div", "Pow", "Transpose", "Reciprocal"}
-    if kinds == {"ReduceMean", "Sub", "Sqrt"}:
-        return "norm", "LayerNorm"
-    if kinds == {"ReduceMean", "Sqrt"}:
-        return "norm", "RMSNorm"
-    if (kinds == {"Erf"} and len(ops) > 3) or (kinds == {"Tanh"} and len(ops) > 6):
-        return "activation", "GELU"
-    if ops == ["Sigmoid", "Mul"] and set(nodes[1].inputs) == {*nodes[0].inputs, *nodes[0].outputs}:
+    steps = [op for op in ops if op in kinds and op != "Transpose"]
+    for pattern, described in _FORMULAS.items():
+        if patterns.resembles(pattern, steps):
+            return described
+    # A sigmoid and a product are also what a gate on another tensor is made of.
+    if len(nodes) == 2 and any(
+        set(match.nodes) == set(nodes)
+        for match in patterns.matches(patterns.SILU, nodes[1].outputs[0])
+    ):
         return "activation", "SiLU"
     return None
 
 
 def _group_settings(nodes: Sequence[ir.Node], inner: Settings) -> Settings:
-    """PyTorch writes each group as one channel of an instance normalisation."""
+    """A GroupNorm's settings. PyTorch writes each group as a channel of an InstanceNorm."""
     found: Settings = {"groups" if k == "features" else k: v for k, v in inner.items()}
     match facts.shape_of(topology.inputs_of(nodes[0])[0]):
         case (_, int(channels), *_):
@@ -213,6 +223,6 @@ def repeats(
 
 
 def folded(modules: Sequence[Module]) -> Iterator[list[Sequence[Module]]]:
-    """Siblings as runs of equal units. Most runs have one unit, and most units one module."""
+    """Sibling modules as runs of equal units. Most are a single unit of one module."""
     for start, length, count in repeats([(stem(m.name), m.form) for m in modules]):
         yield [modules[at : at + length] for at in range(start, start + length * count, length)]

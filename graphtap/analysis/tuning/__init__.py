@@ -1,4 +1,24 @@
-"""Chooses layers by evidence, and fine-tunes them."""
+"""Chooses layers by evidence, and fine-tunes them.
+
+Training needs no framework. The weights to train are patched into a tap as inputs, and the tap's
+backward graph gives their gradients, so one compiled graph serves every step. The optimiser is
+NumPy. What no trained weight can change is computed once for each sample, and kept.
+
+`rank` scores layers as feature extractors from their pooled outputs, or scores blocks for
+fine-tuning by training each for a few steps. `finetune` trains the best block, or those named.
+
+In the order of the data's way:
+
+- `task`: the labelled samples, what their labels mean, and their splits and batches.
+- `candidates`: the layers to take features from, and the blocks of weights that can be trained.
+- `features`: pools each candidate's output, and ranks it by a score from `transfer`.
+- `head_replacement`: gives the model a last layer that fits the labels.
+- `loss_function`: the loss of a batch and its gradient, as functions of the trained weights.
+- `optimisers`: AdamW and SGD.
+- `trials` and `gradients`: rank blocks by short training runs, or by one pass of gradients.
+- `ranking` and `training`: the entry points `gt.rank` and `gt.finetune`.
+- `results`: what those two return.
+"""
 
 from graphtap.analysis.tuning.ranking import rank
 from graphtap.analysis.tuning.training import finetune

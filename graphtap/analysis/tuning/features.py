@@ -10,19 +10,21 @@ import numpy as np
 
 from graphtap.analysis.structure.compute import Compute, usual_sizes
 from graphtap.analysis.tuning import transfer
-from graphtap.analysis.tuning.places import feature_candidates
+from graphtap.analysis.tuning.candidates import feature_candidates
 from graphtap.analysis.tuning.results import Candidate
-from graphtap.analysis.tuning.task import Task, runs_of, standard_error
+from graphtap.analysis.tuning.task import Task, runnable_parts
 from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
+from graphtap.graph.subgraph import nodes_behind
 from graphtap.inputs import feeds
 from graphtap.model import Model
+from graphtap.runs.metrics import standard_error
 from graphtap.support.memory import check_fits
 
 METHODS = ("logme", "zlogme", "hscore", "probe")
-# A lead that nobody would pay for, however sure it is.
+# A difference in accuracy or R² that counts as a tie, however small its standard error.
 _NEGLIGIBLE = 0.002
 
 
@@ -39,7 +41,7 @@ def pooled(
     found: dict[str, list[Array]] = {name: [] for name in tensors}
     read: list[int] = []
     for samples in task.read(task.groups(rows)):
-        for run in runs_of(samples):
+        for run in runnable_parts(samples):
             values = tap.runner.run(run.inputs, any_batch=True).values
             for name, parts in found.items():
                 parts.append(_checked(name, values[name], run.ids))
@@ -83,7 +85,7 @@ def rank_features(
         )
     tensors = feature_candidates(model.source, patterns)
     # Any first part of this order has every class, should time run out.
-    order = task.spread(task.rows, np.random.default_rng(seed))
+    order = task.stratified_order(task.rows, np.random.default_rng(seed))
     order = order if deadline < np.inf else task.rows
     rows, found = pooled(model, task, list(tensors.values()), order, deadline=deadline)
     if len(rows) < len(order) - len(task.skipped):
@@ -94,41 +96,51 @@ def rank_features(
         raise InputError(
             f"{len(rows)} different samples are too few to rank on. Give several of each class."
         )
-    shares, items, merits = _compute_share(model, task), [], {}
+    shares, items, sample_metrics = _compute_share(model, task), [], {}
     position = {name: index for index, name in enumerate(model.source.outline.tensors)}
     for index, (layer, name) in enumerate(sorted(tensors.items(), key=lambda t: position[t[1]])):
         task.report(f"scoring {layer}", index / len(tensors))
         features = found[name][kept]
-        merits[layer] = merit = task.merits(transfer.probe(features, targets).held_out, targets)
-        score = merit.mean() if by == "probe" else getattr(transfer, by)(features, targets)
+        sample_metrics[layer] = sample_metric = task.sample_metrics(
+            transfer.probe(features, targets).held_out, targets
+        )
+        score = sample_metric.mean() if by == "probe" else getattr(transfer, by)(features, targets)
         items.append(
             Candidate(
                 layer,
                 float(score),
                 index,
-                float(merit.mean()),
-                task.error(merit),
+                float(sample_metric.mean()),
+                task.standard_error(sample_metric),
                 width=features.shape[1],
                 compute=shares(name),
             )
         )
     items.sort(key=lambda item: -item.score)
     # The first need not have the best probe, and a tie with it alone could be far from the best.
-    first, best = merits[items[0].layer], max(merits.values(), key=lambda merit: merit.mean())
+    first, best = (
+        sample_metrics[items[0].layer],
+        max(sample_metrics.values(), key=lambda sample_metric: sample_metric.mean()),
+    )
     tied = {
-        n for n, m in merits.items() if m is first or (is_tied(m, first) and is_tied(m, best, 2))
+        n
+        for n, m in sample_metrics.items()
+        if m is first or (is_tied(m, first) and is_tied(m, best, 2))
     }
     return [replace(item, tied=item.layer in tied) for item in items], len(rows)
 
 
-def is_tied(merits: Array, best: Array, errors: float = 1) -> bool:
+def is_tied(sample_metrics: Array, best: Array, errors: float = 1) -> bool:
     """Whether a candidate is behind by no more than some standard errors of the difference."""
-    behind = best - merits
+    behind = best - sample_metrics
     return bool(behind.mean() <= max(errors * standard_error(behind), _NEGLIGIBLE))
 
 
 def _distinct(found: dict[str, Array], task: Task) -> Array:
-    """A repeated sample predicts itself, and gives a wide layer evidence without bound."""
+    """The rows of the samples that do not repeat an earlier one.
+
+    A repeated sample predicts itself, and gives a wide layer evidence without bound.
+    """
     first = next(iter(found.values()))
     keys = [hash(tuple(f[row].tobytes() for f in found.values())) for row in range(len(first))]
     kept = np.sort(np.unique(keys, return_index=True)[1])
@@ -139,13 +151,14 @@ def _distinct(found: dict[str, Array], task: Task) -> Array:
 
 
 def _compute_share(model: Model, task: Task) -> Callable[[str], float | None]:
+    """A function that gives the share of the model's MACs that a tensor needs."""
     run, source = task.first_run, model.source
     given = feeds.fit_inputs(source, run.inputs, list(run.inputs), any_batch=True).sizes
     compute = Compute(source, usual_sizes(source) | given)
     whole = compute.total().value
 
     def share(name: str) -> float | None:
-        behind = topology.ancestors(source.outline.values[name])
+        behind = nodes_behind(source.outline.values[name])
         inner = (
             n for node in behind for g in topology.subgraphs(node) for n in topology.all_nodes(g)
         )

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from graphtap.analysis.tuning.heads import Fitted
-from graphtap.analysis.tuning.learning import Frozen, Learner
+from graphtap.analysis.tuning.head_replacement import AdaptedModel
+from graphtap.analysis.tuning.loss_function import FrozenActivations, LossFunction
 from graphtap.analysis.tuning.results import Candidate
 from graphtap.analysis.tuning.task import Task
 from graphtap.errors import InputError
@@ -18,7 +18,7 @@ METHODS = ("rgn", "snr", "fisher")
 
 
 def rank_by_gradients(
-    fitted: Fitted,
+    adapted: AdaptedModel,
     task: Task,
     blocks: Mapping[str, Sequence[str]],
     by: str,
@@ -26,16 +26,16 @@ def rank_by_gradients(
     seed: int,
 ) -> tuple[list[Candidate], int]:
     """The candidates, best first, and the number of samples behind them."""
-    names = list(dict.fromkeys([*(n for own in blocks.values() for n in own), *fitted.fresh]))
-    learner = Learner(fitted, task, names, Frozen(fitted, task, []))
-    weights, count = learner.start(), 0
+    names = list(dict.fromkeys([*(n for own in blocks.values() for n in own), *adapted.fresh]))
+    loss_function = LossFunction(adapted, task, names, FrozenActivations(adapted, task, []))
+    weights, count = loss_function.start(), 0
     sums = {name: np.zeros(weight.shape) for name, weight in weights.items()}
     squares = {name: np.zeros(weight.shape) for name, weight in weights.items() if by != "rgn"}
-    groups = task.groups(task.spread(task.rows, np.random.default_rng(seed)))
+    groups = task.groups(task.stratified_order(task.rows, np.random.default_rng(seed)))
     # A weight's gradient is a sum over its batch, so a sample's own takes a run to itself.
     groups = groups if by == "rgn" else [row[None] for group in groups for row in group]
     for samples in task.read(groups):
-        for name, grad in learner.gradient(samples, weights).grads.items():
+        for name, grad in loss_function.gradient(samples, weights).grads.items():
             sums[name] += len(samples) * grad
             if name in squares:
                 squares[name] += np.square(grad, dtype=np.float64)

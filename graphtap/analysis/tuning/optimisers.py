@@ -10,7 +10,10 @@ from graphtap.graph.facts import Array
 
 
 class AdamW:
-    """`momentum` is the first of Adam's two betas. `caps` limit the rate of some weights."""
+    """Adam with decoupled weight decay.
+
+    `momentum` is the first of Adam's two betas. `caps` limit the rate of some weights.
+    """
 
     def __init__(self, lr: float, weight_decay: float = 0.01, momentum: float = 0.9) -> None:
         self.lr, self._decay, self._betas = lr, weight_decay, (momentum, 0.999)

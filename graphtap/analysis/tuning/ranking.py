@@ -1,4 +1,4 @@
-"""`gt.rank`."""
+"""`gt.rank`: checks the arguments, and hands over to the chosen method."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.tuning import features, gradients, heads, trials
-from graphtap.analysis.tuning.places import Weights
+from graphtap.analysis.tuning import features, gradients, head_replacement, trials
+from graphtap.analysis.tuning.candidates import TrainableWeights
 from graphtap.analysis.tuning.results import Candidate, Ranking
 from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
 from graphtap.errors import InputError, listing
@@ -35,7 +35,7 @@ def rank(
     skip_bad: bool = False,
     progress: Progress | None = None,
 ) -> Ranking:
-    """Layers, the best first: to take `features` from, or to `finetune`.
+    """Rank layers, the best first: to take `features` from, or to `finetune`.
 
     `candidates` are layer paths or patterns. Features are scored `by` logme, zlogme, hscore or
     probe, and blocks by trials, rgn, snr or fisher. `budget` is in seconds. The others are as in
@@ -58,9 +58,9 @@ def rank(
     elif by == "trials":
         items = by_trials(opened, task, task.rows, candidates, head, scores, deadline, seed)
     else:
-        fitted = heads.fit(opened, task, task.rows, head, scores, seed)
-        blocks, _ = _blocks(fitted, candidates)
-        items, count = gradients.rank_by_gradients(fitted, task, blocks, by, deadline, seed)
+        adapted = head_replacement.adapt(opened, task, task.rows, head, scores, seed)
+        blocks, _ = _blocks(adapted, candidates)
+        items, count = gradients.rank_by_gradients(adapted, task, blocks, by, deadline, seed)
     return Ranking(tuple(items), purpose, by, task.metric, count, task.outputs, tuple(task.notes))
 
 
@@ -71,7 +71,7 @@ def deadline_of(budget: float | None) -> float:
 def open_task(
     model: Any, data: Any, loss: str | None, skip_bad: bool, progress: Progress | None
 ) -> tuple[Model, Task]:
-    """An MXNet model is read again for the shape of the samples, which a new head depends on."""
+    """The model, loaded for the shape of the samples, and the task of the data."""
     opened = load(model)
     task = Task(opened.source, data, loss, skip_bad, progress)
     return load(opened, task.first_run.inputs), task
@@ -87,22 +87,23 @@ def by_trials(
     deadline: float,
     seed: int,
 ) -> list[Candidate]:
+    """The blocks, best first, by short training runs on the samples `rows`."""
     parts = trials.split(task, rows, seed)
-    fitted = heads.fit(model, task, parts[0], head, scores, seed)
-    blocks, sizes = _blocks(fitted, candidates)
-    race = trials.Race(fitted, task, blocks, parts, deadline, seed)
-    race.run()
+    adapted = head_replacement.adapt(model, task, parts[0], head, scores, seed)
+    blocks, sizes = _blocks(adapted, candidates)
+    search = trials.TrialSearch(adapted, task, blocks, parts, deadline, seed)
+    search.run()
     task.note(
         f"The trials trained on {len(parts[0]):,} samples, and were judged on {len(parts[1]):,}."
     )
-    return race.candidates(sizes)
+    return search.candidates(sizes)
 
 
 def _blocks(
-    fitted: heads.Fitted, candidates: Patterns | None
+    adapted: head_replacement.AdaptedModel, candidates: Patterns | None
 ) -> tuple[Mapping[str, list[str]], dict[str, int]]:
     """The tensor names of each block's weights, in forward order, and their total size."""
-    weights = Weights(fitted.source, fitted.scores)
+    weights = TrainableWeights(adapted.source, adapted.scores)
     order = list(weights.all)
     blocks = sorted(weights.blocks(candidates).items(), key=lambda item: order.index(item[1][0]))
     return (

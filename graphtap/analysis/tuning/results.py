@@ -70,7 +70,7 @@ class Ranking(Shown, Sequence[Candidate]):
 
 @dataclass(frozen=True)
 class Epoch:
-    """Mean losses, and the accuracy or R² of the validation samples, if there are any."""
+    """One epoch's mean losses, and the validation accuracy or R², if there are such samples."""
 
     epoch: int
     train_loss: float | None = None
@@ -88,7 +88,10 @@ class Tuned(Model):
 
 @dataclass
 class Training:
-    """`trained` are the paths of the weights. `start` is the model before its first step."""
+    """The record of a fine-tuning run.
+
+    `trained` are the paths of the weights. `start` is the model before its first step.
+    """
 
     trained: tuple[str, ...]
     lr: float

@@ -16,23 +16,24 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.graph.topology import name_of
-from graphtap.plan import IGNORED_LABEL
+from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
+from graphtap.runs import metrics
 from graphtap.support.memory import check_fits
 
-# Is told what is going on, and the share of that which is done.
+# A callback that is given a description of the current work, and the share of it that is done.
 Progress = Callable[[str, float], object]
 LOSSES = ("cross-entropy", "mse")
 _MOST_CLASSES = 100_000
-# Whole numbers with more different values than this, and than half the samples, are measurements.
-_SURELY_CLASSES = 20
 
 
 class Task:
-    """`labels` has a row for each sample, but for masks, which are read with their images.
+    """The labelled samples of a data set, for classification or regression.
+
+    `labels` has a row for each sample, but for masks, which are read with their images.
 
     `classes` is None for regression. `dense` labels have a class for each pixel or token, and
-    `soft` ones are probabilities. `numbered` classes came as numbers, not as names.
-    `rows` are the samples that have a label.
+    `soft` ones are probabilities. `numbered` classes came as numbers, not as names. `rows` are the
+    samples that have a label.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Task:
         self.reader = data.reader(source, list(map(name_of, source.model.graph.inputs)), skip_bad)
         self._notes: dict[str, None] = {}
         self.skipped: dict[Any, str] = {}
-        self._held = None if data.count is not None else self._hold()
+        self._held = None if data.count is not None else self._read_iterable()
         self.masks = isinstance(data.label_source.values, list)
         self.classes: int | None = None
         self.dense = self.soft = self.numbered = False
@@ -64,7 +65,7 @@ class Task:
 
     @property
     def notes(self) -> list[str]:
-        lost = [f"Left out as unreadable: {listing(self.skipped, 3)}."] * bool(self.skipped)
+        lost = [f"Left out as unreadable: {listing(self.skipped, 3)}."] if self.skipped else []
         return [*self.reader.notes, *self._notes, *lost]
 
     def note(self, text: str) -> None:
@@ -76,30 +77,36 @@ class Task:
 
     @functools.cached_property
     def variance(self) -> Array:
-        """Of each measurement."""
+        """The variance of each regression target."""
         spread = self.targets(self.rows).var(0)
         return np.asarray(np.where(spread > 0, spread, spread.mean()))
 
-    def merits(self, predictions: Array, targets: Array) -> Array:
+    def sample_metrics(self, predictions: Array, targets: Array) -> Array:
         """A number for each sample, whose mean is the accuracy or R²."""
         if self.classes is None:
-            return np.asarray(1 - (np.square(predictions - targets) / self.variance).mean(1))
-        return np.asarray(predictions.argmax(1) == targets.argmax(1), np.float64)
+            return metrics.r_squared(predictions, targets, self.variance)
+        return metrics.accuracy(predictions.argmax(1), targets.argmax(1))
 
-    def error(self, merits: Array) -> float:
-        """Of their mean. An accuracy gets one more hit and miss, or 8 of 8 would seem certain."""
-        return standard_error(merits if self.classes is None else np.append(merits, [0, 1]))
+    def standard_error(self, sample_metrics: Array) -> float:
+        """The standard error of the mean metric. An accuracy uses add-one smoothing."""
+        return metrics.standard_error(
+            sample_metrics if self.classes is None else np.append(sample_metrics, [0, 1])
+        )
+
+    def objective(self, scores: str) -> CrossEntropy | MeanSquaredError:
+        """The loss of this task on the tensor `scores`."""
+        return MeanSquaredError(scores) if self.classes is None else CrossEntropy(scores)
 
     @property
     def metric(self) -> str:
         return "R²" if self.classes is None else "accuracy"
 
     @property
-    def repeats(self) -> bool:
+    def is_deterministic(self) -> bool:
         """Whether a sample is the same each time. A preprocessing function may be random."""
         return self._held is not None or not self.data.preparation.function
 
-    def _hold(self) -> list[Samples]:
+    def _read_iterable(self) -> list[Samples]:
         held = []
         for samples in self.reader.batches():
             held.append(samples)
@@ -135,7 +142,7 @@ class Task:
 
     def _read_masks(self) -> None:
         present, rows = set[int](), list[int]()
-        for samples in self._noted(self.reader.batches()):
+        for samples in self._readable(self.reader.batches()):
             rows += samples.rows.tolist()
             present.update(n for mask in samples.labels for n in np.unique(mask).tolist())
         self.dense, self.rows, self.labels = True, np.array(rows), np.zeros(len(self.data))
@@ -154,45 +161,46 @@ class Task:
             raise InputError("a label is infinite. Mend it, or leave it empty.")
         if missing.any():
             self.note(f"The {missing.sum():,} samples without a label are left out.")
-        whole = bool((known % 1 == 0).all() and ((known >= 0) | (known == IGNORED_LABEL)).all())
-        shares = labels.ndim == 2 and flat.shape[1] > 1 and known.min() >= 0
-        shares = shares and np.allclose(known.sum(1), 1, atol=1e-3)
-        if loss is None:
-            loss = self._likely_loss(known, whole, shares, labels.dtype.kind == "f")
+        whole = metrics.are_class_numbers(known)
+        distributions = labels.ndim == 2 and metrics.are_distributions(known)
+        loss = loss or self._likely_loss(known, distributions)
         if loss == "mse":
             if self.data.classes:
                 raise InputError("the labels are names, so they have no mean squared error.")
             if (known == known[0]).all():
                 raise InputError("every sample has the same label, so there is nothing to learn.")
             self.labels = labels.astype(np.float32)
-        elif shares and not whole:
+        elif distributions and not whole:
             self.labels, self.soft = labels.astype(np.float32), True
             self.classes, self.present = flat.shape[1], np.flatnonzero(known.any(0))
         elif whole:
             numbers = (
-                flat.argmax(1) if shares else labels.reshape(-1) if flat.shape[1] == 1 else labels
+                flat.argmax(1)
+                if distributions
+                else labels.reshape(-1)
+                if flat.shape[1] == 1
+                else labels
             )
             self.labels, self.dense = np.nan_to_num(numbers).astype(np.int64), numbers.ndim > 1
-            self._count_classes(np.unique(self.labels[self.rows]), flat.shape[1] * shares)
+            self._count_classes(
+                np.unique(self.labels[self.rows]), flat.shape[1] if distributions else 0
+            )
         else:
             raise InputError(
                 "cross-entropy needs class numbers from 0, or rows of probabilities, and the "
                 "labels are neither. For measurements, use `--loss mse`."
             )
 
-    def _likely_loss(self, known: Array, whole: bool, shares: bool, floats: bool) -> str:
-        values = len(np.unique(known))
-        if shares or self.data.classes:
+    def _likely_loss(self, known: Array, distributions: bool) -> str:
+        """The loss that suits the labels `known`, which may be `distributions`."""
+        if distributions or self.data.classes or not metrics.are_regression_targets(known):
             return "cross-entropy"
-        if known.shape[1] > 1:
-            return "cross-entropy" if whole and not floats else "mse"
-        if whole and values > max(_SURELY_CLASSES, len(known) / 2):
+        if known.shape[1] == 1 and metrics.are_class_numbers(known):
             self.note(
-                f"The labels are whole numbers with {values:,} different values, so they are "
-                "taken as measurements. `--loss cross-entropy` takes them as classes."
+                f"The labels are whole numbers with {len(np.unique(known)):,} different values, so "
+                "they are taken as measurements. `--loss cross-entropy` takes them as classes."
             )
-            return "mse"
-        return "cross-entropy" if whole else "mse"
+        return "mse"
 
     def _count_classes(self, values: Array, least: int = 0) -> None:
         self.present = values[values != IGNORED_LABEL]
@@ -206,12 +214,12 @@ class Task:
                 "0, or for measurements use `--loss mse`."
             )
 
-    def as_measurements(self) -> None:
-        """Take whole numbers as what a model with one output is to predict."""
+    def as_regression(self) -> None:
+        """Take whole-number labels as regression targets, for a model with one output."""
         self.classes, self.dense, self.labels = None, False, self.labels.astype(np.float32)
 
     def targets(self, rows: Array, classes: int | None = None) -> Array:
-        """Samples × outputs. Without a number of `classes`, those that are present."""
+        """Labels as samples × outputs. Without `classes`, only present classes get a column."""
         labels = self.labels[rows]
         if self.classes is None or self.soft:
             table = labels.reshape(len(rows), -1).astype(np.float64)
@@ -223,7 +231,7 @@ class Task:
         """Samples to train on, and `share` of them held out. Each class keeps one to train on."""
         if not share:
             return rows, rows[:0]
-        order = self.spread(rows, rng)
+        order = self.stratified_order(rows, rng)
         firsts = np.unique(self._strata(order), return_index=True)[1]
         free = np.delete(order, firsts)
         held = free[::-1][: max(round(len(rows) * share), 1)]
@@ -233,14 +241,14 @@ class Task:
             )
         return np.setdiff1d(rows, held), np.sort(held)
 
-    def spread(self, rows: Array, rng: np.random.Generator) -> Array:
+    def stratified_order(self, rows: Array, rng: np.random.Generator) -> Array:
         """`rows`, shuffled so that every stretch of them has each class in proportion."""
         rows = rng.permutation(rows)
-        strata, places = self._strata(rows), np.zeros(len(rows))
+        strata, positions = self._strata(rows), np.zeros(len(rows))
         for stratum in np.unique(strata):
             count = int((strata == stratum).sum())
-            places[strata == stratum] = (np.arange(count) + rng.random()) / count
-        return rows[np.argsort(places, kind="stable")]
+            positions[strata == stratum] = (np.arange(count) + rng.random()) / count
+        return rows[np.argsort(positions, kind="stable")]
 
     def _strata(self, rows: Array) -> Array:
         if self.classes is None or self.dense:
@@ -248,7 +256,7 @@ class Task:
         return np.asarray(self.labels[rows].argmax(1) if self.soft else self.labels[rows])
 
     def groups(self, rows: Array) -> list[Array]:
-        """`rows` in batches. Those of an iterable stay as they came."""
+        """`rows` in batches. An iterable's batches stay as they came."""
         if self._held is not None:
             kept = (samples.rows[np.isin(samples.rows, rows)] for samples in self._held)
             return [group for group in kept if group.size]
@@ -272,7 +280,7 @@ class Task:
             # Threads would draw a function's random numbers in another order on every run.
             ahead = map if plain or self.data.preparation.function else prefetch.in_threads
             found = ahead(self.reader.prepare, chunks)
-        for samples in self._noted(found):
+        for samples in self._readable(found):
             if self.dense and not self.masks:
                 yield replace(samples, labels=np.asarray(samples.labels, np.int64))
             else:
@@ -280,24 +288,21 @@ class Task:
 
     @functools.cached_property
     def first_run(self) -> Samples:
+        """The first readable samples that can share a run."""
         for samples in self.read([self.rows[:1]]):
-            return runs_of(samples)[0]
+            return runnable_parts(samples)[0]
         for samples in self.read(self.groups(self.rows)):
-            return runs_of(samples)[0]
+            return runnable_parts(samples)[0]
         raise InputError(f"no sample can be read. {next(iter(self.skipped.values()))}")
 
-    def _noted(self, batches: Iterable[Samples]) -> Iterator[Samples]:
+    def _readable(self, batches: Iterable[Samples]) -> Iterator[Samples]:
         for samples in batches:
             self.skipped.update(samples.skipped)
             if len(samples):
                 yield samples
 
 
-def standard_error(merits: Array) -> float:
-    return float(merits.std(ddof=1) / np.sqrt(len(merits))) if len(merits) > 1 else 1.0
-
-
-def runs_of(samples: Samples) -> list[Samples]:
+def runnable_parts(samples: Samples) -> list[Samples]:
     """The parts of a batch that can share a run."""
     return [samples.take([i]) for i in range(len(samples))] if samples.apart else [samples]
 
@@ -311,7 +316,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
 def number(value: Any, name: str, below: float = np.inf, zero: bool = False) -> float:
     real = isinstance(value, int | float | np.integer | np.floating)
     if not real or not (0 < value < below or (zero and value == 0)):
-        limit = f" and below {below:g}" * (below < np.inf)
+        limit = f" and below {below:g}" if below < np.inf else ""
         raise InputError(
             f"{name} is a number {'from' if zero else 'above'} 0{limit}, not {value!r:.60}."
         )

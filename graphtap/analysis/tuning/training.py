@@ -1,4 +1,4 @@
-"""`gt.finetune`."""
+"""`gt.finetune`, and its training loop."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.tuning import heads
-from graphtap.analysis.tuning.learning import Arrays, Frozen, Learner, Outcome
+from graphtap.analysis.tuning import head_replacement
+from graphtap.analysis.tuning.candidates import TrainableWeights
+from graphtap.analysis.tuning.loss_function import (
+    Arrays,
+    BatchLoss,
+    FrozenActivations,
+    LossFunction,
+)
 from graphtap.analysis.tuning.optimisers import OPTIMISERS, SGD, AdamW
-from graphtap.analysis.tuning.places import Weights
 from graphtap.analysis.tuning.ranking import by_trials, deadline_of, open_task
 from graphtap.analysis.tuning.results import Epoch, Training, Tuned
 from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
@@ -21,13 +26,12 @@ from graphtap.formats import editing
 from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
-from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result
 from graphtap.runs.batch import Batch, Callbacks, RunInfo
 from graphtap.support.memory import check_fits
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
-_BLOWN_UP = 1000
+_DIVERGED = 1000
 # A rate that the user did not give starts gently, and is lowered if it does harm.
 _WARM_UP_STEPS, _BACK_OFF = 10, 3
 # Ten epochs of a few hundred samples are too few steps to learn from, so small sets get more.
@@ -73,7 +77,7 @@ def finetune(
     epochs = None if epochs is None else whole_number(epochs, "epochs", 1)
     seed = whole_number(seed, "seed", 0)
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
-    listeners, guessed = Callbacks(callbacks), lr is None
+    user_callbacks, auto_rate = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
     for file in [] if out is None else editing.files(opened.source, Path(out)):
         check_writable(file, task.data.origins)
@@ -82,9 +86,9 @@ def finetune(
         best = by_trials(opened, task, rows[0], None, head, scores, deadline, seed)[0]
         task.note(f"Trials chose to train {best.layer}.")
         train, lr = best.layer, lr or (best.lr if kind is AdamW else None)
-    fitted = heads.fit(opened, task, rows[0], head, scores, seed)
-    weights = Weights(fitted.source, fitted.scores)
-    paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in fitted.fresh)}
+    adapted = head_replacement.adapt(opened, task, rows[0], head, scores, seed)
+    weights = TrainableWeights(adapted.source, adapted.scores)
+    paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in adapted.fresh)}
     for note in weights.notes:
         task.note(note)
     chosen = {path: weight for path, weight in weights.all.items() if path in paths}
@@ -92,52 +96,67 @@ def finetune(
     size = 20 * sum(weight.tensor.size for weight in chosen.values())
     check_fits(size, f"training {len(chosen)} weights", "Train fewer layers.")
     names = [weight.name for weight in chosen.values()]
-    learner = Learner(fitted, task, names, Frozen(fitted, task, [names]))
-    optimiser = kind(lr or (_usual_rate(learner) if kind is AdamW else 0.01), **settings)
+    loss_function = LossFunction(adapted, task, names, FrozenActivations(adapted, task, [names]))
+    optimiser = kind(lr or (_usual_rate(loss_function) if kind is AdamW else 0.01), **settings)
     if isinstance(optimiser, AdamW):
-        optimiser.caps = learner.caps
+        optimiser.caps = loss_function.caps
     record = Training(tuple(chosen), optimiser.lr, task.metric, task.data.classes)
-    run = _Run(
-        fitted, task, learner, optimiser, listeners, record, None if out is None else Path(out)
+    trainer = _Trainer(
+        adapted,
+        task,
+        loss_function,
+        optimiser,
+        user_callbacks,
+        record,
+        None if out is None else Path(out),
     )
-    return run.train(*rows, epochs, seed, guessed)
+    return trainer.train(*rows, epochs, seed, auto_rate)
 
 
-def _usual_rate(learner: Learner) -> float:
-    """Adam moves each weight by about its rate, and the moves of several layers add up."""
-    size, matrices = learner.scale
+def _usual_rate(loss_function: LossFunction) -> float:
+    """A learning rate for AdamW, from the size and number of the trained matrices.
+
+    Adam moves each weight by about its rate, and the moves of several layers add up.
+    """
+    size, matrices = loss_function.scale
     return float(f"{0.02 * size / max(matrices / 2, 1) ** 0.5:.0e}")
 
 
-class _Run:
+class _Trainer:
+    """The loop over epochs, with validation, callbacks and checkpoints."""
+
     def __init__(
         self,
-        fitted: heads.Fitted,
+        adapted: head_replacement.AdaptedModel,
         task: Task,
-        learner: Learner,
+        loss_function: LossFunction,
         optimiser: AdamW | SGD,
         callbacks: Callbacks,
         record: Training,
         out: Path | None,
     ) -> None:
-        self._fitted, self._task, self._learner, self._out = fitted, task, learner, out
+        self._adapted, self._task, self._loss_function, self._out = (
+            adapted,
+            task,
+            loss_function,
+            out,
+        )
         self._optimiser, self._callbacks, self._record = optimiser, callbacks, record
-        self._weights, self._best = learner.start(), Arrays()
+        self._weights, self._best = loss_function.start(), Arrays()
         self._steps, self._limit, self._rate = 0, np.inf, optimiser.lr
-        self._guessing = np.log(task.classes) if task.classes else task.variance.mean()
-        loss = MeanSquaredError if task.classes is None else CrossEntropy
+        self._chance_loss = np.log(task.classes) if task.classes else task.variance.mean()
         self._info = RunInfo(
             task.data,
-            source=fitted.source,
-            objective=loss(fitted.scores),
+            source=adapted.source,
+            objective=task.objective(adapted.scores),
             picture=task.reader.prepare.picture,
         )
 
     def train(
-        self, rows: Array, held_out: Array, epochs: int | None, seed: int, guessed: bool
+        self, rows: Array, held_out: Array, epochs: int | None, seed: int, auto_rate: bool
     ) -> Tuned:
-        """The learning rate is adjusted if it was `guessed`."""
-        self._warm_up = _WARM_UP_STEPS if guessed else 1
+        """Train on `rows`, and give the best epoch's model. An `auto_rate` may be lowered."""
+        self._warm_up = _WARM_UP_STEPS if auto_rate else 1
         task, record, info = self._task, self._record, self._info
         patience, enough = epochs or _LEAST_EPOCHS, -(-_ENOUGH_STEPS // len(task.groups(rows)))
         epochs = epochs or min(max(enough, _LEAST_EPOCHS), _MOST_EPOCHS)
@@ -153,7 +172,7 @@ class _Run:
                 if info.stopped or (record.best and epoch - record.best.epoch > patience):
                     break
                 self._epoch(epoch, epochs, task.groups(rng.permutation(rows)), validation)
-                if guessed:
+                if auto_rate:
                     self._back_off()
         except KeyboardInterrupt:
             if record.best is None:
@@ -163,7 +182,7 @@ class _Run:
             self._save()
         info.skipped = list(task.skipped.items())
         self._callbacks.send("on_end", info)
-        record.notes += [*task.notes, *self._learner.notes, *info.notes]
+        record.notes += [*task.notes, *self._loss_function.notes, *info.notes]
         before, after = record.start, record.best
         if before and after and (after.validation_loss or 0) >= (before.validation_loss or 0):
             record.notes.append(
@@ -173,7 +192,7 @@ class _Run:
         if after is None:
             self._best = self._weights
             self._save()
-        return Tuned(self._fitted.with_weights(self._best), self._fitted.model.runtime, record)
+        return Tuned(self._adapted.with_weights(self._best), self._adapted.model.runtime, record)
 
     def _epoch(self, epoch: int, epochs: int, groups: list[Array], validation: list[Array]) -> None:
         record, total, count = self._record, 0.0, 0.0
@@ -181,16 +200,16 @@ class _Run:
         if self._info.stopped:
             return
         for index, samples in enumerate(self._task.read(groups)):
-            outcome = self._learner.gradient(samples, self._weights)
-            self._check(outcome, samples)
+            batch_loss = self._loss_function.gradient(samples, self._weights)
+            self._check(batch_loss, samples)
             self._steps += 1
             self._optimiser.lr = self._rate * min(self._steps / self._warm_up, 1)
             with np.errstate(all="ignore"):
-                self._optimiser.step(self._weights, outcome.grads)
-            total, count = total + outcome.loss * outcome.count, count + outcome.count
+                self._optimiser.step(self._weights, batch_loss.grads)
+            total, count = total + batch_loss.loss * batch_loss.count, count + batch_loss.count
             text = f"epoch {epoch + 1}/{epochs}, loss {total / max(count, 1):.4g}"
             self._task.report(text, (epoch + (index + 1) / len(groups)) / epochs)
-            self._tell(outcome, samples, index, "train", epoch)
+            self._send_batch(batch_loss, samples, index, "train", epoch)
             if self._info.stopped:
                 break
         if not count:
@@ -210,27 +229,28 @@ class _Run:
         if start is None or best is None:
             return
         lowest = min(_loss(start), _loss(best))
-        if _loss(self._record.epochs[-1]) > 1.25 * lowest + 0.05 * self._guessing:
-            back = self._best if _loss(best) < _loss(start) else self._learner.start()
+        if _loss(self._record.epochs[-1]) > 1.25 * lowest + 0.05 * self._chance_loss:
+            back = self._best if _loss(best) < _loss(start) else self._loss_function.start()
             self._weights = {name: weight.copy() for name, weight in back.items()}
             self._rate /= _BACK_OFF
             self._task.note("The learning rate was lowered when the validation loss rose.")
 
     def _validate(self, groups: list[Array], epoch: int | None) -> tuple[float, float]:
-        total, count, merits = 0.0, 0.0, []
+        total, count, sample_metrics = 0.0, 0.0, []
         for index, samples in enumerate(self._task.read(groups)):
-            outcome = self._learner.evaluate(samples, self._weights)
-            self._check(outcome, samples)
-            total, count = total + outcome.loss * outcome.count, count + outcome.count
-            merits.append(outcome.merits)
+            batch_loss = self._loss_function.evaluate(samples, self._weights)
+            self._check(batch_loss, samples)
+            total, count = total + batch_loss.loss * batch_loss.count, count + batch_loss.count
+            sample_metrics.append(batch_loss.sample_metrics)
             if epoch is not None:
-                self._tell(outcome, samples, index, "validation", epoch)
+                self._send_batch(batch_loss, samples, index, "validation", epoch)
         if not count:
             raise InputError("no held-out sample can be read. Check the data.")
-        return total / count, float(np.concatenate(merits).mean())
+        return total / count, float(np.concatenate(sample_metrics).mean())
 
-    def _check(self, outcome: Outcome, samples: Samples) -> None:
-        loss = outcome.loss
+    def _check(self, batch_loss: BatchLoss, samples: Samples) -> None:
+        """Raise if a batch's loss is not finite, or has diverged."""
+        loss = batch_loss.loss
         if not np.isfinite(loss):
             given = (
                 a for a in samples.inputs.values() if getattr(a, "dtype", np.dtype(int)).kind == "f"
@@ -242,7 +262,7 @@ class _Run:
                 )
         if not self._steps:
             self._limit = max(
-                _BLOWN_UP * max(loss, self._guessing), np.nan_to_num(self._limit, posinf=0)
+                _DIVERGED * max(loss, self._chance_loss), np.nan_to_num(self._limit, posinf=0)
             )
         if not loss <= self._limit:
             raise self._diverged(f"it reached {loss:.3g}")
@@ -259,10 +279,14 @@ class _Run:
             f"`--lr {lr / 10:g}` (`lr=` in Python).{kept}"
         )
 
-    def _tell(self, outcome: Outcome, samples: Samples, index: int, phase: str, epoch: int) -> None:
+    def _send_batch(
+        self, batch_loss: BatchLoss, samples: Samples, index: int, phase: str, epoch: int
+    ) -> None:
         # Each sample's mean, where it has a label for each pixel or token.
-        losses = outcome.losses * (len(samples) / max(outcome.count, 1))
-        result = Result({}, outcome.grads, {self._fitted.scores: outcome.scores}, loss=losses)
+        losses = batch_loss.losses * (len(samples) / max(batch_loss.count, 1))
+        result = Result(
+            {}, batch_loss.grads, {self._adapted.scores: batch_loss.scores}, loss=losses
+        )
         self._send(
             "on_batch",
             Batch(
@@ -277,7 +301,7 @@ class _Run:
 
     def _save(self) -> None:
         if self._out is not None:
-            editing.save(self._fitted.with_weights(self._best), self._out)
+            editing.save(self._adapted.with_weights(self._best), self._out)
 
 
 def _loss(epoch: Epoch) -> float:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphtap.graph.facts import Array
+from graphtap.runs.metrics import log_softmax, soft_cross_entropy
 
 # Ratios of the prior's precision to the noise's, as shares of the largest eigenvalue.
 _RATIOS = np.logspace(-12, 5, 1700)
@@ -64,7 +65,7 @@ def hscore(features: Array, targets: Array) -> float:
 
 
 def _standardised(features: Array) -> tuple[Array, Array, Array]:
-    """The features less their centre and over their spread, and then those two."""
+    """The standardised features, and the mean and standard deviation that were used."""
     f = np.asarray(features, np.float64)
     centre, spread = f.mean(0), f.std(0)
     # A channel that is nearly dead here would be blown up for the sample where it is not.
@@ -73,15 +74,15 @@ def _standardised(features: Array) -> tuple[Array, Array, Array]:
 
 
 @dataclass
-class Probe:
-    """A linear map, and what it predicts for each sample when it is fitted without that one."""
+class LinearProbe:
+    """A linear map, and its leave-one-out prediction for each sample."""
 
     weight: Array
     bias: Array
     held_out: Array
 
 
-def probe(features: Array, targets: Array) -> Probe:
+def probe(features: Array, targets: Array) -> LinearProbe:
     """Ridge regression on standardised features, with its penalty chosen by leaving one out."""
     (standard, centre, spread), y = _standardised(features), np.asarray(targets, np.float64)
     vectors, squares = _spectrum(standard)
@@ -96,14 +97,13 @@ def probe(features: Array, targets: Array) -> Probe:
     scale = np.maximum(y.var(0), 1e-300) if not np.isin(y, (0, 1)).all() else 1
     penalty = min(_PENALTIES * len(centre), key=lambda p: (np.square(errors(p)) / scale).sum())
     weight = (standard.T @ (vectors @ (along / (squares + penalty)[:, None]))).T / spread
-    return Probe(weight, y.mean(0) - weight @ centre, y - errors(penalty))
-
-
-def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    return LinearProbe(weight, y.mean(0) - weight @ centre, y - errors(penalty))
 
 
 def best_scale(logits: Array, targets: Array, scales: Array) -> float:
     """The factor that gives `logits` the least cross-entropy."""
-    return float(max(scales, key=lambda scale: (log_softmax(logits * scale) * targets).sum()))
+
+    def loss(scale: float) -> float:
+        return float(soft_cross_entropy(log_softmax(logits * scale), targets).sum())
+
+    return float(min(scales, key=loss))

@@ -211,3 +211,14 @@ def test_a_bad_request_is_named(options, message):
 def test_nan_is_refused_and_not_drawn():
     with pytest.raises(gt.GradientError, match="NaN"):
         gt.explain(exported("vit"), np.full((1, 3, 24, 32), np.nan, np.float32))
+
+
+def test_samples_that_the_graph_does_not_show_are_measured_and_not_matched_by_size():
+    # The Reshape's target is known only at run time, and the scores are classes × samples.
+    text = """g (float[N,4] x) => (y) { z = MatMul(x, w) t = Transpose(z) s = Shape(t)
+        f = Cast<to=1>(s) r = Round(f) i = Cast<to=7>(r) y = Reshape(t, i) }"""
+    x, w = randn(3, 4), randn(4, 3, seed=1)
+    model = gt.load(parse(text, weights={"w": w}))
+    assert model.source.axes.batch(model.source.values["y"]) is None
+    found = gt.explain(model, x, target="y[1]", method="gradient")
+    np.testing.assert_allclose(found.score, (x @ w)[:, 1], rtol=1e-5)

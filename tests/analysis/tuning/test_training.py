@@ -239,14 +239,15 @@ def test_an_interrupted_run_leaves_its_best_epoch(model, signal, tmp_path):
     def interrupt(batch):
         batches.append(batch)
         if (batch.epoch, batch.index) == (2, 2):
-            raise signal
+            raise signal("from a callback")
 
     callbacks = [interrupt, SimpleNamespace(on_epoch_end=epochs.append)]
-    try:
-        tuned = gt.finetune(model, DATA, train="block2", out=out, callbacks=callbacks)
-        assert tuned.training.interrupted
-    except RuntimeError:
-        assert signal is RuntimeError
+    options = {"train": "block2", "out": out, "callbacks": callbacks}
+    if signal is KeyboardInterrupt:
+        assert gt.finetune(model, DATA, **options).training.interrupted
+    else:
+        with pytest.raises(RuntimeError, match="from a callback"):
+            gt.finetune(model, DATA, **options)
     assert len(epochs) == 2
     best = min(epoch.validation_loss for epoch in epochs)
     assert validation_loss(out, batches) == pytest.approx(best, abs=1e-5)

@@ -13,21 +13,23 @@ from graphtap.analysis.structure.compute import shape_at
 from graphtap.analysis.structure.operations import Operations
 from graphtap.errors import GradientError
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind
+from graphtap.graph.subgraph import nodes_behind
 
 # Class, distillation and register tokens, which come before the patches.
 _MOST_EXTRA_TOKENS = 16
-_INDEXING = ("Identity", "Cast", "Reshape", "Transpose", "Clip", "Where")
+# Token numbers are still token numbers after these.
+_INDEXING = operators.MOVES | operators.CASTS | operators.named("Clip Where")
 
 
-class Places:
+class ScoreGraph:
     """The part of the standard graph that the tensor `scores` depends on."""
 
     def __init__(self, source: Source, scores: str, sizes: Mapping[str, int]) -> None:
         self._source, self._sizes, self._scores = source, sizes, source.values[scores]
         self._operations = Operations(source)
-        before = topology.ancestors([self._scores])
+        before = nodes_behind([self._scores])
         self._nodes = [node for node in source.standard.graph if node in before]
 
     def explained(self, arrays: Mapping[str, Any]) -> tuple[str, str]:
@@ -40,8 +42,8 @@ class Places:
                 continue
             start, rows = (value, 0) if facts.is_float(value) else self._converted(value)
             if start is not None:
-                aside = any(word in name.lower() for word in ("mask", "past", "state", "cache"))
-                rank = (not aside, arrays[name].ndim == 4, rows, arrays[name].size)
+                secondary = any(word in name.lower() for word in ("mask", "past", "state", "cache"))
+                rank = (not secondary, arrays[name].ndim == 4, rows, arrays[name].size)
                 found.append((rank, name, topology.name_of(start)))
         if not found:
             raise GradientError(
@@ -51,7 +53,7 @@ class Places:
         return max(found, key=lambda item: item[0])[1:]
 
     def _converted(self, given: ir.Value) -> tuple[ir.Value | None, int]:
-        """What whole numbers become: rows of the largest table, with its size, or floats."""
+        """The float tensor that an integer input becomes, and its embedding table's row count."""
         found: list[tuple[ir.Value | None, int]] = [(None, -1)]
         reached = {given}
         for node in self._nodes:
@@ -63,20 +65,20 @@ class Places:
                 found.append((self._floats(out), rows))
             elif node.op_type in _INDEXING and not facts.is_float(out):
                 reached.add(out)
-            elif node.op_type in ("Cast", "DequantizeLinear"):
+            elif node.op_type in operators.CASTS | {"DequantizeLinear"}:
                 found.append((out, 0))
         return max(found, key=lambda item: item[1])
 
     def _floats(self, value: ir.Value) -> ir.Value | None:
-        """A quantised table's rows are converted after they are picked."""
+        """`value` as floats. A quantised table's rows are converted after they are picked."""
         after = (node.outputs[0] for node in value.consumers())
         return next(filter(facts.is_float, (value, *after)), None)
 
     def layer(self) -> str | None:
-        """The last feature map, or in a transformer what the last attention reads.
+        """The tensor for Grad-CAM: the last feature map, or what the last attention reads.
 
-        After that attention, only the class token reaches the scores, so the patches' gradients
-        are all zero.
+        After that attention, only the class token reaches the scores, so the patches' gradients are
+        all zero.
         """
         last_map: ir.Value | None = None
         for node in reversed(self._nodes):
@@ -88,19 +90,19 @@ class Places:
                 last_map = last_map or out
             if family == "conv" or node.op_type == "ConvTranspose":
                 source = topology.inputs_of(node)[0]
-                if self._keeps_places(out) and self._is_map(source):
+                if self._keeps_positions(out) and self._is_map(source):
                     # These are the scores already, with one channel for each class.
                     return source.name
                 if self._is_map(out):
                     break
         return None if last_map is None else last_map.name
 
-    def _keeps_places(self, value: ir.Value) -> bool:
-        """Whether the scores have something for each place of the map `value`."""
+    def _keeps_positions(self, value: ir.Value) -> bool:
+        """Whether the scores have an entry for each position of the feature map `value`."""
         own, scores = (math.prod(n or 1 for n in self._shape(v)) for v in (value, self._scores))
-        places = self._places(value)
-        same = scores >= own or places == self._places(self._scores)
-        return same and any(size != 1 for size in places)
+        positions = self._spatial_sizes(value)
+        same = scores >= own or positions == self._spatial_sizes(self._scores)
+        return same and any(size != 1 for size in positions)
 
     def _shape(self, value: ir.Value) -> tuple[int | None, ...]:
         return shape_at(value, self._sizes) or ()
@@ -113,24 +115,26 @@ class Places:
         )
 
     def _is_map(self, value: ir.Value) -> bool:
-        spread = any(size != 1 for size in self._places(value))
+        spread = any(size != 1 for size in self._spatial_sizes(value))
         return spread and value is not self._scores and self._is_named(value)
 
-    def _places(self, value: ir.Value) -> list[int | None]:
+    def _spatial_sizes(self, value: ir.Value) -> list[int | None]:
         """The sizes of the axes that hold neither samples nor channels."""
         shape, axes = self._shape(value), self._source.axes
-        aside = (axes.batch(value), axes.channel(value))
-        if len(shape) < 3 or aside[1] is None:
+        secondary = (axes.batch(value), axes.channel(value))
+        if len(shape) < 3 or secondary[1] is None:
             return []
-        return [size for axis, size in enumerate(shape) if axis not in aside]
+        return [size for axis, size in enumerate(shape) if axis not in secondary]
 
     def _attended(self, node: ir.Node) -> ir.Value | None:
-        """What the values of an attention are projected from."""
+        """The tensor that the values of an attention are projected from."""
         value = self._operations.attentions[node].values
-        projected = node.op_type in ("Attention", "QAttention") and bool(node.domain)
-        while (maker := value.producer()) is not None:
-            family = self._operations.family_of_part(maker)
-            data = [v for v in topology.inputs_of(maker) if self._operations.kinds[v] is Kind.DATA]
+        projected = operators.projects_input(node)
+        while (producer := value.producer()) is not None:
+            family = self._operations.family_of_part(producer)
+            data = [
+                v for v in topology.inputs_of(producer) if self._operations.kinds[v] is Kind.DATA
+            ]
             if not data or (projected and family != "movement"):
                 break
             projected, value = projected or family in ("dense", "conv"), data[0]

@@ -1,4 +1,7 @@
-"""Trains some of a model's weights. They are fed with each call, so nothing is compiled again."""
+"""The loss of a batch and its gradient, as functions of some of a model's weights.
+
+The weights are fed with each call, so nothing is compiled again when they change.
+"""
 
 from __future__ import annotations
 
@@ -9,49 +12,56 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.tuning.heads import Fitted, typical_size
-from graphtap.analysis.tuning.task import Task, runs_of
-from graphtap.analysis.tuning.transfer import log_softmax
-from graphtap.datasets.reader import fixed_batch_size
-from graphtap.datasets.samples import Samples, joined
+from graphtap.analysis.tuning.head_replacement import AdaptedModel, typical_size
+from graphtap.analysis.tuning.task import Task, runnable_parts
+from graphtap.datasets.samples import Samples
 from graphtap.errors import GradientError, InputError, listing
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.rewrites.cut import made_from, reached_by
-from graphtap.graph.scores import class_axis, holds_probabilities
+from graphtap.graph.scores import ScoreKind, class_axis, holds_probabilities, label_axis
+from graphtap.graph.subgraph import made_from, reached_by
 from graphtap.graph.topology import name_of
-from graphtap.inputs import feeds, masks
-from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
+from graphtap.inputs import masks, sample_axis
+from graphtap.plan import IGNORED_LABEL
+from graphtap.runs import metrics
 from graphtap.support import memory
 from graphtap.tap import Tap
 
 Arrays = dict[str, Array]
 
 
-class Frozen:
+class FrozenActivations:
     """The tensors that training cannot change, each computed once for each sample.
 
     `groups` are the sets of weights that will be trained, by tensor name.
     """
 
-    def __init__(self, fitted: Fitted, task: Task, groups: Iterable[Collection[str]]) -> None:
-        self._fitted, source = fitted, fitted.source
-        self.borders = {frozenset(g): self._border(g) if task.repeats else [] for g in groups}
-        self._names = list(dict.fromkeys(n for names in self.borders.values() for n in names))
-        self._axes = {name: source.axes.batch(source.values[name]) or 0 for name in self._names}
-        self._kept: dict[object, Arrays] = {}
-        self._room = memory.available() // 4
+    def __init__(
+        self, adapted: AdaptedModel, task: Task, groups: Iterable[Collection[str]]
+    ) -> None:
+        self._adapted, source = adapted, adapted.source
+        self.boundaries = {
+            frozenset(g): self._boundary(g) if task.is_deterministic else [] for g in groups
+        }
+        self._names = list(dict.fromkeys(n for names in self.boundaries.values() for n in names))
+        self._axes = {
+            name: axis
+            for name in self._names
+            if (axis := source.axes.batch(source.values[name])) is not None
+        }
+        self._cache: dict[object, Arrays] = {}
+        self._bytes_left = memory.available() // 4
 
-    def _border(self, weights: Collection[str]) -> list[str]:
+    def _boundary(self, weights: Collection[str]) -> list[str]:
         """The frozen tensors that the trained part reads, if they cost something to compute."""
-        source = self._fitted.source
+        source = self._adapted.source
         outline, values = source.outline, source.outline.values
         trained = reached_by(outline.graph, (values[name][0] for name in weights))
         learned = reached_by(
             outline.graph, (values[p.name][0] for p in outline.parameters.values())
         )
         learned &= reached_by(outline.graph, outline.graph.inputs)
-        needed = trained & made_from(values[self._fitted.scores])
+        needed = trained & made_from(values[self._adapted.scores])
         read = {
             value
             for node in outline.graph
@@ -68,7 +78,7 @@ class Frozen:
 
     @functools.cached_property
     def _tap(self) -> Tap:
-        return self._fitted.model.tap(self._names, outputs=False)
+        return self._adapted.model.tap(self._names, outputs=False)
 
     def __call__(self, run: Samples, names: Sequence[str]) -> Arrays:
         if not names:
@@ -80,50 +90,60 @@ class Frozen:
             if a is not None
         )
         keys = [(row, sizes) for row in run.rows.tolist()]
-        if all(key in self._kept for key in keys):
-            return {n: np.stack([self._kept[key][n] for key in keys], self._axes[n]) for n in names}
+        if all(key in self._cache for key in keys):
+            return {
+                n: np.stack([self._cache[key][n] for key in keys], self._axes[n]) for n in names
+            }
         values = self._tap.runner.run(run.inputs, any_batch=True).values
-        if (size := sum(values[name].nbytes for name in self._names)) <= self._room:
-            self._room -= size
-            for place, key in enumerate(keys):
-                self._kept[key] = {n: values[n].take(place, a) for n, a in self._axes.items()}
+        if (size := sum(values[name].nbytes for name in self._names)) <= self._bytes_left:
+            self._bytes_left -= size
+            for position, key in enumerate(keys):
+                self._cache[key] = {n: values[n].take(position, a) for n, a in self._axes.items()}
         return {name: values[name] for name in names}
 
 
 @dataclass
-class Outcome:
-    """Of one batch. `losses` has each sample's sum over its `count` of labels in all."""
+class BatchLoss:
+    """The scores, losses and gradients of one batch.
+
+    `losses` has each sample's sum over its labels, and `count` is the number of labels in the
+    batch.
+    """
 
     scores: Any
     losses: Array
     count: float
     grads: Arrays
-    # Each sample's accuracy, or its part of R². Only evaluation gives them.
-    merits: Array
+    # Each sample's accuracy, or its term of R². Only `evaluate` gives them.
+    sample_metrics: Array
 
     @property
     def loss(self) -> float:
         return float(self.losses.sum(dtype=np.float64) / max(self.count, 1))
 
 
-class Learner:
+class LossFunction:
     """The loss, and its gradient, as functions of the weights `names`."""
 
-    def __init__(self, fitted: Fitted, task: Task, names: Sequence[str], frozen: Frozen) -> None:
-        self._fitted, self._task, self._frozen = fitted, task, frozen
-        source = self._source = fitted.source
-        self._border = frozen.borders.get(frozenset(names), [])
+    def __init__(
+        self, adapted: AdaptedModel, task: Task, names: Sequence[str], frozen: FrozenActivations
+    ) -> None:
+        self._adapted, self._task, self._frozen = adapted, task, frozen
+        source = self._source = adapted.source
+        self._boundary = frozen.boundaries.get(frozenset(names), [])
         held = {weight.name: weight for weight in source.outline.parameters.values()}
         self._held = {name: held[name] for name in names}
-        self._value = source.values[fitted.scores]
-        self._size = fixed_batch_size(source)
+        self._value = source.values[adapted.scores]
+        self._size = sample_axis.fixed_batch_size(source)
+        self._sample_axis = label_axis(source.axes, self._value)
+        self._objective = task.objective(adapted.scores)
         self.notes: dict[str, None] = {}
 
     def start(self) -> Arrays:
         """A copy of the first weights. Updates are too small for a type narrower than float32."""
         return {
             name: np.array(
-                self._fitted.fresh.get(name, weight.numpy()),
+                self._adapted.fresh.get(name, weight.numpy()),
                 np.float64 if weight.tensor.dtype == facts.DataType.DOUBLE else np.float32,
             )
             for name, weight in self._held.items()
@@ -132,27 +152,29 @@ class Learner:
     @functools.cached_property
     def scale(self) -> tuple[float, int]:
         """The typical size of the matrices' entries, and their number. A new head counts last."""
-        old = [w for name, w in self.start().items() if name not in self._fitted.fresh]
-        arrays = old or list(self._fitted.fresh.values())
+        old = [w for name, w in self.start().items() if name not in self._adapted.fresh]
+        arrays = old or list(self._adapted.fresh.values())
         matrices = [array for array in arrays if array.squeeze().ndim > 1] or arrays
         return float(np.median([typical_size(array) for array in matrices])) or 0.05, len(matrices)
 
     @property
     def caps(self) -> dict[str, float]:
-        """The most that the learning rate may be, for some weights."""
-        fresh = self._fitted.fresh
+        """The largest learning rate for each weight of a new head."""
+        fresh = self._adapted.fresh
         alone = self._held.keys() <= fresh.keys()
-        return {} if alone else dict.fromkeys(fresh, self._fitted.head_rate)
+        return {} if alone else dict.fromkeys(fresh, self._adapted.head_rate)
 
     def _compile(self, **options: Any) -> Tap:
         shapes = {
-            n: facts.shape_of(self._source.values[n]) or () for n in (*self._held, *self._border)
+            n: facts.shape_of(self._source.values[n]) or () for n in (*self._held, *self._boundary)
         }
         patch = {
             name: np.broadcast_to(np.float32(0), [d if isinstance(d, int) else 2 for d in shape])
             for name, shape in shapes.items()
         }
-        return self._fitted.model.tap([self._fitted.scores], patch=patch, outputs=False, **options)
+        return self._adapted.model.tap(
+            [self._adapted.scores], patch=patch, outputs=False, **options
+        )
 
     @functools.cached_property
     def _forward(self) -> Tap:
@@ -160,9 +182,8 @@ class Learner:
 
     @functools.cached_property
     def _backward(self) -> Tap:
-        loss = MeanSquaredError if self._task.classes is None else CrossEntropy
         paths = [weight.path for weight in self._held.values()]
-        return self._compile(grad=loss(self._fitted.scores), grad_parameters=paths)
+        return self._compile(grad=self._objective, grad_parameters=paths)
 
     def release(self) -> None:
         """Free the sessions. The next call compiles them again."""
@@ -171,12 +192,11 @@ class Learner:
 
     def _runs(self, samples: Samples) -> Iterator[tuple[Samples, int]]:
         """Each run, and how many of its samples are not there only to fill a fixed batch."""
-        for part in runs_of(samples):
+        for part in runnable_parts(samples):
             size = self._size or len(part)
-            for start in range(0, len(part), size):
-                places = np.minimum(np.arange(start, start + size), len(part) - 1).tolist()
-                whole = size == len(part) or None in part.axes.values()
-                yield part if whole else part.take(places), min(size, len(part) - start)
+            whole = size == len(part) or None in part.axes.values()
+            for rows, real in sample_axis.padded_runs(len(part), size):
+                yield part if whole else part.take(rows.tolist()), real
 
     def _call(self, tap: Tap, run: Samples, weights: Arrays, labels: Any = None) -> Any:
         with np.errstate(over="ignore"):
@@ -184,20 +204,16 @@ class Learner:
                 n: w.astype(self._held[n].tensor.dtype.numpy(), copy=False)
                 for n, w in weights.items()
             }
-        return tap.runner.run(run.inputs, labels, patch=typed | self._frozen(run, self._border))
+        return tap.runner.run(run.inputs, labels, patch=typed | self._frozen(run, self._boundary))
 
     def _labels(self, run: Samples) -> Array:
-        """Many models predict masks that are smaller than their images."""
+        """A run's labels, in the shape that the loss needs."""
         if not self._task.masks:
             return self._shaped(np.asarray(run.labels))
-        source = self._source.fitted_to(run.inputs)
-        inputs = feeds.fit_inputs(source, run.inputs, list(run.inputs))
-        shape = feeds.run_shape(source.values[self._fitted.scores], inputs) or []
-        size = [n for axis, n in enumerate(shape) if n and axis not in (0, self._axis % len(shape))]
-        return masks.resized(run.labels, size) if len(size) == 2 else np.asarray(run.labels)
+        return masks.resized_to_output(self._source, self._objective, run.labels, run.inputs)
 
     def _shaped(self, labels: Array) -> Array:
-        """With the scores' axes of size 1. A tap without the model's inputs cannot add them."""
+        """`labels` with the scores' axes of size 1, which a tap without inputs cannot add."""
         shape = list(facts.shape_of(self._value) or ())
         if shape and self._task.classes is not None and not self._task.soft:
             del shape[self._axis]
@@ -216,8 +232,8 @@ class Learner:
     def _count(self, labels: Array) -> int:
         return int((labels != IGNORED_LABEL).sum()) if self._task.dense else len(labels)
 
-    def gradient(self, samples: Samples, weights: Arrays) -> Outcome:
-        """With the gradient of the mean loss."""
+    def gradient(self, samples: Samples, weights: Arrays) -> BatchLoss:
+        """The losses of a batch, and the gradient of their mean."""
         scores, losses, count, grads = [], [], 0, Arrays()
         for run, real in self._runs(samples):
             labels = self._labels(run)
@@ -228,70 +244,77 @@ class Learner:
                 name: result.grads[name].astype(w.dtype, copy=False) for name, w in weights.items()
             }
             if real < len(run):
-                # What the copies of the last sample add is taken off again.
-                filler = run.take([real - 1] * len(run))
-                extra = self._call(self._backward, filler, weights, self._labels(filler)).grads
+                padding = run.take([real - 1] * len(run))
+                extra = self._call(self._backward, padding, weights, self._labels(padding)).grads
                 found = {
-                    n: g - extra[n].astype(g.dtype) * (1 - real / len(run))
+                    n: sample_axis.sum_without_padding(g, extra[n].astype(g.dtype), len(run), real)
                     for n, g in found.items()
                 }
             grads = {name: grads[name] + g for name, g in found.items()} if grads else found
-            scores.append(self._by_sample(result.values[self._fitted.scores], len(run))[:real])
+            scores.append(self._by_sample(result.values[self._adapted.scores], len(run))[:real])
             losses.append(result.loss[:real] if len(run) > 1 else result.loss.sum(keepdims=True))
             count += self._count(labels[:real])
             self.notes.update(dict.fromkeys(result.notes))
         mean = {name: g / max(count, 1) for name, g in grads.items()}
-        return Outcome(_joined(scores), np.concatenate(losses), count, mean, np.empty(0))
+        return BatchLoss(_joined(scores), np.concatenate(losses), count, mean, np.empty(0))
 
     def _by_sample(self, scores: Array, count: int) -> Array:
-        scores = np.moveaxis(np.atleast_1d(scores), self._source.axes.batch(self._value) or 0, 0)
+        scores = np.moveaxis(np.atleast_1d(scores), self._sample_axis, 0)
         return scores if len(scores) == count else scores.reshape(count, -1, *scores.shape[1:])
 
-    def evaluate(self, samples: Samples, weights: Arrays) -> Outcome:
-        scores, losses, merits, count = [], [], [], 0
+    def evaluate(self, samples: Samples, weights: Arrays) -> BatchLoss:
+        """The losses and metrics of a batch, without gradients."""
+        scores, losses, sample_metrics, count = [], [], [], 0
         for run, real in self._runs(samples):
-            found = self._call(self._forward, run, weights).values[self._fitted.scores]
+            found = self._call(self._forward, run, weights).values[self._adapted.scores]
             labels = self._labels(run)[:real]
             scores.append(self._by_sample(found, len(run))[:real])
             with np.errstate(all="ignore"):
-                loss, merit = self._judged(self.logits(scores[-1]), labels)
+                loss, sample_metric = self._losses_and_metrics(self.predictions(scores[-1]), labels)
             losses.append(loss)
-            merits.append(merit)
+            sample_metrics.append(sample_metric)
             count += self._count(labels)
-        return Outcome(_joined(scores), np.concatenate(losses), count, {}, np.concatenate(merits))
+        return BatchLoss(
+            _joined(scores), np.concatenate(losses), count, {}, np.concatenate(sample_metrics)
+        )
 
-    def logits(self, scores: Array) -> Array:
-        """Samples × positions × classes; or for regression, samples × outputs."""
+    def predictions(self, scores: Array) -> Array:
+        """Log-probabilities as samples × positions × classes, or regression's samples × outputs."""
         wide = scores.astype(np.float64)
         if self._task.classes is None:
             return wide.reshape(len(wide), -1)
-        rank, batch = (
-            facts.rank_of(self._value) or wide.ndim,
-            self._source.axes.batch(self._value) or 0,
-        )
+        rank = facts.rank_of(self._value) or wide.ndim
         axis = self._axis % rank
-        wide = np.moveaxis(wide, axis + (axis < batch) + wide.ndim - rank, -1)
+        wide = np.moveaxis(wide, axis + (axis < self._sample_axis) + wide.ndim - rank, -1)
         wide = wide.reshape(len(wide), -1, wide.shape[-1])
-        return np.log(np.maximum(wide, 1e-45)) if holds_probabilities(self._value) else wide
+        if holds_probabilities(self._value):
+            # A float32 probability that has underflowed must not make the loss infinite.
+            return metrics.log_probabilities(np.maximum(wide, 1e-45), ScoreKind.PROBABILITIES)
+        return metrics.log_softmax(wide)
 
-    def _judged(self, logits: Array, labels: Array) -> tuple[Array, Array]:
+    def _losses_and_metrics(self, predictions: Array, labels: Array) -> tuple[Array, Array]:
+        """Each sample's loss, and its accuracy or term of R²."""
         task, each = self._task, labels[0].size
-        if (logits[0].size if task.classes is None or task.soft else logits.shape[1]) != each:
+        per_output = task.classes is None or task.soft
+        if (predictions[0].size if per_output else predictions.shape[1]) != each:
             raise InputError(
-                f"a sample has {each} labels, which do not fit {self._fitted.scores!r}. Give a "
+                f"a sample has {each} labels, which do not fit {self._adapted.scores!r}. Give a "
                 "label for each of its positions, or name another output with `--scores`."
             )
         labels = labels.reshape(len(labels), -1)
         if task.classes is None:
-            return np.square(logits - labels).mean(1), task.merits(logits, labels)
-        log_p = log_softmax(logits)
+            losses = metrics.squared_error(predictions, labels)
+            return losses, task.sample_metrics(predictions, labels)
         if task.soft:
-            return -(log_p[:, 0] * labels).sum(1), task.merits(logits[:, 0], labels)
-        kept = labels != IGNORED_LABEL
-        own = np.take_along_axis(log_p, np.where(kept, labels, 0)[..., None], -1)[..., 0]
-        right = (logits.argmax(-1) == labels).sum(1) / np.maximum(kept.sum(1), 1)
-        return -np.where(kept, own, 0).sum(1), right
+            losses = metrics.soft_cross_entropy(predictions[:, 0], labels)
+            return losses, task.sample_metrics(predictions[:, 0], labels)
+        losses = metrics.cross_entropy(predictions, labels)
+        return losses, metrics.accuracy(predictions.argmax(-1), labels)
 
 
 def _joined(parts: Sequence[Array]) -> Any:
-    return parts[0] if len(parts) == 1 else joined([row for part in parts for row in part])
+    return (
+        parts[0]
+        if len(parts) == 1
+        else sample_axis.stacked([row for part in parts for row in part])
+    )

@@ -14,7 +14,10 @@ _SIDE, _ATTENTION_SIDE, _STRIP = 56, 96, (48, 128)
 
 @dataclass(frozen=True)
 class Tiles:
-    """`maps` is pictures × rows × columns, shrunk; `numbers` are their channels or heads."""
+    """The thumbnails of one tensor.
+
+    `maps` is pictures × rows × columns, shrunk; `numbers` are their channels or heads.
+    """
 
     kind: str
     maps: Array
@@ -24,7 +27,7 @@ class Tiles:
 
 
 def feature_maps(sample: Array) -> Tiles | None:
-    """`sample` has its channels first. Those that vary most are shown."""
+    """Thumbnails of the channels that vary most in `sample`, which has its channels first."""
     x = _finite(sample)
     x = x.reshape(len(x), *(size for size in x.shape[1:] if size != 1))
     if x.ndim == 2 and x.size:
@@ -41,7 +44,7 @@ def feature_maps(sample: Array) -> Tiles | None:
 
 
 def attention_maps(heads: Array) -> Tiles | None:
-    """From heads × queries × keys."""
+    """Thumbnails of one sample's attention, given as heads × queries × keys."""
     if not heads.size:
         return None
     maps = _shrunk(_finite(heads[:_MOST_HEADS]), (_ATTENTION_SIDE, _ATTENTION_SIDE), True)
@@ -54,7 +57,7 @@ def _finite(x: Array) -> Array:
 
 
 def _shrunk(maps: Array, size: tuple[int, int], averaged: bool) -> Array:
-    """Neighbouring channels are unrelated, so they are picked and never `averaged`."""
+    """`maps` at no more than `size`. Rows are picked unless `averaged`, as channels must be."""
     for axis, wanted in enumerate(size, 1):
         count = maps.shape[axis]
         if count <= wanted:

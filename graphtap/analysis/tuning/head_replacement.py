@@ -15,27 +15,34 @@ from graphtap.compiler.request import Request
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.formats import editing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind
 from graphtap.graph.rewrites.cut import fresh_weights
-from graphtap.graph.scores import class_axis, holds_probabilities, squashing
-from graphtap.graph.shapes.shape_rules import operators
+from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities, label_axis
+from graphtap.graph.shapes.dims import Dim
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
 
 CHOICES = ("auto", "new", "keep")
-# Operators of ONNX, then those of MXNet.
-_LINEAR = operators("Gemm MatMul Conv FullyConnected Convolution")
-_SIGMOIDS = operators("Sigmoid sigmoid LogisticRegressionOutput")
-_SQUASHING = _SIGMOIDS | operators(
-    "Softmax LogSoftmax softmax log_softmax SoftmaxOutput SoftmaxActivation"
+# A head is edited in the author's graph, so each set also has MXNet's operators. Quantised forms
+# are left out, since they cannot be trained.
+_LINEAR = operators.named("Gemm MatMul Conv FullyConnected Convolution")
+_SIGMOIDS = operators.SIGMOIDS.difference(operators.FORMS) | {"sigmoid", "LogisticRegressionOutput"}
+_ACTIVATIONS = (
+    _SIGMOIDS
+    | operators.SOFTMAXES.difference(operators.FORMS)
+    | operators.named("softmax log_softmax SoftmaxOutput SoftmaxActivation")
 )
-_POOLING = operators("GlobalAveragePool AveragePool ReduceMean Pooling mean")
-_PASSING = operators(
-    "Identity Cast Dropout Reshape Flatten Squeeze Unsqueeze Transpose Resize Upsample "
-    "_copy squeeze transpose UpSampling _contrib_BilinearResize2D LinearRegressionOutput "
-    "MAERegressionOutput SVMOutput"
+_POOLING = operators.named("GlobalAveragePool AveragePool ReduceMean Pooling mean")
+_PASSING = (
+    operators.MOVES
+    | operators.CASTS
+    | operators.RESIZES
+    | operators.named(
+        "_copy squeeze transpose UpSampling _contrib_BilinearResize2D LinearRegressionOutput "
+        "MAERegressionOutput SVMOutput"
+    )
 )
 # Enough to fit a linear layer, which training then refines.
 _MOST_FITTED = 4096
@@ -55,14 +62,14 @@ class Head:
 
 
 @dataclass
-class Fitted:
+class AdaptedModel:
     """A model that suits a task. `scores` is the tensor that the loss reads."""
 
     model: Model
     scores: str
     # The first values of a new head, by tensor name. The model does not hold them yet.
     fresh: dict[str, Array] = field(default_factory=dict)
-    # A new head has a scale of its own, and steps that suit other weights could wreck it.
+    # The largest learning rate for a new head, whose weights have a scale of their own.
     head_rate: float = np.inf
 
     @property
@@ -75,24 +82,26 @@ class Fitted:
         return editing.with_weights(self.source, typed)
 
 
-def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, seed: int) -> Fitted:
+def adapt(
+    model: Model, task: Task, rows: Array, head: str, output: str | None, seed: int
+) -> AdaptedModel:
     """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
     source = editing.with_separate_weights(model.source)
-    end = _output(source, task, output)
-    tail, old = _head(source, end)
-    width, squashed = _width(source, end), [n for n in tail if n.op_type in _SQUASHING]
+    end = _score_output(source, task, output)
+    tail, old = _find_head(source, end)
+    width, activations = _output_count(source, end), [n for n in tail if n.op_type in _ACTIVATIONS]
     counts = task.classes and task.numbered and not task.dense and len(task.present) > 2
-    if not task.loss_given and counts and width == 1 and not squashed:
-        task.as_measurements()
+    if not task.loss_given and counts and width == 1 and not activations:
+        task.as_regression()
     wanted = task.outputs
     # A sigmoid suits targets from 0 to 1, and a softmax only classes.
-    sigmoid = bool(squashed) and squashed[-1].op_type in _SIGMOIDS
+    sigmoid = bool(activations) and activations[-1].op_type in _SIGMOIDS
     bounded = task.classes is None and 0 <= task.labels[rows].min() <= task.labels[rows].max() <= 1
-    suits = not squashed or (bounded if sigmoid else task.classes is not None)
-    logits = name_of(topology.inputs_of(squashed[-1])[0]) if squashed else end
-    same = _same(source, task, end, width) and (suits or task.classes is not None)
+    suits = not activations or (bounded if sigmoid else task.classes is not None)
+    logits = name_of(topology.inputs_of(activations[-1])[0]) if activations else end
+    same = _outputs_fit_labels(source, task, end, width) and (suits or task.classes is not None)
     if head == "keep" or (head == "auto" and same):
         if not (same or (task.classes and (width or 0) >= task.classes)):
             raise InputError(
@@ -101,18 +110,18 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
             )
         if task.classes and width and task.classes < width:
             task.note(f"The labels are taken as some of the model's own {width:,} classes.")
-        fitted = Fitted(Model(source, model.runtime), end if suits else logits)
+        adapted = AdaptedModel(Model(source, model.runtime), end if suits else logits)
         if head == "auto" and old and (untrained := _untrained(source, old)):
-            task.note(f"The head {_layer(source, old.weight)} is new, so it is trained too.")
-            fitted.fresh = untrained
-            _start_as_probe(fitted, old, task, rows, seed)
-        return fitted
-    weights = _resized(source, old, wanted, seed) if old and old.plain else None
-    new = weights and _swapped(source, weights, end if suits else logits, wanted, task)
+            task.note(f"The head {_layer_name(source, old.weight)} is new, so it is trained too.")
+            adapted.fresh = untrained
+            _start_as_probe(adapted, old, task, rows, seed)
+        return adapted
+    weights = _fresh_head(source, old, wanted, seed) if old and old.plain else None
+    new = weights and _with_new_head(source, weights, end if suits else logits, wanted, task)
     swapped = bool(new)
     if old and weights and new:
         end = end if suits else logits
-        what = f"The head {_layer(source, old.weight)} is replaced"
+        what = f"The head {_layer_name(source, old.weight)} is replaced"
     elif task.dense:
         raise InputError(
             f"the labels have {wanted} classes for each pixel or token, and {end!r} does not end "
@@ -123,20 +132,20 @@ def fit(model: Model, task: Task, rows: Array, head: str, output: str | None, se
         features = old.features if old else logits
         new = editing.with_head(source, features, wanted, seed)
         end = name_of(new.model.graph.outputs[0])
-        _, old = _head(new, end)
+        _, old = _find_head(new, end)
         assert old is not None
         held = {weight.name: weight for weight in new.outline.parameters.values()}
         weights = {name: held[name].numpy() for name in (old.weight, old.bias) if name}
-        what = f"A layer {_layer(new, old.weight)} is added on the mean of {features!r}"
-    fitted = Fitted(Model(new, model.runtime), end, weights)
-    task.note(f"{what}, with {wanted} output{'s' * (wanted != 1)}, and is trained too.")
+        what = f"A layer {_layer_name(new, old.weight)} is added on the mean of {features!r}"
+    adapted = AdaptedModel(Model(new, model.runtime), end, weights)
+    task.note(f"{what}, with {wanted} output{'' if wanted == 1 else 's'}, and is trained too.")
     if not task.dense and not (sigmoid and suits and swapped):
-        _start_as_probe(fitted, old, task, rows, seed)
-    return fitted
+        _start_as_probe(adapted, old, task, rows, seed)
+    return adapted
 
 
-def _output(source: Source, task: Task, given: str | None) -> str:
-    """Of several outputs, the one that looks most like scores for these labels."""
+def _score_output(source: Source, task: Task, given: str | None) -> str:
+    """The tensor that was `given`, or the output that looks most like scores for the labels."""
     if given is not None:
         return Request(source).scored_tensor(given)
     outputs = source.model.graph.outputs
@@ -147,14 +156,14 @@ def _output(source: Source, task: Task, given: str | None) -> str:
             "`--scores` (`scores=` in Python)."
         )
 
-    def likeness(name: str) -> tuple[bool, bool]:
+    def suitability(name: str) -> tuple[bool, bool]:
         classifies = holds_probabilities(source.values[name]) == (task.classes is not None)
-        return classifies, _width(source, name) == task.outputs
+        return classifies, _output_count(source, name) == task.outputs
 
-    return max(names, key=likeness)
+    return max(names, key=suitability)
 
 
-def _width(source: Source, name: str) -> int | None:
+def _output_count(source: Source, name: str) -> int | None:
     value = source.values[name]
     shape = facts.shape_of(value)
     if shape is None or len(shape) < 2:
@@ -163,12 +172,16 @@ def _width(source: Source, name: str) -> int | None:
     return width if isinstance(width, int) else None
 
 
-def _same(source: Source, task: Task, end: str, width: int | None) -> bool:
+def _sample_shape(source: Source, scores: ir.Value) -> list[Dim]:
+    """The shape of one sample's scores."""
+    samples = label_axis(source.axes, scores)
+    return [dim for axis, dim in enumerate(facts.shape_of(scores) or ()) if axis != samples]
+
+
+def _outputs_fit_labels(source: Source, task: Task, end: str, width: int | None) -> bool:
     """Whether the labels are for the outputs that the model has."""
     value = source.values[end]
-    shape = [
-        d for a, d in enumerate(facts.shape_of(value) or ()) if a != (source.axes.batch(value) or 0)
-    ]
+    shape = _sample_shape(source, value)
     long = [dim for dim in shape if dim != 1]
     if task.classes is None:
         sizes = [int(size) for size in np.array(task.labels.shape)[1:] if size != 1]
@@ -177,14 +190,14 @@ def _same(source: Source, task: Task, end: str, width: int | None) -> bool:
             for d, s in zip(long, sizes, strict=True)
         )
     if width is None:
-        return squashing(value) is not None or not shape
+        return final_softmax(value) is not None or not shape
     # Numbers with gaps are some of the model's own classes, unless they just count from 1.
     gaps = task.numbered and task.classes < width and (np.diff(task.present, prepend=0) > 1).any()
-    own = width == task.classes or bool(gaps and _head(source, end)[1] is not None)
+    own = width == task.classes or bool(gaps and _find_head(source, end)[1] is not None)
     return own and task.dense == (len(long) > 1)
 
 
-def _head(source: Source, end: str) -> tuple[list[ir.Node], Head | None]:
+def _find_head(source: Source, end: str) -> tuple[list[ir.Node], Head | None]:
     """The weightless steps before an output, last first, and the linear layer before them."""
     outline, tail = source.outline, list[ir.Node]()
     weights = {weight.name: weight for weight in outline.parameters.values()}
@@ -198,7 +211,7 @@ def _head(source: Source, end: str) -> tuple[list[ir.Node], Head | None]:
         elif node.op_type in ("Relu", "Activation") and pooled_after:
             # As in SqueezeNet.
             plain = False
-        elif node.op_type not in _PASSING | _POOLING | _SQUASHING or not data or bias:
+        elif node.op_type not in _PASSING | _POOLING | _ACTIVATIONS or not data or bias:
             return tail, None
         tail.append(node)
         node = data[0].producer()
@@ -213,22 +226,22 @@ def _head(source: Source, end: str) -> tuple[list[ir.Node], Head | None]:
     return tail, Head(features, own[0], own[1] if own[1:] else None, int(columns), plain)
 
 
-def _layer(source: Source, weight: str) -> str:
+def _layer_name(source: Source, weight: str) -> str:
     return repr(
         next(p.layer or p.path for p in source.outline.parameters.values() if p.name == weight)
     )
 
 
 def _untrained(source: Source, head: Head) -> dict[str, Array]:
-    """The weights of a head that is still as `cut` made it."""
+    """The weights of a head, if it is still as `cut` made it."""
     held = {weight.name: weight for weight in source.outline.parameters.values()}
     if not head.plain or not head.bias or held[head.bias].numpy().any():
         return {}
-    made = _resized(source, head, held[head.weight].numpy().shape[head.axis], 0)
+    made = _fresh_head(source, head, held[head.weight].numpy().shape[head.axis], 0)
     return made if np.array_equal(made[head.weight], held[head.weight].numpy()) else {}
 
 
-def _resized(source: Source, head: Head, outputs: int, seed: int) -> dict[str, Array]:
+def _fresh_head(source: Source, head: Head, outputs: int, seed: int) -> dict[str, Array]:
     held = {weight.name: weight.tensor for weight in source.outline.parameters.values()}
     rest = list(held[head.weight].shape.numpy())
     old = rest.pop(head.axis)
@@ -242,10 +255,10 @@ def _resized(source: Source, head: Head, outputs: int, seed: int) -> dict[str, A
     return {name: np.array(a, held[name].dtype.numpy(), order="C") for name, a in arrays.items()}
 
 
-def _swapped(
+def _with_new_head(
     source: Source, weights: Mapping[str, Array], end: str, outputs: int, task: Task
 ) -> Source | None:
-    """The model with a head of another size, unless what follows it has the old size built in."""
+    """The model with a head of another size. None if later nodes have the old size built in."""
     try:
         new = editing.with_weights(source, weights)
         if not new.outline.values[end][0].is_graph_output():
@@ -253,24 +266,27 @@ def _swapped(
     except GraphtapError:
         return None
     value, old = new.values[end], source.values[end]
-    long = [
-        d
-        for a, d in enumerate(facts.shape_of(value) or ())
-        if a != (new.axes.batch(value) or 0) and d != 1
-    ]
+    long = [dim for dim in _sample_shape(new, value) if dim != 1]
     batch = (facts.shape_of(value) or ())[:1] == (facts.shape_of(old) or ())[:1]
-    return new if _width(new, end) == outputs and batch and task.dense == (len(long) > 1) else None
+    return (
+        new
+        if _output_count(new, end) == outputs and batch and task.dense == (len(long) > 1)
+        else None
+    )
 
 
-def _start_as_probe(fitted: Fitted, head: Head, task: Task, rows: Array, seed: int) -> None:
-    """A random head sends back gradients that undo the features, so it starts as a linear probe."""
-    weight = np.moveaxis(fitted.fresh[head.weight], head.axis, 0)
-    chosen = np.sort(task.spread(rows, np.random.default_rng(seed))[:_MOST_FITTED])
+def _start_as_probe(adapted: AdaptedModel, head: Head, task: Task, rows: Array, seed: int) -> None:
+    """Set a new head's first weights to those of a linear probe.
+
+    A random head would send back gradients that undo the features.
+    """
+    weight = np.moveaxis(adapted.fresh[head.weight], head.axis, 0)
+    chosen = np.sort(task.stratified_order(rows, np.random.default_rng(seed))[:_MOST_FITTED])
     # MXNet's dense layer flattens its input itself.
-    shape = facts.shape_of(fitted.source.values[head.features]) or ()
+    shape = facts.shape_of(adapted.source.values[head.features]) or ()
     flattens = weight.ndim == 2 and len(shape) > 2 and weight[0].size not in shape[1:]
     chosen, found = pooled(
-        fitted.model, task, [head.features], chosen, None if flattens else "mean"
+        adapted.model, task, [head.features], chosen, None if flattens else "mean"
     )
     features = found[head.features].reshape(len(chosen), -1)
     if features.shape[1] != weight[0].size or len(chosen) < 3:
@@ -285,13 +301,14 @@ def _start_as_probe(fitted: Fitted, head: Head, task: Task, rows: Array, seed: i
         probe.weight += np.outer(probe.bias, centre) / max(centre @ centre, 1e-30)
     arrays = {head.weight: np.moveaxis(scale * probe.weight.reshape(weight.shape), 0, head.axis)}
     if head.bias is not None:
-        arrays[head.bias] = scale * probe.bias.reshape(fitted.fresh[head.bias].shape)
-    fitted.fresh |= {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        arrays[head.bias] = scale * probe.bias.reshape(adapted.fresh[head.bias].shape)
+    adapted.fresh |= {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     # The probe is near zero if the features say nothing yet, and must be able to grow.
     spread = _SURE_LOGIT if task.classes else np.sqrt(task.variance.mean())
     needed = spread / (np.sqrt(features.shape[1]) * (typical_size(features) or 1))
-    fitted.head_rate = 0.02 * max(typical_size(arrays[head.weight]), needed)
+    adapted.head_rate = 0.02 * max(typical_size(arrays[head.weight]), needed)
 
 
 def typical_size(array: Array) -> float:
+    """The root mean square of an array."""
     return float(np.sqrt(np.square(array, dtype=np.float64).mean()))

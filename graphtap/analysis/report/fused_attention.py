@@ -1,4 +1,4 @@
-"""The attention maps that a fused operator keeps to itself."""
+"""Recovers the attention maps of a fused operator, which does not output them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.structure.attention import Attention
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
+from graphtap.graph.attention import Attention
 from graphtap.graph.facts import Array
 from graphtap.model import Model
 
@@ -19,14 +19,14 @@ _PAST_VALUES = {"Attention": 5, "MultiHeadAttention": 7, "GroupQueryAttention": 
 def attention_weights(
     model: Model, attention: Attention, inputs: Mapping[str, Any], known: Mapping[str, Any]
 ) -> Array | None:
-    """Samples × heads × queries × keys, for an operator that is given its values apart.
+    """The maps as samples × heads × queries × keys, if the values are a separate input.
 
     The output is the map times the values, so values that are rows of the identity give the map
     itself, with whatever masks, scales and rotations the operator applies.
     """
     node, heads = attention.node, attention.heads
     names = [topology.name_of(value) if value else "" for value in node.inputs]
-    if node.op_type not in _PAST_VALUES or (node.op_type == "Attention" and node.domain):
+    if node.op_type not in _PAST_VALUES or operators.projects_input(node):
         return None
     past = facts.input_at(node, _PAST_VALUES[node.op_type])
     if len(names) < 3 or names.count(names[2]) > 1 or names[2] not in known or not heads:

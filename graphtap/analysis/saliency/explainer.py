@@ -1,4 +1,4 @@
-"""One model with its inputs and target: what every method of saliency starts from."""
+"""Runs a model for the saliency methods, and finds the samples and channels in what it gives."""
 
 from __future__ import annotations
 
@@ -9,31 +9,39 @@ import numpy as np
 
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import targets
-from graphtap.analysis.saliency.places import Places
+from graphtap.analysis.saliency.score_graph import ScoreGraph
 from graphtap.compiler.request import Request
 from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
+from graphtap.graph.subgraph import nodes_behind
 from graphtap.inputs import feeds
+from graphtap.inputs.sample_axis import traced_layout
 from graphtap.model import Model
 from graphtap.results import Result
+from graphtap.runs.sample_probe import measured_layout
 from graphtap.tap import Tap
 
 
-class Case:
-    """`input` is the one explained, and `start` the first tensor with a gradient that it makes."""
+class Explainer:
+    """A model with the inputs and the target to explain.
+
+    `input` is the name of the input that is explained. `start` is the first tensor after it that
+    has a gradient: the input itself, or its embeddings.
+    """
 
     def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
-        self.source = source = model.source.fitted_to(example.inputs)
-        self._model, self.example = Model(source, model.runtime), example
+        self.source = source = model.source
+        self._model, self.example = model, example
+        self._measured_axes: dict[str, int | None] = {}
         self.target = targets.resolve(source, target)
         scores = source.values[self.target.tensor]
-        read = {v for node in topology.ancestors([scores]) for v in topology.reads(node)}
+        read = {v for node in nodes_behind([scores]) for v in topology.reads(node)}
         needed = [topology.name_of(v) for v in source.standard.graph.inputs if v in read]
         fitted = feeds.fit_inputs(source, example.inputs, needed, any_batch=True)
         self.inputs, self.notes = example.inputs | fitted.arrays, list(example.notes)
-        self.places = Places(source, self.target.tensor, fitted.sizes)
-        self.input, self.start = self.places.explained(fitted.arrays)
+        self.graph = ScoreGraph(source, self.target.tensor, fitted.sizes)
+        self.input, self.start = self.graph.explained(fitted.arrays)
         given = self.inputs[self.input]
         if not given.size:
             raise InputError(f"input {self.input!r} is empty, so there is nothing to explain.")
@@ -41,29 +49,56 @@ class Case:
         self.count = 1 if axis is None else given.shape[axis]
         self.samples = self.by_sample(self.input, given)
         # The axis of colours in one sample, if the input is an image.
-        self.colours = examples.image_axis(source, self.input, self.samples[0])
+        self.colour_axis = examples.image_axis(source, self.input, self.samples[0])
         self.is_text = self.start != self.input and self.samples.ndim == 2
         self._weights: Array | None = None
 
     def layer(self, given: str | None) -> str | None:
         if given is None:
-            return self.places.layer()
+            return self.graph.layer()
         return Request(self.source).tensor(given, "Grad-CAM")
 
     def batch_axis(self, name: str, array: Array) -> int | None:
-        axis = self.source.axes.batch(self.source.values[name]) or 0
-        if array.ndim > axis and array.shape[axis] == self.count:
+        """The axis of samples in a tensor's value. None if a single sample has no such axis."""
+        axis = self.source.axes.batch(self.source.values[name])
+        if axis is None and self.count > 1:
+            axis = self._measured_axis(name)
+        elif axis is None and array.shape[:1] == (1,):
+            axis = 0
+        if axis is not None and array.shape[axis : axis + 1] == (self.count,):
             return axis
         if self.count > 1:
             raise InputError(f"{name!r} has no axis of samples. Explain one sample at a time.")
         return None
 
+    def _measured_axis(self, name: str) -> int | None:
+        """The axis of samples that the graph does not show, from runs of two and three samples."""
+        if name not in self._measured_axes:
+            tap = self._model.tap([name], outputs=False)
+            two, three = (
+                tap.runner.run(self._take(rows), any_batch=True).values[name]
+                for rows in ([0, 1], [0, 0, 1])
+            )
+            layout = measured_layout(two, three)
+            self._measured_axes[name] = None if layout is None or layout.merged else layout.axis
+        return self._measured_axes[name]
+
+    def _take(self, rows: list[int]) -> dict[str, Any]:
+        """The inputs of some of the samples."""
+        taken = dict(self.inputs)
+        for name, array in self.inputs.items():
+            layout = traced_layout(self.source, name, array)
+            if layout is not None and layout.split(array, self.count) is not None:
+                taken[name] = layout.take(array, self.count, np.array(rows))
+        return taken
+
     def by_sample(self, name: str, array: Array) -> Array:
+        """A tensor's value with the samples first."""
         axis = self.batch_axis(name, array)
         return array[None] if axis is None else np.moveaxis(array, axis, 0)
 
     def channel_axis(self, name: str, array: Array) -> int:
-        """In what `by_sample` makes of `array`."""
+        """The axis of channels in `by_sample(name, array)`."""
         axis = self.source.axes.channel_or_usual(self.source.values[name], array.ndim)
         batch = self.batch_axis(name, array)
         return axis + (batch is None or axis < batch)
@@ -85,6 +120,7 @@ class Case:
         return self._weights
 
     def score(self, result: Result) -> Array:
+        """Each sample's explained score."""
         weights, scores = self.weights(result), result.values[self.target.tensor]
         # Another class's score may be infinite.
         chosen = np.where(weights != 0, scores, 0).astype(np.float64) * weights
@@ -100,18 +136,20 @@ class Case:
             yield f"{name} (class {number})" if name else f"class {number}"
 
     def images(self) -> Array | None:
-        if self.colours is None:
+        if self.colour_axis is None:
             return None
-        planes = np.moveaxis(self.samples, self.colours + 1, -1)
+        planes = np.moveaxis(self.samples, self.colour_axis + 1, -1)
         return np.stack([examples.pixels(sample, self.example.recipe) for sample in planes])
 
     def tokens(self, heat: Array) -> tuple[list[list[str]] | None, Array]:
         """The tokens of each text, and `heat` with any padding moved to the end, as zeros."""
         if not self.is_text or heat.shape != self.samples.shape:
             return None, heat
-        mask, kept = self.source.axes.mask, np.ones(heat.shape, bool)
-        if mask is not None and np.size(given := self.inputs.get(mask.name or "", ())) == kept.size:
-            kept = self.by_sample(self.input, np.asarray(given)) != 0
+        kept = np.ones(heat.shape, bool)
+        masks = self.source.axes.padding.real_tokens(self.source.values[self.input], self.inputs)
+        for real in masks.values():
+            if real.size == kept.size:
+                kept = self.by_sample(self.input, real)
         order = np.argsort(~kept, axis=1, kind="stable")
         tokenizer = self.example.tokenizer
         words = [

@@ -5,19 +5,19 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
-from graphtap.analysis.statistics.survey import Survey
+from graphtap.analysis.report.contents import ReportContents
 from harness.onnx_models import parse, randn
 
 
-def surveyed(model, *batches, grad=None):
-    survey = Survey(gt.load(model), grad)
+def gathered(model, *batches, grad=None):
+    contents = ReportContents(gt.load(model), grad)
     for batch in batches:
-        survey.run(batch if isinstance(batch, dict) else {"x": batch})
-    return survey
+        contents.run(batch if isinstance(batch, dict) else {"x": batch})
+    return contents
 
 
-def warnings(survey):
-    return {alert.title: list(alert.found) for alert in survey.alerts(survey.weights())}
+def warnings(contents):
+    return {alert.title: list(alert.found) for alert in contents.alerts(contents.weights())}
 
 
 def chain(body, **weights):
@@ -26,14 +26,14 @@ def chain(body, **weights):
 
 def test_figures_and_histograms_are_those_of_all_batches_together():
     batches = [1e-3 * randn(2, 16), 3 + randn(5, 16, seed=1), 90 * randn(1, 16, seed=2)]
-    survey = surveyed(chain("y = Mul(x, x)"), *batches, grad="y")
-    probe, x = survey.probes["x"], np.concatenate(batches).astype(np.float64)
-    assert survey.samples == 8
-    for spread, numbers in ((probe.values, x), (probe.grads, 2 * x)):
-        s, histogram = spread.stats, spread.histogram
+    contents = gathered(chain("y = Mul(x, x)"), *batches, grad="y")
+    found, x = contents.tensors["x"].statistics, np.concatenate(batches).astype(np.float64)
+    assert contents.samples == 8
+    for accumulator, numbers in ((found.values, x), (found.grads, 2 * x)):
+        s, histogram = accumulator.stats, accumulator.histogram
         expected = numbers.mean(), numbers.std(), numbers.min(), numbers.max()
         assert_allclose((s.mean, s.std, s.min, s.max), expected, rtol=1e-5)
-        assert_allclose(spread.rms, np.sqrt(np.mean(numbers**2)), rtol=1e-5)
+        assert_allclose(accumulator.rms, np.sqrt(np.mean(numbers**2)), rtol=1e-5)
         assert_array_equal(histogram.counts, np.histogram(numbers, histogram.edges)[0])
         assert histogram.counts.sum() == numbers.size
         assert 16 <= len(histogram.counts) <= 64
@@ -70,53 +70,55 @@ HALF_OFF = np.float32([-100] * 8 + [0] * 8)
     ],
 )
 def test_warnings_name_the_tensors_from_where_the_trouble_starts(model, grad, expected):
-    assert warnings(surveyed(model, randn(64, 16), grad=grad)) == expected
+    assert warnings(gathered(model, randn(64, 16), grad=grad)) == expected
 
 
 def test_a_broken_weight_comes_before_what_it_breaks():
     weight = randn(16, 4)
     weight[3, 1] = np.nan
-    survey = surveyed(chain("y = MatMul(x, w)", w=weight), randn(2, 16))
-    (alert,) = survey.alerts(survey.weights())
+    contents = gathered(chain("y = MatMul(x, w)", w=weight), randn(2, 16))
+    (alert,) = contents.alerts(contents.weights())
     assert list(alert.found.values()) == ["1 value is NaN", "2 values are NaN"]
 
 
 def test_a_unit_is_dead_only_if_it_is_silent_for_long_and_on_every_sample():
     model, x = chain("y = Relu(x)"), randn(64, 16)
-    assert warnings(surveyed(model, x[:1])) == {}
-    assert warnings(surveyed(model, -np.abs(x))) == {"Dead units": ["y"]}
-    assert warnings(surveyed(model, -np.abs(x), np.abs(x[:1]))) == {}
+    assert warnings(gathered(model, x[:1])) == {}
+    assert warnings(gathered(model, -np.abs(x))) == {"Dead units": ["y"]}
+    assert warnings(gathered(model, -np.abs(x), np.abs(x[:1]))) == {}
 
 
 def test_feature_maps_are_the_first_samples_most_varied_channels():
     x = randn(2, 12, 6, 5) * np.float32([1] * 8 + [0.01] * 4)[::-1, None, None]
     model = parse("g (float[N,12,6,5] x) => (y) { y = MaxPool<kernel_shape=[1,1]>(x) }")
-    tiles = surveyed(model, x).probes["y"].tiles
+    tiles = gathered(model, x).tensors["y"].tiles
     assert (tiles.kind, tiles.numbers, tiles.count) == ("features", tuple(range(4, 12)), 12)
     assert_array_equal(tiles.maps, x[0, 4:])
 
 
-def attention_maps(survey):
-    tiles = (probe.tiles for probe in survey.probes.values())
+def attention_maps(contents):
+    tiles = (entry.tiles for entry in contents.tensors.values())
     return [t.maps for t in tiles if t is not None and t.kind == "attention"]
 
 
 def test_attention_maps_are_pytorchs_and_a_mask_raises_no_alarm():
-    networks = pytest.importorskip("tests.analysis.networks")
+    pytest.importorskip("torch")
+    from tests.analysis import networks
+
     net, (ids, mask) = networks.network("text")
     ids, mask = ids.flip(0), mask.flip(0)
     inputs = {"input_ids": ids.numpy(), "attention_mask": mask.numpy()}
-    survey, block = surveyed(networks.exported("text"), inputs, grad="logits"), net.layers[0]
+    contents, block = gathered(networks.exported("text"), inputs, grad="logits"), net.layers[0]
     expected = block.attention.maps(block.norm(net.words(ids)), (mask[:, None, None] - 1) * 1e9)
-    assert len(attention_maps(survey)) == 3
-    assert_allclose(attention_maps(survey)[0], expected[0].detach(), atol=1e-6)
-    assert warnings(survey) == {}
+    assert len(attention_maps(contents)) == 3
+    assert_allclose(attention_maps(contents)[0], expected[0].detach(), atol=1e-6)
+    assert warnings(contents) == {}
 
 
 def test_a_fused_attention_gives_up_its_maps():
     shape = "float[N,2,5,3]"
     text = f"g ({shape} q, {shape} k, {shape} v) => (y) {{ y = Attention<is_causal=1>(q, k, v) }}"
     q, k, v = (randn(2, 2, 5, 3, seed=seed) for seed in range(3))
-    (maps,) = attention_maps(surveyed(parse(text, 23), {"q": q, "k": k, "v": v}))
+    (maps,) = attention_maps(gathered(parse(text, 23), {"q": q, "k": k, "v": v}))
     weights = np.tril(np.exp(q[0] @ k[0].swapaxes(1, 2) / np.sqrt(3)))
     assert_allclose(maps, weights / weights.sum(-1, keepdims=True), atol=1e-6)
