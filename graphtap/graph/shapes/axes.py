@@ -15,17 +15,12 @@ import onnx_ir as ir
 from graphtap.graph import operators, topology
 from graphtap.graph.facts import attribute, rank_of, shape_of
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.padding import Padding, find_masks
+from graphtap.graph.padding import Padding
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axis_links import Axis, AxisLinks
 from graphtap.graph.shapes.merged_batch import Merge, merges
 
 _BATCH_NAME = re.compile(r"(?i:batch)|^(N|B|bs)$")
-
-
-def attention_mask(graph: ir.Graph) -> ir.Value | None:
-    """The first mask's input. `padding.find_masks` replaces this."""
-    return next((mask.input for mask in find_masks(graph)), None)
 
 
 class Axes:

@@ -24,9 +24,8 @@ ShapeRule = Callable[[ir.Node], Shape | list[Shape]]
 RULES: dict[str, ShapeRule] = {}
 
 
-# The former home of these. Use `operators.named` and `operators.ARITHMETIC`.
+# The former name of `operators.named`.
 operators = ops.named
-ARITHMETIC = ops.ARITHMETIC
 
 
 class Unknown(Exception):
