@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -78,15 +78,3 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def owners(graph: ir.Graph) -> dict[ir.Graph, ir.Node]:
     """The node that holds each nested graph."""
     return {inner: node for node in all_nodes(graph) for inner in subgraphs(node)}
-
-
-def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """`subgraph.nodes_behind` replaces this."""
-    found: set[ir.Node] = set()
-    pending = list(values)
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node not in found:
-            found.add(node)
-            pending += reads(node)
-    return found

@@ -16,8 +16,7 @@ from graphtap.graph.rewrites.weights import merged_weights as merged_weights
 from graphtap.graph.rewrites.weights import replace_weights as replace_weights
 from graphtap.graph.rewrites.weights import separate_weights as separate_weights
 from graphtap.graph.shapes import dims
-from graphtap.graph.subgraph import made_from as made_from
-from graphtap.graph.subgraph import reached_by as reached_by
+from graphtap.graph.subgraph import reached_by
 from graphtap.graph.topology import name_of
 
 

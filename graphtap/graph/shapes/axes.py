@@ -84,19 +84,6 @@ class Axes:
         """Which positions of each tensor are padding."""
         return Padding(self._graph, self._links, self.batch)
 
-    def tokens(self, value: ir.Value) -> list[int]:
-        """`padding.token_axes` replaces this."""
-        return self.padding.token_axes(value)
-
-    @property
-    def mask(self) -> ir.Value | None:
-        """`padding.masks` replaces this."""
-        return next((mask.input for mask in self.padding.masks), None)
-
-    def is_masked(self, value: ir.Value, axis: int) -> bool:
-        """`padding.masks_of` replaces this."""
-        return axis in self.padding.masks_of(value)
-
     @functools.cached_property
     def _batch(self) -> dict[ir.Value, list[int]]:
         inputs = [(value, shape) for value in self._graph.inputs if (shape := shape_of(value))]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph import operators as ops
+from graphtap.graph import operators
 from graphtap.graph.facts import argument, attribute, input_at, int_argument, shape_of
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.dims import Dim, Shape
@@ -22,10 +22,6 @@ from graphtap.graph.shapes.dims import Dim, Shape
 T = TypeVar("T")
 ShapeRule = Callable[[ir.Node], Shape | list[Shape]]
 RULES: dict[str, ShapeRule] = {}
-
-
-# The former name of `operators.named`.
-operators = ops.named
 
 
 class Unknown(Exception):
@@ -36,7 +32,7 @@ def _rule(*names: str) -> Callable[[ShapeRule], ShapeRule]:
     """Register a rule. Quantised and fused forms order their inputs otherwise, and get none."""
 
     def register(function: ShapeRule) -> ShapeRule:
-        RULES.update(dict.fromkeys(set(names).difference(ops.FORMS), function))
+        RULES.update(dict.fromkeys(set(names).difference(operators.FORMS), function))
         return function
 
     return register
@@ -64,12 +60,12 @@ def _ceil_divide(a: Dim, b: int) -> Dim:
     return dims.floor_divide(a + (b - 1), b)
 
 
-@_rule(*ops.UNARY, "Cast", "Softmax", "LogSoftmax", "CumSum", "ScatterND", "ScatterElements")
+@_rule(*operators.UNARY, "Cast", "Softmax", "LogSoftmax", "CumSum", "ScatterND", "ScatterElements")
 def _same(node: ir.Node) -> Shape:
     return _shape(node)
 
 
-@_rule(*ops.BROADCASTING)
+@_rule(*operators.BROADCASTING)
 def _broadcast(node: ir.Node) -> Shape:
     return dims.broadcast_shapes(*(_shape(node, i) for i in range(len(node.inputs))))
 
@@ -130,7 +126,7 @@ def _unsqueeze(node: ir.Node) -> Shape:
     return tuple(shape)
 
 
-@_rule(*ops.REDUCTIONS)
+@_rule(*operators.REDUCTIONS)
 def _reduce(node: ir.Node) -> Shape:
     shape, axes = _shape(node), int_argument(node, 1, "axes", [])
     keep = attribute(node, "keepdims", 1)
@@ -276,7 +272,7 @@ def _matmul(node: ir.Node) -> Shape:
 @_rule("Einsum")
 def _einsum(node: ir.Node) -> Shape:
     """Sizes broadcast. ONNX takes each from the first operand that has it, even if that is 1."""
-    terms, result = ops.einsum_subscripts(node)
+    terms, result = operators.einsum_subscripts(node)
     sizes: dict[str, Shape] = {".": ()}
     for index, term in enumerate(terms):
         shape, at = _shape(node, index), 0
@@ -328,7 +324,7 @@ def _conv(node: ir.Node) -> Shape:
     return _slide(node, weight[2:], weight[0])
 
 
-@_rule(*ops.WINDOW_POOLS)
+@_rule(*operators.WINDOW_POOLS)
 def _pool(node: ir.Node) -> list[Shape]:
     return [_slide(node, tuple(attribute(node, "kernel_shape")))] * len(node.outputs)
 
@@ -365,7 +361,7 @@ def _scaled(size: Dim, scale: Any) -> Dim:
     return size * int(scale) if float(scale).is_integer() else dims.unknown()
 
 
-@_rule(*ops.RESIZES)
+@_rule(*operators.RESIZES)
 def _resize(node: ir.Node) -> Shape:
     shape = list(_shape(node))
     axes = attribute(node, "axes", list(range(len(shape))))
