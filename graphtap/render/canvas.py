@@ -45,7 +45,7 @@ def colour(family: str, light: float = 0) -> str:
 
 def text_width(text: str, size: float) -> float:
     """A generous estimate of a text's width, since the viewer's font is unknown."""
-    narrow, wide = sum(c in " .,:;()ijltfrI" for c in text), sum(c in "mwMW→…" for c in text)
+    narrow, wide = sum(c in " .,:;()ijltfrI" for c in text), sum(c in "mwMW→…×" for c in text)
     capitals = sum(c.isupper() for c in text)
     return size * (0.58 * cell_len(safe(text)) - 0.25 * narrow + 0.3 * wide + 0.12 * capitals)
 
