@@ -61,9 +61,9 @@ class Target:
             )
         self.classes = classes * (count // len(classes))
         chosen[np.arange(count), self.classes] = 1
-        if (places := rows[0, 0].size) > 1:
+        if (positions := rows[0, 0].size) > 1:
             self.notes.append(
-                f"{self.tensor!r} has scores at {places:,} places, which are summed. A target "
+                f"{self.tensor!r} has scores at {positions:,} places, which are summed. A target "
                 f"such as '{self.tensor}[{', '.join('0' * scores.ndim)}]' picks one."
             )
         return found

@@ -53,7 +53,9 @@ def of_run(source: Source, name: str, array: Any, inputs: _Inputs) -> Unpadded:
         return _without_padding(Unpadded([array]), masks)
     layout, count = traced_layout(source, name, array), len(next(iter(masks.values())))
     if layout is None or (samples := layout.split(array, count)) is None:
-        return Unpadded([array], keeps_padding=True)
+        # A tensor that all samples share, such as position embeddings, has no padding of its own.
+        has_samples = source.axes.merged_batch(source.values[name]) is not None
+        return Unpadded([array], keeps_padding=has_samples)
     return _without_padding(Unpadded(np.split(samples, count), layout), masks)
 
 

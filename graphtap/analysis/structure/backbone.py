@@ -169,7 +169,7 @@ def _main_line(steps: Sequence[DrawnLayer], ends: Sequence[DrawnLayer]) -> list[
 
 
 def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None:
-    place = {step: index for index, step in enumerate(line)}
+    index_of = {step: index for index, step in enumerate(line)}
 
     def trace(starts: Iterable[DrawnLayer]) -> tuple[list[DrawnLayer], list[DrawnLayer]]:
         """The main-line layers and inputs that `starts` come from, and the layers between."""
@@ -177,8 +177,8 @@ def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None
         while pending:
             if (step := pending.pop()) not in seen:
                 seen[step] = None
-                pending += [] if step in place else step.sources
-        roots = [step for step in seen if step in place or step.family == "input"]
+                pending += [] if step in index_of else step.sources
+        roots = [step for step in seen if step in index_of or step.family == "input"]
         return roots, [step for step in seen if step not in roots]
 
     for before, step in itertools.pairwise(line):
@@ -191,10 +191,12 @@ def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None
                 ways.setdefault(root, []).append(between)
         for root, all_ways in ways.items():
             via = _via(all_ways[0]) if len(all_ways) == 1 else f"{len(all_ways)} branches"
-            (step.skips if root in place else step.inputs).append(SideBranch(root, via))
+            (step.skips if root in index_of else step.inputs).append(SideBranch(root, via))
     for end in ends:
         roots, between = trace(end.sources)
-        fork = max((root for root in roots if root in place), key=place.__getitem__, default=None)
+        fork = max(
+            (root for root in roots if root in index_of), key=index_of.__getitem__, default=None
+        )
         if fork is not None:
             fork.outputs.append(SideBranch(end, _via(between)))
 
@@ -206,10 +208,10 @@ def _via(steps: Sequence[DrawnLayer]) -> str:
 
 def _folded(line: list[DrawnLayer]) -> list[Stage]:
     """The main line as stages. A stage's first unit may stride or project, unlike the rest."""
-    place = {step: index for index, step in enumerate(line)}
+    index_of = {step: index for index, step in enumerate(line)}
 
     def key(step: DrawnLayer) -> Hashable:
-        skips = tuple(place[step] - place[branch.end] for branch in step.skips)
+        skips = tuple(index_of[step] - index_of[branch.end] for branch in step.skips)
         return step.family, step.label, step.shape[:1], skips
 
     def exact(unit: Sequence[DrawnLayer]) -> Hashable:
@@ -225,7 +227,9 @@ def _folded(line: list[DrawnLayer]) -> list[Stage]:
             len({exact(unit) for unit in parts[1:]}) == 1
             and parts[0][-1].shape == parts[1][-1].shape
             and not any(step.inputs or step.outputs for step in hidden)
-            and all(place[a.end] >= place[u[0]] - 1 for u in parts for s in u for a in s.skips)
+            and all(
+                index_of[a.end] >= index_of[u[0]] - 1 for u in parts for s in u for a in s.skips
+            )
             and not any(branch.end in hidden for step in line[end:] for branch in step.skips)
         )
 
