@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from graphtap.autodiff.broadcasting import unbroadcast
+from graphtap.autodiff.helpers.normalisation import through_norm
 from graphtap.autodiff.helpers.positions import swap_last
-from graphtap.autodiff.rules.layer_norms import through_norm
 from graphtap.graph import facts, patterns
 from graphtap.graph.builder import Tensor
 from graphtap.graph.patterns import Match, Pattern

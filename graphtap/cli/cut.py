@@ -37,7 +37,7 @@ def command(
     start: Sequence[str],
     head: int | None,
     out: Path,
-    loading: options.Loading,
+    loading: options.LoadOptions,
 ) -> None:
     """Write a part of a model as a model of its own."""
     from graphtap.formats import editing, saving

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli.options import Feeding, group
+from graphtap.cli.options import InputOptions, group
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Reading:
+class DataOptions:
     """The options that say where a data set comes from."""
 
     data: str | None
@@ -24,7 +24,7 @@ class Reading:
     tokenizer: str | None
     skip_bad: bool
 
-    def open(self, model: Model, feeding: Feeding, labels: str | None = None) -> Dataset:
+    def open(self, model: Model, feeding: InputOptions, labels: str | None = None) -> Dataset:
         """Open the data set. `labels` is a file, a folder of masks, or a column or array of the
         data.
         """
@@ -47,7 +47,7 @@ class Reading:
 
 reading = group(
     "reading",
-    Reading,
+    DataOptions,
     click.option(
         "--data",
         metavar="SOURCE",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphtap.cli import options, output
-from graphtap.cli.data_options import Reading
+from graphtap.cli.data_options import DataOptions
 from graphtap.errors import GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from graphtap.runs.batch import RunInfo
     from graphtap.tap import Tap
 
-# As a shell reports a command that Ctrl-C ended.
-_INTERRUPTED = 130
 _RESUMES = "What is stored is kept, and the same command resumes."
 
 
@@ -37,7 +35,7 @@ class RunSummary:
 
 
 @dataclass
-class Running:
+class RunOptions:
     """The options of a run over a data set."""
 
     dtype: str | None
@@ -48,7 +46,7 @@ class Running:
     scheduler: str | None
     shard: str | None
 
-    def check(self, reading: Reading, out: Path | None) -> None:
+    def check(self, reading: DataOptions, out: Path | None) -> None:
         if reading.data is None:
             given = (vars(reading) | vars(self)).items()
             if flags := [f"--{name.replace('_', '-')}" for name, value in given if value]:
@@ -87,7 +85,7 @@ class Running:
             except KeyboardInterrupt:
                 progress.close()
                 output.show_notes(["Stopped." if out is None else f"Stopped. {_RESUMES}"], err=True)
-                raise click.exceptions.Exit(_INTERRUPTED) from None
+                raise click.exceptions.Exit(output.INTERRUPTED_STATUS) from None
             except GraphtapError as error:
                 if out is None or progress.info is None or not progress.info.batches_done:
                     raise
@@ -127,7 +125,7 @@ def _outcome(info: RunInfo, out: Path | None, seconds: float) -> RunSummary:
 
 running = options.group(
     "running",
-    Running,
+    RunOptions,
     click.option(
         "--dtype", type=click.Choice(["float16", "float32"]), help="Narrow what a store keeps."
     ),

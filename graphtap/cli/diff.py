@@ -27,7 +27,7 @@ class _LoadingOfB:
     weights_b: str | None
     epoch_b: int | None
 
-    def loading(self, first: options.Loading) -> options.Loading:
+    def loading(self, first: options.LoadOptions) -> options.LoadOptions:
         given = {key.removesuffix("_b"): x for key, x in vars(self).items() if x is not None}
         return replace(first, **given)
 
@@ -37,7 +37,7 @@ _loading_of_b = options.group(
     _LoadingOfB,
     click.option("--device-b", metavar="cpu|cuda[:N]", help="Where B runs, if not where A does."),
     click.option("--provider-b", metavar="NAME", help="B's execution provider."),
-    click.option("--engine-b", type=click.Choice(["onnxruntime", "mxnet"]), help="B's engine."),
+    click.option("--engine-b", type=click.Choice(options.ENGINES), help="B's engine."),
     click.option("--weights-b", metavar="FILE", help="B's .params file."),
     click.option("--epoch-b", type=click.IntRange(0), metavar="N", help="B's epoch."),
 )
@@ -64,9 +64,9 @@ _loading_of_b = options.group(
 def command(
     a: str,
     b: str,
-    feeding: options.Feeding,
-    reading: data_options.Reading,
-    loading: options.Loading,
+    feeding: options.InputOptions,
+    reading: data_options.DataOptions,
+    loading: options.LoadOptions,
     of_b: _LoadingOfB,
     names: str | None,
     fused: bool,
@@ -107,7 +107,7 @@ def command(
 
 
 def _open(
-    path: str, letter: str, loading: options.Loading, feeding: options.Feeding, other: str
+    path: str, letter: str, loading: options.LoadOptions, feeding: options.InputOptions, other: str
 ) -> OpenedSide:
     from graphtap.analysis.diff.activations import opening
 
@@ -124,7 +124,9 @@ def _open(
 
 
 def _inputs(
-    sides: tuple[OpenedSide, OpenedSide], feeding: options.Feeding, reading: data_options.Reading
+    sides: tuple[OpenedSide, OpenedSide],
+    feeding: options.InputOptions,
+    reading: data_options.DataOptions,
 ) -> tuple[Any, list[str]]:
     from graphtap.model import Model
 

@@ -29,7 +29,7 @@ from graphtap.errors import InputError
 @options.loading
 def command(
     path: str,
-    loading: options.Loading,
+    loading: options.LoadOptions,
     out: Path,
     style: str,
     depth: int | None,

@@ -43,8 +43,8 @@ from graphtap.errors import InputError
 @options.loading
 def command(
     path: str,
-    feeding: options.Feeding,
-    loading: options.Loading,
+    feeding: options.InputOptions,
+    loading: options.LoadOptions,
     texts: Sequence[str],
     tokenizer: str | None,
     target: str | None,

@@ -14,7 +14,7 @@ from graphtap.errors import byte_size
 @click.argument("path", metavar="MODEL")
 @options.output("The .onnx file to write.", required=True)
 @options.loading
-def command(path: str, out: Path, loading: options.Loading) -> None:
+def command(path: str, out: Path, loading: options.LoadOptions) -> None:
     """Write a .keras file, a .pt2 file or an MXNet checkpoint as ONNX, with its layer names."""
     from graphtap.formats.files import check_writable
     from graphtap.formats.onnx import writing

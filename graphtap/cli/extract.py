@@ -61,11 +61,11 @@ _FILE = click.Path(path_type=Path)
 @options.loading
 def command(
     path: str,
-    feeding: options.Feeding,
-    differentiating: options.Differentiating,
-    reading: data_options.Reading,
-    running: data_run.Running,
-    loading: options.Loading,
+    feeding: options.InputOptions,
+    differentiating: options.ObjectiveOptions,
+    reading: data_options.DataOptions,
+    running: data_run.RunOptions,
+    loading: options.LoadOptions,
     select: Sequence[str],
     reduce: str | None,
     channel_axis: int | None,
@@ -114,7 +114,7 @@ def command(
         loss = None if result.loss is None else float(result.loss.sum())
         with ThreadPoolExecutor(1) as pool:
             # Both release the GIL for most of their time.
-            counting = pool.submit(tensors.rows, model, result)
+            counting = pool.submit(tensors.rows, model, result, given.inputs)
             if file is not None:
                 result.selection().save(file)
         rows = counting.result()

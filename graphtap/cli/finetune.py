@@ -11,9 +11,6 @@ import click
 
 from graphtap.cli import data_options, options, output, task_options
 
-# As a shell reports a command that Ctrl-C ended.
-_INTERRUPTED = 130
-
 
 @click.command()
 @click.argument("path", metavar="MODEL")
@@ -56,17 +53,17 @@ def command(
     out: Path,
     save_metrics: str | None,
     as_json: bool,
-    reading: data_options.Reading,
+    reading: data_options.DataOptions,
     labels: str | None,
     learning: task_options.Learning,
-    feeding: options.Feeding,
-    loading: options.Loading,
+    feeding: options.InputOptions,
+    loading: options.LoadOptions,
     **settings: Any,
 ) -> None:
     """Train some of a model's weights on your data, and write the best epoch."""
     from graphtap import callbacks
     from graphtap.analysis.tuning import finetune
-    from graphtap.formats import editing
+    from graphtap.formats import saving
     from graphtap.render import training
 
     if save_metrics is not None and Path(save_metrics).resolve() == out.resolve():
@@ -89,14 +86,14 @@ def command(
             )
     except KeyboardInterrupt:
         output.show_notes(["Stopped before an epoch was done, so nothing was written."], err=True)
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(output.INTERRUPTED_STATUS) from None
     record = tuned.training
     if as_json:
         output.show_json(dataclasses.asdict(record))
     else:
-        written = " and ".join(map(str, editing.files(tuned.source, out)))
+        written = " and ".join(map(str, saving.files(tuned.source, out)))
         output.show_table(training.lines(record, written))
         output.show_notes(record.notes)
     if record.interrupted:
         output.show_notes(["Stopped early."], err=True)
-        raise click.exceptions.Exit(_INTERRUPTED)
+        raise click.exceptions.Exit(output.INTERRUPTED_STATUS)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Command = Callable[..., Any]
+# The keys of `engines.ENGINES`, the default first. Importing that would slow `--help` down.
+ENGINES = ("onnxruntime", "mxnet")
 
 
 def output(
@@ -81,7 +83,7 @@ def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> l
 
 
 @dataclass
-class Loading:
+class LoadOptions:
     """The options of `gt.load`."""
 
     device: str
@@ -94,7 +96,7 @@ class Loading:
     shapes: dict[str, tuple[int, ...]]
     random_weights: bool
 
-    def load(self, path: str, feeding: Feeding | None = None) -> Model:
+    def load(self, path: str, feeding: InputOptions | None = None) -> Model:
         from graphtap.inputs.input_files import peek
         from graphtap.model import load
 
@@ -105,15 +107,15 @@ class Loading:
 
 loading = group(
     "loading",
-    Loading,
+    LoadOptions,
     click.option("--device", default="cpu", metavar="cpu|cuda[:N]", help="Where to run."),
     click.option("--provider", metavar="NAME", help="An execution provider of ONNX Runtime."),
     click.option("--custom-ops", multiple=True, metavar="LIB", help="A library of operators."),
     click.option("--tf32", is_flag=True, help="Let a GPU round the factors of float32 products."),
     click.option(
         "--engine",
-        type=click.Choice(["onnxruntime", "mxnet"]),
-        default="onnxruntime",
+        type=click.Choice(ENGINES),
+        default=ENGINES[0],
         help="What runs an MXNet model.",
     ),
     click.option("--weights", metavar="FILE", help="An MXNet model's .params file."),
@@ -133,7 +135,7 @@ loading = group(
 
 
 @dataclass
-class Feeding:
+class InputOptions:
     """The options that say where the inputs of one run come from."""
 
     inputs: Sequence[str]
@@ -187,7 +189,7 @@ dims = click.option(
 )
 feeding = group(
     "feeding",
-    Feeding,
+    InputOptions,
     click.option(
         "--input",
         "-i",
@@ -213,7 +215,7 @@ _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError, "top-class": 
 
 
 @dataclass
-class Differentiating:
+class ObjectiveOptions:
     """The options that give the objective."""
 
     grad: str | None
@@ -231,7 +233,7 @@ class Differentiating:
 
 differentiating = group(
     "differentiating",
-    Differentiating,
+    ObjectiveOptions,
     click.option(
         "--grad",
         metavar="TENSOR",

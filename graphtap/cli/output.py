@@ -10,6 +10,9 @@ from typing import Any
 
 import click
 
+# As a shell reports a command that Ctrl-C ended.
+INTERRUPTED_STATUS = 130
+
 
 def width() -> int | None:
     """The terminal's width. Into a file or a pipe, nothing is shortened."""

@@ -58,11 +58,11 @@ def command(
     show_all: bool,
     out: Path | None,
     as_json: bool,
-    reading: data_options.Reading,
+    reading: data_options.DataOptions,
     labels: str | None,
     learning: task_options.Learning,
-    feeding: options.Feeding,
-    loading: options.Loading,
+    feeding: options.InputOptions,
+    loading: options.LoadOptions,
 ) -> None:
     """Find the layer with the best features for your data, or the block to fine-tune."""
     if out is not None and out.suffix.lower() not in (".html", ".json"):
@@ -104,13 +104,13 @@ def command(
 
 
 def _next_command(ranking: Ranking, path: str, mxnet: bool) -> str:
-    best, groups = ranking[0], list[type]([options.Loading])
+    best, groups = ranking[0], list[type]([options.LoadOptions])
     if ranking.purpose == "features":
         words, ending = ["cut", path, "--to", best.layer], "features"
     else:
         words, ending = ["finetune", path, "--train", best.layer], "tuned"
         words += [] if best.lr is None else ["--lr", f"{best.lr:g}"]
-        groups += [data_options.Reading, options.Feeding, task_options.Learning]
+        groups += [data_options.DataOptions, options.InputOptions, task_options.Learning]
     names = {field.name for group in groups for field in dataclasses.fields(group)} - {"budget"}
     stem = Path(path).stem.removesuffix("-symbol")
     out = f"{stem}-{ending}{'-symbol.json' if mxnet else '.onnx'}"

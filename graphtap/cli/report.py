@@ -35,12 +35,12 @@ _SAMPLES = 32
 def command(
     path: str,
     out: Path,
-    feeding: options.Feeding,
+    feeding: options.InputOptions,
     text: str | None,
-    reading: data_options.Reading,
+    reading: data_options.DataOptions,
     samples: int | None,
-    differentiating: options.Differentiating,
-    loading: options.Loading,
+    differentiating: options.ObjectiveOptions,
+    loading: options.LoadOptions,
 ) -> None:
     """Write one page on a model and what happens inside it."""
     if out.suffix.lower() not in (".html", ".htm"):
@@ -80,7 +80,10 @@ def command(
 
 
 def _run_inputs(
-    contents: ReportContents, model: Model, feeding: options.Feeding, asked: options.Differentiating
+    contents: ReportContents,
+    model: Model,
+    feeding: options.InputOptions,
+    asked: options.ObjectiveOptions,
 ) -> list[str]:
     labels = asked.read_labels()
     pictures = any(not name.endswith((".npy", ".npz", ".safetensors")) for name in feeding.inputs)
@@ -102,8 +105,8 @@ def _run_inputs(
 def _run_data(
     contents: ReportContents,
     model: Model,
-    feeding: options.Feeding,
-    reading: data_options.Reading,
+    feeding: options.InputOptions,
+    reading: data_options.DataOptions,
     labels: str | None,
     most: int,
 ) -> list[str]:
@@ -111,7 +114,9 @@ def _run_data(
 
     # Every tensor of a batch is held at once.
     data = replace(reading, batch_size=reading.batch_size or 1).open(model, feeding, labels)
-    reader = data.reader(model.source, list(model.inputs), reading.skip_bad)
+    from graphtap.datasets.reader import BatchReader
+
+    reader = BatchReader(data, model.source, list(model.inputs), reading.skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most, len(data))).round().astype(int)
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:

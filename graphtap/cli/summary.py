@@ -27,7 +27,7 @@ from graphtap.cli import options, output
 @options.loading
 def command(
     path: str,
-    loading: options.Loading,
+    loading: options.LoadOptions,
     depth: int | None,
     select: Sequence[str],
     dims: dict[str, int],

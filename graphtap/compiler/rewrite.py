@@ -96,20 +96,16 @@ class RewrittenModel:
 
 
 @paused_collector()
-def rewrite(
-    source: Source, plan: Plan, oracle: Oracle | None = None, on_cpu: bool = True
-) -> RewrittenModel:
+def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
     """Build the graph for a plan. The source is unchanged, and shares its weights with it."""
     rewritten = RewrittenModel(source.standard.clone())
     graph = rewritten.model.graph
     if not plan.trust_names:
-        _split_dimension_names(graph)
+        _split_dimension_names(graph, source.oracle)
     if plan.seed is not None:
         seed_random_nodes(graph, plan.seed)
     if plan.patches:
-        rewritten.patches = apply_patches(graph, plan)
-    if plan.patches or not plan.trust_names:
-        infer(graph, oracle)
+        rewritten.patches = apply_patches(graph, plan, source.oracle)
     tensors = topology.values_by_name(graph)
     if plan.objective is not None:
         from graphtap import autodiff
@@ -187,10 +183,12 @@ def rewrite(
     return rewritten
 
 
-def _split_dimension_names(graph: ir.Graph) -> None:
+def _split_dimension_names(graph: ir.Graph, oracle: Oracle | None) -> None:
+    """Give each dynamic dimension of each input a size of its own."""
     for value in graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
+    infer(graph, oracle)
 
 
 def _exposable(

@@ -12,16 +12,13 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
-from graphtap.datasets.reader import Reader as Reader
-from graphtap.datasets.reader import as_plain, check_count
 from graphtap.datasets.sources import arrays, folders, listings, tables
-from graphtap.datasets.sources.arrays import Arrays
+from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.datasets.sources.labels import Labels, from_cells
 from graphtap.datasets.sources.listings import Listing
 from graphtap.errors import InputError, listing
 from graphtap.formats.array_file import READ_SUFFIXES
 from graphtap.formats.files import head
-from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.inputs import images, masks
 from graphtap.inputs.input_files import read_one
@@ -31,8 +28,8 @@ from graphtap.inputs.input_files import read_one
 class Dataset:
     """Samples, with their labels and ids. `gt.dataset` makes one, and any model can read it.
 
-    `contents`, `preparation`, `label_source`, `given_ids`, `origins` and `reader` are for
-    graphtap's own modules.
+    `contents`, `preparation`, `label_source`, `given_ids` and `origins` are for graphtap's own
+    modules.
     """
 
     # `Arrays`, a `Listing`, or an iterable of batches.
@@ -81,10 +78,6 @@ class Dataset:
         if self.given_ids is not None:
             return self.given_ids
         return self.contents.items if self.preparation.kind == "files" else range(self.count or 0)
-
-    def reader(self, source: Source, needed: Sequence[str], skip_bad: bool = False) -> Reader:
-        """A reader of this data for the `needed` inputs of a model."""
-        return Reader(self, source, needed, skip_bad)
 
 
 def dataset(

@@ -5,35 +5,32 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator, Sequence, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphtap.datasets import prefetch
+from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.preprocessing import Preprocessor
 from graphtap.datasets.samples import Chunk, Samples
 from graphtap.datasets.sources import arrays, streams
-from graphtap.datasets.sources.arrays import Arrays
+from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images
-from graphtap.inputs.sample_axis import fixed_batch_size as fixed_batch_size
-from graphtap.inputs.sample_axis import input_axis
-
-if TYPE_CHECKING:
-    from graphtap.datasets.dataset import Dataset
+from graphtap.inputs.sample_axis import fixed_batch_size, input_axis
 
 BATCH_SIZE = 32
 
 
-class Reader:
-    """Reads a data set in batches for one model."""
+class BatchReader:
+    """Reads a data set in batches, for the `needed` inputs of one model."""
 
     def __init__(
-        self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool
+        self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool = False
     ) -> None:
         self.data, self._source, self._needed = data, source, needed
         self.prepare = Preprocessor(data.preparation, source, needed, skip_bad)
@@ -157,22 +154,3 @@ class Reader:
         if len(counts) > 1:
             raise InputError(f"the inputs of batch {index} have {listing(counts)} samples.")
         return chunk, next(iter(counts), 1)
-
-
-def as_plain(given: Any) -> list[Any]:
-    """Items as Python's own numbers and strings, which JSON can hold."""
-
-    def plain(item: Any) -> Any:
-        item = item.tolist() if hasattr(item, "tolist") else item
-        if isinstance(item, bytes | os.PathLike):
-            return os.fsdecode(item)
-        return item if item is None or isinstance(item, int | float | str | list) else str(item)
-
-    if isinstance(given, str) or not hasattr(given, "__iter__") or not getattr(given, "ndim", 1):
-        given = np.atleast_1d(given)
-    return [plain(item) for item in given]
-
-
-def check_count(count: int, wanted: int, what: str) -> None:
-    if count != wanted:
-        raise InputError(f"there are {wanted:,} samples, and {count:,} {what}.")

@@ -90,7 +90,3 @@ class Samples:
             inputs=inputs,
             labels=None if self.labels is None else stacked([self.labels[i] for i in places]),
         )
-
-
-# Imported from here by analyses that have yet to use its home.
-joined = stacked

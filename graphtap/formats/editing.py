@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from graphtap.errors import InputError, listing
 from graphtap.formats.mxnet import editing
-from graphtap.formats.saving import files as files
-from graphtap.formats.saving import save as save
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns, as_patterns, tensor_index
 from graphtap.graph.names import Namer
-from graphtap.graph.rewrites import cut as graphs
+from graphtap.graph.rewrites.cut import cut as cut_graph
+from graphtap.graph.rewrites.head import add_head, fresh_weights
+from graphtap.graph.rewrites.weights import merged_weights, replace_weights, separate_weights
 from graphtap.graph.subgraph import made_from, nodes_behind
 from graphtap.graph.topology import name_of
 
@@ -36,13 +36,13 @@ def cut(
         editor.cut(ends, starts)
         return editor.read()
     model = source.model.clone()
-    graphs.cut(model.graph, ends, starts)
+    cut_graph(model.graph, ends, starts)
     return source.with_graph(model)
 
 
 def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Source:
     """The model up to `tensor`, then its mean over positions, then a fresh linear layer."""
-    weights = graphs.fresh_weights(operator.index(outputs), _width(source, tensor), seed)
+    weights = fresh_weights(operator.index(outputs), _width(source, tensor), seed)
     behind = {name_of(node) for node in nodes_behind(source.outline.values[tensor])}
     taken = [p for p, layer in source.outline.layers.items() if not behind.isdisjoint(layer.nodes)]
     layer = Namer([*taken, *behind])("head").replace("_", "")
@@ -54,9 +54,9 @@ def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Sourc
     model = source.model.clone()
     # The attention mask is kept until the mean has had its chance to read it.
     inputs = list(model.graph.inputs)
-    graphs.cut(model.graph, [tensor])
+    cut_graph(model.graph, [tensor])
     model.graph.inputs[:] = inputs
-    graphs.add_head(model, tensor, layer, *weights)
+    add_head(model, tensor, layer, *weights)
     return source.with_graph(model)
 
 
@@ -67,17 +67,17 @@ def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
         editor.replace_weights(arrays)
         return editor.read()
     model = source.model.clone()
-    graphs.replace_weights(model.graph, arrays)
+    replace_weights(model.graph, arrays)
     return source.with_graph(model)
 
 
 def with_separate_weights(source: Source) -> Source:
     """The same model, in which training one layer cannot change another that was merely equal."""
-    merged = [] if source.native is not None else graphs.merged_weights(source.outline)
+    merged = [] if source.native is not None else merged_weights(source.outline)
     if not merged:
         return source
     model = source.model.clone()
-    graphs.separate_weights(model.graph, merged)
+    separate_weights(model.graph, merged)
     return source.with_graph(model)
 
 

@@ -101,7 +101,7 @@ class Inputs:
     # Whether dimensions of one name came with one size.
     names_agree: bool = True
     # The inputs whose fixed batch differs from what was given, with their batch axis.
-    misfits: dict[str, int] = field(default_factory=dict)
+    mismatched_batch: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -148,7 +148,7 @@ def fit_inputs(
                 )
             except InputError as error:
                 raise InputError(f"{error}\n{expected(source)}") from None
-    counts = {inputs.arrays[name].shape[axis] for name, axis in inputs.misfits.items()}
+    counts = {inputs.arrays[name].shape[axis] for name, axis in inputs.mismatched_batch.items()}
     if len(counts) > 1:
         raise InputError(
             f"the inputs differ in their number of samples: {listing(sorted(counts))}."
@@ -192,7 +192,7 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
         elif dim != size:
             if not (size and (any_batch or dim == 1) and axis == source.axes.batch(value)):
                 raise wrong
-            inputs.misfits[name] = axis
+            inputs.mismatched_batch[name] = axis
     return array
 
 

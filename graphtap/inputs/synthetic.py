@@ -204,6 +204,3 @@ def _compared_with(value: ir.Value) -> list[int]:
     others = (node.inputs[1 - index] for node, index in _uses(value) if node.op_type == "Equal")
     constants: list[Array | None] = [facts.constant_of(v) for v in others if v is not None]
     return sorted((int(c.item()) for c in constants if c is not None and c.size == 1), reverse=True)
-
-
-run_on_made_up = run_on_synthetic

@@ -21,8 +21,8 @@ def _shape(source: Source, name: str, inputs: Inputs) -> _Shape:
     """The shape of a tensor over all the samples that were given."""
     value = source.values[name]
     shape = run_shape(value, inputs)
-    if shape and inputs.misfits:
-        first, axis = next(iter(inputs.misfits.items()))
+    if shape and inputs.mismatched_batch:
+        first, axis = next(iter(inputs.mismatched_batch.items()))
         if (own := source.axes.batch(value)) is not None:
             shape[own] = inputs.arrays[first].shape[axis]
         elif shape[0] == fixed_batch_size(source):

@@ -32,14 +32,14 @@ class FixedBatch:
     """Splits feeds into runs of the model's batch size, and joins their results."""
 
     def __init__(self, source: Source, plan: Plan, inputs: Inputs) -> None:
-        self._source, self._plan, self._misfits = source, plan, inputs.misfits
+        self._source, self._plan, self._misfits = source, plan, inputs.mismatched_batch
         self._count, self._size = _counts(source, inputs)
         self._kinds = kinds(source.standard.graph)
         self._not_joined: dict[str, None] = {}
 
     @staticmethod
     def runs(source: Source, inputs: Inputs) -> int:
-        count, size = _counts(source, inputs) if inputs.misfits else (1, 1)
+        count, size = _counts(source, inputs) if inputs.mismatched_batch else (1, 1)
         return -(-count // size)
 
     def _rows(self, feeds: Feeds, rows: Array) -> Feeds:
@@ -141,7 +141,7 @@ class FixedBatch:
 
 def _counts(source: Source, inputs: Inputs) -> tuple[int, int]:
     """The number of samples that were given, and the number that the model takes."""
-    name, axis = next(iter(inputs.misfits.items()))
+    name, axis = next(iter(inputs.mismatched_batch.items()))
     size = (facts.shape_of(source.values[name]) or ())[axis]
     assert isinstance(size, int)
     return inputs.arrays[name].shape[axis], size

@@ -12,6 +12,7 @@ from typing import Any
 
 from graphtap.datasets import fingerprints, prefetch
 from graphtap.datasets.dataset import dataset
+from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Chunk
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
@@ -83,7 +84,7 @@ class _Job:
         cluster.check(options.scheduler, options.workers)
         self.folder = None if options.out is None else Path(options.out).absolute()
         self._data = data = dataset(data)
-        self._reader = data.reader(runner.source, runner.inputs, options.skip_bad)
+        self._reader = BatchReader(data, runner.source, runner.inputs, options.skip_bad)
         self._batch_runner = BatchRunner(
             runner, TensorLayouts(), isinstance(data.label_source.values, list)
         )

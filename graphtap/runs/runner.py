@@ -90,7 +90,7 @@ class Runner:
         program = self._compiled(replace(plan, soft_labels=soft, trust_names=inputs.names_agree))
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]
-        if not inputs.misfits:
+        if not inputs.mismatched_batch:
             return self._result(program(run), notes)
         if keep_on_device:
             raise InputError(
@@ -117,7 +117,7 @@ class Runner:
 
     def _check_memory(self, inputs: feeds.Inputs) -> None:
         # The runs of a fixed batch are joined in memory.
-        most = None if inputs.misfits else self.options.max_memory
+        most = None if inputs.mismatched_batch else self.options.max_memory
         check_fits(
             self._footprint.bytes(inputs.sizes, inputs.arrays, most)
             * FixedBatch.runs(self.source, inputs),

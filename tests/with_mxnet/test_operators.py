@@ -11,13 +11,15 @@ from harness.mxnet_reference import ENGINES, infer, mx, variables
 from harness.onnx_models import randn
 from tests.with_mxnet.cases import CASES
 
+# MXNet keeps the operators whose names start with an underscore in a private module.
+HOMES = (mx.sym, mx.sym._internal)  # noqa: SLF001
+
 
 def operator(name):
-    homes = (mx.sym, mx.sym._internal)
     for family in ("contrib", "linalg"):
         if name.startswith(f"_{family}_"):
             return getattr(getattr(mx.sym, family), name.removeprefix(f"_{family}_"))
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return next(getattr(home, name) for home in HOMES if hasattr(home, name))
 
 
 def title(case):
@@ -96,7 +98,7 @@ def test_aliases_are_mxnets_own():
     def documented(name):
         return operator(name).__doc__.split("Parameters")[0]
 
-    known = [a for a in ALIASES if any(hasattr(home, a) for home in (mx.sym, mx.sym._internal))]
+    known = [a for a in ALIASES if any(hasattr(home, a) for home in HOMES)]
     assert len(known) > 60
     # `_grad_add` is a second operator that adds.
     assert [a for a in known if documented(a) != documented(ALIASES[a])] == ["_grad_add"]

@@ -21,7 +21,7 @@ from sklearn.preprocessing import StandardScaler
 
 import graphtap as gt
 from graphtap.analysis.tuning import transfer
-from graphtap.analysis.tuning.places import cut_points
+from graphtap.analysis.tuning.candidates import cut_points
 from graphtap.analysis.tuning.results import Ranking
 from graphtap.engines import Runtime
 from tools.benchmarks.shifted_tasks import images

@@ -18,7 +18,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind
-from graphtap.graph.rewrites.cut import fresh_weights
+from graphtap.graph.rewrites.head import fresh_weights
 from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities, label_axis
 from graphtap.graph.shapes.dims import Dim
 from graphtap.graph.topology import name_of

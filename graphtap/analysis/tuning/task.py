@@ -11,6 +11,7 @@ import numpy as np
 
 from graphtap.datasets import prefetch
 from graphtap.datasets.dataset import dataset
+from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
@@ -44,7 +45,9 @@ class Task:
         if loss is not None and loss not in LOSSES:
             raise InputError(f"there is no loss {loss!r:.60}. There are: {listing(LOSSES)}.")
         self.data = data = dataset(data)
-        self.reader = data.reader(source, list(map(name_of, source.model.graph.inputs)), skip_bad)
+        self.reader = BatchReader(
+            data, source, list(map(name_of, source.model.graph.inputs)), skip_bad
+        )
         self._notes: dict[str, None] = {}
         self.skipped: dict[Any, str] = {}
         self._held = None if data.count is not None else self._read_iterable()

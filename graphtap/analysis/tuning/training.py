@@ -22,7 +22,7 @@ from graphtap.analysis.tuning.results import Epoch, Training, Tuned
 from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
 from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
-from graphtap.formats import editing
+from graphtap.formats import saving
 from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
@@ -79,7 +79,7 @@ def finetune(
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     user_callbacks, auto_rate = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
-    for file in [] if out is None else editing.files(opened.source, Path(out)):
+    for file in [] if out is None else saving.files(opened.source, Path(out)):
         check_writable(file, task.data.origins)
     rows = task.split(task.rows, share, np.random.default_rng(seed))
     if isinstance(train, str) and train == "auto":
@@ -301,7 +301,7 @@ class _Trainer:
 
     def _save(self) -> None:
         if self._out is not None:
-            editing.save(self._adapted.with_weights(self._best), self._out)
+            saving.save(self._adapted.with_weights(self._best), self._out)
 
 
 def _loss(epoch: Epoch) -> float:

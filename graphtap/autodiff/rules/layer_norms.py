@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphtap.autodiff.helpers.normalisation import through_norm as through_norm
+from graphtap.autodiff.helpers.normalisation import through_norm
 from graphtap.autodiff.helpers.numerics import nonzero, wide
 from graphtap.autodiff.helpers.positions import axes_from
 from graphtap.autodiff.registry import Op, rule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -127,3 +128,22 @@ def _uneven(lengths: Mapping[str, int]) -> InputError:
     return InputError(
         f"the arrays differ in their number of samples: {counts}. Samples go along the first axis."
     )
+
+
+def as_plain(given: Any) -> list[Any]:
+    """Items as Python's own numbers and strings, which JSON can hold."""
+
+    def plain(item: Any) -> Any:
+        item = item.tolist() if hasattr(item, "tolist") else item
+        if isinstance(item, bytes | os.PathLike):
+            return os.fsdecode(item)
+        return item if item is None or isinstance(item, int | float | str | list) else str(item)
+
+    if isinstance(given, str) or not hasattr(given, "__iter__") or not getattr(given, "ndim", 1):
+        given = np.atleast_1d(given)
+    return [plain(item) for item in given]
+
+
+def check_count(count: int, wanted: int, what: str) -> None:
+    if count != wanted:
+        raise InputError(f"there are {wanted:,} samples, and {count:,} {what}.")

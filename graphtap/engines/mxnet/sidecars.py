@@ -26,7 +26,6 @@ from graphtap.graph.facts import Array
 from graphtap.graph.rewrites.patch import apply_patches
 from graphtap.graph.rewrites.prune import prune
 from graphtap.graph.rewrites.reduce import Reducer
-from graphtap.graph.shapes.inference import infer
 from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 
@@ -38,8 +37,7 @@ class _SideGraph:
         self._name, self._model = source.name, source.standard.clone()
         graph = self._model.graph
         if plan.patches:
-            apply_patches(graph, plan)
-            infer(graph)
+            apply_patches(graph, plan, source.oracle)
         self.b, self.tensors = Builder(graph), topology.values_by_name(graph)
         self.own = {self.tensors[name] for name in source.outline.values}
         self.needs: dict[str, str] = {}

@@ -11,7 +11,7 @@ import numpy as np
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import rewrite
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.session import CPU, Session, oracle, providers
+from graphtap.engines.onnxruntime.session import CPU, Session, providers
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.operators import is_quantised
@@ -24,7 +24,7 @@ class OnnxProgram:
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         on_cpu = providers(runtime)[0][0] == CPU
         self._source, self._runtime = source, runtime
-        self._rewritten = rewrite(source, plan, oracle(runtime), on_cpu)
+        self._rewritten = rewrite(source, plan, on_cpu)
         self.inputs = self._rewritten.inputs
         self.notes = self._rewritten.notes
         # Fusion changes the results of a quantised graph by far more than rounding does.

@@ -123,7 +123,7 @@ class Session:
                 content = writing.to_proto(model).SerializeToString()
             self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
-            self._session._model_bytes = None
+            self._session._model_bytes = None  # noqa: SLF001
         for array in self._lent.values():
             release(array)
         trim_heap()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from graphtap.formats.mxnet.symbol import Node, Symbol
-from graphtap.graph.layers.scopes import DEEPEST, Frame, Scope
+from graphtap.graph.layers.scopes import DEEPEST, EnclosingModule, Scope
 
 _SEPARATOR = re.compile(r"(?<=[^_])_")
 _ROLE = re.compile(r"(running|moving)_(mean|var)$|([lr]\d+_)?[ih]2[hr]_(weight|bias)$|[^_]+$")
@@ -18,13 +18,15 @@ def scopes(symbol: Symbol) -> dict[str, Scope]:
     `stage1.conv0`. In other symbols underscores mean nothing certain, so each node is a layer.
     """
     if not any(node.name.endswith("_fwd") for node in symbol.nodes):
-        return {node.name: (Frame(node.name, node.op),) for node in symbol.nodes}
+        return {node.name: (EnclosingModule(node.name, node.op),) for node in symbol.nodes}
     parts = {node.name: _parts(node) for node in symbol.nodes}
     firsts = {tuple(path[:-1][:1]) for path in parts.values()}
     # A prefix that all nodes share is the network's own.
     root = len(firsts.pop()) if len(firsts) == 1 else 0
     return {
-        name: tuple(Frame(".".join(path[root : end + 1])) for end in range(root, len(path)))
+        name: tuple(
+            EnclosingModule(".".join(path[root : end + 1])) for end in range(root, len(path))
+        )
         for name, path in parts.items()
     }
 

@@ -74,7 +74,8 @@ def _module(module: Any) -> Snapshot:
         found.shapes = {desc[0]: tuple(desc[1]) for desc in module.data_shapes}
     if module.params_initialized:
         # `get_params` refuses a Module that was loaded and not yet bound.
-        parts = module.get_params() if module.binded else (module._arg_params, module._aux_params)
+        unbound = module._arg_params, module._aux_params  # noqa: SLF001
+        parts = module.get_params() if module.binded else unbound
         found.weights = to_weights(parts)
     return found
 
@@ -101,7 +102,8 @@ def _block(mx: Any, block: Any, example: Any) -> Snapshot:
 def _input_names(mx: Any, block: Any, example: Any) -> list[str]:
     """The inputs' names: the example's, or else those that `HybridBlock.export` would give."""
     if isinstance(block, mx.gluon.SymbolBlock):
-        return [variable.name for variable in block._cached_graph[0]]
+        # A SymbolBlock has no public record of its inputs.
+        return [variable.name for variable in block._cached_graph[0]]  # noqa: SLF001
     if isinstance(example, Mapping):
         return list(example)
     arguments = list(inspect.signature(block.hybrid_forward).parameters.values())[1:]
@@ -110,7 +112,8 @@ def _input_names(mx: Any, block: Any, example: Any) -> list[str]:
         for a in arguments
         if a.default is a.empty
         and a.kind is a.POSITIONAL_OR_KEYWORD
-        and a.name not in block._reg_params
+        # Gluon passes these itself, and lists them nowhere in public.
+        and a.name not in block._reg_params  # noqa: SLF001
     ]
     count = len(example) if isinstance(example, tuple) else len(required)
     return [f"data{index}" for index in range(count)] if count > 1 else ["data"]

@@ -28,8 +28,6 @@ class EnclosingModule(NamedTuple):
     type: str = ""
 
 
-# The former name.
-Frame = EnclosingModule
 # The modules around a node, outermost first, without the root.
 Scope: TypeAlias = tuple[EnclosingModule, ...]
 

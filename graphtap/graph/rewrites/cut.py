@@ -9,12 +9,7 @@ import onnx_ir as ir
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import DataType
-from graphtap.graph.rewrites.head import add_head as add_head
-from graphtap.graph.rewrites.head import fresh_weights as fresh_weights
 from graphtap.graph.rewrites.prune import prune
-from graphtap.graph.rewrites.weights import merged_weights as merged_weights
-from graphtap.graph.rewrites.weights import replace_weights as replace_weights
-from graphtap.graph.rewrites.weights import separate_weights as separate_weights
 from graphtap.graph.shapes import dims
 from graphtap.graph.subgraph import reached_by
 from graphtap.graph.topology import name_of

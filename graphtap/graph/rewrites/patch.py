@@ -10,14 +10,15 @@ from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.inference import Oracle, infer
 from graphtap.plan import Plan
 
 # Put before the name of the value that a patch replaces, which may be an input.
 UNPATCHED = "unpatched:"
 
 
-def apply_patches(graph: ir.Graph, plan: Plan) -> dict[str, str]:
-    """Patch in place, and return the new input of each patched tensor. Facts go stale."""
+def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> dict[str, str]:
+    """Patch in place, and return the name of the new input of each patched tensor."""
     b, tensors, axes = Builder(graph), topology.values_by_name(graph), Axes(graph)
     inputs = {}
     for patch in plan.patches:
@@ -52,6 +53,7 @@ def apply_patches(graph: ir.Graph, plan: Plan) -> dict[str, str]:
             old.name = b.name(UNPATCHED + patch.tensor)
         value.name = patch.tensor
     graph.sort()
+    infer(graph, oracle)
     return inputs
 
 

@@ -31,7 +31,7 @@ from graphtap.graph.facts import (
     stored_tensor,
 )
 from graphtap.graph.protos import read_type, write_type
-from graphtap.graph.schemas import schema_of as schema_of
+from graphtap.graph.schemas import schema_of
 from graphtap.graph.shapes import dims, shape_rules
 from graphtap.graph.shapes.constants import fold
 from graphtap.graph.shapes.dims import Dim, Shape

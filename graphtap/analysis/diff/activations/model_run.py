@@ -60,11 +60,6 @@ class ModelRun(Activations):
                 self.add(name, result.outputs[name], Producer(name, ROOT))
 
     @property
-    def subject(self) -> TappedModel:
-        """The name under which `formulas.py` reads `tapped`."""
-        return self.tapped
-
-    @property
     def layers(self) -> Mapping[str, Layer]:
         return self.tapped.outline.layers
 

@@ -16,6 +16,7 @@ from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.causes import weight_changes
 from graphtap.analysis.diff.causes.batch_norm_folding import fold
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
+from graphtap.analysis.diff.causes.formulas import odd_one_out
 from graphtap.analysis.diff.causes.node_settings import (
     epsilons,
     format_setting,
@@ -24,7 +25,6 @@ from graphtap.analysis.diff.causes.node_settings import (
     with_bodies,
 )
 from graphtap.analysis.diff.causes.weight_changes import nearest_change
-from graphtap.analysis.diff.formulas import odd_one_out
 from graphtap.analysis.diff.local_errors.steps import Segment
 from graphtap.errors import listing
 from graphtap.graph import operators, topology

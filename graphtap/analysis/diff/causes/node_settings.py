@@ -13,7 +13,7 @@ from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind
-from graphtap.graph.shapes.inference import schema_of
+from graphtap.graph.schemas import schema_of
 
 # Their constant operands have no role but to be constants.
 _ARITHMETIC = operators.COMMUTATIVE.difference(operators.FORMS) | {"Sub", "Div", "Where"}

@@ -124,7 +124,7 @@ class ComparisonRunner:
         sizes = _sizes_fixed_by(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
         names = input_names(source)
-        inputs, _ = synthetic.run_on_made_up(source, lambda x: taps()(x), names, sizes)
+        inputs, _ = synthetic.run_on_synthetic(source, lambda x: taps()(x), names, sizes)
         if inputs:
             shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
             self.notes.append(f"No inputs were given, so these are made up (seeded): {shown}.")

@@ -15,6 +15,7 @@ from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.feeding.comparison_runner import Batch, ComparisonRunner
 from graphtap.datasets.dataset import Dataset
+from graphtap.datasets.reader import BatchReader
 from graphtap.errors import InputError, listing
 from graphtap.inputs import feeds
 from graphtap.inputs.sample_axis import fixed_batch_size, padded_runs
@@ -55,7 +56,7 @@ def over_dataset(runner: ComparisonRunner, data: Dataset, skip_bad: bool = False
         )
     fixed = fixed_batch_size(a.source) or fixed_batch_size(b.source)
     data = replace(data, batch_size=fixed or data.batch_size or BATCH_SIZE)
-    reader = data.reader(a.source, list(a.inputs), skip_bad)
+    reader = BatchReader(data, a.source, list(a.inputs), skip_bad)
     skipped: list[Any] = []
 
     def batches() -> Iterator[_Part]:
@@ -90,10 +91,12 @@ def _parts(runner: ComparisonRunner, ids: list[Any] | None, given: Batch) -> Ite
         inputs, origins = runner.assignments(index, given)[0]
         source = load(model, inputs).source
         needed = [name for name in inputs if name in model.inputs]
-        misfits = feeds.fit_inputs(source, inputs, needed, any_batch=ids is not None).misfits
-        if misfits:
+        mismatched_batch = feeds.fit_inputs(
+            source, inputs, needed, any_batch=ids is not None
+        ).mismatched_batch
+        if mismatched_batch:
             size = fixed_batch_size(source) or 1
-            axes = {origins[name]: axis for name, axis in misfits.items()}
+            axes = {origins[name]: axis for name, axis in mismatched_batch.items()}
             count = min(np.shape(given[name])[axis] for name, axis in axes.items())
             for rows, real in padded_runs(count, size):
                 part = {name: np.take(given[name], rows, axis) for name, axis in axes.items()}
