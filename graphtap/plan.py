@@ -51,12 +51,27 @@ class Sum:
     tensor: str
     index: tuple[Index, ...] = ()
 
+    def by_axis(self) -> dict[int, Index]:
+        """The items of the index by axis. The axes after a `...` count from the end."""
+        index = self.index
+        split = index.index(...) if ... in index else len(index)
+        after = enumerate(index[split + 1 :], split + 1 - len(index))
+        return {**dict(enumerate(index[:split])), **dict(after)}
+
 
 @dataclass(frozen=True)
 class Cotangents:
     """The sum of each tensor times an array that comes with the call."""
 
     tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WeightedSum(Sum):
+    """The sum of `tensor[index]`, times an array that comes with the call, as a cotangent does.
+
+    It stands for an index into the samples of a fixed batch, which may span several runs.
+    """
 
 
 Objective: TypeAlias = CrossEntropy | MeanSquaredError | TopClass | Sum | Cotangents

@@ -89,4 +89,4 @@ class Tap:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rewritten graph, as plain ONNX."""
         check_writable(Path(path), self.runner.source.files)
-        self.runner.program.save(Path(path))
+        self.runner.save(Path(path))

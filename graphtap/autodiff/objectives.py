@@ -27,11 +27,11 @@ from graphtap.plan import (
     IGNORED_LABEL,
     Cotangents,
     CrossEntropy,
-    Index,
     MeanSquaredError,
     Plan,
     Sum,
     TopClass,
+    WeightedSum,
 )
 
 
@@ -57,16 +57,12 @@ def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
     with b.naming("objective"):
         if isinstance(objective, Cotangents):
             for name in objective.tensors:
-                y = b[tensors[name]]
-                given = _input(b, f"cotangent:{name}", y.dtype)
-                start.cotangents[name] = topology.name_of(given.value)
-                # The reshape fails if the cotangent is larger than the tensor.
-                start.send(y, given.expand(y.shape).reshape(y.shape))
+                start.send(b[tensors[name]], _cotangent(start, b[tensors[name]]))
         else:
             y = b[tensors[objective.tensor or ""]]
             match objective:
                 case Sum():
-                    _sum(start, y, objective.index)
+                    _sum(start, y, objective)
                 case TopClass():
                     _top_class(start, y, class_axis(b.root, y.value, objective.class_axis))
                 case MeanSquaredError():
@@ -85,19 +81,26 @@ def _input(b: Builder, name: str, dtype: DataType, shape: dims.Shape | None = No
     return given
 
 
+def _cotangent(start: Start, y: Tensor) -> Tensor:
+    """A new input, broadcast to the shape of `y`."""
+    name = topology.name_of(y.value)
+    given = _input(y.b, f"cotangent:{name}", y.dtype)
+    start.cotangents[name] = topology.name_of(given.value)
+    # The reshape fails if the cotangent is larger than the tensor.
+    return given.expand(y.shape).reshape(y.shape)
+
+
 def _widened(y: Tensor) -> Tensor:
     return y if y.dtype == DataType.DOUBLE else y.cast(DataType.FLOAT)
 
 
-def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
+def _sum(start: Start, y: Tensor, objective: Sum) -> None:
     """Seed the gradient of the sum of `y[index]`."""
-    b = y.b
-    split = index.index(...) if ... in index else len(index)
-    items = [*enumerate(index[:split]), *enumerate(index[split + 1 :], split + 1 - len(index))]
+    b, items = y.b, objective.by_axis()
     if y.rank is not None and len(items) > y.rank:
         raise GradientError(f"{y.value.name!r} has {y.rank} axes, but its index has {len(items)}.")
     weight = b.const(1.0)
-    picked = {axis: item for axis, item in items if item != slice(None)}
+    picked = {axis: item for axis, item in items.items() if item != slice(None)}
     for axis, item in picked.items():
         size, ones = y.size(axis), b.ints(1)
         if isinstance(item, slice):
@@ -121,7 +124,8 @@ def _sum(start: Start, y: Tensor, index: tuple[Index, ...]) -> None:
         along = zeros.op("ScatterElements", positions, counts, reduction="add")
         after = -axis - 1 if axis < 0 else y.shape.op("Size") - (axis + 1)
         weight = weight * along.reshape([size, ones.expand([after])])
-    start.send(y, weight.cast(y.dtype).expand(y.shape))
+    weight = weight.cast(y.dtype).expand(y.shape)
+    start.send(y, weight * _cotangent(start, y) if isinstance(objective, WeightedSum) else weight)
     if _sums_a_softmax(y, picked):
         start.notes.append(
             f"Warning: {y.value.name!r} is a softmax, which always sums to 1, so the gradient "

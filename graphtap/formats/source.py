@@ -11,9 +11,11 @@ from typing import Any
 import onnx_ir as ir
 
 from graphtap.graph.layers.outline import Outline
+from graphtap.graph.operators import is_random
 from graphtap.graph.shapes.axes import Axes
 from graphtap.graph.shapes.inference import Oracle, infer
-from graphtap.graph.topology import values_by_name
+from graphtap.graph.subgraph import reached_by
+from graphtap.graph.topology import all_graphs, all_nodes, values_by_name
 
 
 @dataclass
@@ -75,6 +77,18 @@ class Source:
     def axes(self) -> Axes:
         """The roles of axes, for the values of `standard`."""
         return Axes(self.standard.graph)
+
+    @functools.cached_property
+    def sample_dependent(self) -> set[ir.Value]:
+        """The values of `standard` that can differ from sample to sample, or in their number."""
+        graph = self.standard.graph
+        starts = [value for inner in all_graphs(graph) for value in inner.inputs]
+        for node in all_nodes(graph):
+            # A constant that is repeated for each sample, as a class token is, has their number.
+            repeats = node.op_type in ("Expand", "Tile", "ConstantOfShape")
+            if is_random(node) or (repeats and self.axes.batch(node.outputs[0]) is not None):
+                starts += node.outputs
+        return reached_by(graph, starts)
 
     @functools.cached_property
     def values(self) -> dict[str, ir.Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -91,6 +91,13 @@ def _kind(dtype: np.dtype[Any]) -> str:
     return "i" if dtype.name.startswith(("int", "uint")) else dtype.kind
 
 
+class BatchSplit(NamedTuple):
+    """The number of samples in a call, and the fixed number that one run of the model takes."""
+
+    samples: int
+    size: int
+
+
 @dataclass
 class Inputs:
     """A call's inputs, validated and cast for the model."""
@@ -102,6 +109,8 @@ class Inputs:
     names_agree: bool = True
     # The inputs whose fixed batch differs from what was given, with their batch axis.
     mismatched_batch: dict[str, int] = field(default_factory=dict)
+    # Set if the call has another number of samples than the model's fixed batch.
+    split: BatchSplit | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -153,6 +162,10 @@ def fit_inputs(
         raise InputError(
             f"the inputs differ in their number of samples: {listing(sorted(counts))}."
         )
+    for name, axis in inputs.mismatched_batch.items():
+        size = (facts.shape_of(source.values[name]) or ())[axis]
+        assert isinstance(size, int)
+        inputs.split = BatchSplit(inputs.arrays[name].shape[axis], size)
     return inputs
 
 

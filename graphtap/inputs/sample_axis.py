@@ -123,13 +123,9 @@ def traced_layout(
     value = source.values.get(name)
     if value is None or not isinstance(array, np.ndarray):
         return None
-    axis, merged = source.axes.batch(value), None
-    if axis is None and (merge := source.axes.merges.get(value)) is not None:
-        if 1 not in (merge.outer, merge.inner):
-            return None
-        axis, merged = merge.axis, "outer" if merge.outer == 1 else "inner"
-    if axis is None:
+    if (declared := declared_layout(source, value)) is None:
         return None
+    axis, merged = declared.axis, declared.merged
     axis = 0 if reduced and (facts.rank_of(value) or 0) > 2 else axis
     axis += loops_around(source, value)
     if axis >= array.ndim:
@@ -137,6 +133,28 @@ def traced_layout(
     size = fixed_batch_size(source) if merged else None
     own = (array.shape[axis] // size,) if size else ()
     return SampleLayout(axis, array.shape[:axis] + own + array.shape[axis + 1 :], merged)
+
+
+def declared_layout(source: Source, value: ir.Value) -> SampleLayout | None:
+    """The axis of a tensor that holds the samples in the graph, and whether they are merged."""
+    if (axis := source.axes.batch(value)) is not None:
+        return SampleLayout(axis)
+    merge = source.axes.merges.get(value)
+    if merge is None or 1 not in (merge.outer, merge.inner):
+        return None
+    return SampleLayout(merge.axis, merged="outer" if merge.outer == 1 else "inner")
+
+
+def split_layout(source: Source, value: ir.Value, size: int) -> SampleLayout | None:
+    """The layout along which a tensor is split into runs of a fixed batch, and joined again.
+
+    With a batch of one, a leading axis of size 1 holds the sample where the graph shows no other.
+    """
+    if value not in source.sample_dependent:
+        return None
+    leading_one = size == 1 and (facts.shape_of(value) or (1,))[:1] == (1,)
+    leading_one = leading_one and facts.rank_of(value) != 0
+    return declared_layout(source, value) or (SampleLayout() if leading_one else None)
 
 
 def loops_around(source: Source, value: ir.Value) -> int:

@@ -43,7 +43,7 @@ class BatchRunner:
                     labels = masks.resized_to_output(
                         self.runner.source, objective, labels, samples.inputs
                     )
-            return self.runner.run(samples.inputs, labels, any_batch=True)
+            return self.runner.run(samples.inputs, labels, any_batch=True, samples_first=True)
         except GraphtapError as error:
             where = f"This was batch {samples.index}, with the samples {listing(samples.ids, 3)}."
             raise type(error)(f"{error}\n{where}") from error

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from graphtap.compiler.program import Feeds, Fetched
-from graphtap.errors import listing
+from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
-from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.protos import FOREIGN_TYPE
 from graphtap.inputs.feeds import Inputs
 from graphtap.inputs.sample_axis import (
     SampleLayout,
+    fixed_batch_size,
     loops_around,
     padded_runs,
+    split_layout,
     sum_without_padding,
     traced_layout,
 )
-from graphtap.plan import Edge, Patch, Plan
+from graphtap.inputs.targets import label_sample_axis, shape_over_samples
+from graphtap.plan import Edge, Index, Objective, Plan, Sum, WeightedSum
 from graphtap.support.notes import Note, NoteKind
 
 K = TypeVar("K")
@@ -32,35 +35,44 @@ class FixedBatch:
     """Splits feeds into runs of the model's batch size, and joins their results."""
 
     def __init__(self, source: Source, plan: Plan, inputs: Inputs) -> None:
-        self._source, self._plan, self._misfits = source, plan, inputs.mismatched_batch
-        self._count, self._size = _counts(source, inputs)
-        self._kinds = kinds(source.standard.graph)
+        assert inputs.split is not None
+        self._source, self._plan, self._input_axes = source, plan, inputs.mismatched_batch
+        self._count, self._size = inputs.split
         self._not_joined: dict[str, None] = {}
 
-    @staticmethod
-    def runs(source: Source, inputs: Inputs) -> int:
-        count, size = _counts(source, inputs) if inputs.mismatched_batch else (1, 1)
-        return -(-count // size)
-
     def _rows(self, feeds: Feeds, rows: Array) -> Feeds:
-        def cut(name: str, array: Array) -> Array:
-            if Patch(name, "channels") in self._plan.patches:
-                return array
-            at = (self._axis(name) or 0) + array.ndim - (len(self._shape(name)) or array.ndim)
-            whole = 0 <= at < array.ndim and array.shape[at] == self._count
-            return array.take(rows, at) if whole and self._is_data(name) else array
-
-        labels = feeds.labels
+        """The feeds of the run that has the samples `rows`."""
+        labels, by_channel = (
+            feeds.labels,
+            {p.tensor for p in self._plan.patches if p.mode == "channels"},
+        )
+        if labels is not None:
+            labels = labels.take(
+                rows, label_sample_axis(self._source, self._plan.objective, labels)
+            )
         return Feeds(
             feeds.inputs
-            | {n: feeds.inputs[n].take(rows, axis) for n, axis in self._misfits.items()},
-            {name: cut(name, array) for name, array in feeds.patches.items()},
-            {name: cut(name, array) for name, array in feeds.cotangents.items()},
-            None if labels is None else labels.take(rows, labels.shape.index(self._count)),
+            | {n: feeds.inputs[n].take(rows, axis) for n, axis in self._input_axes.items()},
+            {n: a if n in by_channel else self._take(n, a, rows) for n, a in feeds.patches.items()},
+            {name: self._take(name, array, rows) for name, array in feeds.cotangents.items()},
+            labels,
         )
 
-    def _is_data(self, name: str) -> bool:
-        return self._kinds[self._source.values[name]] is Kind.DATA
+    def _take(self, name: str, array: Array, rows: Array) -> Array:
+        """Some samples of an array that broadcasts to a tensor. One that all share stays whole."""
+        value = self._source.values[name]
+        layout = split_layout(self._source, value, self._size)
+        if layout is None:
+            return array
+        axis = layout.axis + array.ndim - (facts.rank_of(value) or array.ndim)
+        if not 0 <= axis < array.ndim or array.shape[axis] == 1:
+            return array
+        if array.shape[axis] % self._count if layout.merged else array.shape[axis] != self._count:
+            raise InputError(
+                f"the array for {name!r} has shape {list(array.shape)}, which does not fit "
+                f"{self._count} samples."
+            )
+        return replace(layout, axis=axis).take(array, self._count, rows)
 
     def run(self, program: Callable[[Feeds], Fetched], feeds: Feeds) -> tuple[Fetched, list[str]]:
         """What one run of all the samples would give, and notes on how it differs."""
@@ -81,7 +93,7 @@ class FixedBatch:
             for key in dict.fromkeys(key for p in parts for key in get(p)):
                 name = key.tensor if isinstance(key, Edge) else str(key)
                 items: list[Any] = [get(p).get(key) for p in parts]
-                if self._is_data(name) or not _alike(items):
+                if self._source.values[name] in self._source.sample_dependent or not _alike(items):
                     joined[key] = self._join(name, items, reduced)
                 elif gradient:
                     if padding is not None:
@@ -128,23 +140,54 @@ class FixedBatch:
         return np.stack(items) if _alike(items) else items
 
     def _layout(self, name: str, array: Array, reduced: bool) -> SampleLayout | None:
-        """The traced layout, or with a batch of one, a leading axis of size 1."""
-        layout = traced_layout(self._source, name, array, reduced)
-        if layout is not None or self._size != 1:
-            return layout
         value = self._source.values[name]
-        shape = facts.shape_of(value)
-        if (array.shape if shape is None else shape)[:1] != (1,):
+        if (layout := traced_layout(self._source, name, array, reduced)) is not None:
+            return layout
+        axis = loops_around(self._source, value)
+        leading_one = array.shape[axis : axis + 1] == (1,)
+        known = leading_one and split_layout(self._source, value, self._size) is not None
+        return SampleLayout(axis) if known else None
+
+
+class SampleIndex(NamedTuple):
+    """The part of an objective's index that picks samples of a fixed batch."""
+
+    # The objective without that part. Its cotangent is `weights`.
+    objective: WeightedSum
+    axis: int
+    item: Index
+
+    @classmethod
+    def of(cls, source: Source, objective: Objective | None) -> SampleIndex | None:
+        """None unless the model has a fixed batch, and the objective picks from its samples."""
+        size = fixed_batch_size(source) if isinstance(objective, Sum) and objective.index else None
+        if size is None or not isinstance(objective, Sum):
             return None
-        return SampleLayout(loops_around(self._source, value))
+        value = source.values[objective.tensor]
+        layout, rank = split_layout(source, value, size), facts.rank_of(value)
+        items = objective.by_axis()
+        if layout is None or rank is None or len(items) > rank:
+            return None
+        index = [items.get(axis, items.get(axis - rank, slice(None))) for axis in range(rank)]
+        item, index[layout.axis] = index[layout.axis], slice(None)
+        if item == slice(None) or not isinstance((facts.shape_of(value) or ())[layout.axis], int):
+            return None
+        return cls(WeightedSum(objective.tensor, tuple(index)), layout.axis, item)
 
-
-def _counts(source: Source, inputs: Inputs) -> tuple[int, int]:
-    """The number of samples that were given, and the number that the model takes."""
-    name, axis = next(iter(inputs.mismatched_batch.items()))
-    size = (facts.shape_of(source.values[name]) or ())[axis]
-    assert isinstance(size, int)
-    return inputs.arrays[name].shape[axis], size
+    def weights(self, source: Source, inputs: Inputs) -> Array:
+        """How often the index picks each position of the axis, over all the call's samples."""
+        name = self.objective.tensor
+        shape = shape_over_samples(source, name, inputs) or []
+        counts = np.zeros(shape[self.axis] or 0)
+        picked: Any = list(self.item) if isinstance(self.item, tuple) else self.item
+        try:
+            np.add.at(counts, picked, 1)
+        except IndexError:
+            raise GradientError(
+                f"index {self.item} is out of range for axis {self.axis} of {name!r}, which has "
+                f"size {len(counts)}."
+            ) from None
+        return counts.reshape([-1 if axis == self.axis else 1 for axis in range(len(shape))])
 
 
 def _alike(items: list[Any]) -> bool:

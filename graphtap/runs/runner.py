@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from graphtap.graph.shapes.footprint import Footprint
 from graphtap.inputs import feeds, targets
 from graphtap.plan import Patch, Plan, ZeroChannels
 from graphtap.results import Collection, Context, Result
-from graphtap.runs.fixed_batch import FixedBatch
+from graphtap.runs.fixed_batch import FixedBatch, SampleIndex
 from graphtap.support.memory import check_fits
 from graphtap.support.notes import NoteKind, without_kind
 
@@ -31,7 +32,8 @@ class Runner:
     """The implementation of a `Tap`, and the interface that data-set runs and analyses use."""
 
     def __init__(self, source: Source, runtime: Runtime, options: TapOptions) -> None:
-        self.source, self.runtime, self.options = source, runtime, options
+        self.source, self.runtime = source, runtime
+        self.options = options = _with_own_arrays(options)
         self._compiling = threading.Lock()
         self._for_other_shapes: dict[int, Runner] = {}
         self._request = Request(source)
@@ -42,9 +44,10 @@ class Runner:
         self.patches = self._by_tensor(options.patch, "patch")
         self.plan = replace(plan, patches=tuple(map(self._patch, self.patches.items())))
         self._footprint = Footprint(source.standard.graph, source.values, plan)
+        self._sample_index = SampleIndex.of(source, plan.objective)
         self._programs: list[tuple[Plan, Program]] = []
         self._check_memory(feeds.Inputs())
-        self.program = self._compiled(self.plan)
+        self.program = self._compiled(self._runnable(self.plan))
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -59,9 +62,14 @@ class Runner:
         grad: Mapping[str, Any] | None = None,
         patch: Mapping[str, Any] | None = None,
         any_batch: bool = False,
+        samples_first: bool = False,
         keep_on_device: bool = False,
     ) -> Result:
-        """As a call of the tap. With `any_batch`, a fixed batch takes any number of samples."""
+        """Run one batch, as a call of the tap does.
+
+        With `any_batch`, a fixed batch takes any number of samples. With `samples_first`, the
+        labels are a data set's, and not yet laid out like the tensor that the loss reads.
+        """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
         source = self.source.fitted_to(given)
@@ -72,17 +80,27 @@ class Runner:
                 grad=grad,
                 patch=patch,
                 any_batch=any_batch,
+                samples_first=samples_first,
                 keep_on_device=keep_on_device,
             )
         named = feeds.by_name(source, given, self.program.inputs)
         patches = self._overridden(self.patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}
         plan = replace(self.plan, patches=tuple(map(self._patch, patches.items())))
+        plan = self._runnable(plan)
         program = self._compiled(plan)
         inputs = feeds.fit_inputs(source, named, program.inputs, any_batch)
+        if patches:
+            arrays = [(n, a) for n, a in patches.items() if not isinstance(a, ZeroChannels)]
+            targets.count_samples(source, inputs, [*named.items(), *arrays], any_batch)
         run = Feeds(inputs.arrays, keep_on_device=keep_on_device)
+        if samples_first:
+            labels = targets.in_tensor_layout(source, plan.objective, labels)
         run.labels, soft = targets.fit_labels(source, plan.objective, labels, inputs)
-        for name, value in self._overridden(self.cotangents, grad, "grad").items():
+        cotangents = self._overridden(self.cotangents, grad, "grad")
+        if (index := self._sample_index) is not None:
+            cotangents[index.objective.tensor] = index.weights(source, inputs)
+        for name, value in cotangents.items():
             run.cotangents[name] = targets.fit_like(source, name, value, inputs, "cotangent")
         for name, value in patches.items():
             run.patches[name] = targets.fit_patch(source, name, value, inputs, plan.channel_axis)
@@ -90,7 +108,7 @@ class Runner:
         program = self._compiled(replace(plan, soft_labels=soft, trust_names=inputs.names_agree))
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]
-        if not inputs.mismatched_batch:
+        if inputs.split is None:
             return self._result(program(run), notes)
         if keep_on_device:
             raise InputError(
@@ -99,6 +117,15 @@ class Runner:
             )
         fetched, more = FixedBatch(source, plan, inputs).run(program, run)
         return self._result(fetched, notes + more)
+
+    def save(self, path: Path) -> None:
+        """Write the rewritten graph. It runs one batch, so it takes the objective as given."""
+        self._compiled(self.plan).save(path)
+
+    def _runnable(self, plan: Plan) -> Plan:
+        """The plan, with any index into a fixed batch replaced by weights for the samples."""
+        index = self._sample_index
+        return plan if index is None else replace(plan, objective=index.objective)
 
     def _runner_of(self, source: Source) -> Runner:
         with self._compiling:
@@ -117,10 +144,10 @@ class Runner:
 
     def _check_memory(self, inputs: feeds.Inputs) -> None:
         # The runs of a fixed batch are joined in memory.
-        most = None if inputs.mismatched_batch else self.options.max_memory
+        most = None if inputs.split else self.options.max_memory
+        runs = -(-inputs.split.samples // inputs.split.size) if inputs.split else 1
         check_fits(
-            self._footprint.bytes(inputs.sizes, inputs.arrays, most)
-            * FixedBatch.runs(self.source, inputs),
+            self._footprint.bytes(inputs.sizes, inputs.arrays, most) * runs,
             f"this request of {self.source.name}",
             "Select fewer tensors (`--select`), reduce them (`--reduce mean`), "
             "split them into passes (`--max-memory 2GB`), or use smaller inputs.",
@@ -223,6 +250,20 @@ class Runner:
             self.source.files,
             fused=outline.fused,
         )
+
+
+def _with_own_arrays(options: TapOptions) -> TapOptions:
+    """The options with copies of their patches and cotangents, which the caller may change."""
+
+    def copy(name: str, given: Any) -> Any:
+        if isinstance(given, ZeroChannels):
+            return ZeroChannels(copy(name, given.channels))
+        return np.array(feeds.as_array(given, f"the array for {name!r}"))
+
+    def copies(given: Any) -> Any:
+        return {k: copy(k, x) for k, x in given.items()} if isinstance(given, Mapping) else given
+
+    return replace(options, grad=copies(options.grad), patch=copies(options.patch))
 
 
 def _merge_branches(a: Any, b: Any) -> Any:
