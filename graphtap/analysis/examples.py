@@ -17,6 +17,8 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images, input_files, text
+from graphtap.inputs.image_files import eight_bit
+from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.inputs.sample_axis import input_axis
 
 _FILES = (*IMAGE_SUFFIXES, ".npy", ".npz", ".safetensors", ".txt")
@@ -32,7 +34,7 @@ class Example:
     inputs: dict[str, Any]
     notes: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
-    recipe: images.Recipe | None = None
+    recipe: Recipe | None = None
     tokenizer: Any = None
     # For texts: true at the tokens that the tokenizer added, such as [CLS] and padding.
     added: Array | None = None
@@ -50,7 +52,7 @@ def example(source: Source, given: Any, preprocess: Any = None) -> Example:
     tokenizer = preprocess if is_tokenizer(preprocess) else None
     if not (preprocess is None or tokenizer or isinstance(preprocess, str)):
         raise InputError(
-            f"preprocess is {listing(images.PRESETS)} or a tokenizer, not {preprocess!r:.60}."
+            f"preprocess is {listing(PRESETS)} or a tokenizer, not {preprocess!r:.60}."
         )
     if all(map(_is_file, items)):
         recipe = images.recipe_for(source, None if tokenizer else preprocess)
@@ -78,7 +80,7 @@ def _is_file(item: Any) -> bool:
 def from_files(
     source: Source,
     arguments: Sequence[str],
-    recipe: images.Recipe,
+    recipe: Recipe,
     sizes: dict[str, int],
     tokenizer: Any = None,
 ) -> Example:
@@ -133,15 +135,17 @@ def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = Non
     )
 
 
-def _from_images(source: Source, given: Sequence[Any], recipe: images.Recipe) -> Example:
+def _from_images(source: Source, given: Sequence[Any], recipe: Recipe) -> Example:
     names = _names(source)
     name = next((name for name in names if images.takes_images(source, name)), names[0])
     fitter = images.ImageFitter(source, name, recipe)
-    samples = [fitter(images.eight_bit(image)) for image in given]
+    samples = [fitter(eight_bit(image)) for image in given]
     if len({sample.shape for sample in samples}) > 1:
         raise InputError("the images differ in size. Give one at a time.")
     batch = np.stack(samples) if fitter.batched or len(samples) > 1 else samples[0]
-    return Example({name: batch}, [f"Images are {fitter.recipe.about}."], recipe=fitter.recipe)
+    return Example(
+        {name: batch}, [f"Images are {fitter.recipe.description}."], recipe=fitter.recipe
+    )
 
 
 def image_axis(source: Source, name: str, sample: Array) -> int | None:
@@ -155,7 +159,7 @@ def image_axis(source: Source, name: str, sample: Array) -> int | None:
     return 2 if sample.shape[2] in (1, 3, 4) and sample.shape[0] not in (1, 3, 4) else 0
 
 
-def pixels(planes: Array, recipe: images.Recipe | None) -> Array:
+def pixels(planes: Array, recipe: Recipe | None) -> Array:
     """An 8-bit image of height × width × RGB, from one sample with its channels last."""
     x = np.nan_to_num(planes.astype(np.float64), posinf=0, neginf=0)
     if recipe is not None and planes.dtype.kind == "f":

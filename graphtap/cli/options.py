@@ -18,7 +18,7 @@ from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
 from graphtap.support.notes import NoteKind, of_kind
 
 if TYPE_CHECKING:
-    from graphtap.inputs.images import Recipe
+    from graphtap.inputs.image_recipe import Recipe
     from graphtap.inputs.input_files import Given
     from graphtap.model import Model
 
@@ -202,7 +202,7 @@ feeding = group(
     click.option(
         "--preprocess",
         type=click.Choice(["imagenet", "unit", "raw"]),
-        help="How to prepare images. By default, by preprocessor_config.json, or unit: 0 to 1.",
+        help="How to prepare images. By default, by the model's processor, or unit: 0 to 1.",
     ),
     click.option(
         "--mean", callback=_numbers, metavar="R,G,B", help="What to subtract from images."

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from graphtap import plan
 from graphtap.graph import topology
-from graphtap.inputs.images import Recipe
+from graphtap.inputs.image_recipe import Recipe, Resizing
 
 _BLOCK = 2**22
 # The name under which each record is hashed, then those of its fields in order, with `-` for a
@@ -32,7 +32,8 @@ _STORED_NAMES: dict[type, str] = {
     plan.Sum: "Sum tensor index",
     plan.Cotangents: "Cotangents tensors",
     plan.Patch: "Patch tensor mode",
-    Recipe: "Recipe - scale mean std bgr size crop shorter longer stretch resample",
+    Recipe: "Recipe - scale mean std bgr size crop shorter longer stretch resample resizing - - -",
+    Resizing: "Resizing rule size shorter longer multiple crop padding pad_size pad_multiple",
 }
 
 

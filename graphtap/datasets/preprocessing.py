@@ -19,10 +19,15 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import DataType
 from graphtap.inputs import feeds, images, masks, text
+from graphtap.inputs.image_files import eight_bit, on_white, open_image
+from graphtap.inputs.image_recipe import Recipe
 from graphtap.inputs.input_files import read_one
 from graphtap.inputs.sample_axis import input_axis, stacked
 
-_NEAREST = 0
+_LABELS_NOT_REDUCED = (
+    "The processor's do_reduce_labels is not followed: masks are read as they are, so their "
+    "numbers must be the model's classes."
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Preprocessor:
         return list(self._notes)
 
     @property
-    def recipe(self) -> images.Recipe | None:
+    def recipe(self) -> Recipe | None:
         """How images were prepared, if any were so far."""
         return self._fitter[1].recipe if "_fitter" in vars(self) else None
 
@@ -121,7 +126,7 @@ class Preprocessor:
         """The settings, with what was found beside the model filled in, for another process."""
         settings = self.settings
         if settings.preprocess is None and settings.kind in ("files", "images"):
-            if images.beside(self._source, images.CONFIG) and self.recipe is not None:
+            if self.recipe is not None and self.recipe.processor:
                 return replace(settings, preprocess=images.recipe_for(self._source))
         elif settings.preprocess is None and "_tokenizer" in vars(self):
             return replace(settings, preprocess=text.find_tokenizer(self._source))
@@ -129,11 +134,8 @@ class Preprocessor:
 
     def picture(self, path: str) -> Any:
         """The part of an image file that the model is given, at the file's own resolution."""
-        image = images.on_white(images.open_image(Path(path))).convert("RGB")
-        size, crop = self._fitter[1].geometry(image)
-        scales = 2 * [own / resized for own, resized in zip(image.size, size, strict=True)]
-        left, top, right, bottom = (round(x * by) for x, by in zip(crop, scales, strict=True))
-        return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+        image = on_white(open_image(Path(path))).convert("RGB")
+        return self._fitter[1].visible_part(image)
 
     def _batched(self, name: str, column: Any) -> tuple[Any, int | None]:
         """A column of samples as the input takes it, and the axis that they are on."""
@@ -202,7 +204,7 @@ class Preprocessor:
     def _fitter(self) -> tuple[str, images.ImageFitter]:
         name, fitter = self._image_fitter(self.settings.preprocess)
         order = ", as BGR" if fitter.recipe.bgr else ""
-        self._notes[f"Images are {fitter.recipe.about}{order}."] = None
+        self._notes[f"Images are {fitter.recipe.description}{order}."] = None
         return name, fitter
 
     def _image_fitter(self, given: Any) -> tuple[str, images.ImageFitter]:
@@ -214,7 +216,7 @@ class Preprocessor:
         if len(able) > 1:
             raise InputError(f"cannot tell which input takes the images: {listing(able)}.")
         name = (able or self._needed)[0]
-        recipe = given if isinstance(given, images.Recipe) else images.recipe_for(source, given)
+        recipe = given if isinstance(given, Recipe) else images.recipe_for(source, given)
         return name, images.ImageFitter(source, name, recipe, self.settings.sizes)
 
     def _each(self, chunk: Chunk, samples: Samples) -> dict[str, list[Any]]:
@@ -247,7 +249,7 @@ class Preprocessor:
         if self.settings.kind == "files":
             is_image = not _is_array(sample)
             with _reading():
-                sample = images.open_image(Path(sample)) if is_image else read_one(sample)
+                sample = open_image(Path(sample)) if is_image else read_one(sample)
         fit = None
         if self.settings.function:
             sample = self._applied(sample, is_image, chunk.ids[place])
@@ -256,9 +258,9 @@ class Preprocessor:
             name, fitter = self._fitter if not self.settings.function else self._plain_fitter
             image = _as_image(sample)
             sample = {name: fitter(image)}
-
-            def fit(mask: Any) -> Any:
-                return fitter.resize(mask.resize(image.size, _NEAREST), _NEAREST)
+            fit = functools.partial(fitter.fit_mask, image=image)
+            if fitter.recipe.reduces_labels and isinstance(chunk.labels, list):
+                self._notes[_LABELS_NOT_REDUCED] = None
 
         free = [name for name in self._needed if name not in chunk.shared]
         named = feeds.by_name(self._source, sample, free)
@@ -271,15 +273,22 @@ class Preprocessor:
     @functools.cached_property
     def _plain_fitter(self) -> tuple[str, images.ImageFitter]:
         """The default image preprocessing, for an image that a `preprocess` function returned."""
-        return self._image_fitter(None)
+        name, fitter = self._image_fitter(None)
+        if fitter.recipe.unfollowed:
+            self._notes[f"Images that `preprocess` returns are {fitter.recipe.description}."] = None
+        return name, fitter
+
+    @functools.cached_property
+    def _channels(self) -> int:
+        return self._image_fitter("unit")[1].channels
 
     def _applied(self, sample: Any, is_image: bool, own: Any) -> Any:
         if is_image:
             # Functions are written for the one mode that the model takes.
             grey = False
             with contextlib.suppress(InputError):
-                grey = self._plain_fitter[1].channels == 1
-            sample = images.on_white(images.eight_bit(sample)).convert("L" if grey else "RGB")
+                grey = self._channels == 1
+            sample = on_white(eight_bit(sample)).convert("L" if grey else "RGB")
         try:
             return self.settings.function(sample)
         except Exception as error:
@@ -303,7 +312,7 @@ def _as_image(sample: Any) -> Any:
     from PIL import Image
 
     if isinstance(sample, Image.Image):
-        return sample if sample.mode in ("L", "RGB", "RGBA") else images.eight_bit(sample)
+        return sample if sample.mode in ("L", "RGB", "RGBA") else eight_bit(sample)
     pixels = np.asarray(sample)
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = np.moveaxis(pixels, 0, 2)

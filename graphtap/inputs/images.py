@@ -1,74 +1,30 @@
-"""Image files as they are really saved, fitted to a model's layout, size and normalisation."""
+"""Fits images to a model's layout, size and normalisation."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import struct
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphtap.errors import InputError, listing
-from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.graph.shapes import dims
+from graphtap.inputs import image_geometry
 from graphtap.inputs.feeds import signature
+from graphtap.inputs.image_files import eight_bit, on_white
+from graphtap.inputs.image_processors import configured_recipe
+from graphtap.inputs.image_recipe import NEAREST, PRESETS, Recipe
 from graphtap.inputs.sizes import required_sizes
+from graphtap.plan import IGNORED_LABEL
 
 if TYPE_CHECKING:
     from PIL import Image
 
-# Pillow knows more, some of which it hands to other programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-CONFIG = "preprocessor_config.json"
-_BILINEAR = 2
-# What Pillow's readers raise on a damaged file.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Image preprocessing: resize, crop the centre, then `(pixel * scale - mean) / std`.
-
-    Pixels run from 0 to 255.
-    """
-
-    # What it is, for the note that says how an image was prepared.
-    about: str = "scaled to 0-1, not normalised"
-    scale: float = 1 / 255
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-    bgr: bool = False
-    # Height and width, for a model that leaves them open.
-    size: tuple[int, int] | None = None
-    # If set, the aspect is kept, and the crop takes this share of the shorter side.
-    crop: float | None = None
-    # The shorter side, for a model that takes any aspect.
-    shorter: int | None = None
-    longer: int | None = None
-    # The image is first stretched to this, and then cropped.
-    stretch: tuple[int, int] | None = None
-    resample: int = _BILINEAR
-
-
-PRESETS = {
-    "imagenet": Recipe(
-        "normalised for ImageNet",
-        mean=(0.485, 0.456, 0.406),
-        std=(0.229, 0.224, 0.225),
-        size=(224, 224),
-        crop=224 / 256,
-    ),
-    "unit": Recipe(),
-    "raw": Recipe("left at 0-255", scale=1),
-}
+__all__ = ["PRESETS", "ImageFitter", "Recipe", "eight_bit", "recipe_for", "takes_images"]
 
 
 def recipe_for(
@@ -85,9 +41,10 @@ def recipe_for(
     """
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preprocessing {preset!r}. There are: {listing(PRESETS)}.")
-    recipe = PRESETS[preset] if preset else _beside(source)
+    recipe = PRESETS[preset] if preset else configured_recipe(source) or Recipe()
     if bgr and not recipe.bgr:
         recipe = replace(recipe, mean=recipe.mean[::-1], std=recipe.std[::-1], bgr=True)
+        recipe = recipe.departing("the order of the channels")
     if mean or std:
         if 0 in (std or ()):
             raise InputError("a standard deviation of 0 cannot be divided by.")
@@ -103,123 +60,6 @@ def recipe_for(
         numbers = f"mean {list(recipe.mean)} and std {list(recipe.std)}"
         recipe = replace(recipe, about=f"scaled to 0-{255 if raw else 1}, with {numbers}")
     return recipe
-
-
-def beside(source: Source, name: str) -> Path | None:
-    """The file of this name that came with the model."""
-    return near(source.files[0], name) if source.files else None
-
-
-def near(model: Path, name: str) -> Path | None:
-    folders = [model.parent]
-    # Hugging Face repositories keep their ONNX files one folder down.
-    if model.absolute().parent.name == "onnx":
-        folders.append(model.absolute().parent.parent)
-    return next((folder / name for folder in folders if (folder / name).is_file()), None)
-
-
-def _beside(source: Source) -> Recipe:
-    path = beside(source, CONFIG)
-    if path is None:
-        return Recipe()
-    try:
-        return _from_config(json.loads(path.read_text("utf-8-sig")))
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError) as cause:
-        raise InputError(
-            f"{path} cannot be read: {cause!r}. `--preprocess` overrides it."
-        ) from cause
-
-
-def _pair(size: Any) -> tuple[int, int]:
-    if isinstance(size, Mapping):
-        size = size.get("shortest_edge") or [size["height"], size["width"]]
-    height, width = size if isinstance(size, list) else (size, size)
-    return int(height), int(width)
-
-
-def _from_config(config: Mapping[str, Any]) -> Recipe:
-    def numbers(key: str, default: float) -> tuple[float, ...]:
-        given = config.get(key) if config.get("do_normalize", True) else None
-        return tuple(map(float, np.ravel(default if given is None else given)))
-
-    recipe = Recipe(
-        f"prepared as {CONFIG} says",
-        float(config.get("rescale_factor", 1 / 255)) if config.get("do_rescale", True) else 1,
-        numbers("image_mean", 0),
-        numbers("image_std", 1),
-        bool(config.get("do_flip_channel_order")),
-        resample=range(6)[config.get("resample", _BILINEAR)],
-    )
-    size = config.get("size") if config.get("do_resize", True) else None
-    if size is None:
-        return recipe
-    pair = _pair(size)
-    by_edge = isinstance(size, Mapping) and "shortest_edge" in size
-    if config.get("crop_pct"):
-        # ConvNeXt's processor, which ResNet uses too, stretches at 384 pixels and above.
-        return replace(recipe, size=pair, crop=float(config["crop_pct"]) if pair[0] < 384 else None)
-    if config.get("do_center_crop") and config.get("crop_size"):
-        crop = _pair(config["crop_size"])
-        if by_edge or isinstance(size, int):
-            return replace(recipe, size=crop, crop=min(crop) / pair[0])
-        return replace(recipe, size=crop, stretch=pair)
-    if by_edge or "max_size" in config:
-        longer = size.get("longest_edge") if by_edge else config["max_size"]
-        return replace(recipe, shorter=pair[0], longer=longer and int(longer))
-    return replace(recipe, size=pair)
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[Image.Image, str | None]]:
-    """An upright image in its own mode, and the name of its format."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    head(path, InputError)
-    Image.init()
-    # `catch_warnings` is not safe in the threads that decode a data set.
-    warnings.filterwarnings("ignore", module=r"PIL\.")
-    try:
-        with Image.open(path, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
-            file.load()
-            # Pillow turns the image, and then fails to write back tags that a camera got wrong.
-            with contextlib.suppress(*_DAMAGE):
-                ImageOps.exif_transpose(file, in_place=True)
-            yield file, file.format
-    except UnidentifiedImageError as cause:
-        raise InputError(
-            f"{path} is not an image, or a .npy, .npz or .safetensors file."
-        ) from cause
-    except (*_DAMAGE, Image.DecompressionBombError) as cause:
-        raise InputError(f"{path} cannot be read as an image: {cause}") from cause
-
-
-def open_image(path: Path) -> Image.Image:
-    """An upright, 8-bit image in mode L, RGB or RGBA."""
-    with opened(path) as (image, _):
-        return eight_bit(image)
-
-
-def eight_bit(image: Image.Image) -> Image.Image:
-    from PIL import Image
-
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips these at 255.
-        pixels = np.asarray(image, np.float64)
-        peak = pixels.max(initial=0)
-        top = 65535 if image.mode.startswith("I;16") or peak > 255 else 255
-        top = 1 if image.mode == "F" and peak <= 1 else top
-        return Image.fromarray(np.rint(np.clip(pixels / top, 0, 1) * 255).astype(np.uint8))
-    if image.has_transparency_data:
-        return image.convert("RGBA")
-    return image.convert("L" if image.mode in ("1", "L") else "RGB")
-
-
-def on_white(image: Image.Image) -> Image.Image:
-    from PIL import Image
-
-    if image.mode != "RGBA":
-        return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
 
 
 class ImageFitter:
@@ -250,6 +90,7 @@ class ImageFitter:
             raise InputError(f"input {name!r} is {signature(value)}, and no image has that layout.")
         self._fixed = axes
         self._dtype = value.dtype.numpy()
+        recipe = _at_fixed_size(recipe, axes)
         self.recipe = (
             recipe
             if facts.is_float(value)
@@ -265,9 +106,10 @@ class ImageFitter:
 
     def __call__(self, image: Image.Image) -> Array:
         image = image if self.channels == 4 else on_white(image)
-        image = self.resize(image.convert({1: "L", 3: "RGB", 4: "RGBA"}[self.channels]))
+        image = image.convert({1: "L", 3: "RGB", 4: "RGBA"}[self.channels])
+        recipe, steps = self.recipe, self._steps(image)
+        image = image_geometry.applied(steps, image, recipe.resample, self._mean_colour())
         pixels = np.asarray(image).reshape(image.height, image.width, self.channels)
-        recipe = self.recipe
         if recipe.bgr and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
         mean, std = (
@@ -277,6 +119,7 @@ class ImageFitter:
         planes = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
         planes *= recipe.scale / std
         planes -= mean / std
+        image_geometry.clear_padding(steps, planes)
         if self._dtype == np.int8:
             planes -= 128
         sample = (
@@ -284,31 +127,31 @@ class ImageFitter:
         )
         return np.ascontiguousarray(sample, self._dtype)
 
-    def resize(self, image: Image.Image, resample: int | None = None) -> Image.Image:
-        """The image, or its mask, at the size that the model takes."""
-        size, crop = self.geometry(image)
-        return image.resize(size, self.recipe.resample if resample is None else resample).crop(crop)
+    def fit_mask(self, mask: Image.Image, image: Image.Image) -> Image.Image:
+        """A mask of class numbers, resized and cropped as its image is. Padding has no class."""
+        mask = mask.resize(image.size, NEAREST)
+        return image_geometry.applied_to_mask(self._steps(image), mask, IGNORED_LABEL)
 
-    def geometry(self, image: Image.Image) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
-        """The width and height that an image is resized to, and the box that is then cut out."""
-        recipe = self.recipe
-        usual = recipe.size or (image.height, image.width)
-        if recipe.shorter:
-            ratio = min(recipe.shorter / min(usual), (recipe.longer or np.inf) / max(usual))
-            usual = (max(int(usual[0] * ratio + 1e-6), 1), max(int(usual[1] * ratio + 1e-6), 1))
-        height, width = (fixed or free for fixed, free in zip(self._fixed, usual, strict=True))
-        if recipe.crop:
-            cover = max(
-                int(height / recipe.crop + 1e-6) / image.height,
-                int(width / recipe.crop + 1e-6) / image.width,
-            )
-            before = int(image.height * cover + 1e-6), int(image.width * cover + 1e-6)
-        else:
-            before = (
-                recipe.stretch if recipe.stretch and (height, width) == usual else (height, width)
-            )
-        top, left = (before[0] - height) // 2, (before[1] - width) // 2
-        return (before[1], before[0]), (left, top, left + width, top + height)
+    def visible_part(self, image: Image.Image) -> Image.Image:
+        """What the model is given of an image, with any padding, at the image's own resolution."""
+        return image.crop(image_geometry.source_box(self._steps(image), image.size))
+
+    def _steps(self, image: Image.Image) -> list[image_geometry.Step]:
+        return image_geometry.steps(self.recipe, self._fixed, image.height, image.width)
+
+    def _mean_colour(self) -> tuple[int, ...]:
+        resizing = self.recipe.resizing
+        mean = self.recipe.mean if resizing and resizing.padding.startswith("mean") else (0,)
+        return tuple(int(x if x > 1 else x * 255) for x in np.resize(mean, self.channels))
+
+
+def _at_fixed_size(recipe: Recipe, fixed: Sequence[int | None]) -> Recipe:
+    """A recipe for a model that fixes the height or the width. The model's size wins."""
+    own = (recipe.resizing.final_size if recipe.resizing else recipe.size) or (None, None)
+    if all(side in (None, usual) for side, usual in zip(fixed, own, strict=True)):
+        return recipe
+    shown = "×".join(str(side or "any") for side in fixed)
+    return replace(recipe, resizing=None).departing(f"size (the input is {shown})")
 
 
 def takes_images(source: Source, name: str) -> bool:

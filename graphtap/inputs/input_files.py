@@ -18,6 +18,8 @@ from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.inputs import feeds, images
+from graphtap.inputs.image_files import open_image
+from graphtap.inputs.image_recipe import Recipe
 
 
 @dataclass
@@ -77,7 +79,7 @@ def read_inputs(
     source: Source,
     arguments: Sequence[str],
     needed: Sequence[str],
-    recipe: Callable[[], images.Recipe],
+    recipe: Callable[[], Recipe],
     sizes: Mapping[str, int],
 ) -> Given:
     """Read the arguments into a model's inputs. Several images for one input make a batch."""
@@ -115,9 +117,8 @@ def read_inputs(
         given.inputs[name] = _batch(fitter, paths)
         order = ", as BGR" if fitter.recipe.bgr else ""
         shape = list(given.inputs[name].shape)
-        given.notes.append(
-            f"{listing(p.name for p in paths)}: fitted to {shape}{order}, {fitter.recipe.about}."
-        )
+        files = listing(path.name for path in paths)
+        given.notes.append(f"{files}: fitted to {shape}{order}, {fitter.recipe.description}.")
     return given
 
 
@@ -137,7 +138,7 @@ def _only(source: Source, able: Sequence[str], needed: Sequence[str], text: str)
 
 
 def _batch(fitter: images.ImageFitter, paths: Sequence[Path]) -> facts.Array:
-    samples = [fitter(images.open_image(path)) for path in paths]
+    samples = [fitter(open_image(path)) for path in paths]
     if len({sample.shape for sample in samples}) > 1:
         raise InputError(f"{listing(paths)} differ in size. Choose one with `--dim NAME=N`.")
     return np.stack(samples) if fitter.batched or len(samples) > 1 else samples[0]

@@ -15,7 +15,7 @@ from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis
 from graphtap.graph.topology import name_of
 from graphtap.inputs import feeds
-from graphtap.inputs.images import opened
+from graphtap.inputs.image_files import opened
 from graphtap.inputs.input_files import read_one
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 

@@ -17,7 +17,8 @@ from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
-from graphtap.inputs import feeds, images
+from graphtap.inputs import feeds
+from graphtap.inputs.companion_files import beside
 from graphtap.inputs.sample_axis import input_axis
 
 FILE = "tokenizer.json"
@@ -33,11 +34,7 @@ _ROLES = (
 
 
 def find_tokenizer(source: Source) -> Path:
-    found = images.beside(source, FILE)
-    for file in source.files[:1]:
-        # A link to a model has left its tokenizer behind.
-        if found is None and file.is_symlink():
-            found = images.near(file.parent / file.readlink(), FILE)
+    found = beside(source, FILE)
     if found is None:
         raise InputError(
             f"text needs the model's {FILE}, and there is none beside {source.name}. Give it with "

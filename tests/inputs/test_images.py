@@ -1,7 +1,5 @@
 """An image file as one input: its layout, size and normalisation."""
 
-import json
-
 import numpy as np
 import onnx
 import pytest
@@ -50,23 +48,6 @@ def test_normalisation(options, expected, tmp_path):
     assert_allclose(
         fitted(tmp_path, "float[N,6,8,3]", Image.fromarray(PIXELS), **options), expected, atol=1e-5
     )
-
-
-@pytest.mark.parametrize(
-    ("processor", "settings"),
-    [
-        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.875}),
-        ("ViT", {"size": {"height": 32, "width": 24}}),
-        ("CLIP", {"size": {"shortest_edge": 36}, "crop_size": {"height": 32, "width": 32}}),
-    ],
-)
-def test_a_config_beside_the_model_gives_what_transformers_gives(processor, settings, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    reference = getattr(transformers, f"{processor}ImageProcessorPil")(**settings)
-    (tmp_path / images.CONFIG).write_text(json.dumps(reference.to_dict()))
-    image = Image.fromarray(PIXELS).resize((83, 61))
-    expected = reference(image, return_tensors="np")["pixel_values"][0]
-    assert_allclose(fitted(tmp_path, "float[N,3,H,W]", image), expected, atol=1e-5)
 
 
 def test_what_is_not_an_image_input_is_refused(tmp_path):

@@ -17,7 +17,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities
-from graphtap.inputs.images import beside
+from graphtap.inputs.companion_files import beside
 from graphtap.plan import Index, Sum, TopClass
 
 
