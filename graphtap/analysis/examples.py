@@ -88,8 +88,7 @@ def from_files(
     if are_texts(arguments):
         return from_texts(source, list(map(Path, arguments)), tokenizer)
     read = input_files.read_inputs(source, arguments, _names(source), lambda: recipe, sizes)
-    # Only an image gets a note.
-    found = Example(read.inputs, read.notes, read.files, recipe if read.notes else None)
+    found = Example(read.inputs, read.notes, read.files, recipe if read.has_images else None)
     return _with_tokenizer(source, found, tokenizer)
 
 

@@ -162,7 +162,7 @@ class InputOptions:
         if self.inputs:
             recipe = functools.partial(self.recipe, model)
             given = input_files.read_inputs(source, self.inputs, needed, recipe, chosen)
-            if not given.notes and (self.preprocess or self.mean or self.std or self.bgr):
+            if not given.has_images and (self.preprocess or self.mean or self.std or self.bgr):
                 given.notes.append(
                     "Preprocessing is for images, so the arrays were left as they are."
                 )
@@ -196,7 +196,7 @@ feeding = group(
         "inputs",
         multiple=True,
         metavar="[NAME=]FILE",
-        help="A .npy, .npz, .safetensors or image file, or NAME=NUMBER. By default, made up.",
+        help="A .npy, .npz, .safetensors or image file, NAME=NUMBER or NAME=TEXT. Else made up.",
     ),
     dims,
     click.option(

@@ -1,4 +1,4 @@
-"""A model's inputs, from `FILE` and `NAME=FILE` arguments."""
+"""A model's inputs, from `FILE`, `NAME=FILE`, `NAME=NUMBER` and `NAME=TEXT` arguments."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from graphtap.formats import array_file, result_file
 from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
+from graphtap.graph.shapes.dims import Shape
 from graphtap.inputs import feeds, images
 from graphtap.inputs.image_files import open_image
 from graphtap.inputs.image_recipe import Recipe
@@ -29,6 +30,7 @@ class Given:
     inputs: dict[str, Any] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    has_images: bool = False
 
 
 def split_argument(text: str, names: Sequence[str]) -> tuple[str | None, str]:
@@ -82,13 +84,16 @@ def read_inputs(
     recipe: Callable[[], Recipe],
     sizes: Mapping[str, int],
 ) -> Given:
-    """Read the arguments into a model's inputs. Several images for one input make a batch."""
+    """Read the arguments into a model's inputs. Several images or texts for one make a batch."""
     names = [topology.name_of(value) for value in source.model.graph.inputs]
-    given, pictures = Given(), defaultdict(list)
+    given, pictures, texts = Given(), defaultdict(list), defaultdict(list)
     for argument in arguments:
         name, text = split_argument(argument, [*names, *source.defaults])
         if name is not None:
             feeds.by_name(source, {name: None}, needed)
+            if source.values[name].dtype == facts.DataType.STRING and not _names_arrays(text):
+                texts[name].append(text)
+                continue
         arrays = (
             {"": literal(text)} if name and literal(text) is not None else read_arrays(Path(text))
         )
@@ -110,6 +115,15 @@ def read_inputs(
         if twice := arrays.keys() & given.inputs.keys():
             raise InputError(f"input {listing(map(repr, twice))} was given twice.")
         given.inputs.update(arrays)
+    for name, strings in texts.items():
+        if name in given.inputs:
+            raise InputError(f"input {name!r} was given twice.")
+        given.inputs[name] = _strings(strings, facts.shape_of(source.values[name]))
+        given.notes += [
+            f"Input {name!r} is the text {text!r}, and not what that file holds."
+            for text in strings
+            if os.path.isfile(text)
+        ]
     for name, paths in pictures.items():
         if name in given.inputs:
             raise InputError(f"input {name!r} was given twice.")
@@ -117,9 +131,24 @@ def read_inputs(
         given.inputs[name] = _batch(fitter, paths)
         order = ", as BGR" if fitter.recipe.bgr else ""
         shape = list(given.inputs[name].shape)
+        given.has_images = True
         files = listing(path.name for path in paths)
         given.notes.append(f"{files}: fitted to {shape}{order}, {fitter.recipe.description}.")
     return given
+
+
+def _names_arrays(text: str) -> bool:
+    return text.lower().endswith(tuple(array_file.READ_SUFFIXES))
+
+
+def _strings(texts: Sequence[str], shape: Shape | None) -> facts.Array:
+    """Texts as a string input, along its first axis that is not fixed at 1."""
+    if shape is None or (not shape and len(texts) > 1):
+        return np.array(texts, object)
+    axis = next((axis for axis, size in enumerate(shape) if size != 1), 0)
+    # A fixed size that the texts fill is meant before an open one, as for a row of a table.
+    axis = shape.index(len(texts)) if len(texts) > 1 and len(texts) in shape else axis
+    return np.array(texts, object).reshape([-1 if a == axis else 1 for a in range(len(shape))])
 
 
 def _is_unnamed(text: str, arrays: Mapping[str, Any], names: Sequence[str]) -> bool:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, operators
-from graphtap.graph.shapes import dims, solver
-from graphtap.graph.shapes.dims import Dim, Sym
+from graphtap.graph import facts
+from graphtap.graph.shapes import solver
+from graphtap.graph.shapes.dims import Sym
+from graphtap.inputs.size_constraints import constraints_of, equal_sizes
 
 # Where a fixed size holds for a range of inputs, as after a strided convolution, these are meant.
 _USUAL = (224, 256, 384, 512, 299, 227, 112, 128, 96, 64, 32, 28, 3000, 16000)
 _IMAGE_SIDES = (256, 288, 64, 512, 640, 1024, 1)
-# These pack or transpose the weight of their float equivalent.
-_OTHER_WEIGHT_LAYOUTS = operators.PACKED_MATMULS | {"FusedMatMul", "DynamicQuantizeLSTM"}
+_LENGTH = 16
 _LENGTHS = (512, 576, 1, 64, 256, 1024, 3000, 16000)
 
 
@@ -51,55 +51,59 @@ def chosen_sizes(source: Source, given: Mapping[str, int]) -> dict[str, int]:
 
 def required_sizes(source: Source, known: Mapping[str, int]) -> dict[str, int]:
     """`known`, and the sizes that the weights leave no choice about."""
-    sizes = {**dict.fromkeys(batch_dims(source), 1), **source.sizes, **known}
-    pairs = (pair for node in source.standard.graph for pair in _equal_sizes(node))
+    return _required(source, {**dict.fromkeys(batch_dims(source), 1), **source.sizes, **known})
+
+
+def _required(source: Source, known: Mapping[str, int]) -> dict[str, int]:
+    pairs = (pair for node in source.standard.graph for pair in equal_sizes(node))
     constraints = dict.fromkeys(solver.Constraint("equal", a, b) for a, b in pairs if a != b)
-    return solver.required(constraints, sizes, dynamic_dims(source).keys(), _USUAL)
-
-
-def _equal_sizes(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
-    """Pairs of sizes that a node needs to be equal."""
-    operands = (*operators.operands(node)[:2], *node.outputs[:1])
-    shapes = [facts.shape_of(value) for value in operands]
-    if len(shapes) < 3 or not (x := shapes[0]) or not (w := shapes[1]):
-        return
-    op, attr = operators.float_equivalent(node.op_type), facts.attribute
-    if operators.is_channels_last(node) or node.op_type in _OTHER_WEIGHT_LAYOUTS:
-        return
-    if op == "Conv" and len(x) > 1 and len(w) > 1:
-        yield x[1], w[1] * attr(node, "group", 1)
-    elif op in ("ConvTranspose", "BatchNormalization", "InstanceNormalization") and len(x) > 1:
-        yield x[1], w[0]
-    elif op == "MatMul":
-        yield x[-1], w[max(len(w) - 2, 0)]
-    elif op == "Gemm":
-        yield x[attr(node, "transA", 0) - 1], w[-attr(node, "transB", 0)]
-    elif op in operators.RECURRENT or op == "LayerNormalization":
-        yield x[-1], w[-1]
-    elif op == "Reshape" and shapes[2] is not None:
-        yield dims.product(x), dims.product(shapes[2])
-    elif op in operators.ARITHMETIC:
-        yield from (pair for pair in zip(x[::-1], w[::-1], strict=False) if 1 not in pair)
+    return solver.required(constraints, known, dynamic_dims(source).keys(), _USUAL)
 
 
 def candidate_sizes(source: Source, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """Sizes for every dynamic dimension, the likeliest first."""
-    fixed, dynamic = required_sizes(source, given), dynamic_dims(source)
-    usual = {name: _usual(name, *where) for name, where in dynamic.items() if name not in fixed}
-    free = [name for name, size in usual.items() if size > 1 and not _terms(name, dynamic)]
     tried = []
+    for sizes in _candidates(source, given):
+        if sizes not in tried:
+            tried.append(sizes)
+            yield sizes
+
+
+def _candidates(source: Source, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    fixed = required_sizes(source, given)
+    yield from _around(source, fixed)
+    # A leading axis that looks like the batch may be time: all of them, or one.
+    leading = [name for name in batch_dims(source) if name not in {**source.sizes, **given}]
+    for times in dict.fromkeys([tuple(leading), *zip(leading)] if leading else []):
+        batches = {name: 1 for name in leading if name not in times}
+        yield from _around(source, _required(source, {**batches, **source.sizes, **given}), times)
+    # Last, since it is slow where nothing fits: a size that no list of likely ones holds.
+    nodes = source.standard.graph
+    constraints = list(dict.fromkeys(c for node in nodes for c in constraints_of(node)))
+    search = solver.Search(constraints, next(_around(source, fixed)), frozenset(leading))
+    found = search.run({**source.sizes, **given})
+    yield {name: found[name] for name in search.usual}
+
+
+def _around(
+    source: Source, fixed: Mapping[str, int], times: Sequence[str] = ()
+) -> Iterator[dict[str, int]]:
+    """The usual sizes for all that is not `fixed`, then other common ones. `times` are lengths."""
+    dynamic = dynamic_dims(source)
+    usual = {name: _usual(name, *where) for name, where in dynamic.items() if name not in fixed}
+    usual |= {name: _LENGTH for name in times if name in usual}
+    free = [name for name, size in usual.items() if size > 1 and not _terms(name, dynamic)]
     images = any(len(facts.shape_of(dynamic[name][0]) or ()) > 3 for name in free)
-    for size in (None, *(_IMAGE_SIDES if images else _LENGTHS)):
-        sizes = fixed | usual | (dict.fromkeys(free, size) if size else {})
+    for size in (None, *(_IMAGE_SIDES if images and not times else _LENGTHS)):
+        changed = [name for name in free if not times or name in times]
+        sizes = {**fixed, **usual, **(dict.fromkeys(changed, size) if size else {})}
         for name in usual:
             # Exporters name the length of a mask `past_sequence_length + sequence_length`.
             if terms := _terms(name, dynamic):
                 sizes[name] = sum(sizes.get(t) or (int(t) if t.isdecimal() else 0) for t in terms)
                 if terms[-1] == "1" and "sequence_length" in sizes:
                     sizes[name] += sizes["sequence_length"] - 1
-        if sizes not in tried:
-            tried.append(sizes)
-            yield sizes
+        yield sizes
 
 
 def _terms(name: str, known: Mapping[str, object]) -> list[str]:
@@ -120,10 +124,10 @@ def _usual(name: str, value: ir.Value, axis: int) -> int:
     if "channel" in name.lower():
         return 3
     if not facts.is_float(value) and value.dtype != ir.DataType.UINT8:
-        return 16
+        return _LENGTH
     if len(shape) == 4 and "past" not in words:
         others = shape[:axis] + shape[axis + 1 :]
         return 3 if axis == 1 and 3 not in others and 1 not in others[1:] else 224
     if len(shape) <= 2 and re.search("audio|wav|sample|speech|signal|input_values", words):
         return 16000
-    return 16
+    return _LENGTH

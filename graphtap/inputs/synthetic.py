@@ -17,6 +17,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.protos import FOREIGN_TYPE, innermost
 from graphtap.graph.shapes import dims
+from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sample_axis import input_axis
 from graphtap.inputs.sizes import candidate_sizes
 from graphtap.support.memory import check_fits
@@ -26,6 +27,10 @@ _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 _REARRANGING = operators.PASS_THROUGH | operators.named("Slice Expand Concat")
 # Shapes to try for an input that declares none.
 _ANY_SHAPES = ((1, 16), (1, 3, 224, 224), (1, 16, 16), (16,), ())
+_LENGTH_NAME = re.compile(r"len(s|gths?)?$")
+_RATE_NAME = re.compile(r"sr|fs|.*sampl(e|ing)_?rate")
+# The bytes of tensors that a further guess may need. The runtime and the model take about as much.
+_RETRY_MEMORY = 200 * 10**6
 
 
 def run_on_synthetic(
@@ -39,24 +44,60 @@ def run_on_synthetic(
     Much of what a model demands of its sizes shows only when it runs.
     """
     first: ModelError | None = None
-    for inputs in _candidates(source, names, sizes):
-        try:
-            return inputs, run(inputs)
-        except ModelError as error:
-            first = first or error
-    hint = "No made-up inputs fit. Give real ones with `--input`, or sizes with `--dim NAME=N`."
-    raise ModelError(f"{first}\n{hint}") from first
-
-
-def _candidates(
-    source: Source, names: Sequence[str], given: Mapping[str, int]
-) -> Iterator[dict[str, Any]]:
     values = [source.values[name] for name in names]
     shapeless = any(facts.shape_of(value) is None for value in values)
-    for sizes in candidate_sizes(source, given):
+    allowed, skipped = _RETRY_MEMORY, False
+    for attempt, dry in enumerate(_dry_runs(source, sizes)):
+        if attempt and dry.memory() > allowed:
+            skipped = True
+            continue
         for fallback in _ANY_SHAPES if shapeless else _ANY_SHAPES[:1]:
-            maker = _InputMaker(source, sizes, fallback)
-            yield {topology.name_of(value): maker.make(value) for value in values}
+            maker = _InputMaker(source, dry.sizes, fallback)
+            inputs = {topology.name_of(value): maker.make(value) for value in values}
+            try:
+                return inputs, run(inputs)
+            except ModelError as error:
+                # Its traceback would keep the tensors of the failed run.
+                first = first or error.with_traceback(None)
+        if not attempt:
+            allowed = max(allowed, dry.memory() * 2)
+    larger = ", and larger ones were not tried, to save memory" if skipped else ""
+    hint = "Give real ones with `--input`, or sizes with `--dim NAME=N`."
+    raise ModelError(f"{first}\nNo made-up inputs fit{larger}. {hint}") from first
+
+
+def usual_run(source: Source, given: Mapping[str, int]) -> DryRun:
+    """The model at the sizes that synthetic inputs try first."""
+    return next(_dry_runs(source, given))
+
+
+def dry_run(source: Source, sizes: Mapping[str, int]) -> DryRun:
+    """The model at these sizes, with the lengths and the sample rate of synthetic inputs."""
+    maker = _InputMaker(source, sizes, _ANY_SHAPES[0])
+    contents = {
+        name: maker.make(value)
+        for value in source.standard.graph.inputs
+        if _LENGTH_NAME.search((name := topology.name_of(value)).lower())
+        or _RATE_NAME.fullmatch(name.lower())
+        if value.dtype in (DataType.INT64, DataType.INT32) and facts.is_tensor(value)
+        if facts.rank_of(value) in (0, 1) and math.prod(maker.shape(value)) <= facts.SMALL
+    }
+    return DryRun(source, sizes, contents)
+
+
+def _dry_runs(source: Source, given: Mapping[str, int]) -> Iterator[DryRun]:
+    """The candidate sizes: first those that the shapes allow, then the others.
+
+    The others may suit a part of the model, and their failure says what is wrong.
+    """
+    others = []
+    for place, sizes in enumerate(candidate_sizes(source, given)):
+        dry = dry_run(source, sizes)
+        if dry.fits and not (place and dry.hidden_scores() > _RETRY_MEMORY):
+            yield dry
+        else:
+            others.append(sizes)
+    yield from (dry_run(source, sizes) for sizes in others)
 
 
 class _InputMaker:
@@ -65,7 +106,7 @@ class _InputMaker:
     def __init__(self, source: Source, sizes: Mapping[str, int], fallback: tuple[int, ...]) -> None:
         self._source, self._sizes, self._fallback = source, sizes, fallback
 
-    def _shape(self, value: ir.Value) -> tuple[int, ...]:
+    def shape(self, value: ir.Value) -> tuple[int, ...]:
         shape = facts.shape_of(value)
         if shape is None:
             return self._fallback
@@ -76,7 +117,7 @@ class _InputMaker:
         random = np.random.default_rng(self._source.standard.graph.inputs.index(value))
         if value.dtype is None:
             return self._map(value, random)
-        shape = self._shape(value)
+        shape = self.shape(value)
         check_fits(
             math.prod(shape) * 12,
             f"a made-up {value.name!r} of shape {list(shape)} for {self._source.name}",
@@ -117,7 +158,7 @@ class _InputMaker:
             return 0 if re.search("padding|has_", name) else 1
         if dtype == DataType.BOOL:
             return "cache" not in name
-        if re.fullmatch(r"sr|fs|.*sampl(e|ing)_?rate", name):
+        if _RATE_NAME.fullmatch(name):
             return next((n for n in _compared_with(value) if n >= 8000), 16000)
         if (rows := _table_rows(value)) is not None and not re.search(
             "type|segment|position", name
@@ -135,18 +176,20 @@ class _InputMaker:
         self, value: ir.Value, name: str, shape: tuple[int, ...], random: np.random.Generator
     ) -> Any:
         others = [v for v in self._source.standard.graph.inputs if v is not value]
-        data = max(others, key=lambda v: math.prod(self._shape(v)), default=value)
-        sizes = self._shape(data)
+        data = max(others, key=lambda v: math.prod(self.shape(v)), default=value)
+        sizes = self.shape(data)
         if re.search("type|segment|offset|start|past", name):
             return 0
         if "position" in name:
             return np.arange(shape[-1]) if shape else 0
         if re.search("size|shape", name) and shape[-1:] == (2,) and len(sizes) == 4:
             return sizes[1:3] if self._source.axes.channel(data) == 3 else sizes[2:]
-        if re.search(r"len(s|gths?)?$", name) and len(shape) <= 1 and len(sizes) > 1:
+        if _LENGTH_NAME.search(name) and len(shape) <= 1 and len(sizes) > 1:
             declared = facts.shape_of(data) or ()
             batch = input_axis(self._source, topology.name_of(data))
-            free = [a for a in range(len(sizes)) if a != batch]
+            # A leading axis that was not left at one sample is time.
+            is_time = sizes[batch] > 1 and sizes[batch] != math.prod(shape)
+            free = [a for a in range(len(sizes)) if a != batch or is_time]
             return sizes[
                 next((a for a in free if declared and isinstance(declared[a], dims.Sym)), free[0])
             ]

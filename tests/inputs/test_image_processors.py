@@ -68,7 +68,7 @@ def test_every_processor_is_equal_or_noted(fitter):
         assert record_fields(bare.recipe) == record_fields(saved.recipe), name
         equal.append(name)
     assert set(equal) == CLASSES.keys() - {"Owlv2"}
-    assert len(equal) == 54
+    assert len(equal) == 53
     assert len(noted) >= 40
 
 

@@ -84,3 +84,63 @@ def test_each_column_gets_a_category_that_its_encoder_knows(kind, first, second)
     x = run_on_synthetic(model.source, model.tap(), ["x"], {})[0]["x"]
     assert set(x[:, 0]) <= set(first)
     assert set(x[:, 1]) == set(second)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "shape"),
+    [
+        ("float[?,2] x", "t = Transpose (x) u = Unsqueeze (t, zero) y = Conv (u, k)", (16, 2)),
+        ("float[?] x", "u = Unsqueeze (x, both) y = Conv (u, long)", (512,)),
+        ("float[T,1,2] x", "t = Transpose <perm = [1, 2, 0]> (x) y = Conv (t, k)", (16, 1, 2)),
+        ("float[N,T] x", 'y = Pad <mode = "reflect"> (x, pads)', (1, 512)),
+        ("float[?,2] x", "y = Reshape (x, whole)", (35, 2)),
+        ("float[N,T] x", "y = Reshape (x, frames)", (1, 4099)),
+        ("float[N,T] x", "a = Reshape (x, sevens) y = Reshape (a, fives)", (1, 1120)),
+        (
+            "float[N,1,H,W] x",
+            "p = MaxPool <kernel_shape = [64, 64], strides = [64, 64]> (x) "
+            "u = Resize (p, , up) y = Add (u, x)",
+            (1, 1, 256, 256),
+        ),
+    ],
+)
+def test_a_summary_has_the_sizes_that_run(inputs, body, shape):
+    weights = {"k": randn(1, 2, 3), "long": randn(1, 1, 400), "zero": [0], "both": [0, 1]}
+    weights |= {"whole": [7, 10], "frames": [-1, 4099], "sevens": [-1, 7], "fives": [-1, 5]}
+    weights |= {"up": np.float32([1, 1, 64, 64]), "pads": [0, 0, 0, 64]}
+    model = gt.load(parse(f"g ({inputs}) => (float[] y) {{ {body} }}", weights=weights))
+    assert run_on_synthetic(model.source, model.tap(), ["x"], {})[0]["x"].shape == shape
+    assert gt.summary(model).inputs[0].shape == shape
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_sizes_that_need_much_memory_are_not_tried(hidden):
+    lookup = (
+        "e = Gather (table, ids) x = Reshape (e, shape)" if hidden else "x = Gather (table, ids)"
+    )
+    text = f"""g (int64[batch,length] ids, int64[3] shape) => (float[] y) {{
+        {lookup} k = Transpose <perm = [0, 2, 1]> (x) y = MatMul (x, k) }}"""
+    tried = []
+
+    def fail(inputs):
+        tried.append(inputs["ids"].shape)
+        raise gt.ModelError("no")
+
+    source = gt.load(parse(text, weights={"table": randn(3, 2)})).source
+    with pytest.raises(gt.ModelError, match="larger ones were not tried"):
+        run_on_synthetic(source, fail, ["ids"], {})
+    assert (1, 512) in tried
+    assert max(4 * batch * length**2 for batch, length in tried) < 200e6
+
+
+@pytest.mark.parametrize("name", ["lengths", "valid"])
+def test_a_mask_made_from_lengths_hides_no_macs(name):
+    text = f"""g (float[1,2,T] x, int64[1] {name}) => (float[] y) {{
+        n = ReduceMax <keepdims = 0> ({name}) steps = Range (zero, n, one)
+        inside = Less (steps, {name}) mask = Cast <to = 1> (inside) masked = Mul (x, mask)
+        y = Conv <pads = [1, 1]> (masked, w) }}"""
+    found = gt.summary(
+        parse(text, weights={"zero": 0, "one": 1, "w": randn(4, 2, 3)}), dims={"T": 9}
+    )
+    assert (found.macs, found.macs_exact) == (4 * 2 * 3 * 9, True)
+    assert found.outputs[0].shape == (1, 4, 9)

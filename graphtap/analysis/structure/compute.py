@@ -19,7 +19,9 @@ from graphtap.graph.facts import attribute
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.footprint import runs_out
-from graphtap.inputs.sizes import candidate_sizes, chosen_sizes
+from graphtap.inputs.dry_run import DryRun, taken_branch
+from graphtap.inputs.sizes import chosen_sizes
+from graphtap.inputs.synthetic import dry_run, usual_run
 
 Sizes: TypeAlias = tuple[int | None, ...]
 
@@ -32,16 +34,8 @@ class Count(NamedTuple):
 
 
 def usual_sizes(source: Source, given: Mapping[str, int] | None = None) -> dict[str, int]:
-    """A size for each dynamic dimension: those `given`, a batch of 1, and likely ones."""
-    graph, first = source.standard.graph, None
-    sliding = operators.WINDOWED | operators.POOLS
-    windows = [n.outputs[0] for n in topology.all_nodes(graph) if n.op_type in sliding]
-    for sizes in candidate_sizes(source, chosen_sizes(source, given or {})):
-        first = sizes if first is None else first
-        # An input can be too short for a kernel.
-        if not any(0 in (shape_at(value, sizes) or ()) for value in windows):
-            return sizes
-    return first or {}
+    """A size for each dynamic dimension: those `given`, and else those of synthetic inputs."""
+    return usual_run(source, chosen_sizes(source, given or {})).sizes
 
 
 def size_at(dim: dims.Dim, sizes: Mapping[str, int]) -> int | None:
@@ -68,7 +62,8 @@ class Tally:
         self._parts: dict[str, dict[ir.Node, int | None]] = defaultdict(dict)
         for node in topology.all_nodes(graph):
             try:
-                count = size_at(measure(node) * self._trips(topology.graph_of(node)), sizes)
+                trips = self._trips(topology.graph_of(node))
+                count = size_at(trips and measure(node) * trips, sizes)
             except (LookupError, TypeError):
                 # A rank or an attribute is missing.
                 count = None
@@ -76,7 +71,10 @@ class Tally:
                 self._parts[origin_of(node)][node] = count
 
     def total(self, nodes: Iterable[str] | None = None) -> Count:
-        """The sum over some of the author's nodes, or all. Of an If, the costlier branch counts."""
+        """The sum over some of the author's nodes, or all.
+
+        Of an If whose condition depends on the data, the costlier branch counts.
+        """
         within: dict[ir.Graph, int] = defaultdict(int)
         exact = True
         for name in self._parts if nodes is None else nodes:
@@ -93,16 +91,19 @@ class Tally:
         owner = self._owners.get(graph)
         if owner is None:
             return 1
+        if taken_branch(owner) not in (None, graph):
+            return 0
         return _iterations(owner) * self._trips(topology.graph_of(owner))
 
 
 class Compute(Tally):
     """The multiply-accumulates of one run; by default, at the `usual_sizes`."""
 
-    def __init__(self, source: Source, sizes: Mapping[str, int] | None = None) -> None:
-        self._kinds = kinds(source.standard.graph)
-        sizes = usual_sizes(source) if sizes is None else sizes
-        super().__init__(source.standard.graph, sizes, self._products)
+    def __init__(self, source: Source, sizes: Mapping[str, int] | DryRun | None = None) -> None:
+        if not isinstance(sizes, DryRun):
+            sizes = usual_run(source, {}) if sizes is None else dry_run(source, sizes)
+        self._kinds = kinds(sizes.graph)
+        super().__init__(sizes.graph, sizes.sizes, self._products)
 
     def _products(self, node: ir.Node) -> dims.Dim:
         # A product of constants is computed once, when the model is loaded.
@@ -113,19 +114,26 @@ class Compute(Tally):
         return dims.unknown() if _is_unknown_layer(node) else 0
 
 
-def activation_memory(source: Source, sizes: Mapping[str, int]) -> Tally:
+def activation_memory(source: Source, run: DryRun) -> Tally:
     """The bytes of the data that each node makes, without constants and shape arithmetic."""
+    graph = sized_graph(source, run)
+    kind_of = source.outline.kinds if graph is source.model.graph else kinds(graph)
 
     def made(node: ir.Node) -> dims.Dim:
         total: dims.Dim = 0
         for value in topology.outputs_of(node):
-            if source.outline.kinds[value] is Kind.DATA:
+            if kind_of[value] is Kind.DATA:
                 if value.dtype is None or not facts.is_tensor(value):
                     return dims.unknown()
                 total += dims.product([value.dtype.numpy().itemsize, *_shape(value)])
         return total
 
-    return Tally(source.model.graph, sizes, made)
+    return Tally(graph, run.sizes, made)
+
+
+def sized_graph(source: Source, run: DryRun) -> ir.Graph:
+    """The author's graph, with all that a dry run knows of its shapes if it is an ONNX graph."""
+    return run.graph if source.model is source.standard else source.model.graph
 
 
 def _iterations(node: ir.Node) -> dims.Dim:

@@ -24,6 +24,9 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.layers.parameters import Parameter, folded_from
 from graphtap.graph.layers.selection import Index, Patterns, as_patterns
 from graphtap.graph.names import public_name
+from graphtap.inputs.dry_run import DryRun
+from graphtap.inputs.sizes import chosen_sizes
+from graphtap.inputs.synthetic import dry_run, usual_run
 from graphtap.model import load
 from graphtap.support.display import Shown
 
@@ -138,14 +141,22 @@ def summary(
     for name, size in {"depth": depth or 0, **(dims or {})}.items():
         if not hasattr(size, "__index__") or size < 0:
             raise InputError(f"{name} is a whole number from 0, not {size!r:.80}.")
-    return summarise(Tree(source), compute.usual_sizes(source, dims), depth, select)
+    return summarise(
+        Tree(source), usual_run(source, chosen_sizes(source, dims or {})), depth, select
+    )
 
 
 def summarise(
-    tree: Tree, sizes: Mapping[str, int], depth: int | None = None, select: Patterns | None = None
+    tree: Tree,
+    at: Mapping[str, int] | DryRun,
+    depth: int | None = None,
+    select: Patterns | None = None,
 ) -> Summary:
     source, graph = tree.source, tree.source.model.graph
-    products, memory = compute.Compute(source, sizes), compute.activation_memory(source, sizes)
+    run = at if isinstance(at, DryRun) else dry_run(source, at)
+    sizes, sized = run.sizes, compute.sized_graph(source, run)
+    resolved = {} if sized is graph else topology.values_by_name(sized)
+    products, memory = compute.Compute(source, run), compute.activation_memory(source, run)
     weights = {path: _weight(source, p) for path, p in source.outline.parameters.items()}
 
     copies = _copies(source)
@@ -155,7 +166,7 @@ def summarise(
 
     def tensor(value: ir.Value) -> TensorSummary:
         dtype = None if value.dtype is None else value.dtype.numpy().name
-        shape = compute.shape_at(value, sizes)
+        shape = compute.shape_at(resolved.get(topology.name_of(value), value), sizes)
         if shape is not None and facts.is_sequence(value):
             shape = (None, *shape)
         return TensorSummary(public_name(value), "string" if dtype == "object" else dtype, shape)

@@ -56,25 +56,34 @@ class ShapeFinder:
 
     def fit(self, given: Mapping[str, Sizes]) -> InputShapes:
         """Shapes that agree with `given`. If none fit, it raises the error of the likeliest."""
+        first = _Attempt(self, given, None, True)
         try:
-            return _Attempt(self, given, None, True).fit()
+            return first.fit()
         except NodeError:
             open_inputs = [n for n in self.dtypes if n not in given and n not in self.absent]
-            for rank in (None, 2, 4, 3, 1, 5) if open_inputs else ():
+            likely = {len(first.shapes.get(name, ())) for name in open_inputs}
+            hinted = any("__shape__" in self.symbol.variables[name] for name in open_inputs)
+            # Without a hint to drop, the first attempt has covered the likely rank.
+            ranks = [n for n in (2, 4, 3, 1, 5) if likely != {n}]
+            for rank in ([None, *ranks] if hinted else ranks) if open_inputs else ():
                 with contextlib.suppress(NodeError):
                     return _Attempt(self, given, rank, False).fit()
             raise
 
     def likely_rank(self, name: str) -> int:
         """An input's likely rank, from the first operator after it that implies one."""
-        readers = self._readers.get(name)
+        readers, removed = self._readers.get(name), 0
         while readers:
             node, _ = readers[0]
             axes = node.attrs.integers("axes") if node.op == "transpose" else []
             if kernel := node.attrs.integers("kernel"):
-                return len(kernel) + 2
+                return max(len(kernel) + 2 + removed, 1)
             if node.op in _RANKS or axes:
-                return len(axes) or _RANKS[node.op]
+                return max((len(axes) or _RANKS[node.op]) + removed, 1)
+            if node.op == "expand_dims":
+                removed -= 1
+            elif node.op == "SliceChannel" and node.attrs.flag("squeeze_axis"):
+                removed += 1
             readers = self._readers.get(node.outputs[0])
         return 2
 

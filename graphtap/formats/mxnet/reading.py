@@ -192,19 +192,21 @@ class SymbolReader:
         return source
 
     def _no_fit(self, cause: NodeError, given: Mapping[str, Sizes]) -> ModelError:
+        if given and (guessed := [name for name in self._inputs if name not in given]):
+            return ModelError(
+                f"no shape was found for {listing(map(repr, guessed))} of {self.symbol.name} that "
+                f"goes with {_shown(given)}: {cause}. Give every input, or its `--shape`."
+            )
         if given:
             return ModelError(
                 f"{self.symbol.name} does not fit {_shown(given)}: {cause}. Check the shapes of "
                 "the inputs, and that the weights belong to this symbol."
             )
-        hint = "give the shape, as in `--shape data=1x3x224x224`."
-        if not self._weights:
-            return ModelError(
-                f"no input shape was found for {self.symbol.name}: {cause}. If it has one, {hint}"
-            )
+        hint = "Give the shape, as in `--shape data=1x3x224x224`."
+        check = " If no shape works, check that the weights belong to this symbol."
         return ModelError(
-            f"{self.symbol.name} does not fit its weights, at any input shape that was tried: "
-            f"{cause}. Check that they belong together, or {hint}"
+            f"no input shape was found for {self.symbol.name}. At the first that was tried, "
+            f"{cause}. {hint}{check if self._weights else ''}"
         )
 
     def _dtype(self, name: str) -> DataType:
