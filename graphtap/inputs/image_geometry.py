@@ -28,7 +28,7 @@ class Resize(NamedTuple):
     width: int
 
 
-class Window(NamedTuple):
+class Cutout(NamedTuple):
     """A step that cuts out a rectangle, which may reach beyond the image.
 
     `fill` is what lies beyond: `black`, the `mean` colour, a `mirror` image, or `zero` after
@@ -42,7 +42,7 @@ class Window(NamedTuple):
     fill: str = "black"
 
 
-Step: TypeAlias = Resize | Window
+Step: TypeAlias = Resize | Cutout
 
 
 def steps(recipe: Recipe, fixed: Sequence[int | None], height: int, width: int) -> list[Step]:
@@ -67,7 +67,7 @@ def steps(recipe: Recipe, fixed: Sequence[int | None], height: int, width: int) 
 def _processor_steps(how: Resizing, size: Pair) -> Iterator[Step]:
     if how.padding in ("mean first", "corner first"):
         square = (max(size), max(size))
-        yield _centred(size, square, "mean") if how.padding == "mean first" else Window(*square)
+        yield _centred(size, square, "mean") if how.padding == "mean first" else Cutout(*square)
         size = square
     if how.rule == "centre":
         assert how.size and how.crop
@@ -87,9 +87,9 @@ def _processor_steps(how: Resizing, size: Pair) -> Iterator[Step]:
     padded = how.pad_size or (_up(size[0], step), _up(size[1], step))
     if how.padding == "mirror":
         # Swin2SR adds a whole step to a side that is a multiple already.
-        yield Window(_up(size[0] + 1, step), _up(size[1] + 1, step), fill="mirror")
+        yield Cutout(_up(size[0] + 1, step), _up(size[1] + 1, step), fill="mirror")
     elif how.padding == "corner":
-        yield Window(*padded, fill="zero")
+        yield Cutout(*padded, fill="zero")
     elif how.padding in ("zero", "black", "mean"):
         yield _centred(size, padded, how.padding)
 
@@ -98,13 +98,13 @@ def _up(side: int, multiple: int) -> int:
     return -(-side // multiple) * multiple
 
 
-def _centre_crop(size: Pair, crop: Pair) -> Window:
-    return Window(*crop, (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2)
+def _centre_crop(size: Pair, crop: Pair) -> Cutout:
+    return Cutout(*crop, (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2)
 
 
-def _centred(size: Pair, padded: Pair, fill: str) -> Window:
+def _centred(size: Pair, padded: Pair, fill: str) -> Cutout:
     """Padding on all sides. An odd pixel goes last, where a crop that pads puts it first."""
-    return Window(*padded, -((padded[0] - size[0]) // 2), -((padded[1] - size[1]) // 2), fill)
+    return Cutout(*padded, -((padded[0] - size[0]) // 2), -((padded[1] - size[1]) // 2), fill)
 
 
 def _by_shorter(how: Resizing, height: int, width: int) -> Pair:
@@ -215,18 +215,18 @@ def applied_to_mask(steps: Sequence[Step], mask: Image.Image, padding: int) -> I
     return mask
 
 
-def _cut(image: Image.Image, window: Window, fill: int | tuple[int, ...]) -> Image.Image:
+def _cut(image: Image.Image, box: Cutout, fill: int | tuple[int, ...]) -> Image.Image:
     from PIL import Image
 
-    result = Image.new(image.mode, (window.width, window.height), fill)
-    result.paste(image, (-window.left, -window.top))
+    result = Image.new(image.mode, (box.width, box.height), fill)
+    result.paste(image, (-box.left, -box.top))
     return result
 
 
 def clear_padding(steps: Sequence[Step], planes: Array) -> None:
     """Set the padding of normalised channels × height × width to 0, if the last step says so."""
     inner, last = steps[-2:]
-    if isinstance(last, Window) and last.fill == "zero":
+    if isinstance(last, Cutout) and last.fill == "zero":
         planes[:, : max(-last.top, 0)] = planes[:, inner.height - last.top :] = 0
         planes[:, :, : max(-last.left, 0)] = planes[:, :, inner.width - last.left :] = 0
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,13 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
-from graphtap.inputs.companion_files import beside
+from graphtap.inputs.companion_files import beside, optional_settings
 from graphtap.inputs.sample_axis import input_axis
 
 FILE = "tokenizer.json"
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
+# The classes of transformers that pad on the left unless their files say otherwise.
+_LEFT_PADDING = ("CodeLlama", "Cohere", "Ergo", "Gemma", "Llama", "Siglip2", "XLNet")
 # The first that an input's name matches says which field of an encoding it takes.
 _ROLES = (
     ("past|cache|decoder", None),
@@ -58,15 +58,59 @@ def _load(given: Any) -> Any:
         raise InputError(f"{given} is not a tokenizer: {cause}") from cause
 
 
-def _limit(given: Any) -> int | None:
-    """The most tokens that the model takes, by the files beside its tokenizer."""
-    found = [getattr(given, "model_max_length", None)]
-    keys = {"tokenizer_config.json": "model_max_length", "config.json": "max_position_embeddings"}
-    for name, key in keys.items() if isinstance(given, str | os.PathLike) else ():
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            found.append(json.loads(Path(given).with_name(name).read_bytes())[key])
+def _settings(given: Any) -> dict[str, Any]:
+    """What transformers keeps outside `tokenizer.json`: on its object, or in files beside it."""
+    if not isinstance(given, str | os.PathLike):
+        keys = ("model_max_length", "padding_side", "truncation_side", "pad_token")
+        return {key: getattr(given, key, None) for key in keys}
+    model, tokens, own = (
+        optional_settings(Path(given).with_name(name))
+        for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json")
+    )
+    pad = own.get("pad_token") or tokens.get("pad_token")
+    return {
+        "model_max_length": own.get("max_len"),
+        **own,
+        "pad_token": pad.get("content") if isinstance(pad, dict) else pad,
+        "max_position_embeddings": model.get("max_position_embeddings"),
+    }
+
+
+def _length(number: Any) -> int | None:
     # transformers writes 1e30 for no limit.
-    return min((n for n in found if isinstance(n, int) and 0 < n < 2**31), default=None)
+    return int(number) if isinstance(number, int | float) and 1 <= number < 2**31 else None
+
+
+def _side(*choices: Any) -> str:
+    return next((side for side in choices if side in ("left", "right")), "right")
+
+
+def _limit(tokenizer: Any, settings: Mapping[str, Any]) -> int | None:
+    """The most tokens that the model takes.
+
+    A length in `tokenizer.json` is whatever its last call used, so the configured one comes first.
+    """
+    own = _length(settings.get("model_max_length")) or (tokenizer.truncation or {}).get(
+        "max_length"
+    )
+    return min(filter(None, (own, _length(settings.get("max_position_embeddings")))), default=None)
+
+
+def _padding(tokenizer: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `enable_padding`.
+
+    A store's fingerprint hashes them, so only what changes the inputs is changed.
+    """
+    known = (tokenizer.token_to_id(token) for token in _PADS)
+    padding = tokenizer.padding or {"pad_id": next((n for n in known if n is not None), 0)}
+    token = settings.get("pad_token")
+    number = tokenizer.token_to_id(token) if isinstance(token, str) else None
+    if number not in (None, padding["pad_id"]):
+        padding |= {"pad_id": number, "pad_token": token}
+    family = re.sub("Tokenizer(Fast)?$", "", str(settings.get("tokenizer_class")))
+    usual = "left" if family in _LEFT_PADDING else None
+    side = _side(settings.get("padding_side"), padding.get("direction"), usual)
+    return {**padding, "direction": side}
 
 
 class TextFitter:
@@ -82,18 +126,19 @@ class TextFitter:
             1 - input_axis(source, topology.name_of(value))
         ]
         fixed = length if isinstance(length, int) else None
-        cutting = tokenizer.truncation or {}
-        limit = fixed or cutting.get("max_length") or _limit(given)
-        if limit:
-            tokenizer.enable_truncation(limit, direction=cutting.get("direction", "right"))
-        known = (tokenizer.token_to_id(token) for token in _PADS)
-        padding = tokenizer.padding or {"pad_id": next((n for n in known if n is not None), 0)}
-        tokenizer.enable_padding(**{**padding, "length": fixed, "pad_to_multiple_of": None})
-        self.about = "Texts are tokenised" + (f", and cut at {limit} tokens." if limit else ".")
         # Without a mask, the model would take padding for text.
         self._unpadded = not fixed and all(
             _field(value.name or "") != "attention_mask" for value in source.model.graph.inputs
         )
+        settings = _settings(given)
+        limit = fixed or _limit(tokenizer, settings)
+        cut = _side(settings.get("truncation_side"), (tokenizer.truncation or {}).get("direction"))
+        if limit:
+            tokenizer.enable_truncation(limit, direction=cut)
+        padding = _padding(tokenizer, {} if self._unpadded else settings)
+        tokenizer.enable_padding(**{**padding, "length": fixed, "pad_to_multiple_of": None})
+        kept = f"cut to their last {limit}" if cut == "left" else f"cut at {limit}"
+        self.about = "Texts are tokenised" + (f", and {kept} tokens." if limit else ".")
 
     def __call__(self, texts: Sequence[str]) -> dict[str, list[Array]]:
         try:
