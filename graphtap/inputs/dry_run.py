@@ -37,7 +37,9 @@ class DryRun:
     @functools.cached_property
     def graph(self) -> ir.Graph:
         own = self._source.standard.graph
-        if not self.sizes or all(map(self._is_decided, topology.all_nodes(own))):
+        if not (self.sizes or self._contents) or all(
+            map(self._is_decided, topology.all_nodes(own))
+        ):
             return own
         graph = self._source.standard.clone().graph
         for value, original in zip(graph.inputs, own.inputs, strict=True):
@@ -70,6 +72,11 @@ class DryRun:
         counts = [self._bytes(value) for value in (*self.graph.inputs, *made)]
         largest = max(filter(None, counts), default=0)
         return sum(largest if count is None else count for count in counts) + self.hidden_scores()
+
+    def largest_tensor(self) -> int:
+        """The bytes of the largest tensor whose size is known."""
+        made = (value for node in _certain_nodes(self.graph) for value in topology.outputs_of(node))
+        return max(filter(None, map(self._bytes, made)), default=0)
 
     def hidden_scores(self) -> int:
         """An estimate of the bytes of attention scores that no shape shows."""

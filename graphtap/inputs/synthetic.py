@@ -93,11 +93,18 @@ def _dry_runs(source: Source, given: Mapping[str, int]) -> Iterator[DryRun]:
     others = []
     for place, sizes in enumerate(candidate_sizes(source, given)):
         dry = dry_run(source, sizes)
-        if dry.fits and not (place and dry.hidden_scores() > _RETRY_MEMORY):
+        if dry.fits and not _is_too_large(dry, is_usual=not place, is_chosen=bool(given)):
             yield dry
         else:
             others.append(sizes)
     yield from (dry_run(source, sizes) for sizes in others)
+
+
+def _is_too_large(dry: DryRun, is_usual: bool, is_chosen: bool) -> bool:
+    """Whether smaller sizes should come first, as they should for attention over raw audio."""
+    if not is_usual and dry.hidden_scores() > _RETRY_MEMORY:
+        return True
+    return not is_chosen and dry.largest_tensor() > 2 * _RETRY_MEMORY
 
 
 class _InputMaker:

@@ -144,3 +144,8 @@ def test_a_mask_made_from_lengths_hides_no_macs(name):
     )
     assert (found.macs, found.macs_exact) == (4 * 2 * 3 * 9, True)
     assert found.outputs[0].shape == (1, 4, 9)
+
+
+def test_a_usual_size_that_needs_gigabytes_gives_way():
+    body = "x = Unsqueeze (audio, two) k = Transpose <perm = [0, 2, 1]> (x) y = MatMul (x, k)"
+    assert made_up("float[N,T] audio", body, two=[2])["audio"].shape == (1, 512)
