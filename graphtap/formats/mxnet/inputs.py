@@ -175,9 +175,19 @@ class _Attempt:
         self.usual |= {label: 1 for label in batches if label in self.usual}
         for node in lowered.graph:
             x = lowered.b[node.inputs[0]] if node.op_type == "Conv" and node.inputs[0] else None
-            if x is not None and x.dims and (label := solver.symbol_name(x.dims[1])) in self.usual:
-                name = label.rpartition("[")[0] if label else ""
-                if label and not self._hint(name, self.finder.symbol.variables[name]):
+            # The channels may be a part of the input's, after a split.
+            labels = dims.symbols(x.dims[1]) if x is not None and x.dims else set()
+            if (
+                x is not None
+                and x.dims
+                and len(labels) == 1
+                and (label := min(labels)) in self.usual
+            ):
+                name = label.rpartition("[")[0]
+                is_own = solver.symbol_name(x.dims[1]) is not None
+                is_part = len(self.shapes[name]) > 3 and label not in batches
+                is_part &= all(label not in dims.symbols(dim) for dim in x.dims[2:])
+                if (is_own or is_part) and not self._hint(name, self.finder.symbol.variables[name]):
                     others = {str(dim): 224 for dim in x.dims[2:] if str(dim) in self.usual}
                     self.usual |= {label: 3} | (others if len(x.dims) > 3 else {})
 

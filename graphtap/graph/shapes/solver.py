@@ -210,6 +210,13 @@ class Search:
         # The channels are the least likely to be wrong.
         channels = [name for name in others if self.usual[name] == _CHANNELS]
         spatial = [name for name in others if name not in channels] or others
+        if len(others) == 1:
+            # A flat input that is reshaped holds one sample, and not some round multiple of it.
+            unmet = [
+                c for c in self._decided(start) if others[0] in c.symbols and not c.holds(start)
+            ]
+            exact = {size for constraint in unmet for size in constraint.solutions(others, start)}
+            yield from ({others[0]: size} for size in sorted(exact))
         alone = self._alone(others, start)
         base = {name: size for name, size in alone.items() if name not in spatial}
         for size in _SIDES if spatial else ():
@@ -219,6 +226,11 @@ class Search:
         unsolved = [name for name in spatial if name not in alone]
         for group in dict.fromkeys(tuple(group) for group in (unsolved, spatial) if group):
             yield alone | self._solve(group, self._decided(start), {**start, **alone})
+        if channels and spatial != channels:
+            # A Reshape that splits the channels has the sides in its constraint too.
+            on_sides = [c for c in self._decided(start) if c.symbols.isdisjoint(channels)]
+            sides = self._solve(spatial, on_sides, start)
+            yield sides | self._solve(channels, self._decided(start), {**start, **sides})
         for count in range(2, _MOST_SAMPLES + 1) if batch else ():
             yield dict.fromkeys(batch, count)
             yield alone | dict.fromkeys(batch, count)

@@ -44,6 +44,12 @@ def load_chain(folder, layers):
         ([split(5), CONV, dense(2 * 22 * 22)], (1, 15, 24, 24)),
         ([split(2), CONV], (1, 6, 224, 224)),
         ([split(4, squeeze_axis="True"), CONV, dense(2 * 22 * 22)], (1, 4, 3, 24, 24)),
+        ([("transpose", {"axes": "(0,3,1,2)"}, None), split(2), CONV, dense(968)], (1, 24, 24, 6)),
+        (
+            [reshape(0, -4, 5, 3, 0, 0), split(5, squeeze_axis="1"), CONV, dense(968)],
+            (1, 15, 24, 24),
+        ),
+        ([reshape(-1, 784), dense(784)], (1, 784)),
         ([split(80), dense(30)], (1, 2400)),
         ([reshape(-1, 3, 32, 32), CONV, dense(2 * 30 * 30)], (1, 3072)),
         ([reshape(0, 3, 224, 224), CONV], (1, 150528)),
