@@ -66,6 +66,15 @@ def test_the_engines_give_the_same_result(options):
     assert_agree(*both_engines(NET, X, WEIGHTS, **options))
 
 
+@pytest.mark.parametrize("stop", ["BlockGrad", "round", "sign"])
+def test_both_engines_note_where_a_gradient_stops(stop):
+    x = mx.sym.var("data")
+    net = mx.sym.elemwise_add(getattr(mx.sym, stop)(x, name="stop"), x, name="sum")
+    first, second = both_engines(net, X, {}, grad="sum")
+    assert first.notes == second.notes
+    assert "The gradient stops at" in first.notes[0] and "'stop'" in first.notes[0]
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_cross_entropy_gives_the_gradients_that_mxnet_trains_with(engine):
     document = json.loads(NET.tojson())

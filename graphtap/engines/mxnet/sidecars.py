@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from graphtap.autodiff import algebra
+from graphtap.autodiff.notes import GradientNotes
 from graphtap.autodiff.objectives import seed
 from graphtap.autodiff.walk import Term, Walk
 from graphtap.compiler.program import Feeds, Fetched
@@ -73,11 +74,17 @@ class ObjectiveGraph(_SideGraph):
     def __init__(self, source: Source, plan: Plan) -> None:
         super().__init__(source, plan)
         self._start = seed(self.b, plan, self.tensors)
+        notes = GradientNotes(
+            self.b.root,
+            [self.tensors[name] for name in plan.grads],
+            [self.tensors[name] for name in plan.weight_grads],
+            [term.value for term in self._start.seeds],
+        )
         parts: dict[Place, list[Tensor]] = {}
         for term in self._start.seeds:
             for value, grad, sender in self._at_own_tensors(term):
                 parts.setdefault((name_of(value), sender), []).append(grad)
-        self.seeds, self.notes = list(parts), self._start.notes
+        self.seeds, self.notes = list(parts), self._start.notes + notes(withheld=())
         totals = [total.value for total in map(algebra.total, parts.values()) if total is not None]
         self._open(totals + ([] if self._start.loss is None else [self._start.loss]))
 
