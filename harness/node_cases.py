@@ -57,11 +57,12 @@ def as_case(loaded):
     unread = {x.name for x in loaded.model.graph.input} - set(_reads(nodes))
     wrt = [name for name, x in feeds.items() if is_float(x) and name not in unread]
     exempt = next((why for why, ops in NO_SLOPE.items() if operator in ops.split()), None)
+    is_dropping = "training_dropout" in loaded.name and "zero_ratio" not in loaded.name
     if any(node.domain for node in nodes):
         exempt = "It is outside the default domain"
     elif not wrt or not any(map(is_float, outputs.values())):
         exempt = "It has no input, or no output, of float16, float32 or float64"
-    elif any(n.op_type == "RandomUniformLike" for n in nodes):
+    elif is_dropping or any(n.op_type == "RandomUniformLike" for n in nodes):
         exempt = next(iter(NO_SLOPE))
     operator = BODIES if "_expanded" in loaded.name else operator
     return Case(loaded.name, operator, model, feeds, wrt, outputs, exempt)

@@ -85,7 +85,7 @@ def _of_node(node: ir.Node) -> Iterator[Dependency]:
     captured = [x for inner in topology.subgraphs(node) for x in topology.captures(inner)]
     skipped = operators.UNREAD_INPUT.get(node.op_type) if node.domain == "" else None
     # Comparisons, ArgMax and the like need no entry there: their types have no gradient.
-    stepwise = node.op_type in operators.STEPWISE and (node.domain, node.op_type) not in RULES
+    stepwise = operators.is_stepwise(node) and (node.domain, node.op_type) not in RULES
     stops = stepwise or node.meta.get(STOPS_GRADIENT) or metadata.STOP in node.metadata_props
     for index, x in enumerate([*inputs, *captured]):
         if x is not None and index != skipped:

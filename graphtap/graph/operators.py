@@ -89,7 +89,7 @@ def with_forms(names: str) -> frozenset[str]:
 
 # Operators that compute nothing: their first output holds values of their first input.
 
-# The output is the input. That holds for Dropout outside training; see `is_random`.
+# The output is the input. That holds for Dropout outside training; see `drops_at_random`.
 IDENTITIES = with_forms("Identity Dropout")
 CASTS = with_forms("Cast CastLike")
 QUANTISERS = with_forms("QuantizeLinear DequantizeLinear DynamicQuantizeLinear")
@@ -161,7 +161,10 @@ REDUCTIONS = with_forms(
 )
 ARG_REDUCTIONS = with_forms("ArgMax ArgMin")
 # Their floating-point results are constant between jumps, so the derivative is zero.
-STEPWISE = with_forms("Bernoulli Binarizer Ceil Floor Hardmax Round Sign TfIdfVectorizer")
+STEPWISE = with_forms(
+    "Bernoulli Binarizer Ceil Floor Hardmax LabelEncoder OneHotEncoder Round Sign TfIdfVectorizer "
+    "TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor"
+)
 
 # What a result depends on.
 
@@ -272,12 +275,28 @@ def is_channels_last(node: ir.Node) -> bool:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether a node may draw random numbers. A Dropout does unless it is provably not training."""
+    """Whether a node may draw random numbers."""
+    return node.op_type in RANDOM or drops_at_random(node)
+
+
+def training_mode_place(node: ir.Node) -> int:
+    """The input of a plain or fused Dropout that says whether it is training."""
+    return 4 if "Bias" in node.op_type else 2
+
+
+def drops_at_random(node: ir.Node) -> bool:
+    """Whether a node is a plain or fused Dropout that is not provably outside training."""
     if not node.op_type.endswith("Dropout"):
-        return node.op_type in RANDOM
-    training = input_at(node, 4 if "Bias" in node.op_type else 2)
+        return False
+    training = input_at(node, training_mode_place(node))
     known = None if training is None else constant_of(training)
     return training is not None and (known is None or bool(known.any()))
+
+
+def is_stepwise(node: ir.Node) -> bool:
+    """Whether a node is among `STEPWISE`, or is a one-class SVM, which gives only a sign."""
+    is_sign = node.op_type == "SVMRegressor" and bool(attribute(node, "one_class", 0))
+    return node.op_type in STEPWISE or is_sign
 
 
 def is_quantised_op(op_type: str) -> bool:

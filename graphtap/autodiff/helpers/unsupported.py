@@ -19,7 +19,7 @@ def refuse(op: Op, attributes: Sequence[str] = (), inputs: Mapping[int, str] | N
 
 def unsupported(op: Op, feature: str) -> GradientError:
     fused = "Use the model as it was before it was optimised"
-    remedy = fused if op.node.domain else "Export the model without it"
+    remedy = fused if op.node.domain == "com.microsoft" else "Export the model without it"
     return GradientError(
         f"the {op.node.op_type} node {origin_of(op.node)!r} has no gradient with {feature}. "
         f"{remedy}, or add a rule with `@gt.rule`."

@@ -237,15 +237,5 @@ def clip(op: Op, grad: Tensor) -> list[Tensor | None]:
 
 @rule("Dropout")
 def dropout(op: Op, grad: Tensor, *_: Tensor | None) -> Tensor:
-    """The ratio is a setting, and gets no gradient."""
-    ratio, training = op.optional(1), op.optional(2)
-    if training is None or (training.constant is not None and not training.constant.any()):
-        return grad
-    if len(op.node.outputs) < 2:
-        op.node.resize_outputs(2)
-    mask = op.node.outputs[1]
-    if not mask.name:
-        fresh = op.b.value(f"{op.node.name}/mask", training.value.type, op.input.dims).value
-        mask.name, mask.type = fresh.name, fresh.type
-    kept = 1 - (grad.like(0.5) if ratio is None else ratio.cast(grad.dtype))
-    return gated(grad, op.b[mask]) / op.b.where(training, kept, 1).reshape([])
+    """Training mode was turned off when the model was read."""
+    return grad

@@ -22,6 +22,7 @@ from graphtap.graph.facts import attribute, shape_of
 from graphtap.graph.names import name_nodes, name_values
 from graphtap.graph.protos import FOREIGN_TYPE, is_foreign
 from graphtap.graph.rewrites.inline import inline_functions
+from graphtap.graph.rewrites.training_mode import for_inference
 from graphtap.graph.shapes.inference import Oracle, infer
 from graphtap.support.memory import paused_collector
 
@@ -135,7 +136,9 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
     infer(graph, oracle)
     _forget_unproven_sizes(graph)
     files = [path, *files] if path else []
-    return Source(name, model, model, files, defaults=defaults, oracle=oracle)
+    # The author's graph stays as it is, since a store's fingerprint is taken from it.
+    standard, notes = for_inference(model)
+    return Source(name, model, standard, files, notes, defaults=defaults, oracle=oracle)
 
 
 def _forget_unproven_sizes(graph: ir.Graph) -> None:
