@@ -35,7 +35,7 @@ def cut(
         editor = editing.SymbolEditor(source)
         editor.cut(ends, starts)
         return editor.read()
-    model = source.model.clone()
+    model = source.standard.clone()
     cut_graph(model.graph, ends, starts)
     return source.with_graph(model)
 
@@ -51,12 +51,12 @@ def with_head(source: Source, tensor: str, outputs: int, seed: int = 0) -> Sourc
         editor.cut([tensor])
         editor.add_head(tensor, layer, *weights)
         return editor.read()
-    model = source.model.clone()
+    model = source.standard.clone()
     # The attention mask is kept until the mean has had its chance to read it.
     inputs = list(model.graph.inputs)
     cut_graph(model.graph, [tensor])
     model.graph.inputs[:] = inputs
-    add_head(model, tensor, layer, *weights)
+    add_head(model, tensor, layer, *weights, source.axes.padding.masks_of(source.values[tensor]))
     return source.with_graph(model)
 
 
@@ -66,7 +66,7 @@ def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
         editor = editing.SymbolEditor(source)
         editor.replace_weights(arrays)
         return editor.read()
-    model = source.model.clone()
+    model = source.standard.clone()
     replace_weights(model.graph, arrays)
     return source.with_graph(model)
 
@@ -76,7 +76,7 @@ def with_separate_weights(source: Source) -> Source:
     merged = [] if source.native is not None else merged_weights(source.outline)
     if not merged:
         return source
-    model = source.model.clone()
+    model = source.standard.clone()
     separate_weights(model.graph, merged)
     return source.with_graph(model)
 
@@ -112,7 +112,7 @@ def _check_ends(source: Source, ends: Sequence[str], starts: Sequence[str]) -> N
         )
     skipped = inputs & made_from(given - inputs)
     masks = {mask.name for mask in source.axes.padding.masks}
-    if skipped and {value for value in skipped if value.name not in masks} <= read:
+    if skipped and ({value for value in skipped if value.name not in masks} or skipped) <= read:
         raise InputError(
             f"a connection goes round {listing(starts, 3)}, so the part after it would still need "
             f"{listing(sorted(map(name_of, skipped)))}. Start from the end of a whole block, or "

@@ -11,6 +11,9 @@ from graphtap.graph.topology import all_nodes, all_values, graph_of, name_of, ow
 # The name that users know, where it differs from the unique one, as a key of `Value.meta`.
 SHARED_NAME = "shared_name"
 
+# Put before a tensor's name, for the input that holds its patch.
+PATCH = "patch:"
+
 
 class Namer:
     """Hands out names that are not in use."""

@@ -7,7 +7,7 @@ such a tensor are in `runs/metrics.py`, and as graphs in `autodiff/objectives.py
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -16,18 +16,30 @@ from graphtap.errors import InputError
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.axis_links import links_of
 
 # These keep every axis in its place.
 _RETYPING = operators.IDENTITIES | operators.CONVERSIONS
-# Their output holds some of their input's elements, moved, repeated or interpolated.
+# Their output holds elements of their first input: moved, picked, repeated or interpolated.
 _SELECTING = (
     operators.PASS_THROUGH
     | operators.SLICES
     | operators.RESIZES
-    | operators.named("Tile GatherElements GatherND Compress DepthToSpace SpaceToDepth")
+    | operators.named(
+        "ArrayFeatureExtractor CenterCropPad Compress ConcatFromSequence DepthToSpace "
+        "GatherElements GatherND GridSample Optional OptionalGetElement Pad ReverseSequence "
+        "SequenceAt SequenceErase SpaceToDepth SplitToSequence Tile TopK Trilu ZipMap"
+    )
 )
-# These pick or average probabilities, as an ensemble does, and give probabilities.
-_MIXING = _SELECTING | operators.with_forms("AveragePool Clip GlobalAveragePool ReduceMean")
+# Their output holds elements of the inputs at these places.
+_JOINING = {
+    **dict.fromkeys(("Concat", "SequenceConstruct", "FeatureVectorizer"), slice(None)),
+    **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), slice(0, 3, 2)),
+    **dict.fromkeys(("SequenceInsert", "TensorScatter"), slice(2)),
+    "Where": slice(1, 3),
+}
+# These average probabilities, as an ensemble does, and give probabilities.
+_AVERAGING = operators.with_forms("AveragePool Clip GlobalAveragePool ReduceMean")
 
 
 class ScoreKind(enum.Enum):
@@ -44,8 +56,7 @@ class ScoreKind(enum.Enum):
 def score_kind(value: ir.Value) -> ScoreKind:
     if holds_probabilities(value):
         return ScoreKind.PROBABILITIES
-    node, _ = _producer_behind(value, _SELECTING)
-    is_sigmoid = node is not None and node.op_type in operators.SIGMOIDS
+    is_sigmoid = _is_made_by(value, lambda node: node.op_type in operators.SIGMOIDS, _moved)
     return ScoreKind.SIGMOIDS if is_sigmoid else ScoreKind.LOGITS
 
 
@@ -101,31 +112,68 @@ def _first_long_axis(value: ir.Value, first: int) -> int:
 
 def holds_probabilities(value: ir.Value) -> bool:
     """Whether a tensor is made of softmaxes, or of other results that sum to 1."""
-    pending, seen = [value], {value}
+    return _is_made_by(value, _normalises, _mixed)
+
+
+def _is_made_by(
+    value: ir.Value, test: Callable[[ir.Node], bool], parts_of: Callable[[ir.Value], list[ir.Value]]
+) -> bool:
+    """Whether every way back through `parts_of` ends at a node that passes `test`."""
+    pending, seen, found = [value], {value}, False
     while pending:
-        node = pending.pop().producer()
-        if node is None:
+        tensor = pending.pop()
+        if (node := tensor.producer()) is not None and test(node):
+            found = True
+            continue
+        if not (parts := parts_of(tensor)):
             return False
-        if not _normalises(node):
-            parts = _mixed(node)
-            if not parts:
-                return False
-            pending += [part for part in parts if part not in seen]
-            seen.update(parts)
-    return True
+        pending += [part for part in parts if part not in seen]
+        seen.update(parts)
+    return found
 
 
-def _mixed(node: ir.Node) -> list[ir.Value]:
-    """The tensors that `node` picks from, averages or scales, if that is all that it does."""
-    varying = [value for value in topology.inputs_of(node) if facts.constant_of(value) is None]
-    if node.op_type == "If":
-        return [value for branch in topology.subgraphs(node) for value in branch.outputs]
-    if node.op_type in ("Add", "Concat", "Mean", "Sum"):
+def _is_filler(value: ir.Value) -> bool:
+    """Whether a tensor is a constant or an empty sequence, as joins and loops start from."""
+    while (node := value.producer()) is not None and node.op_type in _SELECTING:
+        value = topology.inputs_of(node)[0]
+    is_blank = node is not None and node.op_type in ("ConstantOfShape", "SequenceEmpty")
+    return is_blank or facts.constant_of(value) is not None
+
+
+def _moved(value: ir.Value) -> list[ir.Value]:
+    """The tensors whose elements `value` holds, if its producer only moves data."""
+    node = value.producer()
+    if node is None:
+        return []
+    op, inputs, place = (
+        operators.float_equivalent(node.op_type),
+        operators.operands(node),
+        value.index() or 0,
+    )
+    if bodies := topology.subgraphs(node):
+        # A loop's body gives its condition first.
+        return [body.outputs[place + (op == "Loop")] for body in bodies]
+    if op in _JOINING and facts.attribute(node, "reduction", "none") == "none":
+        return [part for part in inputs[_JOINING[op]] if not _is_filler(part)]
+    if op == "Einsum" and len(inputs) == 1:
+        (subscripts,), result = operators.einsum_subscripts(node)
+        return inputs if sorted(subscripts) == sorted(result) else []
+    return inputs[:1] if op in _SELECTING and (place == 0 or op == "Split") else []
+
+
+def _mixed(value: ir.Value) -> list[ir.Value]:
+    """The tensors that `value` is picked from, or is an average or a multiple of."""
+    node = value.producer()
+    if node is None:
+        return []
+    op, inputs = operators.float_equivalent(node.op_type), operators.operands(node)
+    varying = [part for part in inputs if facts.constant_of(part) is None]
+    if op in ("Add", "Mean", "Sum"):
         return varying
-    if node.op_type == "Mul":
+    if op == "Mul":
         return varying if len(varying) == 1 else []
-    scaled = node.op_type == "Div" and varying == [node.inputs[0]]
-    return topology.inputs_of(node)[:1] if scaled or node.op_type in _MIXING else []
+    is_scaled = op == "Div" and varying == inputs[:1]
+    return inputs[:1] if is_scaled or op in _AVERAGING else _moved(value)
 
 
 def _normalises(node: ir.Node) -> bool:
@@ -134,18 +182,29 @@ def _normalises(node: ir.Node) -> bool:
     producers = [value.producer() for value in inputs]
     match node.op_type, producers:
         case "Exp", _:
-            last = final_softmax(inputs[0])
-            return last is not None and last.op == "LogSoftmax"
+            return _is_made_by(inputs[0], lambda maker: maker.op_type == "LogSoftmax", _moved)
         case "Div", [_, ir.Node(op_type="ReduceSum") as total]:
             return total.inputs[0] is inputs[0]
         case "Concat", [ir.Node(op_type="Sub") as rest, ir.Node(op_type="Sigmoid")]:
             # The two classes of a logistic regression.
             return rest.inputs[1] is inputs[1]
+        case "SVMClassifier", _ if facts.attribute(node, "prob_a"):
+            return True
+        case "TreeEnsembleClassifier", _ if _holds_shares(node):
+            return True
         case "Normalizer", _:
             return bool(facts.attribute(node, "norm") == "L1")
     transform = facts.attribute(node, "post_transform")
     is_softmax = operators.float_equivalent(node.op_type) == "Softmax"
     return is_softmax or transform in ("SOFTMAX", "LOGISTIC")
+
+
+def _holds_shares(trees: ir.Node) -> bool:
+    """Whether the leaves hold shares of the classes, as those of a random forest do."""
+    weights = facts.attribute(trees, "class_weights") or [-1]
+    is_plain = facts.attribute(trees, "post_transform", "NONE") == "NONE"
+    has_offsets = any(facts.attribute(trees, "base_values") or ())
+    return is_plain and not has_offsets and 0 <= min(weights) <= max(weights) <= 1
 
 
 def _axis_after(node: ir.Node, axis: int) -> int | None:
@@ -163,6 +222,30 @@ def _axis_after(node: ir.Node, axis: int) -> int | None:
     return next((a for a in same if dims.product(after[a + 1 :]) == inner), None)
 
 
+def _softmax_axis(value: ir.Value) -> int | None:
+    """The axis of a tensor that a softmax acted along, before its result was moved or averaged."""
+    if (last := final_softmax(value)) is not None:
+        return last.axis
+    # Each tensor goes with the axis of `value` that each of its own axes becomes.
+    pending = [(value, {axis: axis for axis in range(facts.rank_of(value) or 0)})]
+    seen = {value}
+    while pending:
+        tensor, becomes = pending.pop()
+        if (last := final_softmax(tensor)) is not None and last.axis is not None:
+            if (axis := becomes.get(last.axis % (facts.rank_of(tensor) or 1))) is not None:
+                return axis
+        elif (node := tensor.producer()) is not None:
+            links = [pair for link in links_of(node) for pair in (link, link[::-1])]
+            for part in _mixed(tensor) or (
+                operators.operands(node) if node.op_type == "Exp" else []
+            ):
+                if part not in seen:
+                    seen.add(part)
+                    own = {i: j for (x, i), (y, j) in links if x is part and y is tensor}
+                    pending.append((part, {i: becomes[j] for i, j in own.items() if j in becomes}))
+    return None
+
+
 def class_axis(
     graph: ir.Graph, value: ir.Value, given: int | None = None, axes: Axes | None = None
 ) -> int:
@@ -172,9 +255,8 @@ def class_axis(
         raise InputError(f"{value.name!r} has {rank} axes, so {given or 0} is not its class axis.")
     if given is not None:
         return given
-    last = final_softmax(value)
-    if last is not None and last.axis is not None:
-        return last.axis
+    if (axis := _softmax_axis(value)) is not None:
+        return axis
     if rank is None:
         raise InputError(
             f"the number of axes of {value.name!r} is known only at run time. Say which one holds "

@@ -6,6 +6,7 @@ Losses and metrics take arrays with the samples first, and give a number for eac
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,14 +184,35 @@ class Scorer:
         source, value = self._info.source, self._output
         if source is None or value is None or (facts.rank_of(value) or 0) <= 2:
             return None
-        padding = source.axes.padding
-        return padding.masks_of(value).get(1) if padding.token_axes(value) == [1] else None
+        axes = source.axes
+        # The tokens must be the first axis of a sample's output.
+        first = int(not axes.batch(value))
+        return (
+            axes.padding.masks_of(value).get(first)
+            if axes.padding.token_axes(value) == [first]
+            else None
+        )
 
     def _real_tokens(self, batch: Batch, outputs: Any) -> Any:
-        mask = self.mask
-        if mask is None or (rows := (batch.inputs or {}).get(mask.name)) is None:
+        mask, inputs = self.mask, batch.inputs or {}
+        if mask is None or (fed := inputs.get(mask.name)) is None:
+            self._note_padding(inputs)
             return [None] * len(outputs)
-        return [mask.real(row) for row in rows]
+        if isinstance(fed, np.ndarray):
+            return mask.real(fed, len(outputs[0]))
+        rows = zip(fed, outputs, strict=True)
+        return [mask.real(np.expand_dims(row, mask.batch_axis), len(y))[0] for row, y in rows]
+
+    def _note_padding(self, inputs: Mapping[str, Any]) -> None:
+        """Add a note if the output has tokens, and no mask tells which of them are padding."""
+        source, value = self._info.source, self._output
+        if source is None or value is None or (facts.rank_of(value) or 0) <= 2:
+            return
+        padding = source.axes.padding
+        if padding.doubtful or (padding.token_axes(value) and padding.may_be_padded(inputs)):
+            self.notes[
+                f"No mask is known to fit {value.name!r}, so its metrics count any padding."
+            ] = None
 
     @staticmethod
     def outputs(batch: Batch) -> Any:

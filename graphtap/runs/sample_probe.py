@@ -21,7 +21,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
-from graphtap.graph.padding import HIDING
+from graphtap.graph.padding import RealIf
 from graphtap.inputs.sample_axis import SampleLayout, fixed_batch_size, traced_layout
 from graphtap.results import Result
 from graphtap.runs.batch import Key, tensors_of
@@ -79,14 +79,15 @@ class LayoutFinder:
 
     def _made_different(self, two: Samples) -> Samples:
         """Two samples that differ. Equal ones would not show how an axis interleaves them."""
-        masks = {mask.name: mask for mask in self._source.axes.padding.masks}
+        every = self._source.axes.padding.masks
+        masks = {mask.name: mask for mask in every if mask.real_if is not RealIf.WITHIN_LENGTH}
         for name, axis in two.axes.items():
             assert axis is not None
             first, second = np.moveaxis(two.inputs[name], axis, 0)[:, None]
             if not np.array_equal(first, second):
                 continue
             if name in masks:
-                second[..., 1:][..., -1:] = HIDING if masks[name].additive else 0
+                second[..., 1:][..., -1:] = masks[name].padding_entry
             elif second.dtype.kind == "f":
                 second += np.random.default_rng(0).uniform(0, 0.1, second.shape)
         return two

@@ -18,7 +18,7 @@ from graphtap.analysis.statistics.checks import Alert, TensorStatistics, alerts
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.summary import release
 from graphtap.analysis.structure.tree import Tree
-from graphtap.errors import GraphtapError, listing
+from graphtap.errors import GraphtapError
 from graphtap.graph import attention, facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
@@ -27,8 +27,6 @@ from graphtap.model import Model, load
 from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result, brief
 from graphtap.tap import Tap
-
-_PADDING_KEPT = "Padding is counted in tensors whose samples cannot be told apart: {}."
 
 
 @dataclass
@@ -93,8 +91,8 @@ class ReportContents:
             self._keep_images(fitted.arrays, run.count, recipe)
         self.samples += run.count
         padded = [name for name, value in result.values.items() if self._add(name, value, run)]
-        if padded and (note := _PADDING_KEPT.format(listing(padded, 3))) not in self.notes:
-            self.notes.append(note)
+        notes = unpadding.kept_padding_notes(self.tree.source, padded)
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _count(self, arrays: Mapping[str, Any]) -> int:
         """The number of samples in some inputs."""

@@ -33,11 +33,13 @@ class TensorStatistics:
     saturation: Saturation | None = None
     samples: int = 0
     padding_nans: int = 0
+    keeps_padding: bool = False
 
     def add_values(self, tensor: Unpadded, channel_axis: int | None = None) -> None:
         """Add one batch. `channel_axis` counts the tensor's own axes."""
         self.values.add(tensor.parts)
         self.padding_nans += tensor.padding_nans
+        self.keeps_padding |= tensor.keeps_padding
         axis = None if channel_axis is None else tensor.axis(channel_axis)
         for part in (part for part in tensor.parts if isinstance(part, np.ndarray)):
             if self.saturation is not None:

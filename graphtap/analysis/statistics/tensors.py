@@ -37,6 +37,8 @@ class Row:
     statistics: TensorStatistics = field(default_factory=TensorStatistics)
     # An attention's mask is multiplied by the lowest float, so its gradient means nothing.
     is_mask: bool = False
+    # Notes on padding that the statistics of this table count. Every row has the same ones.
+    padding_notes: tuple[str, ...] = ()
 
     @property
     def value(self) -> Stats | None:
@@ -95,7 +97,14 @@ def rows(model: Model, result: Result, inputs: Mapping[str, Any] | None = None) 
             unpadding.of_run(source, name, result.grads.get(name), inputs).parts
         )
         found.append(row)
-    return with_masks(model, found)
+    return with_masks(model, with_padding_notes(model, found) if inputs else found)
+
+
+def with_padding_notes(model: Model, every: list[Row]) -> list[Row]:
+    """The rows with `padding_notes` set."""
+    kept = [row.tensor for row in every if row.statistics.keeps_padding and row.kind == "data"]
+    notes = tuple(unpadding.kept_padding_notes(model.source, kept))
+    return [replace(row, padding_notes=notes) for row in every] if notes else every
 
 
 def with_masks(model: Model, every: list[Row]) -> list[Row]:
@@ -155,8 +164,8 @@ def gradient_trouble(row: Row) -> str | None:
 
 
 def warnings(every: list[Row]) -> list[str]:
-    """Sentences that say where NaN, infinity and bad gradients start."""
-    found = []
+    """Sentences that say where NaN, infinity and bad gradients start, and where padding counts."""
+    found = list(every[0].padding_notes) if every else []
     if (row := first_fault(every)) is not None:
         found.append(
             f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.operator} in "

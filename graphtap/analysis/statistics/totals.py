@@ -52,7 +52,10 @@ class Totals:
         self.needs = ["values", "grads", "loss", *(["inputs"] if masks else [])]
 
     def rows(self) -> list[Row]:
-        return tensors.with_masks(self._model, [t.finished_row() for t in self._totals.values()])
+        rows = [total.finished_row() for total in self._totals.values()]
+        if not self._plan.reduce:
+            rows = tensors.with_padding_notes(self._model, rows)
+        return tensors.with_masks(self._model, rows)
 
     def on_batch(self, batch: Batch) -> None:
         if batch.objective_loss is not None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.errors import listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
@@ -29,12 +30,28 @@ class Unpadded:
     layout: SampleLayout | None = None
     # NaN at padding can still reach real positions, so it is counted.
     padding_nans: int = 0
-    # Whether padding had to stay, because the tensor's samples cannot be told apart.
+    # Whether padding had to stay, because no mask fits or the samples cannot be told apart.
     keeps_padding: bool = False
 
     def axis(self, own: int) -> int | None:
         """Where the parts have an axis of the tensor. None for that of the samples."""
         return own if self.layout is None else self.layout.axis_after_split(own)
+
+
+def kept_padding_notes(source: Source, names: Collection[str]) -> list[str]:
+    """Notes on the padding that statistics count. `names` are the tensors that kept theirs."""
+    notes = []
+    if names:
+        notes.append(
+            "Padding is counted in tensors that no mask fits, or whose samples cannot be told "
+            f"apart: {listing(names, 3)}."
+        )
+    if doubtful := source.axes.padding.doubtful:
+        notes.append(
+            f"The graph does not show whether or how {listing(doubtful, 3)} marks padding, so any "
+            "such padding is counted."
+        )
+    return notes
 
 
 def top_level_value(source: Source, name: str) -> ir.Value | None:
@@ -45,18 +62,20 @@ def top_level_value(source: Source, name: str) -> ir.Value | None:
 
 def of_run(source: Source, name: str, array: Any, inputs: _Inputs) -> Unpadded:
     """The value or gradient `array` that one run on `inputs` gave, without padding."""
-    masks = _masks(source, name, inputs) if isinstance(array, np.ndarray) else {}
-    if not masks:
+    if not isinstance(array, np.ndarray):
         return Unpadded([array])
+    masks, keeps = _masks(source, name, inputs, dict(enumerate(array.shape)))
+    if not masks:
+        return Unpadded([array], keeps_padding=keeps)
     if all((real == real[0]).all() for real in masks.values()):
         # Every sample has the same padding, so it does not matter where the samples are.
-        return _without_padding(Unpadded([array]), masks)
+        return _without_padding(Unpadded([array], keeps_padding=keeps), masks)
     layout, count = traced_layout(source, name, array), len(next(iter(masks.values())))
     if layout is None or (samples := layout.split(array, count)) is None:
         # A tensor that all samples share, such as position embeddings, has no padding of its own.
         has_samples = source.axes.merged_batch(source.values[name]) is not None
         return Unpadded([array], keeps_padding=has_samples)
-    return _without_padding(Unpadded(np.split(samples, count), layout), masks)
+    return _without_padding(Unpadded(np.split(samples, count), layout, keeps_padding=keeps), masks)
 
 
 def of_batch(source: Source, batch: Batch, section: str, name: str, inputs: _Inputs) -> Unpadded:
@@ -68,10 +87,15 @@ def of_batch(source: Source, batch: Batch, section: str, name: str, inputs: _Inp
         parts = [samples]
     ndim = next((part.ndim for part in parts if isinstance(part, np.ndarray)), 0)
     whole = Unpadded(parts, _layout(source, batch, section, name, ndim))
-    masks = _masks(source, name, inputs) if isinstance(samples, np.ndarray) else {}
-    if not masks or any(len(real) != len(samples) for real in masks.values()):
+    if not isinstance(samples, np.ndarray):
         return whole
-    return _without_padding(replace(whole, parts=np.split(samples, len(samples))), masks)
+    places = {own: whole.axis(own) for own in range(ndim)}
+    sizes = {own: samples.shape[a] for own, a in places.items() if a is not None and a < ndim}
+    masks, keeps = _masks(source, name, inputs, sizes)
+    if not masks or any(len(real) != len(samples) for real in masks.values()):
+        return replace(whole, keeps_padding=keeps or bool(masks))
+    parts = np.split(samples, len(samples))
+    return _without_padding(replace(whole, parts=parts, keeps_padding=keeps), masks)
 
 
 def _layout(source: Source, batch: Batch, section: str, name: str, ndim: int) -> SampleLayout:
@@ -87,13 +111,18 @@ def _layout(source: Source, batch: Batch, section: str, name: str, ndim: int) ->
     return measured if axis is None else SampleLayout(axis)
 
 
-def _masks(source: Source, name: str, inputs: _Inputs) -> dict[int, Array]:
-    """Samples × tokens, true at real tokens, for each axis of a tensor that has padding."""
+def _masks(
+    source: Source, name: str, inputs: _Inputs, sizes: Mapping[int, int]
+) -> tuple[dict[int, Array], bool]:
+    """The real tokens of each axis that has padding, and whether another axis may have some too."""
     if not inputs or (value := top_level_value(source, name)) is None:
-        return {}
+        return {}, False
+    padding = source.axes.padding
     arrays = {key: array for key, array in inputs.items() if isinstance(array, np.ndarray)}
-    masks = source.axes.padding.real_tokens(value, arrays)
-    return {axis: np.atleast_2d(real) for axis, real in masks.items() if not real.all()}
+    masks = padding.real_tokens(value, arrays, sizes)
+    keeps = any(axis not in masks for axis in padding.token_axes(value))
+    keeps = keeps and not padding.is_shared(value) and padding.may_be_padded(arrays)
+    return {axis: real for axis, real in masks.items() if not real.all()}, keeps
 
 
 def _without_padding(tensor: Unpadded, masks: Mapping[int, Array]) -> Unpadded:
@@ -103,6 +132,8 @@ def _without_padding(tensor: Unpadded, masks: Mapping[int, Array]) -> Unpadded:
         axis = tensor.axis(own)
         if axis is not None and parts[0].shape[axis : axis + 1] == mask.shape[1:]:
             parts = [part.compress(real, axis) for part, real in zip(parts, mask, strict=False)]
+        else:
+            tensor = replace(tensor, keeps_padding=True)
     nans = _nans(tensor.parts)
     return replace(tensor, parts=parts, padding_nans=nans and nans - _nans(parts))
 

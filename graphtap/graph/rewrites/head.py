@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,8 +13,9 @@ from graphtap.graph import topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.layers import metadata
+from graphtap.graph.padding import Mask
 from graphtap.graph.rewrites.prune import prune
-from graphtap.graph.rewrites.reduce import Reducer, reduce_opset
+from graphtap.graph.rewrites.reduce import MASK_OPSET, Reducer, reduce_opset
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.graph.rewrites.weights import set_contents
 from graphtap.graph.topology import name_of
@@ -19,16 +23,23 @@ from graphtap.graph.topology import name_of
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
-def add_head(model: ir.Model, tensor: str, layer: str, weight: Array, bias: Array) -> None:
-    """Make the one output a linear layer on the mean of `tensor`. `weight` is outputs × width."""
+def add_head(
+    model: ir.Model, tensor: str, layer: str, weight: Array, bias: Array, masks: Mapping[int, Mask]
+) -> None:
+    """Make the one output a linear layer on the mean of `tensor`. `weight` is outputs × width.
+
+    `masks` are those of the tensor's token axes in the model that this one was cut from.
+    """
     graph = model.graph
     traced = any(name_of(node).startswith("/") for node in graph)
     scoped = any(_TORCH_SCOPES in node.metadata_props for node in graph)
     stated = any(metadata.SCOPE in node.metadata_props for node in graph)
     # Gemm broadcasts its bias from opset 7 on.
-    upgrade(model, reduce_opset(graph))
+    upgrade(model, MASK_OPSET if masks else reduce_opset(graph))
     b, before = Builder(graph), len(graph)
-    pooled, _ = Reducer(b, "mean", None)(topology.values_by_name(graph)[tensor])
+    values = topology.values_by_name(graph)
+    own = {axis: replace(m, value=values[m.name]) for axis, m in masks.items() if m.name in values}
+    pooled, _ = Reducer(b, "mean", None)(values[tensor], masks=own)
     x = b[pooled].cast(DataType.FLOAT)
     weights = [b.value(f"{layer}.{role}", None) for role in ("weight", "bias")]
     for held, array in zip(weights, (weight, bias), strict=True):

@@ -8,6 +8,7 @@ from graphtap.errors import InputError
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.names import PATCH
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
 from graphtap.graph.shapes.inference import Oracle, infer
@@ -26,7 +27,7 @@ def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> 
         owner, consumers = topology.graph_of(old), list(old.uses())
         dtype = DataType.INT64 if patch.mode == "channels" else old.dtype
         assert dtype is not None
-        given = b.value(f"patch:{patch.tensor}", ir.TensorType(dtype))
+        given = b.value(PATCH + patch.tensor, ir.TensorType(dtype))
         graph.inputs.append(given.value)
         inputs[patch.tensor] = topology.name_of(given.value)
         with b.inside(owner), b.naming(f"patch/{patch.tensor}"):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import InputError, listing
-from graphtap.graph import facts, topology
-from graphtap.graph.builder import END, Builder, Tensor
+from graphtap.graph import facts, operators, topology
+from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
-from graphtap.graph.padding import Mask, find_masks
+from graphtap.graph.padding import Mask
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.rewrites.reductions import REDUCTIONS, Pooling, Reduction
 from graphtap.graph.shapes.axes import Axes
 
+MASK_OPSET = 11
 _MOST_AXES = 12
 # The types that float32 cannot hold.
 _WIDE = (DataType.DOUBLE, DataType.INT64, DataType.UINT64, DataType.INT32, DataType.UINT32)
@@ -23,7 +26,8 @@ SIZE = "size"
 
 def reduce_opset(graph: ir.Graph) -> int:
     """The opset that reductions need: for Where and IsNaN, and with a mask for GatherElements."""
-    return 11 if find_masks(graph) else 9
+    is_recent = graph.opset_imports[""] >= MASK_OPSET
+    return MASK_OPSET if is_recent or Axes(graph).padding.masks else 9
 
 
 class Reducer:
@@ -33,10 +37,14 @@ class Reducer:
         self.b, self.how, self.channel_axis = builder, how, channel_axis
         self._guessed: dict[str, None] = {}
         self._unmasked: dict[str, None] = {}
+        self._flattened: dict[str, None] = {}
+        self._has_pooled = False
         self._reduced: dict[ir.Value, ir.Value] = {}
         self._reduction = None if how in (None, SIZE) else REDUCTIONS[str(how)]
         if self._reduction is not None:
             self._axes = Axes(builder.root)
+            # The masks are read from the forward graph, before any gradient is added to it.
+            self._padding = self._axes.padding
 
     def notes(self) -> list[str]:
         notes = []
@@ -48,17 +56,28 @@ class Reducer:
             )
         if self._unmasked:
             notes.append(
-                f"The attention mask does not fit {listing(self._unmasked, 3)}, so any padding "
-                "there is reduced too."
+                f"No one mask is known to fit {listing(self._unmasked, 3)}, so any padding there "
+                "is pooled too."
+            )
+        if self._flattened:
+            notes.append(
+                f"Samples and tokens share an axis in {listing(self._flattened, 3)}, so each token "
+                "keeps its row there, and so does any padding."
+            )
+        if self._has_pooled and self._padding.doubtful:
+            notes.append(
+                f"The graph does not show whether or how {listing(self._padding.doubtful, 3)} "
+                "marks padding, so any such padding is pooled too."
             )
         return notes
 
     def __call__(
-        self, value: ir.Value, like: ir.Value | None = None
+        self, value: ir.Value, like: ir.Value | None = None, masks: Mapping[int, Mask] | None = None
     ) -> tuple[ir.Value, str | None]:
         """The reduced tensor, and a name for it if it is new.
 
-        For a gradient, `like` is the forward tensor, whose axes have known roles.
+        For a gradient, `like` is the forward tensor, whose axes have known roles. `masks` are
+        those of its token axes, where the graph no longer shows them.
         """
         if self.how == SIZE:
             with self.b.inside(topology.graph_of(value)):
@@ -67,17 +86,27 @@ class Reducer:
         numeric = facts.is_tensor(value) and value.dtype != DataType.STRING
         rank = facts.rank_of(like)
         pools = rank is None or rank > 2
-        if reduction is None or not numeric or (reduction.keeps_single and not pools):
+        if reduction is None or not numeric:
             return value, None
-        name = topology.name_of(like)
+        name, padding = topology.name_of(like), self._padding
+        self._has_pooled |= pools
+        if rank is None and padding.masks:
+            self._unmasked[name] = None
+        has_token_rows = rank == 2 and 0 in padding.token_axes(like)
+        if has_token_rows and self._axes.batch(like) is None and not padding.is_shared(like):
+            self._flattened[name] = None
+        if reduction.keeps_single and not pools:
+            return value, None
         with self.b.inside(topology.graph_of(value)), self.b.naming(f"{self.how}/{name}"):
             x = _widened(self.b[value], reduction)
             if rank is None:
                 result = self._any_rank(reduction, x, like)
             elif pools:
-                result = self._known_rank(reduction, x, like, rank)
+                result = self._known_rank(reduction, x, like, rank, masks)
             else:
-                result = reduction.compute(Pooling(x.unsqueeze([rank]), rank + 1, [rank]))
+                result = reduction.compute(
+                    Pooling(x.unsqueeze([rank]), rank + 1, [rank], has_positions=True)
+                )
         self._reduced[result.value] = value
         return result.value, f"{self.how}:{name}"
 
@@ -96,7 +125,14 @@ class Reducer:
             if result is not self._reduced[result] and all(node in place for node in ends):
                 graph.extend(node for node in ends if node is not None)
 
-    def _known_rank(self, reduction: Reduction, x: Tensor, like: ir.Value, rank: int) -> Tensor:
+    def _known_rank(
+        self,
+        reduction: Reduction,
+        x: Tensor,
+        like: ir.Value,
+        rank: int,
+        given: Mapping[int, Mask] | None,
+    ) -> Tensor:
         batch = self._axes.batch(like)
         if self.channel_axis is None:
             channel = self._axes.channel_or_usual(like, rank)
@@ -107,18 +143,18 @@ class Reducer:
                 f"channel_axis {self.channel_axis} is out of range for {like.name!r}, which has "
                 f"{rank} axes."
             )
-        padding, shape = self._axes.padding, facts.shape_of(like) or ()
+        padding = self._padding
         # A mask cannot be laid over samples that are merged with heads.
-        fitting = padding.masks_of(like) if batch not in (None, channel) else {}
-        tokens = [axis for axis in padding.token_axes(like) if axis != channel]
-        if any(axis not in fitting and shape[axis] != 1 for axis in tokens) and shape[0] != 1:
+        fitting = (given or padding.masks_of(like)) if batch not in (None, channel) else {}
+        tokens = [axis for axis in given or padding.token_axes(like) if axis != channel]
+        if any(axis not in fitting for axis in tokens) and not padding.is_shared(like):
             self._unmasked[topology.name_of(like)] = None
         batch = self._axes.merged_batch(like) if batch is None else batch
         if batch is None or batch == channel:
             batch = int(channel == 0)
         pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
         masks = {a: _laid_over(fitting[a], x, rank, batch, a) for a in tokens if a in fitting}
-        result = reduction.compute(Pooling(x, rank, pooled, masks))
+        result = reduction.compute(Pooling(x, rank, pooled, masks, _has_positions(like, pooled)))
         if batch < channel:
             return result
         return result.transpose([1, 0, 2] if reduction.columns else [1, 0])
@@ -143,11 +179,36 @@ class Reducer:
         chosen = b.const(groups.astype(np.float32)).op("Gather", count)
         sizes = padded.cast(DataType.FLOAT) * chosen + (1.0 - chosen)
         view = sizes.cast(DataType.INT64).reduce("ReduceProd", [1])
-        result = reduction.compute(Pooling(x.reshape(view), 4, [1, 3]))
+        result = reduction.compute(Pooling(_reshaped(x, view), 4, [1, 3]))
         # A scalar or a vector keeps its own shape.
         kept = b.const(np.array([[r > 0, r > 1, reduction.columns > 0] for r in ranks]))
         shape = b.concat([view.op("Gather", [0, 2]), b.ints([reduction.columns])], 0)
-        return result.reshape(shape.op("Compress", kept.op("Gather", count), axis=0))
+        return _reshaped(result, shape.op("Compress", kept.op("Gather", count), axis=0))
+
+
+def _reshaped(x: Tensor, shape: Tensor) -> Tensor:
+    """`x` in a shape that may hold zeros."""
+    if x.b.opset >= 14:
+        return x.reshape(shape)
+    # Here a 0 copies the input's size, so an empty tensor first gets the zeros in their places.
+    is_empty = 1 - x.op("Size").cast(DataType.BOOL).cast(DataType.INT64)
+    zeros = x.b.full(shape * is_empty, 0, x.dtype)
+    (result,) = x.b.branch(
+        is_empty.cast(DataType.BOOL), lambda: [zeros], lambda: [x.reshape(shape)]
+    )
+    return result
+
+
+def _has_positions(value: ir.Value, axes: list[int]) -> bool:
+    """Whether none of these axes can be empty: they are fixed, or a window slid over them."""
+    shape = facts.shape_of(value) or ()
+    if all(isinstance(size := shape[axis], int) and size > 0 for axis in axes):
+        return True
+    keeping = operators.UNARY | operators.ARITHMETIC | operators.CHANNEL_NORMS
+    while (node := value.producer()) is not None and node.op_type in keeping:
+        value = topology.inputs_of(node)[0]
+    is_window = node is not None and node.op_type in operators.WINDOWED
+    return is_window and axes == list(range(2, len(shape))) and facts.rank_of(value) == len(shape)
 
 
 def _widened(x: Tensor, reduction: Reduction) -> Tensor:
@@ -159,9 +220,6 @@ def _widened(x: Tensor, reduction: Reduction) -> Tensor:
 
 def _laid_over(mask: Mask, x: Tensor, rank: int, batch: int, token: int) -> Tensor:
     """1 at real tokens and 0 at padding, shaped to broadcast against `x`."""
-    real = mask.real_in_graph(x.b).cast(DataType.FLOAT)
-    if x.dims is None or real.dims is None or x.dims[token] != real.dims[1]:
-        # A decoder's mask starts with the tokens of its cache.
-        real = real.slice([-x.size(token)], END, 1)
+    real = mask.real_in_graph(x, token)
     real = real.transpose([0, 1] if batch < token else [1, 0])
     return real.unsqueeze([axis for axis in range(rank) if axis not in (batch, token)])

@@ -27,6 +27,8 @@ class Pooling:
     axes: Sequence[int]
     # By token axis: float32 that is 1 at real tokens and 0 at padding, and broadcasts against `x`.
     masks: Mapping[int, Tensor] = field(default_factory=dict)
+    # Whether none of `axes` can be empty. A reduction must give a result even if one is.
+    has_positions: bool = False
 
     @functools.cached_property
     def _weights(self) -> Tensor:
@@ -74,7 +76,8 @@ class Reduction:
 
 
 def _mean(p: Pooling) -> Tensor:
-    if not p.masks and (p.rank, list(p.axes), p.x.dtype) == (4, [2, 3], DataType.FLOAT):
+    is_image = (p.rank, list(p.axes), p.x.dtype) == (4, [2, 3], DataType.FLOAT)
+    if is_image and p.has_positions and not p.masks:
         # ReduceMean would force the tensor out of the CPU's blocked layout.
         return p.x.op("GlobalAveragePool").op("Flatten")
     return p.mean(p.x)
@@ -86,13 +89,29 @@ def _max(p: Pooling) -> Tensor:
 
 def _first(p: Pooling) -> Tensor:
     x = p.x
-    for token, mask in p.masks.items():
-        # The first real token may follow padding.
-        shape = [1 if axis == token else x.size(axis) for axis in range(p.rank)]
-        x = x.op("GatherElements", mask.op("ArgMax", axis=token).expand(shape), axis=token)
+    for axis in p.axes:
+        if axis in p.masks:
+            # The first real token may follow padding. If none is real, the added zeros are taken.
+            mask = _extended(p.masks[axis], p.rank, axis, 1)
+            places = mask.op("ArgMax", axis=axis).expand(_one_position(x, p.rank, axis))
+            x = _extended(x, p.rank, axis, 0).op("GatherElements", places, axis=axis)
+        elif not p.has_positions:
+            old = x.b.opset < 10
+            head = x.op("Slice", starts=[0], ends=[1], axes=[axis]) if old else x.slice(0, 1, axis)
+            x = _extended(head, p.rank, axis, 0)
     for axis in reversed(p.axes):
         x = x.op("Gather", 0, axis=axis)
     return x
+
+
+def _one_position(x: Tensor, rank: int, axis: int) -> list[int | Tensor]:
+    return [1 if other == axis else x.size(other) for other in range(rank)]
+
+
+def _extended(x: Tensor, rank: int, axis: int, fill: float) -> Tensor:
+    """`x` with one more position at the end of an axis."""
+    last = x.b.full(_one_position(x, rank, axis), fill, DataType.FLOAT).cast(x.dtype)
+    return x.b.concat([x, last], axis)
 
 
 def _norm(p: Pooling) -> Tensor:

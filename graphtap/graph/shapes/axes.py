@@ -1,7 +1,7 @@
 """Finds which axis of each tensor holds the samples, and which the channels.
 
 A role starts at the axes where it is certain, such as an input's `batch` or a convolution's axis 1,
-and spreads along the links of `axis_links`. The token axes are found in the same way by `padding`.
+and spreads along the links of `axis_links`. `padding` finds the token axes.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from graphtap.graph import operators, topology
-from graphtap.graph.facts import attribute, rank_of, shape_of
+from graphtap.graph import attention, operators, topology
+from graphtap.graph.facts import attribute, is_float, rank_of, shape_of
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.padding import Padding
 from graphtap.graph.shapes import dims
@@ -82,7 +82,7 @@ class Axes:
     @functools.cached_property
     def padding(self) -> Padding:
         """Which positions of each tensor are padding."""
-        return Padding(self._graph, self._links, self.batch)
+        return Padding(self._graph, self)
 
     @functools.cached_property
     def _batch(self) -> dict[ir.Value, list[int]]:
@@ -94,14 +94,24 @@ class Axes:
             if isinstance(dim, dims.Sym) and "[" not in str(dim) and _BATCH_NAME.search(str(dim))
         ]
         seeds = list({value: (value, axis) for value, axis in reversed(named)}.values())
-        recurrent = self._links.spread(self._recurrent_batches())
+        attended = self._attended_axes() if len(seeds) < len(inputs) else {}
+        # A causal mask has tokens on both of its axes.
+        inputs = [(v, s) for v, s in inputs if len(s) != 2 or len(attended.get(v, ())) < 2]
+        time_major = {
+            value: [1]
+            for value, shape in inputs
+            if attended.get(value) == [0] and len(shape) > (2 if is_float(value) else 1)
+        }
+        if time_major:
+            time_major |= {v: [1] for v, s in inputs if attended.get(v) == [0] and len(s) > 1}
+        shown = time_major | self._links.spread(self._recurrent_batches())
         # The first input with several axes is the data; the others may be state or settings.
         main = max(inputs, key=lambda item: len(item[1]) > 1, default=None)
         first = [dim for value, axis in seeds for dim in (shape_of(value) or ())[axis : axis + 1]]
-        first = first or ([main[1][recurrent.get(main[0], [0])[0]]] if main else [])
+        first = first or ([main[1][shown.get(main[0], [0])[0]]] if main else [])
         seeded = {value for value, _ in seeds}
         for value, shape in inputs:
-            axis = recurrent.get(value, [0])[0]
+            axis = shown.get(value, [0])[0]
             if value not in seeded and (shape[axis] in first or isinstance(shape[axis], dims.Sym)):
                 seeds.append((value, axis))
         found = self._links.spread_with_size(seeds)
@@ -112,6 +122,14 @@ class Axes:
         return (
             self._links.spread_with_size([(value, 0) for value in ends]) | found if ends else found
         )
+
+    def _attended_axes(self) -> dict[ir.Value, list[int]]:
+        """The axes that are linked to the keys of an attention which has samples or heads."""
+        nodes = attention.attended_values(self._graph, self._kinds)
+        maps = [
+            (n.outputs[0], shape_of(n.outputs[0]) or ()) for n in nodes if n.op_type == "Softmax"
+        ]
+        return self._links.spread((v, len(s) - 1) for v, s in maps if len(s) > 2 and s[-1] != 1)
 
     def _recurrent_batches(self) -> Iterator[Axis]:
         for node in self._nodes:

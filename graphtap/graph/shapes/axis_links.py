@@ -32,7 +32,7 @@ class AxisLinks:
         self._graph = graph
         self.neighbours: dict[Axis, list[Axis]] = defaultdict(list)
         for node in topology.all_nodes(graph):
-            for a, b in _links(node):
+            for a, b in links_of(node):
                 self.neighbours[a].append(b)
                 self.neighbours[b].append(a)
 
@@ -75,7 +75,8 @@ def _may_be(dim: Dim, sizes: set[Dim]) -> bool:
     )
 
 
-def _links(node: ir.Node) -> Iterator[_AxisPair]:
+def links_of(node: ir.Node) -> Iterator[_AxisPair]:
+    """The pairs of axes that one node links."""
     try:
         for (a, i), (b, j) in _candidate_links(node):
             left, right = shape_of(a), shape_of(b)
@@ -129,6 +130,10 @@ def _candidate_links(node: ir.Node) -> Iterator[_AxisPair]:
         yield from [((x, 0), (y, 0)), ((x, 1), (y, 1 if batch_first else 2))]
         for state in [*node.outputs[1:], *(v for v in node.inputs[5:7] if v is not None)]:
             yield from _aligned(x, state, [0 if batch_first else 1])
+    elif op in operators.FUSED_EMBEDDINGS:
+        for ids in (value for value in node.inputs[:2] if value is not None):
+            yield from (link for made in node.outputs[::2] for link in _aligned(ids, made, [0, 1]))
+        yield from (link for count in node.outputs[1:2] for link in _aligned(x, count, [0]))
     elif op == "Einsum":
         yield from _einsum_links(node, y)
     elif op == "Concat":

@@ -209,6 +209,12 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return _call("either", *{*(_arguments(a, "either") or [a]), *(_arguments(b, "either") or [b])})
 
 
+def without(result: Dim, operand: Dim) -> Dim:
+    """The size that `operand` was broadcast against to give `result`, as far as that is known."""
+    others = [size for size in _arguments(result, "either") if size != operand]
+    return others[0] if others else result
+
+
 def unstretched(operand: Dim, result: Dim) -> bool:
     """Whether an axis that was broadcast to `result` provably had that size already."""
     fixed = isinstance(operand, int) and operand != 1

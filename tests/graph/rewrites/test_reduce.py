@@ -166,3 +166,48 @@ def test_infinities_are_extremes_and_no_nan(kind, dtype):
 
 def test_the_command_line_offers_every_reduction_and_each_has_a_formula_here():
     assert list(REDUCTIONS) == list(plan.REDUCTIONS) == list(FORMULAS)
+
+
+OVER_NOTHING = {
+    "mean": 0,
+    "max": -np.inf,
+    "first": 0,
+    "norm": 0,
+    "stats": [0, 0, np.inf, -np.inf, 0],
+}
+
+
+@pytest.mark.parametrize("opset", [9, 13, 21])
+@pytest.mark.parametrize("how", FORMULAS)
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [
+        ("float[N,3,P,4]", (2, 3, 0, 4)),
+        ("float[2,3,4,0]", (2, 3, 4, 0)),
+        ("float[N,3,P,4]", (0, 3, 2, 4)),
+        ("float16[N,P,3]", (2, 0, 3)),
+        ("int64[N,P,3]", (2, 0, 3)),
+        ("bool[N,3,P,Q,2]", (2, 3, 0, 0, 2)),
+        ("double[]", (2, 3, 0, 4)),
+        ("float[]", (2, 0, 3)),
+        ("float[]", (0, 3)),
+    ],
+)
+def test_every_reduction_works_over_no_positions(declared, shape, how, opset):
+    kind = declared.partition("[")[0]
+    model = gt.load(parse(f"g ({declared} x) => ({kind}[] y) {{ y = Identity (x) }}", opset))
+    grad = "y" if kind in ("float", "double") and opset == 21 else None
+    result = model.tap("x", reduce=how, grad=grad)(np.zeros(shape, model.inputs["x"].dtype))
+    expected = np.full((shape[0], 3, *np.shape(OVER_NOTHING[how])), OVER_NOTHING[how])
+    for found in (result.values["x"], *result.grads.values()):
+        assert found.shape == expected.shape
+        assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("how", FORMULAS)
+@pytest.mark.parametrize("length", [0, 4])
+def test_a_sample_without_real_tokens_has_no_positions(how, length):
+    model = parse("g (float[N,T,3] x, int64[N,T] attention_mask) => (float[] y) { y = Neg (x) }")
+    feeds = {"x": randn(2, length, 3), "attention_mask": np.zeros((2, length), int)}
+    found = gt.extract(model, feeds, "y", reduce=how).values["y"]
+    assert_allclose(found, np.full((2, 3, *np.shape(OVER_NOTHING[how])), OVER_NOTHING[how]))
