@@ -63,6 +63,12 @@ USES = {
         REAL,
         "f = Cast <to = 1> (m) u = Unsqueeze(f, third) y = Mul(h, u)",
     ),
+    "multiplied floats": ("float[N,T]", REAL, "u = Unsqueeze(m, third) y = Mul(h, u)"),
+    "maximum": (
+        "float[N,T]",
+        LOW,
+        "u = Unsqueeze(m, third) a = Add(h, u) y = ReduceMax(a, second)",
+    ),
     "filled": ("bool[N,T]", 1 - REAL, "u = Unsqueeze(m, third) y = Where(u, nothing, h)"),
     "Attention": (
         "bool[N,1,1,T]",
@@ -128,6 +134,21 @@ def test_a_mask_is_known_by_its_use(use, sizes):
 def test_a_mask_that_nothing_reads_is_known_by_its_name(name):
     model = model_of(f'float[N,T,6] x, int64[N,T] "{name}"', "y = Relu(x)")
     assert_allclose(pooled(model, {"x": X, name: REAL}, "x").values["x"], means(X, REAL), atol=1e-6)
+
+
+@pytest.mark.parametrize(("fed", "real"), [(REAL, REAL), (LOW, REAL), (0 * LOW, REAL * 0 + 1)])
+def test_the_entries_of_a_float_mask_that_nothing_reads_say_whether_it_is_additive(fed, real):
+    model = model_of("float[N,T,6] x, float[N,T] attention_mask", "y = Relu(x)")
+    result = pooled(model, {"x": X, "attention_mask": fed}, "x")
+    assert_allclose(result.values["x"], means(X, real), atol=1e-6)
+    assert (model.source.axes.padding.masks[0].real(fed) == real).all()
+
+
+def test_weights_for_each_token_are_no_mask():
+    model = model_of("float[N,T,6] x, float[N,T] gate", "u = Unsqueeze(gate, third) y = Mul(x, u)")
+    result = pooled(model, {"x": X, "gate": REAL / 2}, "x")
+    assert_allclose(result.values["x"], X.mean(1), atol=1e-6)
+    assert model.source.axes.padding.masks[0].real(REAL / 2).all()
 
 
 def test_each_axis_of_cross_attention_has_its_own_mask():
@@ -233,7 +254,6 @@ def test_other_masks_are_not_taken_for_padding(kind):
     ("name", "body", "words"),
     [
         ("key_padding_mask", "y = Relu(x)", "whether or how key_padding_mask"),
-        ("gate", "u = Unsqueeze(gate, third) y = Mul(x, u)", "whether or how gate"),
         ("attention_mask", "y = Reshape(x, rows)", "each token keeps its row"),
         ("attention_mask", "y = Slice(x, second, end, second)", "No one mask is known to fit y"),
     ],

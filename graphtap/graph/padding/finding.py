@@ -6,7 +6,7 @@ import enum
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -123,17 +123,18 @@ class MaskFinder:
             return
         found, refuted = self._from_uses(value, uses)
         is_suggestive = bool(_SUGGESTIVE_NAME.search(name))
-        only_scales = found and found.evidence is Evidence.ERASES and facts.is_float(value)
-        if only_scales and not (is_suggestive or uses.is_counted):
-            # Weights for each token multiply activations too.
-            self.doubtful.append(name)
-        elif found is not None:
+        if found is not None:
+            only_scales = found.evidence is Evidence.ERASES and facts.is_float(value)
+            is_plain = (found.mask.real_if, found.mask.number) == (RealIf.DIFFERENT, 0)
+            if only_scales and is_plain and not (is_suggestive or uses.is_counted):
+                found.mask = replace(found.mask, real_if=RealIf.DIFFERENT_IF_BINARY)
             self.found.append(found)
         elif refuted or name in self.doubtful:
             return
         elif len(shape) == 2 and MASK_NAME.search(name):
             batch = self._roles.batch(value) or 0
-            mask = Mask(value, batch_axis=batch, token_axis=1 - batch)
+            real_if = RealIf.GREATER_OR_DIFFERENT if facts.is_float(value) else RealIf.DIFFERENT
+            mask = Mask(value, real_if, 0, batch, 1 - batch)
             self.found.append(FoundMask(mask, Evidence.NAME, tokens=(value, 1 - batch)))
         elif is_suggestive and not uses.is_data and sum(size != 1 for size in shape[1:]) == 1:
             self.doubtful.append(name)

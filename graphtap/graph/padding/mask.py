@@ -26,6 +26,10 @@ class RealIf(enum.Enum):
     EQUAL = enum.auto()
     # A mask that is added to attention scores.
     GREATER = enum.auto()
+    # Floats of which only the name is known: as GREATER if no entry is positive, else DIFFERENT.
+    GREATER_OR_DIFFERENT = enum.auto()
+    # Floats that only multiply: as DIFFERENT in a row of ones and zeros. Other rows are weights.
+    DIFFERENT_IF_BINARY = enum.auto()
     # The mask has one length for each sample, and the first `length + number` tokens are real.
     WITHIN_LENGTH = enum.auto()
 
@@ -64,13 +68,41 @@ class Mask:
         if self.real_if is RealIf.WITHIN_LENGTH:
             lengths = array.reshape(-1, 1) + self.number
             return np.asarray(np.arange(lengths.max(initial=0) if size is None else size) < lengths)
-        compare = {RealIf.DIFFERENT: np.not_equal, RealIf.EQUAL: np.equal}.get(self.real_if)
-        real = (compare or np.greater)(array, self.number)
-        real = np.moveaxis(real, [self.batch_axis, self.token_axis], [0, 1])
+        real = np.moveaxis(self._flags(array), [self.batch_axis, self.token_axis], [0, 1])
         real = np.asarray(real.any(tuple(range(2, real.ndim))))
         if size is None or size >= real.shape[1]:
             return real
         return real[:, :size] if self.from_start else real[:, real.shape[1] - size :]
+
+    def _flags(self, array: Array) -> Any:
+        match self.real_if:
+            case RealIf.EQUAL:
+                return array == self.number
+            case RealIf.GREATER:
+                return array > self.number
+            case RealIf.GREATER_OR_DIFFERENT if not (array > 0).any():
+                return array > HIDING
+            case RealIf.DIFFERENT_IF_BINARY:
+                return (array != 0) | (array * array != array).any(self.token_axis, keepdims=True)
+        return array != self.number
+
+    def _flags_in_graph(self, mask: Tensor) -> Tensor:
+        entries = mask.cast(DataType.FLOAT)
+        different = (entries - self.number if self.number else mask).cast(DataType.BOOL)
+        match self.real_if:
+            case RealIf.EQUAL:
+                return ~different
+            case RealIf.GREATER:
+                return entries > self.number
+            case RealIf.GREATER_OR_DIFFERENT:
+                is_additive = ~entries.op("Relu").sum().cast(DataType.BOOL)
+                return (is_additive & (entries > HIDING)) | (~is_additive & different)
+            case RealIf.DIFFERENT_IF_BINARY:
+                fractions = (entries * entries - entries).reduce(
+                    "ReduceL1", [self.token_axis], True
+                )
+                return different | fractions.cast(DataType.BOOL)
+        return different
 
     def real_in_graph(self, x: Tensor, axis: int) -> Tensor:
         """Samples × the tokens on an axis of `x`, as float32 that is 1 at the real ones."""
@@ -78,12 +110,7 @@ class Mask:
         if self.real_if is RealIf.WITHIN_LENGTH:
             lengths = mask.cast(DataType.INT64).reshape([-1, 1]) + int(self.number)
             return (b.arange(size) < lengths).cast(DataType.FLOAT)
-        if self.real_if is RealIf.GREATER:
-            flags = mask.cast(DataType.FLOAT) > self.number
-        else:
-            offset = mask.cast(DataType.FLOAT) - self.number if self.number else mask
-            flags = offset.cast(DataType.BOOL)
-        real = (~flags if self.real_if is RealIf.EQUAL else flags).cast(DataType.FLOAT)
+        real = self._flags_in_graph(mask).cast(DataType.FLOAT)
         ends = [self.batch_axis, self.token_axis]
         others = [a for a in range(mask.rank or 0) if a not in ends]
         real = real.transpose([*ends, *others])

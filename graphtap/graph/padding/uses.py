@@ -61,7 +61,7 @@ class Role(enum.Enum):
     FLAGS = enum.auto()
     # A fused or recurrent operator takes it as one length for each sample.
     LENGTHS = enum.auto()
-    # It multiplies activations, or puts a constant in their place.
+    # It multiplies activations, puts a constant in their place, or keeps them from a maximum.
     ERASES = enum.auto()
 
 
@@ -192,6 +192,8 @@ class UseFinder:
         if op in _SUMMARIES and not first.scored:
             self._found.is_counted = True
             return replace(first, summarised=True)
+        if op == "ReduceMax" and first.scored and not self._is_wide:
+            self._record(Role.ERASES, node, inputs[0], first.values <= HIDING)
         if op in operators.SOFTMAXES and first.scored:
             axis = attribute(node, "axis", -1) % (rank_of(inputs[0]) or 1)
             along = ((inputs[0], axis),) if rank_of(inputs[0]) else ()
