@@ -113,7 +113,7 @@ class Preprocessor:
                     return digest(self._one(first, place)[0])
         elif settings.kind in ("texts", "batches"):
             if isinstance(items, list) and not self._takes_strings:
-                found = self._tokenizer.tokenizer.to_str()
+                found = self._tokenizer.identity()
         elif (
             settings.preprocess
             or settings.kind == "images"

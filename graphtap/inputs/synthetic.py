@@ -13,10 +13,12 @@ import onnx_ir as ir
 
 from graphtap.errors import ModelError
 from graphtap.formats.source import Source
-from graphtap.graph import facts, operators, topology
-from graphtap.graph.facts import Array, DataType
+from graphtap.graph import facts, topology
+from graphtap.graph.facts import DataType
+from graphtap.graph.padding.mask import RealIf
 from graphtap.graph.protos import FOREIGN_TYPE, innermost
 from graphtap.graph.shapes import dims
+from graphtap.inputs import input_uses
 from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sample_axis import input_axis
 from graphtap.inputs.sizes import candidate_sizes
@@ -24,7 +26,6 @@ from graphtap.support.memory import check_fits
 
 T = TypeVar("T")
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
-_REARRANGING = operators.PASS_THROUGH | operators.named("Slice Expand Concat")
 # Shapes to try for an input that declares none.
 _ANY_SHAPES = ((1, 16), (1, 3, 224, 224), (1, 16, 16), (16,), ())
 _LENGTH_NAME = re.compile(r"len(s|gths?)?$")
@@ -75,14 +76,21 @@ def dry_run(source: Source, sizes: Mapping[str, int]) -> DryRun:
     """The model at these sizes, with the lengths and the sample rate of synthetic inputs."""
     maker = _InputMaker(source, sizes, _ANY_SHAPES[0])
     contents = {
-        name: maker.make(value)
+        topology.name_of(value): maker.make(value)
         for value in source.standard.graph.inputs
-        if _LENGTH_NAME.search((name := topology.name_of(value)).lower())
-        or _RATE_NAME.fullmatch(name.lower())
-        if value.dtype in (DataType.INT64, DataType.INT32) and facts.is_tensor(value)
-        if facts.rank_of(value) in (0, 1) and math.prod(maker.shape(value)) <= facts.SMALL
+        if _is_length_or_rate(source, value) and math.prod(maker.shape(value)) <= facts.SMALL
     }
     return DryRun(source, sizes, contents)
+
+
+def _is_length_or_rate(source: Source, value: ir.Value) -> bool:
+    if value.dtype not in (DataType.INT64, DataType.INT32) or not facts.is_tensor(value):
+        return False
+    if facts.rank_of(value) not in (0, 1):
+        return False
+    name = topology.name_of(value).lower()
+    named = _LENGTH_NAME.search(name) or _RATE_NAME.fullmatch(name)
+    return bool(named) or input_uses.mask_in(source, value) is not None
 
 
 def _dry_runs(source: Source, given: Mapping[str, int]) -> Iterator[DryRun]:
@@ -141,7 +149,7 @@ class _InputMaker:
             for _ in range(count)
         ]
         tabular = "ai.onnx.ml" in self._source.standard.opset_imports and shape and shape[-1]
-        for columns, known in _categories(value, np.arange(shape[-1])) if tabular else ():
+        for columns, known in input_uses.categories(value, np.arange(shape[-1])) if tabular else ():
             arrays[0][..., columns] = random.choice(known, (*shape[:-1], len(columns)))
         return arrays if count > 1 else arrays[0]
 
@@ -160,14 +168,17 @@ class _InputMaker:
         assert dtype is not None
         if dtype == DataType.STRING:
             return random.choice(_WORDS, shape)
+        if (mask := input_uses.mask_in(self._source, value)) is not None:
+            length = self._length(value, shape) if mask.real_if is RealIf.WITHIN_LENGTH else 1
+            return input_uses.mask_entries(mask, np.ones(length, bool)).item()
         if "mask" in name:
             # A padding mask is true where there is nothing.
             return 0 if re.search("padding|has_", name) else 1
         if dtype == DataType.BOOL:
             return "cache" not in name
         if _RATE_NAME.fullmatch(name):
-            return next((n for n in _compared_with(value) if n >= 8000), 16000)
-        if (rows := _table_rows(value)) is not None and not re.search(
+            return next((n for n in input_uses.compared_with(value) if n >= 8000), 16000)
+        if (rows := input_uses.table_rows(value)) is not None and not re.search(
             "type|segment|position", name
         ):
             return random.integers(
@@ -179,11 +190,27 @@ class _InputMaker:
             return 1
         return random.standard_normal(shape, np.float32)
 
+    def _largest_beside(self, value: ir.Value) -> ir.Value:
+        others = [v for v in self._source.standard.graph.inputs if v is not value]
+        return max(others, key=lambda v: math.prod(self.shape(v)), default=value)
+
+    def _length(self, lengths: ir.Value, shape: tuple[int, ...]) -> int:
+        """The full length of the sequence that an input of lengths describes."""
+        data = self._largest_beside(lengths)
+        sizes, declared = self.shape(data), facts.shape_of(data) or ()
+        if len(sizes) < 2:
+            return max(sizes, default=1)
+        batch = input_axis(self._source, topology.name_of(data))
+        # A leading axis that was not left at one sample is time.
+        is_time = sizes[batch] > 1 and sizes[batch] != math.prod(shape)
+        free = [a for a in range(len(sizes)) if a != batch or is_time]
+        dynamic = (a for a in free if declared and isinstance(declared[a], dims.Sym))
+        return sizes[next(dynamic, free[0])]
+
     def _integers(
         self, value: ir.Value, name: str, shape: tuple[int, ...], random: np.random.Generator
     ) -> Any:
-        others = [v for v in self._source.standard.graph.inputs if v is not value]
-        data = max(others, key=lambda v: math.prod(self.shape(v)), default=value)
+        data = self._largest_beside(value)
         sizes = self.shape(data)
         if re.search("type|segment|offset|start|past", name):
             return 0
@@ -192,65 +219,10 @@ class _InputMaker:
         if re.search("size|shape", name) and shape[-1:] == (2,) and len(sizes) == 4:
             return sizes[1:3] if self._source.axes.channel(data) == 3 else sizes[2:]
         if _LENGTH_NAME.search(name) and len(shape) <= 1 and len(sizes) > 1:
-            declared = facts.shape_of(data) or ()
-            batch = input_axis(self._source, topology.name_of(data))
-            # A leading axis that was not left at one sample is time.
-            is_time = sizes[batch] > 1 and sizes[batch] != math.prod(shape)
-            free = [a for a in range(len(sizes)) if a != batch or is_time]
-            return sizes[
-                next((a for a in free if declared and isinstance(declared[a], dims.Sym)), free[0])
-            ]
+            return self._length(value, shape)
         if value.dtype is not None and value.dtype.bitwidth <= 8:
             return random.integers(int(value.dtype.min), int(value.dtype.max), shape, endpoint=True)
         if math.prod(shape) == 1:
             counts = any(node.op_type in ("Loop", "Range") for node in value.consumers())
-            return next(iter(_compared_with(value)), 3 if counts else 1)
+            return next(iter(input_uses.compared_with(value)), 3 if counts else 1)
         return random.integers(0, 2, shape) if len(shape) > 1 else 1
-
-
-def _uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """Where an input's elements are used, after any rearranging."""
-    pending, seen = [value], {value}
-    while pending:
-        for node, index in pending.pop().uses():
-            yield node, index
-            if node.op_type in _REARRANGING and index == 0 and node.outputs[0] not in seen:
-                seen.add(node.outputs[0])
-                pending.append(node.outputs[0])
-
-
-def _categories(value: ir.Value, columns: Array) -> Iterator[tuple[Array, list[Any]]]:
-    """The columns of a table that a one-hot encoder reads, with the only values that it takes."""
-    for node in (node for node, index in value.uses() if index == 0):
-        op = node.op_type
-        if op == "OneHotEncoder":
-            if known := facts.attribute(node, "cats_strings") or facts.attribute(
-                node, "cats_int64s"
-            ):
-                yield columns, list(known)
-        elif op == "ArrayFeatureExtractor" or (op == "Gather" and facts.attribute(node, "axis")):
-            if picked := facts.int_argument(node, 1):
-                yield from _categories(node.outputs[0], columns.take(picked, mode="wrap"))
-        elif op in operators.IDENTITIES | operators.CASTS | operators.RESHAPES:
-            yield from _categories(node.outputs[0], columns)
-
-
-def _table_rows(value: ir.Value) -> int | None:
-    """The rows of the smallest table that an input indexes."""
-    rows = []
-    for node, index in _uses(value):
-        table = None
-        if node.op_type in ("Gather", "GatherBlockQuantized", "GatherElements") and index == 1:
-            table = node.inputs[0]
-        elif node.op_type in operators.FUSED_EMBEDDINGS and index == 0:
-            table = node.inputs[2]
-        if table is not None and (shape := facts.shape_of(table)):
-            rows.append(shape[facts.attribute(node, "axis", 0) % len(shape)])
-    return min((n for n in rows if isinstance(n, int) and n > 0), default=None)
-
-
-def _compared_with(value: ir.Value) -> list[int]:
-    """The numbers that the model tests an input against, the largest first."""
-    others = (node.inputs[1 - index] for node, index in _uses(value) if node.op_type == "Equal")
-    constants: list[Array | None] = [facts.constant_of(v) for v in others if v is not None]
-    return sorted((int(c.item()) for c in constants if c is not None and c.size == 1), reverse=True)

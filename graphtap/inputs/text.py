@@ -15,8 +15,10 @@ from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
+from graphtap.graph.padding.mask import Mask, RealIf
 from graphtap.inputs import feeds
 from graphtap.inputs.companion_files import beside, optional_settings
+from graphtap.inputs.input_uses import mask_entries, mask_in
 from graphtap.inputs.sample_axis import input_axis
 
 FILE = "tokenizer.json"
@@ -117,28 +119,40 @@ class TextFitter:
     """Turns texts into a model's inputs, padded to the longest, with samples on the first axis."""
 
     def __init__(self, source: Source, needed: Sequence[str], given: Any) -> None:
-        self._fields = {name: _role(source, name) for name in needed}
-        if list(self._fields.values()).count("ids") > 1:
+        inputs = {topology.name_of(value): value for value in source.standard.graph.inputs}
+        masks = {name: mask_in(source, value) for name, value in inputs.items()}
+        self._masks = {name: mask for name, mask in masks.items() if mask is not None}
+        self._fields = {name: _role(source, name, masks[name]) for name in needed}
+        ids = [name for name, field in self._fields.items() if field == "ids"]
+        if len(ids) > 1:
             raise InputError(f"cannot tell which input takes the tokens.\n{feeds.expected(source)}")
         self.tokenizer = tokenizer = _load(given)
-        value = source.values[needed[0]]
-        length = (facts.shape_of(value) or (None, None))[
-            1 - input_axis(source, topology.name_of(value))
-        ]
-        fixed = length if isinstance(length, int) else None
+        fixed = _fixed_length(source, (ids or needed)[0])
         # Without a mask, the model would take padding for text.
-        self._unpadded = not fixed and all(
-            _field(value.name or "") != "attention_mask" for value in source.model.graph.inputs
-        )
+        masked = bool(self._masks) or "attention_mask" in map(_field, inputs)
+        self._unpadded = not fixed and not masked
         settings = _settings(given)
         limit = fixed or _limit(tokenizer, settings)
         cut = _side(settings.get("truncation_side"), (tokenizer.truncation or {}).get("direction"))
         if limit:
             tokenizer.enable_truncation(limit, direction=cut)
         padding = _padding(tokenizer, {} if self._unpadded else settings)
+        if any(mask.real_if is RealIf.WITHIN_LENGTH for mask in self._masks.values()):
+            # A length can only say that the first tokens are real.
+            padding["direction"] = "right"
         tokenizer.enable_padding(**{**padding, "length": fixed, "pad_to_multiple_of": None})
         kept = f"cut to their last {limit}" if cut == "left" else f"cut at {limit}"
         self.about = "Texts are tokenised" + (f", and {kept} tokens." if limit else ".")
+
+    def identity(self) -> Any:
+        """What decides the inputs, for a fingerprint: the tokenizer, and any unusual mask."""
+        unusual = {
+            name: entries
+            for name, mask in self._masks.items()
+            if (entries := mask_entries(mask, [True, False]).tolist()) != [1, 0]
+            or _field(name) != "attention_mask"
+        }
+        return (self.tokenizer.to_str(), unusual) if unusual else self.tokenizer.to_str()
 
     def __call__(self, texts: Sequence[str]) -> dict[str, list[Array]]:
         try:
@@ -146,12 +160,15 @@ class TextFitter:
         except Exception as cause:
             raise InputError(f"the tokenizer failed: {cause}") from cause
         return {
-            name: [self._array(encoding, field) for encoding in encodings]
+            name: [self._array(encoding, name, field) for encoding in encodings]
             for name, field in self._fields.items()
         }
 
-    def _array(self, encoding: Any, field: str) -> Array:
+    def _array(self, encoding: Any, name: str, field: str) -> Array:
         mask = np.array(encoding.attention_mask, np.int64)
+        if (own := self._masks.get(name)) is not None:
+            axes = [a for a in range(facts.rank_of(own.value) or 0) if a != own.batch_axis]
+            return mask_entries(own, mask).reshape([-1 if a == own.token_axis else 1 for a in axes])
         if field == "positions":
             array: Array = np.maximum(mask.cumsum() - 1, 0)
         else:
@@ -163,8 +180,23 @@ def _field(name: str) -> str | None:
     return next(field for pattern, field in _ROLES if re.search(pattern, name, re.IGNORECASE))
 
 
-def _role(source: Source, name: str) -> str:
-    field = _field(name)
-    if field is None or facts.rank_of(source.values[name]) not in (2, None):
+def _role(source: Source, name: str, mask: Mask | None) -> str:
+    """The field of an encoding that an input takes: a mask's by its use, others' by name."""
+    field, shape = _field(name), facts.shape_of(source.values[name])
+    if field is not None and mask is not None:
+        others = (
+            n for a, n in enumerate(shape or ()) if a not in (mask.batch_axis, mask.token_axis)
+        )
+        # A mask with a row for each query may have to be causal.
+        field = "attention_mask" if all(size == 1 for size in others) else None
+    elif shape is not None and len(shape) != 2:
+        field = None
+    if field is None:
         raise InputError(f"input {name!r} cannot be made from text.\n{feeds.expected(source)}")
     return field
+
+
+def _fixed_length(source: Source, name: str) -> int | None:
+    shape = facts.shape_of(source.values[name]) or ()
+    length = shape[1 - input_axis(source, name)] if len(shape) == 2 else None
+    return length if isinstance(length, int) else None
