@@ -18,13 +18,13 @@ import numpy as np
 
 from graphtap.datasets.fingerprints import digest
 from graphtap.errors import InputError
-from graphtap.formats.files import atomic, check_writable
+from graphtap.formats.files import atomic, check_writable, real_path, writing_to
 from graphtap.graph.facts import Array
 from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL
-from graphtap.runs.batch import Batch, RunInfo
+from graphtap.runs.batch import Batch, FileCallback, PictureCallback, RunInfo
 from graphtap.runs.metrics import SampleMetrics, Scorer
-from graphtap.runs.store.writing import writing_to
+from graphtap.runs.outputs import check_outputs
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -36,9 +36,10 @@ _TRAINING = ["phase", "epoch"]
 # A spreadsheet would run a formula, drop leading zeros, round a long number, or see a date.
 _MISREAD = re.compile(r"\s*[-+=@'\t\r].*|0\d+|\d{16,}|[\d.]+[eE]\d+|\d+([-/:]\d+)+", re.DOTALL)
 _LONGEST_LIST = 64
+_OVERLAY = ".overlay.png"
 
 
-class SaveMetrics:
+class SaveMetrics(FileCallback):
     """Writes a row for each sample to a CSV file: label, prediction, confidence, loss and IoU."""
 
     needs: Sequence[str] = ("predictions", "labels", "loss")
@@ -49,7 +50,8 @@ class SaveMetrics:
     def on_start(self, info: RunInfo) -> None:
         self._info, self._scorer = info, Scorer(info)
         self.needs = [*SaveMetrics.needs, *(["inputs"] if self._scorer.mask else [])]
-        check_writable(self.path, _sources(info))
+        check_writable(self.path)
+        check_outputs([self.path], filter(None, [info.source]), info.data)
         with self._locked():
             batches: set[int] = set()
             if self.path.exists() and self.path.stat().st_size:
@@ -113,16 +115,13 @@ class SaveMetrics:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Hold the file's lock, since the jobs of an array share the file."""
-        lock = filelock.FileLock(self.path.with_name(f".{self.path.name}.lock"))
+        file = real_path(self.path)
+        lock = filelock.FileLock(file.with_name(f".{file.name}.lock"))
         with (
             writing_to(self.path),
             lock if self._info.shard.count > 1 else contextlib.nullcontext(),
         ):
             yield
-
-
-def _sources(info: RunInfo) -> list[Path]:
-    return [*info.data.origins, *(info.source.files if info.source else ())]
 
 
 def _encoded(rows: Iterable[Sequence[Any]], header: Sequence[str] | None) -> bytes:
@@ -160,7 +159,7 @@ def _cell(value: Any) -> str:
     return f"'{text}" if _MISREAD.fullmatch(text) else text
 
 
-class SaveMasks:
+class SaveMasks(PictureCallback):
     """Paints each predicted mask over its image, and saves that in a folder. Class 0 is clear."""
 
     needs: Sequence[str] = ("predictions", "inputs")
@@ -172,12 +171,6 @@ class SaveMasks:
 
     def on_start(self, info: RunInfo) -> None:
         self._scorer, data = Scorer(info), info.data
-        for origin in data.origins:
-            if self.folder.resolve().is_relative_to(origin.resolve()):
-                raise InputError(
-                    f"pictures in {self.folder} would become part of the data set. Choose a "
-                    f"folder outside {origin}."
-                )
         self._root, self._picture = None, None
         if data.preparation.kind == "files" and data.given_ids is None:
             folders = {os.path.dirname(path) for path in data.ids}
@@ -188,6 +181,9 @@ class SaveMasks:
             ):
                 self._picture = info.picture
         self.needs = ("predictions",) if self._picture else SaveMasks.needs
+        # Only a picture that is there already can be an input.
+        earlier = {real_path(path) for path in self.folder.rglob(f"*{_OVERLAY}")}
+        check_outputs([*earlier], filter(None, [info.source]), data, pictures=[self.folder])
 
     def on_batch(self, batch: Batch) -> None:
         outputs = self._scorer.outputs(batch)
@@ -203,7 +199,7 @@ class SaveMasks:
                 self._picture(sample_id) if self._picture else _picture_of_input(batch, position)
             )
             stage = "" if batch.epoch is None else f"{batch.phase}-{batch.epoch}"
-            path = self.folder / stage / f"{self._name(sample_id)}.overlay.png"
+            path = self.folder / stage / f"{self._name(sample_id)}{_OVERLAY}"
             with writing_to(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
             # A resumed run may write it again, which also mends one that was cut short.

@@ -121,8 +121,14 @@ class Collection(Shown):
     def get_list(self) -> list[Any]:
         return [get() for get in self.getters.values()]
 
-    def get_value(self) -> Any:
-        """The one value. It is an error if there are more."""
+    def get_value(self, key: Patterns | None = None) -> Any:
+        """The value at `key`, which is a path or a pattern, or without a key the only value.
+
+        It is an error if there are several.
+        """
+        if key is not None:
+            exact = isinstance(key, str) and key in self
+            return self.getters[str(key)]() if exact else self[key].get_value()
         if len(self) != 1:
             raise InputError(
                 f"get_value needs one entry, and there are {len(self)}: {listing(self)}. "

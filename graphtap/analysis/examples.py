@@ -14,6 +14,7 @@ from graphtap.datasets.preprocessing import is_tokenizer
 from graphtap.datasets.sources.folders import IMAGE_SUFFIXES
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
+from graphtap.formats.text_file import read_text
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images, input_files, text
@@ -96,15 +97,6 @@ def are_texts(arguments: Sequence[str]) -> bool:
     return bool(arguments) and all(argument.lower().endswith(".txt") for argument in arguments)
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig").strip()
-    except OSError as cause:
-        raise InputError(f"cannot read {path}: {cause.strerror}.") from cause
-    except UnicodeDecodeError as cause:
-        raise InputError(f"{path} is not text in UTF-8. Convert it to that.") from cause
-
-
 def _with_tokenizer(source: Source, found: Example, given: Any) -> Example:
     if given is None:
         return found
@@ -112,7 +104,8 @@ def _with_tokenizer(source: Source, found: Example, given: Any) -> Example:
 
 
 def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = None) -> Example:
-    texts = [_text(item) if isinstance(item, Path) else item for item in given]
+    read = {item: read_text(item) for item in given if isinstance(item, Path)}
+    texts = [read[item][0].strip() if isinstance(item, Path) else item for item in given]
     if all(facts.is_float(value) for value in source.standard.graph.inputs):
         raise InputError(
             f"{texts[0]!r:.60} is not an image file, and the model takes no text.\n"
@@ -129,8 +122,10 @@ def from_texts(source: Source, given: Sequence[str | Path], tokenizer: Any = Non
     encodings = fitter.tokenizer.encode_batch(texts)
     added = np.array([encoding.special_tokens_mask for encoding in encodings], bool)
     notes = [fitter.about] if any(encoding.overflowing for encoding in encodings) else []
+    notes += [note for _, own in read.values() for note in own]
+    files = [*read, *([Path(tokenizer)] if isinstance(tokenizer, str | os.PathLike) else [])]
     return Example(
-        inputs, notes, tokenizer=fitter.tokenizer, added=added, tokens=encodings[0].tokens
+        inputs, notes, files, tokenizer=fitter.tokenizer, added=added, tokens=encodings[0].tokens
     )
 
 

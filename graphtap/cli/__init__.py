@@ -6,15 +6,18 @@ Those modules import the rest of graphtap only when they run, so that `--help` i
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import importlib
 import io
+import os
 import sys
 from typing import Any
 
 import click
 
 from graphtap import __version__
+from graphtap.cli.output import CLOSED_PIPE_STATUS, ERROR_STATUS, INTERRUPTED_STATUS
 from graphtap.errors import GraphtapError
 
 COMMANDS = (
@@ -29,7 +32,6 @@ COMMANDS = (
     "finetune",
     "export",
 )
-ERROR_STATUS = 2
 
 
 class _Failure(click.ClickException):
@@ -48,6 +50,17 @@ class _Commands(click.Group):
         command.short_help = (command.help or "").partition("\n")[0]
         return command
 
+    def main(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().main(*args, **options)
+        except OSError as error:
+            # Printing the help or an error has failed.
+            with contextlib.suppress(OSError):
+                _Failure(_system_message(error)).show()
+            sys.exit(ERROR_STATUS)
+        finally:
+            _drop_unwritable_output()
+
     def invoke(self, ctx: click.Context) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
@@ -62,6 +75,31 @@ class _Commands(click.Group):
             raise _Failure(safe_lines(str(error))) from error
         except MemoryError as error:
             raise _Failure("memory ran out. Select fewer tensors, or reduce them.") from error
+        # Click would end these with status 1, which for `diff` means drift.
+        except BrokenPipeError:
+            raise click.exceptions.Exit(CLOSED_PIPE_STATUS) from None
+        except KeyboardInterrupt:
+            click.echo("\nAborted!", err=True)
+            raise click.exceptions.Exit(INTERRUPTED_STATUS) from None
+        except OSError as error:
+            raise _Failure(_system_message(error)) from error
+
+
+def _system_message(error: OSError) -> str:
+    from graphtap.render.terminal import safe
+
+    name = "" if error.filename is None else f"{error.filename!s:.300}: "
+    return safe(f"{name}{error.strerror or error}.")
+
+
+def _drop_unwritable_output() -> None:
+    """Discard what cannot be printed, or Python would try again at exit and change the status."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as null:
+                os.dup2(null.fileno(), stream.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from graphtap.cli import options, output
+from graphtap.cli import options, output, paths
 from graphtap.errors import byte_size, listing
 
 
@@ -45,7 +45,7 @@ def command(
     from graphtap.render import words
 
     whole = loading.load(path).source
-    saving.files(whole, out)
+    paths.check(saving.files(whole, out), [whole])
     part = editing.cut(whole, to, start or None, head)
     saving.save(part, out)
     written, graph = saving.files(part, out), part.model.graph

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, options, output
-from graphtap.errors import InputError
+from graphtap.cli import data_options, options, output, paths
+from graphtap.errors import GraphtapError, InputError
 
 if TYPE_CHECKING:
     from graphtap.analysis.diff.activations.opening import OpenedSide
@@ -43,7 +44,19 @@ _loading_of_b = options.group(
 )
 
 
-@click.command()
+class _DiffCommand(click.Command):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (GraphtapError, OSError, MemoryError, click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:
+            # Python ends with status 1 on a bug, and here that means drift.
+            traceback.print_exc()
+            raise click.exceptions.Exit(output.ERROR_STATUS) from None
+
+
+@click.command(cls=_DiffCommand)
 @click.argument("a")
 @click.argument("b")
 @options.feeding
@@ -81,20 +94,19 @@ def command(
     match, 1 for drift and 2 for an error.
     """
     from graphtap.analysis.diff import compare
-    from graphtap.formats.files import check_writable
+    from graphtap.model import Model
     from graphtap.render import diff, html
 
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"cannot write {out}: its name must end in .html. --json prints JSON.")
     sides = _open(a, "A", loading, feeding, b), _open(b, "B", of_b.loading(loading), feeding, a)
-    read = [Path(text) for text in (a, b, names, reading.data, *feeding.inputs) if text]
-    if out is not None:
-        check_writable(out, read)
     inputs, notes = _inputs(sides, feeding, reading)
+    sources = [side.source for side in sides if isinstance(side, Model)]
+    paths.check([out], sources, None if reading.data is None else inputs)
     result = compare(*sides, inputs, names, fused, tolerance, feeding.dims, reading.skip_bad)
     result.notes += notes
     if out is not None:
-        html.write(out, diff.page(result), read)
+        html.write(out, diff.page(result))
     if as_json:
         output.show_json(diff.record(result))
     else:

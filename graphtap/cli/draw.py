@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from graphtap.cli import options, output
+from graphtap.cli import options, output, paths
 from graphtap.errors import InputError
 
 
@@ -44,6 +44,7 @@ def command(
     from graphtap.render.picture import figure, title
 
     source = loading.load(path).source
+    paths.check([out], [source])
     canvas = figure(Tree(source), usual_sizes(source, dims), style, depth)
-    html.write(out, canvas.svg(title(source)), source.files)
+    html.write(out, canvas.svg(title(source)))
     output.show_notes([*source.notes, f"Wrote {out}."])

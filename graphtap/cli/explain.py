@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from graphtap.cli import options, output
+from graphtap.cli import options, output, paths
 from graphtap.errors import InputError
 
 
@@ -59,7 +59,6 @@ def command(
         raise InputError("give either `--input FILE` or `--text TEXT`.")
     from graphtap.analysis import examples
     from graphtap.analysis.saliency import explain
-    from graphtap.formats.files import check_writable
     from graphtap.inputs.input_files import read_one
     from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import saliency
@@ -73,7 +72,7 @@ def command(
         example = examples.from_files(source, feeding.inputs, recipe, sizes, tokenizer)
     if out is not None:
         saliency.check_suffix(out)
-        check_writable(out, [*source.files, *example.files])
+        paths.check([out], [source])
     numbered = target is not None and target.isascii() and target.removeprefix("-").isdecimal()
     found = explain(
         model,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from graphtap.cli import options, output
+from graphtap.cli import options, output, paths
 from graphtap.errors import byte_size
 
 
@@ -16,13 +16,12 @@ from graphtap.errors import byte_size
 @options.loading
 def command(path: str, out: Path, loading: options.LoadOptions) -> None:
     """Write a .keras file, a .pt2 file or an MXNet checkpoint as ONNX, with its layer names."""
-    from graphtap.formats.files import check_writable
     from graphtap.formats.onnx import writing
     from graphtap.graph.rewrites.prune import prune
     from graphtap.inputs.feeds import signature
 
     source = loading.load(path).source
-    check_writable(out, source.files)
+    paths.check(writing.files(source.standard, out), [source])
     model = source.standard.clone()
     prune(model.graph)
     source.verify(model.graph)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, data_run, options, output
+from graphtap.cli import data_options, data_run, options, output, paths
 from graphtap.errors import InputError, byte_size
 from graphtap.plan import REDUCTIONS, ZeroChannels
 
@@ -83,19 +83,23 @@ def command(
 
     from graphtap.analysis.statistics import tensors
     from graphtap.formats import array_file
-    from graphtap.formats.files import check_writable
+    from graphtap.formats.onnx import writing
 
     running.check(reading, out)
     file = out if reading.data is None else None
     if file is not None:
         array_file.check_suffix(file)
     model = loading.load(path, feeding)
-    read = [
-        Path(text.rpartition("=")[2])
-        for text in (*feeding.inputs, *patches, differentiating.labels or "", reading.data or "")
-    ]
-    for target in filter(None, (file, save_graph)):
-        check_writable(target, [*model.source.files, *read, *map(Path, feeding.inputs)])
+    data = None if reading.data is None else reading.open(model, feeding, differentiating.labels)
+    graph_files = [] if save_graph is None else writing.files(model.source.standard, save_graph)
+    paths.check(
+        [file, *graph_files],
+        [model.source],
+        data,
+        metrics=running.save_metrics,
+        masks=running.save_masks,
+        store=None if data is None else out,
+    )
     tap = model.tap(
         select or None,
         grad=differentiating.objective(),
@@ -107,7 +111,7 @@ def command(
         max_memory=max_memory,
     )
     loss: float | None
-    if reading.data is None:
+    if data is None:
         labels = differentiating.read_labels()
         given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
         notes = [*given.notes, *result.notes]
@@ -123,7 +127,6 @@ def command(
             notes.append(f"Wrote {count} tensors to {file} ({byte_size(file.stat().st_size)}).")
         facts: dict[str, Any] = {}
     else:
-        data = reading.open(model, feeding, differentiating.labels)
         done = running.run(model, tap, data, out, reading.skip_bad)
         notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
     if save_graph is not None:

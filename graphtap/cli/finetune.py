@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from graphtap.cli import data_options, options, output, task_options
+from graphtap.cli import data_options, options, output, paths, task_options
 
 
 @click.command()
@@ -66,10 +66,9 @@ def command(
     from graphtap.formats import saving
     from graphtap.render import training
 
-    if save_metrics is not None and Path(save_metrics).resolve() == out.resolve():
-        raise click.UsageError(f"the model and the metrics need two files, and both name {out}.")
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
+    paths.check(saving.files(model.source, out), [model.source], data, metrics=save_metrics)
     chosen = [] if save_metrics is None else [callbacks.SaveMetrics(save_metrics)]
     try:
         with training.Status() as status:

@@ -10,13 +10,14 @@ from typing import Any
 
 import click
 
-# As a shell reports a command that Ctrl-C ended.
-INTERRUPTED_STATUS = 130
+ERROR_STATUS = 2
+# As a shell reports a command that Ctrl-C ended, and one whose reader has gone.
+INTERRUPTED_STATUS, CLOSED_PIPE_STATUS = 130, 141
 
 
 def width() -> int | None:
     """The terminal's width. Into a file or a pipe, nothing is shortened."""
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
 
 
 def show_table(lines: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from graphtap.cli import data_options, options, output, task_options
+from graphtap.cli import data_options, options, output, paths, task_options
 
 if TYPE_CHECKING:
     from graphtap.analysis.tuning.results import Ranking
@@ -68,14 +68,12 @@ def command(
     if out is not None and out.suffix.lower() not in (".html", ".json"):
         raise click.UsageError(f"a ranking is written as .html or .json, not as {out.name}.")
     from graphtap.analysis.tuning import rank
-    from graphtap.formats.files import check_writable
     from graphtap.render import html, ranking
     from graphtap.render.training import Status
 
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
-    if out is not None:
-        check_writable(out, [*model.source.files, *data.origins])
+    paths.check([out], [model.source], data)
     with Status() as status:
         found = rank(
             model,

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from graphtap.cli import data_options, options, output
+from graphtap.cli import data_options, options, output, paths
 from graphtap.errors import GradientError, GraphtapError, InputError, byte_size, listing
 
 if TYPE_CHECKING:
     from graphtap.analysis.report.contents import ReportContents
+    from graphtap.datasets.dataset import Dataset
     from graphtap.model import Model
 
 _SAMPLES = 32
@@ -51,19 +52,21 @@ def command(
         raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
     from graphtap.analysis import examples
     from graphtap.analysis.report.contents import ReportContents
-    from graphtap.formats.files import check_writable
     from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import html, report
 
     model = loading.load(path, feeding)
-    check_writable(out, model.source.files)
+    data = None
+    if reading.data is not None:
+        # Every tensor of a batch is held at once.
+        one_by_one = replace(reading, batch_size=reading.batch_size or 1)
+        data = one_by_one.open(model, feeding, differentiating.labels)
+    paths.check([out], [model.source], data)
     chosen_sizes(model.source, feeding.dims)
     contents = ReportContents(model, differentiating.objective())
     tokens: list[str] = []
-    if reading.data is not None:
-        notes = _run_data(
-            contents, model, feeding, reading, differentiating.labels, samples or _SAMPLES
-        )
+    if data is not None:
+        notes = _run_data(contents, model, data, reading, samples or _SAMPLES)
     elif text is not None or examples.are_texts(feeding.inputs):
         given = [*map(Path, feeding.inputs)] if text is None else [text]
         example = examples.from_texts(model.source, given, reading.tokenizer)
@@ -73,7 +76,7 @@ def command(
     else:
         notes = _run_inputs(contents, model, feeding, differentiating)
     found = report.Report(contents, feeding.dims)
-    html.write(out, found.page(notes, tokens), model.source.files)
+    html.write(out, found.page(notes, tokens))
     output.show_notes(map(report.headline, found.alerts), "yellow")
     wrote = f"Wrote {out} ({byte_size(out.stat().st_size)})."
     output.show_notes(dict.fromkeys([*notes, *contents.notes, wrote]))
@@ -105,15 +108,12 @@ def _run_inputs(
 def _run_data(
     contents: ReportContents,
     model: Model,
-    feeding: options.InputOptions,
+    data: Dataset,
     reading: data_options.DataOptions,
-    labels: str | None,
     most: int,
 ) -> list[str]:
     import numpy as np
 
-    # Every tensor of a batch is held at once.
-    data = replace(reading, batch_size=reading.batch_size or 1).open(model, feeding, labels)
     from graphtap.datasets.reader import BatchReader
 
     reader = BatchReader(data, model.source, list(model.inputs), reading.skip_bad)

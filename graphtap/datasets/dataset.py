@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
-from graphtap.datasets.sources import arrays, folders, listings, tables
+from graphtap.datasets.sources import arrays, folders, label_tables, listings, tables
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.datasets.sources.labels import Labels, from_cells
 from graphtap.datasets.sources.listings import Listing
@@ -50,7 +50,7 @@ class Dataset:
 
     def __len__(self) -> int:
         if self.count is None:
-            raise TypeError("an iterable of batches does not say settings many samples it has.")
+            raise TypeError("an iterable of batches does not say how many samples it has.")
         return self.count
 
     def __bool__(self) -> bool:
@@ -94,19 +94,26 @@ def dataset(
     source. `preprocess` is `imagenet`, `unit` or `raw`, a tokenizer or the path of its
     `tokenizer.json`, or a function from one image, text or row to the model's input.
     """
+    notes: list[str] = []
+    if labels is None and _is_pair(source):
+        notes += _pair_notes(*source)
+        source, labels = source
     data = source if isinstance(source, Dataset) else _opened(source, labels, ids)
-    if labels is not None and not _is_inner(labels, source):
-        data = replace(data, label_source=_given_labels(labels, data))
     if ids is not None and not _is_inner(ids, source):
-        data = replace(data, given_ids=as_plain(_read_ids(ids) if _is_path(ids) else ids))
+        given, said = _read_ids(Path(ids)) if _is_path(ids) else (ids, [])
+        data, notes = replace(data, given_ids=as_plain(given)), notes + said
+    if data.count:
+        check_count(len(data.ids), data.count, "ids")
+    if labels is not None and not _is_inner(labels, source):
+        kept = [note for note in data.notes if note not in data.label_source.notes]
+        data = replace(data, label_source=_given_labels(labels, data), notes=kept)
     if data.count is not None:
         if not data.count:
             raise InputError("the data set has no samples.")
-        check_count(len(data.ids), data.count, "ids")
         if (values := data.label_source.values) is not None:
             count = len(values) if isinstance(values, list) else (values.shape or [1])[0]
             check_count(count, data.count, "labels")
-    settings, notes = data.preparation, [*data.notes, *data.label_source.notes]
+    settings, notes = data.preparation, [*notes, *data.notes, *data.label_source.notes]
     if preprocess is not None:
         settings = replace(settings, preprocess=_checked(preprocess))
         if data.count is None and not (settings.function or is_tokenizer(preprocess)):
@@ -166,7 +173,7 @@ def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
 
 
 def _from_path(path: Path, labels: str | None, ids: str | None) -> Any:
-    if path.is_dir():
+    if os.path.isdir(path):
         return listings.from_folder(path)
     if path.suffix.lower() in tables.SUFFIXES:
         return listings.from_manifest(path, labels, ids)
@@ -204,8 +211,39 @@ def _from_object(source: Any) -> Any:
     return source
 
 
+def _is_pair(source: Any) -> bool:
+    """Whether this is the tuple `(samples, labels)`, in a form that `_is_labelled` leaves open."""
+    if not isinstance(source, tuple) or len(source) != 2 or _is_labelled(source):
+        return False
+    samples, labels = source
+    if isinstance(samples, list):
+        # Two flat lists of numbers are two samples, and lists of arrays are two batches.
+        nested = all(isinstance(item, list) and _is_numbers(item) for item in samples)
+        fits = nested or all(_is_path(item) or hasattr(item, "getbands") for item in samples)
+    else:
+        fits = hasattr(samples, "shape") or isinstance(samples, Mapping)
+    return fits and (isinstance(labels, list | range) or hasattr(labels, "shape"))
+
+
+def _pair_notes(samples: Any, labels: Any) -> list[str]:
+    """A note if the pair could have been meant as two batches. Unequal lengths are an error."""
+    batches = "For two batches, give a list."
+    if hasattr(samples, "shape") and hasattr(labels, "shape"):
+        x, y = tuple(samples.shape), tuple(labels.shape)
+        if x and y and x[0] != y[0]:
+            raise InputError(
+                f"a tuple is (samples, labels), and there are {x[0]:,} samples, and {y[0]:,} "
+                f"labels. {batches}"
+            )
+        alike = len(x) == len(y) > 1
+    else:
+        both = isinstance(samples, list) and isinstance(labels, list)
+        alike = both and [*map(type, samples[:1])] == [*map(type, labels[:1])]
+    return [f"The tuple was read as (samples, labels). {batches}"] if alike else []
+
+
 def _is_labelled(items: Sequence[Any]) -> bool:
-    """Whether this is `(samples, labels)`. Two batches would have as many axes as each other."""
+    """Whether a list or tuple is two arrays that cannot be batches: the second has fewer axes."""
     if len(items) != 2 or not all(hasattr(item, "shape") for item in items):
         return False
     x, y = (tuple(item.shape) for item in items)
@@ -219,14 +257,37 @@ def _is_numbers(item: Any) -> bool:
 def _given_labels(given: Any, data: Dataset) -> Labels:
     if not _is_path(given):
         return _as_labels(given)
-    path, files = Path(given), data.contents.items if data.preparation.kind == "files" else None
-    if path.is_dir() and files is not None:
-        return listings.masks_in(path, files)
+    path, samples = Path(given), _names_of(data)
+    if os.path.isdir(path) and (names := samples.files or samples.ids):
+        return label_tables.masks_in(path, names, are_files=samples.files is not None)
     if path.suffix.lower() in tables.SUFFIXES:
-        return listings.read_labels(path, files)
+        return label_tables.read_labels(path, samples)
     if path.suffix.lower() == ".npy":
         return _as_labels(next(iter(arrays.from_file(path).values())))
-    return _as_labels(read_one(str(given), "labels"))
+    values = read_one(str(given), "labels")
+    named = arrays.from_file(path) if path.suffix.lower() in READ_SUFFIXES else {}
+    columns = {
+        key: as_plain(np.asarray(named[key]))
+        for key in arrays.ID_KEYS
+        if key in named and len(named) > 1 and named[key].shape == np.shape(values)[:1]
+    }
+    if not columns:
+        return _as_labels(values)
+    # Arrays of ids and labels are a table too.
+    table = tables.TextTable(path, columns, list(range(1, len(values) + 1)))
+    key, rows = label_tables.matching_rows(table, "", samples)
+    found = _as_labels(values if rows is None else values[rows])
+    if key is not None and rows is None and samples.count is None:
+        found.row_of = label_tables.RowFinder(table, key)
+    found.notes += table.notes
+    return found
+
+
+def _names_of(data: Dataset) -> label_tables.SampleNames:
+    if not isinstance(found := data.contents, Listing):
+        return label_tables.SampleNames(data.count, data.given_ids)
+    files, texts = (found.items if found.kind == kind else None for kind in ("files", "texts"))
+    return label_tables.SampleNames(data.count, data.given_ids or found.table_ids, files, texts)
 
 
 def _as_labels(given: Any) -> Labels:
@@ -239,10 +300,10 @@ def _as_labels(given: Any) -> Labels:
     return from_cells(cells, "label {}".format)
 
 
-def _read_ids(path: Any) -> Any:
-    if Path(path).suffix.lower() == ".txt":
-        return tables.read_lines(Path(path)).columns["1"]
-    return read_one(str(path), "ids")
+def _read_ids(path: Path) -> tuple[Any, list[str]]:
+    if path.suffix.lower() in tables.SUFFIXES:
+        return label_tables.read_ids(path)
+    return read_one(str(path), "ids"), []
 
 
 def _checked(preprocess: Any) -> Any:

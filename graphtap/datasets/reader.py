@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections.abc import Generator, Iterator, Sequence, Sized
 from dataclasses import replace
@@ -39,6 +41,7 @@ class BatchReader:
         self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)
         # The samples that an iterable has given so far.
         self.streamed = 0
+        self._notes: list[str] = []
         self._shared: dict[str, Any] = {}
         if isinstance(data.contents, Arrays) and data.preparation.function:
             self._arrays = {
@@ -50,7 +53,7 @@ class BatchReader:
     @property
     def notes(self) -> list[str]:
         """Notes on the data. They are complete only after the first batch."""
-        return [*self.data.notes, *self.prepare.notes]
+        return [*self.data.notes, *self._notes, *self.prepare.notes]
 
     @property
     def batch_count(self) -> int | None:
@@ -126,17 +129,36 @@ class BatchReader:
             )
             chunk, count = self._inputs(index, given)
             chunk.rows = np.arange(start, start + count)
-            if self.data.label_source.values is not None:
-                labels = self.data.label_source.values[start : start + count]
             if self.data.given_ids is not None:
                 ids = self.data.given_ids[start : start + count]
             chunk.ids = as_plain(chunk.rows if ids is None else ids)
             check_count(len(chunk.ids), count, f"ids in batch {index}")
+            if self.data.label_source.values is not None:
+                labels = self._given_labels(chunk, has_ids=ids is not None)
             if labels is not None:
                 chunk.labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
                 check_count(len(chunk.labels), count, f"labels in batch {index}")
             self.streamed = start = start + count
             yield chunk
+
+    def _given_labels(self, chunk: Chunk, has_ids: bool) -> Any:
+        """The labels that `labels=` gives for a batch of an iterable: by id, or else in order."""
+        values, row_of = self.data.label_source.values, self.data.label_source.row_of
+        if row_of is not None and (has_ids or self._labels_name_rows):
+            return [values[row_of(sample_id)] for sample_id in chunk.ids]
+        if row_of is not None:
+            self._notes = [
+                "Warning: the batches have no ids, so the table's labels were taken in order."
+            ]
+        return values[chunk.rows[0] : chunk.rows[-1] + 1] if len(chunk.rows) else values[:0]
+
+    @functools.cached_property
+    def _labels_name_rows(self) -> bool:
+        """Whether the ids in the table of labels are the samples' numbers."""
+        values, row_of = self.data.label_source.values, self.data.label_source.row_of
+        with contextlib.suppress(InputError):
+            return row_of is not None and all(row_of(n) >= 0 for n in range(len(values)))
+        return False
 
     def _inputs(self, index: int, given: Any) -> tuple[Chunk, int]:
         """One item's inputs, and the number of its samples."""

@@ -17,6 +17,7 @@ from graphtap.graph import facts
 from graphtap.graph.rewrites.reduce import SIZE
 from graphtap.graph.shapes.footprint import bytes_of, sizes_of
 from graphtap.plan import Plan
+from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import SpillFile
 from graphtap.support.notes import Note, NoteKind
 
@@ -26,13 +27,15 @@ _SECTIONS = ("outputs", "values", "grads", "weight_grads", "edges")
 class Passes:
     """A program that splits its plan to fit a budget.
 
-    It holds one compiled pass at a time, since each has a copy of the weights.
+    It holds one compiled pass at a time, since each has a copy of the weights. Calls from several
+    threads take turns, so that together they keep within the budget.
     """
 
     def __init__(
         self, source: Source, plan: Plan, budget: int, compile: Callable[[Plan], Program]
     ) -> None:
         self._source, self._plan, self._budget, self._compile = source, plan, budget, compile
+        self._running = ForkSafeLock()
         self._whole: Program | None = compile(plan)
         self.inputs, self.notes = self._whole.inputs, self._whole.notes
 
@@ -40,6 +43,10 @@ class Passes:
         self._compile(self._plan).save(path)
 
     def __call__(self, feeds: Feeds) -> Fetched:
+        with self._running:
+            return self._run(feeds)
+
+    def _run(self, feeds: Feeds) -> Fetched:
         # Each pass must draw the same random numbers.
         plan = replace(self._plan, seed=secrets.randbelow(2**20))
         sizes = self._sizes(plan, feeds) if plan.reduce is None else {}

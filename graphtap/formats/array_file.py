@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import lzma
 import math
 import operator
 import shutil
@@ -23,6 +24,7 @@ import numpy as np
 from graphtap.errors import InputError, byte_size
 from graphtap.formats.files import atomic, head
 from graphtap.graph.facts import Array
+from graphtap.graph.names import Namer
 from graphtap.support.memory import check_fits, release
 
 # What is written. A `.npy` is read too.
@@ -31,7 +33,8 @@ READ_SUFFIXES = (".npy", *SUFFIXES)
 # Below this many bytes, an array is not worth leaving in its file.
 SMALL = 2**24
 _NPY = b"\x93NUMPY"
-_LONGEST_TABLE = 2**28
+# The safetensors library opens no longer header. Earlier releases wrote and read longer ones.
+LONGEST_WRITTEN_TABLE, _LONGEST_TABLE = 100_000_000, 2**28
 _SAFETENSORS_TYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     **{f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
@@ -42,6 +45,8 @@ _SAFETENSORS_TYPES: dict[str, Any] = {
     "F8_E5M2": ml_dtypes.float8_e5m2,
 }
 _HEADER_KEY = "graphtap"
+# The metadata entry that names the tensor which holds a header too long for the metadata.
+_HEADER_TENSOR_KEY = "graphtap_tensor"
 # Where an archive's header goes if it is too long for the archive's comment.
 _HEADER_MEMBER = "graphtap.json"
 _LONGEST_COMMENT = 65535
@@ -59,6 +64,7 @@ _DAMAGE = (
     OverflowError,
     zipfile.BadZipFile,
     zlib.error,
+    lzma.LZMAError,
 )
 
 
@@ -95,7 +101,30 @@ def _write_npz(arrays: Mapping[str, Array], path: Path, header: str) -> None:
 
 def _write_safetensors(arrays: Mapping[str, Array], path: Path, header: str) -> None:
     # The library takes all arrays at once, so those on disk would all come into memory.
-    table: dict[str, Any] = {"__metadata__": {_HEADER_KEY: header}} if header else {}
+    names, table = _safetensors_table(arrays, {_HEADER_KEY: header} if header else {})
+    if header and len(table) > LONGEST_WRITTEN_TABLE:
+        key = Namer(arrays)(_HEADER_MEMBER)
+        arrays = {**arrays, key: np.frombuffer(header.encode(), np.uint8)}
+        names, table = _safetensors_table(arrays, {_HEADER_TENSOR_KEY: key})
+    if len(table) > LONGEST_WRITTEN_TABLE:
+        raise InputError(
+            f"the names and shapes of {len(arrays):,} arrays take {byte_size(len(table))}, and a "
+            f"safetensors file has room for {byte_size(LONGEST_WRITTEN_TABLE)}. Select fewer "
+            "tensors, use a smaller batch, or write a .npz file."
+        )
+    with path.open("wb") as file:
+        file.write(len(table).to_bytes(8, "little") + table)
+        for array in map(arrays.__getitem__, names):
+            dense = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+            file.write(dense.reshape(-1).view(np.uint8).data)
+            release(array)
+
+
+def _safetensors_table(
+    arrays: Mapping[str, Array], metadata: Mapping[str, str]
+) -> tuple[list[str], bytes]:
+    """The arrays' names in the order of the file, and the table that starts it."""
+    table: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     # With the widest types first, each array is aligned.
     names, end = sorted(arrays, key=lambda name: -arrays[name].itemsize), 0
     for name in names:
@@ -104,13 +133,13 @@ def _write_safetensors(arrays: Mapping[str, Array], path: Path, header: str) -> 
         kind = "BF16" if dtype.name == "bfloat16" else kind
         table[name] = {"dtype": kind, "shape": arrays[name].shape, "data_offsets": (start, end)}
     text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for array in map(arrays.__getitem__, names):
-            dense = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-            file.write(dense.reshape(-1).view(np.uint8).data)
-            release(array)
+    return names, text + b" " * (-len(text) % 8)
+
+
+def is_own_safetensors(path: Path) -> bool:
+    """Whether a file starts as one that `write` made with a header, even if the rest is lost."""
+    with path.open("rb") as file:
+        return file.read(64)[8:].startswith(b'{"__metadata__":{"' + _HEADER_KEY.encode())
 
 
 @dataclass(frozen=True)
@@ -204,7 +233,8 @@ def _open_npy(file: IO[bytes], holder: Path | IO[bytes], size: int, name: str) -
 
 def _checked(shape: Any) -> tuple[int, ...]:
     sizes = tuple(map(operator.index, shape))
-    if min(sizes, default=0) < 0:
+    # NumPy refuses a huge shape even if another axis is empty.
+    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) >= 2**56:
         raise ValueError(f"an array has the shape {list(sizes)}")
     return sizes
 
@@ -262,7 +292,8 @@ def _open_safetensors(
     if length > min(size, _LONGEST_TABLE):
         raise ValueError(f"its header declares {byte_size(length)}")
     table = json.loads(file.read(length))
-    header = (table.pop("__metadata__", None) or {}).get(_HEADER_KEY)
+    metadata = table.pop("__metadata__", None) or {}
+    header = metadata.get(_HEADER_KEY)
     arrays: dict[str, Array | FileArray] = {}
     position = 0
     for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
@@ -275,4 +306,6 @@ def _open_safetensors(
         arrays[name], position = array, position + array.nbytes
     if 8 + length + position != size:
         raise ValueError(f"it declares {8 + length + position:,} bytes, and has {size:,}")
+    if _HEADER_TENSOR_KEY in metadata:
+        header = np.asarray(arrays.pop(metadata[_HEADER_TENSOR_KEY])).tobytes()
     return arrays, json.loads(header) if header else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,3 +102,31 @@ def decode(record: Any, arrays: Mapping[str, Array]) -> Any:
         case {"key": key, "dtype": dtype}:
             return arrays[key].astype(_NARROW[dtype].numpy())
     raise ValueError(f"unknown encoding {record!r:.80}")
+
+
+def keys_of(record: Any) -> Iterator[str]:
+    """The keys of the arrays that a record refers to. An unknown record is a ValueError."""
+    match record:
+        case None:
+            pass
+        case str(key) | {"key": key, "dtype": "json", "shape": list()}:
+            yield key
+        case {"key": key, "dtype": dtype} if dtype in ("string", "complex", *_NARROW):
+            yield key
+        case {"list": list(parts)} | {"map": [_, _] as parts} | {"maps": [_, _] as parts}:
+            for part in parts:
+                yield from keys_of(part)
+        case _:
+            raise ValueError(f"unknown encoding {record!r:.80}")
+
+
+def encoded_length(record: Any, arrays: Mapping[str, Any]) -> int:
+    """The length of the value that a record stands for, without reading any array."""
+    match record:
+        case {"list": items}:
+            return len(items)
+        case {"maps": [_, values]} | {"map": [_, values]}:
+            return encoded_length(values, arrays)
+        case {"shape": shape}:
+            return int(shape[0])
+    return int(arrays[record if isinstance(record, str) else record["key"]].shape[0])

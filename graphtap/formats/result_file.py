@@ -84,6 +84,8 @@ def _listed(records: Mapping[str, Any], prefix: str) -> list[Any]:
 def _layer(
     path: str, kind: str, inputs: Any, outputs: Any, weights: Any = (), below: Any = ()
 ) -> Layer:
+    if not all(isinstance(name, str) for name in (path, *inputs, *outputs, *weights, *below)):
+        raise TypeError("a layer has a name that is not text")
     return Layer(path, kind, tuple(inputs), tuple(outputs), (), tuple(weights), tuple(below))
 
 
@@ -98,6 +100,8 @@ def read(path: Path) -> Stored:
 
     def section(entries: list[Any], prefix: str = "") -> dict[str, Any]:
         pairs = [[e, prefix + e] if isinstance(e, str) else e for e in entries]
+        if not all(isinstance(name, str) for name, _ in pairs):
+            raise TypeError("a tensor has a name that is not text")
         return {name: decode(record, arrays) for name, record in pairs}
 
     try:
@@ -110,7 +114,7 @@ def read(path: Path) -> Stored:
             section(header["values"]),
             section(header["grads"], GRAD),
             section(header["outputs"]),
-            header["notes"],
+            list(map(str, header["notes"])),
             decode(header["loss"], arrays),
             header["reduce"],
             {layer.path: layer for layer in (_layer(*fields) for fields in header["layers"])},

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from graphtap.errors import InputError
-from graphtap.formats.files import check_writable
+from graphtap.formats.files import check_distinct, check_writable
 from graphtap.formats.mxnet import editing
 from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
@@ -17,7 +17,6 @@ _SYMBOL = "-symbol.json"
 
 def files(source: Source, path: Path) -> list[Path]:
     """The files that saving to `path` writes. Raises if they cannot or must not be written."""
-    written = [path]
     if path.suffix.lower() in (".json", ".params"):
         if source.native is None:
             raise InputError(f"{source.name} is an ONNX model, so give a path that ends in .onnx.")
@@ -28,8 +27,9 @@ def files(source: Source, path: Path) -> list[Path]:
             raise InputError(f"MXNet finds a checkpoint by its name. Write to {prefix}{_SYMBOL}.")
         written = [path.with_name(symbol), path.with_name(params)]
         _check_no_later_epoch(written[1], prefix, source)
-    elif writing.stored_bytes(source.standard) > writing.INLINE_LIMIT:
-        written.append(path.with_name(f"{path.name}.data"))
+    else:
+        written = writing.files(source.standard, path)
+    check_distinct(written)
     for file in written:
         check_writable(file, source.files)
     return written

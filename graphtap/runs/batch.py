@@ -142,6 +142,18 @@ class RunInfo:
     picture: Callable[[str], Any] | None = field(default=None, repr=False)
 
 
+class FileCallback:
+    """A callback that writes one file, which must be no input and no other output of its run."""
+
+    path: Path
+
+
+class PictureCallback:
+    """A callback that writes pictures into a folder, which must lie outside the data set."""
+
+    folder: Path
+
+
 class Callbacks:
     """A run's callbacks: functions of one batch, and objects with any method in `EVENTS`."""
 
@@ -160,6 +172,14 @@ class Callbacks:
     def needs(self) -> set[str]:
         """The fields that any callback reads. One may settle its own in `on_start`."""
         return {need for c in self._all if _method(c, "on_batch") for need in _needs(c)}
+
+    @property
+    def files(self) -> list[Path]:
+        return [callback.path for callback in self._all if isinstance(callback, FileCallback)]
+
+    @property
+    def picture_folders(self) -> list[Path]:
+        return [callback.folder for callback in self._all if isinstance(callback, PictureCallback)]
 
     def send(self, event: str, subject: Any) -> bool:
         """Tell every callback, and say whether one raised `Stop`."""

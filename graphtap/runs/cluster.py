@@ -94,11 +94,21 @@ class _WorkerSpec:
         return Worker(prepare, BatchRunner(runner, self.layouts, self.has_masks), self.writer)
 
 
-def _worker_spec(worker: Worker, needs: Collection[str], threads: int | None) -> _WorkerSpec:
+def _worker_spec(
+    worker: Worker, needs: Collection[str], threads: int | None, held: contextlib.ExitStack
+) -> _WorkerSpec:
+    """What to send to the workers. A temporary copy of the model lasts until `held` is closed."""
     runner, prepare = worker.compute.runner, worker.prepare
     source = runner.source
     if source.origin is not None:
         load, fingerprint = source.origin, fingerprints.of_graph(source.model.graph)
+    elif writing.stored_bytes(source.standard, external=False) > writing.INLINE_LIMIT:
+        # No message holds it, so it goes through a file, in the store if the workers share one.
+        shared = None if worker.writer is None else worker.writer.folder
+        scratch = tempfile.TemporaryDirectory(dir=shared, ignore_cleanup_errors=True)
+        path = Path(held.enter_context(scratch), "model.onnx")
+        writing.write(source.standard, path)
+        load, fingerprint = functools.partial(_from_file, path, source.name, runner.runtime), None
     else:
         tensors = (tensor for tensor, *_ in tensor_holders(source.standard.graph))
         folder = next((Path(t.base_dir) for t in tensors if isinstance(t, FileTensor)), None)
@@ -123,6 +133,15 @@ def _worker_spec(worker: Worker, needs: Collection[str], threads: int | None) ->
 def _from_bytes(content: bytes, name: str, folder: Path | None, runtime: Runtime) -> Source:
     path = None if folder is None else folder / name
     return reading.read_proto(reading.parse(content, name), name, path, session.oracle(runtime))
+
+
+def _from_file(path: Path, name: str, runtime: Runtime) -> Source:
+    if not path.exists():
+        raise InputError(
+            f"{name} is too large to send, and its copy {path} cannot be seen. Save it with "
+            "`model.save`, and load it from that file."
+        )
+    return replace(reading.read_file(path, session.oracle(runtime)), name=name)
 
 
 class _WorkerState:
@@ -287,8 +306,8 @@ def run(
     threads = workers and max(prefetch.cores() // workers, 1)
     # A batch of arrays is rightly large.
     quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})
-    with quiet, _client(scheduler, workers) as client:
-        client.register_plugin(_plugin(name, _worker_spec(worker, needs, threads)), name)
+    with quiet, contextlib.ExitStack() as held, _client(scheduler, workers) as client:
+        client.register_plugin(_plugin(name, _worker_spec(worker, needs, threads, held)), name)
 
         def submit(chunk: Chunk) -> Any:
             task = functools.partial(_task, name, chunk)

@@ -15,13 +15,15 @@ from graphtap.datasets.dataset import dataset
 from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Chunk
 from graphtap.errors import InputError
+from graphtap.formats.files import check_writable, real_path
 from graphtap.formats.source import Source
 from graphtap.graph import operators, topology
 from graphtap.inputs import feeds
-from graphtap.runs import cluster
+from graphtap.runs import cluster, job_locks
 from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard, tensors_of
 from graphtap.runs.batch_runner import BatchRunner
 from graphtap.runs.metrics import Scorer
+from graphtap.runs.outputs import check_outputs
 from graphtap.runs.runner import Runner
 from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store import shards, writing
@@ -84,6 +86,8 @@ class _Job:
         cluster.check(options.scheduler, options.workers)
         self.folder = None if options.out is None else Path(options.out).absolute()
         self._data = data = dataset(data)
+        files, pictures = self._callbacks.files, self._callbacks.picture_folders
+        check_outputs(files, [runner.source], data, pictures=pictures, store=self.folder)
         self._reader = BatchReader(data, runner.source, runner.inputs, options.skip_bad)
         self._batch_runner = BatchRunner(
             runner, TensorLayouts(), isinstance(data.label_source.values, list)
@@ -111,7 +115,15 @@ class _Job:
         else:
             self._store = self._open_store(self.folder)
         info = self._info
-        with self._store.held() if self._store else contextlib.nullcontext():
+        with contextlib.ExitStack() as held:
+            if self._store is not None:
+                held.enter_context(self._store.held())
+            for path in self._callbacks.files:
+                # Jobs can share a callback's file without sharing a store.
+                check_writable(path)
+                file = real_path(path)
+                prefix = f".{fingerprints.digest(file.name)}."
+                held.enter_context(job_locks.held(path, self._shard, file.parent, prefix))
             chunks = self._left() if self._data.count else self._left_of_iterable()
             info.stored = frozenset(self._store.stored if self._store else ())
             if (count := self._reader.batch_count) is not None:
@@ -222,9 +234,12 @@ class _Job:
         overwrite = self._options.overwrite
         found = None if overwrite else writing.existing(folder, wanted)
         found = found or writing.create(folder, wanted, explore, overwrite)
+        store = Store(folder, found, self._shard)
+        if found is not wanted and store.lacks_constants():
+            writing.write_constants(folder, self._explore())
         self._batch_runner.finder.known = found.layouts
         self._info.notes, self._info.expected_bytes = list(found.notes), found.expected_bytes
-        return Store(folder, found, self._shard)
+        return store
 
     def _manifest(self) -> Manifest:
         runner, reader, count = self._runner, self._reader, self._data.count

@@ -22,23 +22,47 @@ from graphtap.errors import GraphtapError, InputError, byte_size
 
 # Less than this is not worth the system calls.
 _TRIVIAL = 64 * 2**20
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available() -> int:
-    """The bytes that this process can still use, under its container's and its own limits."""
+    """The bytes that this process can still use, under its cgroups' and its own limits."""
     import psutil
 
     used = psutil.Process().memory_info()
     room = [psutil.virtual_memory().available + psutil.swap_memory().free]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            room.append(int(Path(path).read_text()) - used.rss)
+    room += [limit - max(taken, used.rss) for limit, taken in _cgroup_limits()]
     if hasattr(psutil, "RLIMIT_AS"):
         limit, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)
         if limit != psutil.RLIM_INFINITY:
             room.append(limit - used.vms)
     return max(min(room), 0)
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The memory limit and use of this process's cgroup and of each above it, in v1 and v2.
+
+    Slurm and systemd set the limit on a group above the process's own. The use is that of all
+    the group's processes, without the file cache, which the system frees when it must.
+    """
+    groups: dict[str, str] = {}
+    for line in _system_file(_OWN_CGROUPS).splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        groups |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+    versions = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
+    for controller, limit_file, counter in versions:
+        own = Path(groups.get(controller, ""))
+        for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
+            if (limit := _system_file(folder / limit_file).strip()).isdecimal():
+                use = re.search(rf"(?m)^{counter} ([0-9]+)", _system_file(folder / "memory.stat"))
+                yield int(limit), int(use[1]) if use else 0
+
+
+def _system_file(path: Path) -> str:
+    try:
+        return path.read_text()
+    except (OSError, ValueError):
+        return ""
 
 
 def check_fits(size: int, what: str, hint: str = "") -> None:

@@ -72,3 +72,28 @@ def test_json_holds_every_pair_and_is_strict():
     assert [(c["node"], c["tensor"], c["effect"]) for c in found["culprits"]] == [(NASTY, "u", 1)]
     assert [pair["tensor"] for pair in found["pairs"]] == list("hrusy")
     assert json.loads(run("a.onnx nan.onnx --json").output)["output_error"] == "inf"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x x\r\nh h\r\n",
+        "# größer\nx\tx\n\nh\th",
+        'Names of the port\n\nA;B\n"x";"x";\n;;\nh; h\n',
+        "reference,candidate\nx, x\nreference,candidate\nh,h\n",
+        "A,B,remark\nx,x,input\nh,h,\n",
+        '{"x": "x", "h": "h"}',
+    ],
+)
+def test_a_map_is_read_like_any_table(tmp_path, text, encoding):
+    (tmp_path / "map.csv").write_bytes(text.encode(encoding))
+    assert run("a.onnx a.onnx --map map.csv").exit_code == 0
+    (tmp_path / "map.csv").write_bytes("nope".join(text.rsplit("h", 1)).encode(encoding))
+    assert "the map names 'nope'" in run("a.onnx a.onnx --map map.csv").output
+
+
+@pytest.mark.parametrize(("text", "words"), [("h h\nh x", "second name"), ("h\nx x", "two names")])
+def test_a_row_of_a_map_is_never_dropped(tmp_path, text, words):
+    (tmp_path / "map.txt").write_text(text)
+    assert words in run("a.onnx a.onnx --map map.txt").output

@@ -88,9 +88,27 @@ def test_any_iterable_of_batches(tap, item):
     assert run.complete
 
 
-def test_a_pair_of_arrays_is_samples_and_labels_or_else_two_batches(tap):
-    assert_array_equal(tap.run((X, Y), out="labelled").labels, Y)
-    assert_array_equal(inputs_of(tap, (X[:3], X[3:6])), X[:6])
+@pytest.mark.parametrize("y", [Y, Y.tolist(), randn(11, 5), -X, randn(11, 2, 2, 2, 2)])
+@pytest.mark.parametrize("x", [X, {"image": X}], ids=["array", "dict"])
+def test_a_tuple_is_samples_and_labels_whatever_their_ranks(tap, x, y):
+    run = tap.run((x, y), out="run")
+    assert_array_equal(run.labels, y)
+    assert_array_equal(run.values["image"], X)
+
+
+def test_a_tuple_takes_texts_and_files_too():
+    paths, _ = photos(2)
+    for samples in (paths, ["one", "two"], np.array(["one", "two"])):
+        data = gt.dataset((samples, ["b", "a"]))
+        assert (len(data), data.labels.tolist(), data.classes) == (2, [1, 0], ("a", "b"))
+
+
+def test_two_batches_come_as_a_list(tap):
+    assert_array_equal(inputs_of(tap, [X[:3], X[3:6]]), X[:6])
+    assert_array_equal(inputs_of(tap, ((X[:3], Y[:3]), (X[3:6], Y[3:6]))), X[:6])
+    assert "give a list" in gt.dataset((X[:3], X[3:6])).notes[0]
+    with pytest.raises(gt.InputError, match=r"3 samples, and 4 labels.*give a list"):
+        gt.dataset((X[:3], X[3:7]))
 
 
 def test_an_iterable_of_paths_is_told_to_be_a_list(tap):

@@ -116,6 +116,7 @@ def compare(
         result.outputs[index] = replace(pair, total_error=error)
     verdict.decide(result, *sides, tolerance)
     notes = [*result.notes, *outputs.notes, *outputs.padding.notes, *runner.notes]
+    notes += name_map.notes_on(names)
     result.notes = list(dict.fromkeys([*notes, *sides[0].notes, *sides[1].notes]))
     return result
 

@@ -23,11 +23,11 @@ from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
 from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
 from graphtap.formats import saving
-from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
 from graphtap.results import Result
 from graphtap.runs.batch import Batch, Callbacks, RunInfo
+from graphtap.runs.outputs import check_outputs
 from graphtap.support.memory import check_fits
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
@@ -79,8 +79,9 @@ def finetune(
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     user_callbacks, auto_rate = Callbacks(callbacks), lr is None
     opened, task = open_task(model, data, loss, skip_bad, progress)
-    for file in [] if out is None else saving.files(opened.source, Path(out)):
-        check_writable(file, task.data.origins)
+    written = [] if out is None else saving.files(opened.source, Path(out))
+    pictures = user_callbacks.picture_folders
+    check_outputs(written + user_callbacks.files, [opened.source], task.data, pictures=pictures)
     rows = task.split(task.rows, share, np.random.default_rng(seed))
     if isinstance(train, str) and train == "auto":
         best = by_trials(opened, task, rows[0], None, head, scores, deadline, seed)[0]

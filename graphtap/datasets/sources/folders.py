@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import unicodedata
@@ -87,6 +88,8 @@ def _names(folder: Path) -> dict[str, list[str]]:
     Windows and macOS ignore letter case, and macOS stores accents apart from their letters.
     """
     found: dict[str, list[str]] = {}
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        found.setdefault(folded(name), []).append(name)
+    # Opening the sample says what is wrong with its folder.
+    with contextlib.suppress(OSError, ValueError):
+        for name in os.listdir(folder):
+            found.setdefault(folded(name), []).append(name)
     return found

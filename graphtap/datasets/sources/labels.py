@@ -29,6 +29,8 @@ class Labels:
     values: Any = None
     classes: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    # For an iterable, whose ids come with its batches: gives the row of `values` for an id.
+    row_of: Callable[[Any], int] | None = None
 
 
 def from_names(names: Sequence[str]) -> Labels:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from graphtap.datasets.sources import folders, tables
@@ -33,6 +33,8 @@ class Listing:
     labels: Labels = field(default_factory=Labels)
     ids: Sequence[Any] | None = None
     notes: list[str] = field(default_factory=list)
+    # A manifest's ids. A table of labels may use them, even where paths are the samples' ids.
+    table_ids: Sequence[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.items)
@@ -52,12 +54,12 @@ def from_folder(folder: Path) -> Listing:
 def from_list(items: Sequence[Any]) -> Listing:
     if all(hasattr(item, "getbands") for item in items):
         return Listing("images", list(items))
-    if _are_files(items):
+    if are_files(items):
         return Listing("files", [os.fspath(item) for item in items])
     return Listing("texts", [str(item) for item in items])
 
 
-def _are_files(cells: Sequence[Any]) -> bool:
+def are_files(cells: Sequence[Any]) -> bool:
     """Whether most cells name files. One broken name must not turn all the rest into text."""
     files = sum(
         isinstance(cell, os.PathLike) or folders.is_sample_file(str(cell).strip()) for cell in cells
@@ -67,7 +69,7 @@ def _are_files(cells: Sequence[Any]) -> bool:
 
 def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
     """The samples that a table lists. `labels` and `ids` name columns with unusual names."""
-    if path.suffix.lower() == ".txt" and not _has_header(path):
+    if path.suffix.lower() == ".txt" and not has_header(path, (*PATHS, *TEXTS)):
         table = tables.read_lines(path)
         if not table.lines:
             raise InputError(f"{path} has no rows.")
@@ -79,34 +81,37 @@ def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
     cells = _filled(table, key, blank=kind == "texts")
     items = [find(cell.strip()) for cell in cells] if kind == "files" else cells
     found = Listing(kind, items, notes=table.notes)
+    if empty := [line for line, cell in zip(table.lines, cells, strict=True) if not cell.strip()]:
+        found.notes.append(f"Warning: these lines of {path} have an empty text: {listing(empty)}.")
     second_of_two = ("2",) if len(table.columns) == 2 else ()
-    usual = _label_keys(table) if table.named else second_of_two
-    if name := labels or table.find([other for other in usual if other != key]):
-        found.labels = _labels(table, name)
-    elif unused := [other for other in table.columns if other not in (key, *IDS)]:
-        found.notes.append(
-            f"No labels were read. `--labels` names their column: {listing(unused)}."
-        )
-    if name := ids or (table.find(IDS) if kind == "texts" else None):
-        found.ids = [cell.strip() if isinstance(cell, str) else cell for cell in table.column(name)]
+    usual = label_keys(table) if table.named else second_of_two
+    if labels := labels or table.find([other for other in usual if other != key]):
+        found.labels = labels_in(table, labels)
+    if ids := ids or (table.find(IDS) if kind == "texts" else None):
+        found.ids = ids_in(table, ids)
+    if other := next((name for name in (*IDS, *PATHS) if name in table.columns), None):
+        found.table_ids = None if other == key else ids_in(table, other)
+    if not labels and table.unused([key, ids, *IDS]):
+        found.labels.notes.append("No labels were read. `--labels` names their column.")
+    found.notes += ignored_notes(table, [key, labels, ids])
     return found
 
 
-def _has_header(path: Path) -> bool:
+def has_header(path: Path, known: Collection[str]) -> bool:
     """Whether a .txt file is a table with tabs, as Excel saves "Unicode text"."""
     first = next(iter(tables.read_lines(path).columns["1"]), "")
-    return not {*PATHS, *TEXTS}.isdisjoint(map(tables.column_key, first.split("\t")))
+    return not set(known).isdisjoint(map(tables.column_key, first.split("\t")))
 
 
 def _sample_column(table: TextTable) -> tuple[str, str]:
     """What the samples are, and the column that has them."""
     paths, texts = table.find(PATHS), table.find(TEXTS)
-    if paths and (not texts or _are_files(table.columns[paths])):
+    if paths and (not texts or are_files(table.columns[paths])):
         return "files", paths
     if texts:
         return "texts", texts
     for key, cells in table.columns.items():
-        if key not in (*MASKS, *LABELS) and _are_files(cells):
+        if key not in (*MASKS, *LABELS) and are_files(cells):
             if not table.named and not folders.is_sample_file(cells[0].strip()):
                 break
             return "files", key
@@ -128,63 +133,26 @@ def _filled(table: TextTable, key: str, blank: bool = False) -> list[str]:
     return cells
 
 
-def _label_keys(table: TextTable) -> tuple[str, ...]:
+def label_keys(table: TextTable) -> tuple[str, ...]:
     """The columns that may hold labels, the likeliest first.
 
     A column such as `annotation` may hold remarks, and not masks.
     """
-    masks = (key for key in MASKS if _are_files(table.columns.get(key, ())))
+    masks = (key for key in MASKS if are_files(table.columns.get(key, ())))
     return (*masks, *LABELS, *MASKS)
 
 
-def _labels(table: TextTable, name: str) -> Labels:
-    if _are_files(table.column(name)):
+def labels_in(table: TextTable, name: str) -> Labels:
+    if are_files(table.column(name)):
         find = folders.Finder(table.path.parent)
         return Labels([find(cell.strip()) for cell in _filled(table, name)])
     return from_cells(table.column(name), table.where, typed=True)
 
 
-def read_labels(path: Path, files: Sequence[str] | None) -> Labels:
-    """Labels from a table. If it names the `files`, it may be in any order."""
-    table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
-    keys = list(table.columns)
-    name = table.find(_label_keys(table)) or (keys[-1] if len(keys) <= 2 else None)
-    if name is None:
-        raise InputError(f"{path} needs a column called `label`. It has: {listing(keys)}.")
-    others = [key for key in keys if key != name]
-    key = table.find((*PATHS, *IDS)) or next(
-        (key for key in others if _are_files(table.columns[key])), None
-    )
-    if files is not None and key is not None and key != name:
-        order = _matched(table, key, files)
-        table.columns[name] = [table.columns[name][row] for row in order]
-        table.lines = [table.lines[row] for row in order]
-    return _labels(table, name)
+def ids_in(table: TextTable, name: str) -> list[Any]:
+    return [cell.strip() if isinstance(cell, str) else cell for cell in table.column(name)]
 
 
-def _matched(table: TextTable, key: str, files: Sequence[str]) -> list[int]:
-    """The row of each file: the one with the longest end of its path, with or without suffix."""
-
-    def parts(path: Any) -> tuple[str, ...]:
-        return PurePosixPath(folders.folded(str(path).strip()).replace("\\", "/")).parts
-
-    rows: dict[tuple[str, ...], int] = {}
-    for row, cell in enumerate(table.columns[key]):
-        if rows.setdefault(parts(cell), row) != row:
-            raise InputError(f"{table.where(row)} names {cell!r} a second time.")
-    order = []
-    for file in map(os.path.abspath, files):
-        whole, bare = parts(file), parts(os.path.splitext(file)[0])
-        ends = (path[start:] for start in range(len(whole)) for path in (whole, bare))
-        if (found := next((rows[end] for end in ends if end in rows), None)) is None:
-            raise InputError(f"{table.path} has no row for {file}.")
-        order.append(found)
-    return order
-
-
-def masks_in(folder: Path, files: Sequence[str]) -> Labels:
-    """The mask of each file: the one in `folder` with the same name, but for the suffix."""
-    names, _ = folders.list_folder(folder)
-    stems = [os.path.splitext(name)[0] for name in names]
-    table = TextTable(folder, {"": stems}, list(range(1, len(names) + 1)))
-    return Labels([str(folder / names[row]) for row in _matched(table, "", files)])
+def ignored_notes(table: TextTable, used: Collection[str | None]) -> list[str]:
+    unused = table.unused(used)
+    return [f"Columns of {table.path} that were ignored: {listing(unused, 20)}."] if unused else []

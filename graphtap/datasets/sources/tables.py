@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from graphtap.datasets.sources.folders import is_sample_file
 from graphtap.errors import InputError, listing, nearest
@@ -20,6 +20,8 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json", ".txt")
 _DELIMITERS = ",;\t|"
 # How far down a header may be.
 _TITLE_LINES = 30
+# The line that a row starts on, and its cells.
+_Row: TypeAlias = tuple[int, list[str]]
 
 
 def column_key(name: str) -> str:
@@ -38,6 +40,8 @@ class TextTable:
     named: bool = True
     notes: list[str] = field(default_factory=list)
     repeated: Collection[str] = ()
+    # Each column's name as the file spells it.
+    titles: dict[str, str] = field(default_factory=dict)
 
     def find(self, keys: Collection[str]) -> str | None:
         key = next((key for key in keys if key in self.columns), None)
@@ -49,6 +53,15 @@ class TextTable:
         if (key := self.find([column_key(name)])) is None:
             raise InputError(f"{self.path} has no column {name!r}. {nearest(name, self.columns)}")
         return self.columns[key]
+
+    def unused(self, used: Collection[str | None]) -> list[str]:
+        """The names of the columns that hold something, apart from those in `used`."""
+        keys = {column_key(name) for name in used if name}
+        return [
+            self.titles.get(key, key)
+            for key, cells in self.columns.items()
+            if key not in keys and any(cell not in (None, "") for cell in cells)
+        ]
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -100,7 +113,8 @@ def _json_lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 def _json_array(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     for line, records in _json_lines(path, text):
-        yield from ((line, record) for record in records)
+        listed = records if isinstance(records, list) else [records]
+        yield from ((line, record) for record in listed)
 
 
 def _records(path: Path, records: Iterator[tuple[int, Any]]) -> TextTable:
@@ -110,8 +124,9 @@ def _records(path: Path, records: Iterator[tuple[int, Any]]) -> TextTable:
         if not isinstance(record, dict):
             raise InputError(f'{path}, line {line} is not an object, such as {{"path": "a.jpg"}}.')
         cells = {column_key(name): value for name, value in record.items()}
-        for key in cells:
-            if key not in table.columns:
+        for name in record:
+            if (key := column_key(name)) not in table.columns:
+                table.titles[key] = name
                 table.columns[key] = [None] * len(table.lines)
         for key, column in table.columns.items():
             column.append(cells.get(key))
@@ -119,7 +134,7 @@ def _records(path: Path, records: Iterator[tuple[int, Any]]) -> TextTable:
     return table
 
 
-def _rows(text: str, delimiter: str, quotes: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str, quotes: bool = True) -> Iterator[_Row]:
     """The rows that are not blank, each with its line. Bad quoting is a `csv.Error`."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
@@ -140,9 +155,9 @@ def _rows(text: str, delimiter: str, quotes: bool = True) -> Iterator[tuple[int,
 
 
 def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, list[str]] | None:
-    """The delimiter, the header's line and its keys. A title may hold a known word too."""
+    """The delimiter, the header's line and its cells. A title may hold a known word too."""
     lines = list(itertools.islice(io.StringIO(text), _TITLE_LINES))
-    best, found = (0, False), None
+    best, best_keys, found = (0, False), list[str](), None
     for (line, content), delimiter in itertools.product(enumerate(lines, 1), usual + _DELIMITERS):
         cells = next(csv.reader([content[:10_000].strip("\n")], delimiter=delimiter), [])
         keys = [column_key(cell) for cell in cells]
@@ -150,9 +165,9 @@ def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, li
         # A sample's label can be a known word, such as `Y`.
         if count and not any(is_sample_file(cell.strip()) for cell in cells):
             score = (count, any(keys[1:]))
-            below_title = count > 1 and found and line > found[1] and keys != found[2]
+            below_title = count > 1 and found and line > found[1] and keys != best_keys
             if score > best or (score == best and below_title):
-                best, found = score, (delimiter, line, keys)
+                best, best_keys, found = score, keys, (delimiter, line, cells)
         # Below the header of a single column, a text such as "image, text" is no better one.
         if found and line > found[1] + 2:
             break
@@ -162,19 +177,14 @@ def _header(text: str, usual: str, known: Collection[str]) -> tuple[str, int, li
 def _delimited(path: Path, text: str, known: Collection[str]) -> TextTable:
     usual = "," if path.suffix.lower() == ".csv" else "\t"
     if header := _header(text, usual, known):
-        delimiter, top, keys = header
+        delimiter, top, titles = header
     else:
         lines = [line for line in text[:20_000].split("\n")[:-1] if line.strip()] or [text]
         steady = (d for d in usual + _DELIMITERS if all(d in line for line in lines))
-        delimiter, top, keys = next(steady, usual), 0, []
+        delimiter, top, titles = next(steady, usual), 0, []
     body = "\n" * top + "".join(text.split("\n", top)[top:])
-    try:
-        rows = list(_rows(body, delimiter))
-    except csv.Error as cause:
-        # Many TSV files have no quoting, and so have quotation marks that never close.
-        if delimiter != "\t":
-            raise InputError(f"{path}, {cause}. Check its quotation marks.") from cause
-        rows = list(_rows(body, delimiter, quotes=False))
+    keys = [column_key(title) for title in titles]
+    rows, notes = _unquoted_rows(path, body, delimiter, len(keys))
     keys = keys or [str(n + 1) for n in range(max((len(row) for _, row in rows), default=0))]
     rows = [(line, row) for line, row in rows if len(keys) < 2 or not _repeats(row, keys)]
     for line, row in rows:
@@ -189,7 +199,68 @@ def _delimited(path: Path, text: str, known: Collection[str]) -> TextTable:
         if key
     }
     repeated = {key for key in keys if keys.count(key) > 1}
-    return TextTable(path, columns, [line for line, _ in rows], bool(header), repeated=repeated)
+    spelled = {column_key(title): title.strip() for title in titles}
+    return TextTable(path, columns, [n for n, _ in rows], bool(header), notes, repeated, spelled)
+
+
+def _unquoted_rows(
+    path: Path, text: str, delimiter: str, width: int
+) -> tuple[list[_Row], list[str]]:
+    """The rows of a table of `width` columns, and a note if its quotation marks were unclear.
+
+    Many TSV files have no quoting. Their quotation marks never close, or close by chance in a
+    later row.
+    """
+    try:
+        rows = list(_rows(text, delimiter))
+    except csv.Error as cause:
+        if delimiter != "\t":
+            raise InputError(f"{path}, {cause}. Check its quotation marks.") from cause
+        return list(_rows(text, delimiter, quotes=False)), []
+    if '"' not in text or (line := _merged_row(text, rows, delimiter, width)) is None:
+        return rows, []
+    if delimiter != "\t":
+        return rows, [f"Warning: {path}, line {line} opens a quotation that takes in other cells."]
+    note = f"The quotation marks in {path} were read as text, so line {line} is a row of its own."
+    return list(_rows(text, delimiter, quotes=False)), [note]
+
+
+def _merged_row(text: str, rows: list[_Row], delimiter: str, width: int) -> int | None:
+    """The line of the first quotation that seems to join rows or cells by chance."""
+    lines = text.split("\n")
+    width = width or max((len(row) for _, row in rows), default=0)
+    numeric = [
+        column
+        for column in range(width)
+        if all(_is_number(row[column]) for _, row in rows if column < len(row))
+    ]
+    for line, row in rows:
+        count = 1 + sum(cell.count("\n") for cell in row)
+        # Only a program that quotes its cells doubles the quotation marks inside them.
+        if (count == 1 and len(row) >= width) or (count > 1 and any('"' in cell for cell in row)):
+            continue
+        own = [raw.split(delimiter) for raw in lines[line - 1 : line - 1 + count] if raw.strip()]
+        whole = [cells for cells in own if len(cells) == width]
+        fits = all(_is_number(cells[column].strip('"')) for cells in whole for column in numeric)
+        if len(whole) >= min(count, 2) and fits:
+            return line
+    return None
+
+
+def _is_number(cell: str) -> bool:
+    """Whether a cell could be in a column of numbers, where some may be missing."""
+    return re.fullmatch(r"[-+0-9.,eE\s]*|NA|N/A|nan|NaN", cell) is not None
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    """The cells of one line, without empty ones at its end. With bad quoting it has none."""
+    try:
+        cells = [cell.strip() for _, row in _rows(line.strip(), delimiter) for cell in row]
+    except csv.Error:
+        return []
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _repeats(row: list[str], keys: list[str]) -> bool:

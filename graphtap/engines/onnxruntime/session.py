@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
+import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
+from graphtap.support.forks import never_free_in_children
 from graphtap.support.memory import release, trim_heap
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -30,6 +32,8 @@ _SILENT = 4
 
 
 def import_runtime() -> Any:
+    # The runtime's telemetry starts a thread, for which a forked child waits forever as it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
 
@@ -124,6 +128,7 @@ class Session:
             self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
             self._session._model_bytes = None  # noqa: SLF001
+        never_free_in_children(self._session)
         for array in self._lent.values():
             release(array)
         trim_heap()

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.errors import ModelError, root_cause
-from graphtap.formats.files import atomic
+from graphtap.formats.files import atomic, check_distinct
 from graphtap.formats.onnx.weights import FileTensor, replace_tensor, tensor_holders
 from graphtap.graph import topology
 from graphtap.graph.facts import shape_of
@@ -51,8 +51,16 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
+def files(model: ir.Model, path: Path) -> list[Path]:
+    """The files that `write` makes: the model's, and for a large model its weights'."""
+    return [path, Path(f"{path}.data")] if stored_bytes(model) > INLINE_LIMIT else [path]
+
+
 def write(model: ir.Model, path: Path) -> None:
     """Write a self-contained model, atomically. Weights past 2 GB go to `<path>.data`."""
+    written = files(model, path)
+    tensors = (tensor for tensor, *_ in tensor_holders(model.graph))
+    check_distinct(written, {tensor.path for tensor in tensors if isinstance(tensor, FileTensor)})
     model = model.clone()
     for value in model.graph.outputs:
         if value.shape is None and (shape := shape_of(value)) is not None:
@@ -63,8 +71,7 @@ def write(model: ir.Model, path: Path) -> None:
                 value.type = None
     with contextlib.ExitStack() as stack:
         partial = stack.enter_context(atomic(path))
-        if stored_bytes(model) > INLINE_LIMIT:
-            data = path.with_name(f"{path.name}.data")
+        for data in written[1:]:
             _move_out(model, stack.enter_context(atomic(data)), data.name)
         for tensor, holder, key in tensor_holders(model.graph):
             if isinstance(tensor, FileTensor):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from graphtap.runs.sample_probe import TensorLayouts
 
 NAME = "manifest.json"
 FORMAT, VERSION = "graphtap-store", 1
+_REPLACE = "`--overwrite` (`overwrite=True`) makes the store anew."
 
 
 @dataclass
@@ -68,15 +70,26 @@ def _content(folder: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise InputError(f"{folder} is not a graphtap store: it has no {NAME}.") from None
-    except (OSError, ValueError) as cause:
-        raise InputError(f"{path} cannot be read: {cause}") from cause
+    except OSError as cause:
+        raise InputError(f"{path} cannot be read: {cause.strerror}.") from cause
+    except (ValueError, RecursionError) as cause:
+        hint = f" {_REPLACE}" if is_ours(folder) or is_blank(folder) else ""
+        raise InputError(f"{path} cannot be read: {cause}.{hint}") from cause
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise InputError(f"{path} is not graphtap's, so {folder} is not a store.")
     return content
 
 
-def check_ours(folder: Path) -> None:
-    _content(folder)
+def is_ours(folder: Path) -> bool:
+    """Whether a folder has a manifest that graphtap wrote, even one that has been cut short."""
+    path = folder / NAME
+    pattern = rb'"format"\s*:\s*"%b"' % FORMAT.encode()
+    return path.is_file() and re.search(pattern, path.read_bytes()) is not None
+
+
+def is_blank(folder: Path) -> bool:
+    """Whether the manifest holds nothing, as after a power cut or on a full disk."""
+    return not (folder / NAME).read_bytes().strip(b"\0 \t\r\n")
 
 
 def read(folder: Path) -> Manifest:
@@ -93,11 +106,29 @@ def read(folder: Path) -> Manifest:
             if constant:
                 found.constants[section, name] = constant
         known = {key: x for key, x in content.items() if key in Manifest.__dataclass_fields__}
-        return Manifest(**known, layouts=found)
-    except (LookupError, TypeError, ValueError) as cause:
-        raise InputError(f"{folder / NAME} is damaged: {cause!r:.200}") from cause
+        return _checked(Manifest(**known, layouts=found))
+    except (LookupError, TypeError, ValueError, AttributeError) as cause:
+        raise InputError(f"{folder / NAME} is damaged: {cause!r:.200}. {_REPLACE}") from cause
+
+
+def _checked(found: Manifest) -> Manifest:
+    """The manifest, if its fields have the types that the format gives them."""
+    counts = (found.batch_size, found.samples, found.batches, found.expected_bytes)
+    if not all(count is None or (isinstance(count, int) and count >= 0) for count in counts):
+        raise TypeError("a count is not a whole number")
+    lists = (found.classes, found.notes, *found.tensors.values(), *found.layers.values())
+    if not all(isinstance(x, list) and all(isinstance(name, str) for name in x) for x in lists):
+        raise TypeError("names or notes are not a list of texts")
+    if not isinstance(found.fingerprints, dict) or not found.fingerprints:
+        raise TypeError("there are no fingerprints")
+    return found
 
 
 def _layout(record: dict[str, Any]) -> SampleLayout:
     layout = SampleLayout(**record)
+    numbers = (layout.axis, layout.listed, layout.runs, *(layout.shape or ()))
+    if layout.merged not in (None, "outer", "inner") or not all(
+        isinstance(n, int) for n in numbers
+    ):
+        raise ValueError("a tensor's layout is unknown")
     return layout if layout.shape is None else replace(layout, shape=tuple(layout.shape))

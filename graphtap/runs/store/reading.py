@@ -67,7 +67,7 @@ class _Shards:
                 seen.forms |= file.forms(key)
 
     def _open(self, number: int) -> ShardFile:
-        return ShardFile(self._folder / shards.FOLDER / shards.name_of(number))
+        return shards.open_batch(self._folder, number)
 
     def __getitem__(self, place: int) -> ShardFile:
         if (last := self._last) is None or last[0] != place:

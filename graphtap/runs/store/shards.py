@@ -16,7 +16,7 @@ from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.samples import Chunk, Samples
 from graphtap.errors import InputError, listing, root_cause
 from graphtap.formats import array_file
-from graphtap.formats.encoding import Encoder, decode
+from graphtap.formats.encoding import Encoder, decode, encoded_length, keys_of
 from graphtap.formats.result_file import GRAD
 from graphtap.inputs.sample_axis import stacked
 from graphtap.runs.batch import Batch, Key
@@ -35,8 +35,15 @@ def name_of(index: int) -> str:
 
 
 def numbers_in(folder: Path) -> list[int]:
-    names = os.listdir(folder / FOLDER) if (folder / FOLDER).is_dir() else []
-    return sorted(int(n[:-12]) for n in names if re.fullmatch(r"[0-9]{8,}\.safetensors", n))
+    try:
+        names = os.listdir(folder / FOLDER)
+    except (FileNotFoundError, NotADirectoryError):
+        names = []
+    except OSError as cause:
+        raise InputError(f"{folder / FOLDER} cannot be read: {cause.strerror}.") from cause
+    return sorted(
+        int(n[:-12]) for n in names if re.fullmatch(r"([0-9]{8}|[1-9][0-9]{8,})\.safetensors", n)
+    )
 
 
 def extent(folder: Path) -> tuple[int, int]:
@@ -155,14 +162,17 @@ class ShardFile(Mapping[str, Any]):
     """The header of a shard, and its arrays by key, each read when it is asked for."""
 
     def __init__(self, path: Path) -> None:
-        try:
+        self._path = path
+        with _reading(path):
             self.arrays, self.header = array_file.open_arrays(path)
             self.records = {(s, name): (by, how) for s, name, by, how in self.header["tensors"]}
-        except (InputError, ValueError, LookupError, TypeError, AttributeError) as cause:
-            raise InputError(
-                f"{path} is missing or damaged ({root_cause(cause):.100}). The call that made the "
-                "store makes a missing shard again."
-            ) from cause
+            for (section, name), (by, _) in self.records.items():
+                known = section in (*_PREFIXES, LABELS[0]) and by in ("sample", "batch", "once")
+                if not known or not isinstance(name, str):
+                    raise ValueError(f"the record of {name!r} is unknown")
+            used = {key for _, record in self.records.values() for key in keys_of(record)}
+            if used != self.arrays.keys():
+                raise ValueError("its header and its arrays do not agree")
 
     def __getitem__(self, key: str) -> Any:
         return np.asarray(self.arrays[key])
@@ -174,19 +184,21 @@ class ShardFile(Mapping[str, Any]):
         return len(self.arrays)
 
     def whole(self, key: Key) -> Any:
-        return decode(self.records[key][1], self)
+        with _reading(self._path):
+            return decode(self.records[key][1], self)
 
     def rows(self, key: Key, rows: list[int]) -> Any:
         """Some samples of a tensor. They are None where its branch did not run."""
         if key not in self.records:
             return [None] * len(rows)
-        match self.records[key][1]:
-            case str(plain):
-                return self.arrays[plain][rows]
-            case {"list": items}:
-                return [decode(items[row], self) for row in rows]
-        whole = self.whole(key)
-        return whole[rows] if isinstance(whole, np.ndarray) else [whole[row] for row in rows]
+        with _reading(self._path):
+            match self.records[key][1]:
+                case str(plain):
+                    return self.arrays[plain][rows]
+                case {"list": items}:
+                    return [decode(items[row], self) for row in rows]
+            whole = decode(self.records[key][1], self)
+            return whole[rows] if isinstance(whole, np.ndarray) else [whole[row] for row in rows]
 
     def forms(self, key: Key) -> set[Form]:
         """The types and shapes of a tensor's rows. Plain arrays are not read for it."""
@@ -201,5 +213,41 @@ class ShardFile(Mapping[str, Any]):
     def _form(self, record: Any) -> Form:
         if record is None or (isinstance(record, dict) and "key" not in record):
             return None
-        array = self.arrays[record] if isinstance(record, str) else decode(record, self)
+        with _reading(self._path):
+            array = self.arrays[record] if isinstance(record, str) else decode(record, self)
         return array.dtype, array.shape
+
+
+def open_batch(folder: Path, index: int) -> ShardFile:
+    """The shard of a batch. It is an error if its header does not describe that batch."""
+    path = folder / FOLDER / name_of(index)
+    file = ShardFile(path)
+    with _reading(path):
+        header = file.header
+        lists = {"ids": object, "rows": int, "skipped": list, "notes": str}
+        for field, kind in lists.items():
+            items = header[field]
+            if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
+                raise TypeError(f"its {field} have the wrong type")
+        count = len(header["ids"])
+        if header["batch"] != index or not {"stamp", "fingerprint"} <= header.keys():
+            raise ValueError(f"it does not identify batch {index}")
+        if len(header["rows"]) != count or not all(0 <= row < 2**63 for row in header["rows"]):
+            raise ValueError("its rows do not fit its ids")
+        if any(len(pair) != 2 for pair in header["skipped"]):
+            raise ValueError("a skipped sample has no reason")
+        for (_, name), (by, record) in file.records.items():
+            if by == "sample" and encoded_length(record, file.arrays) != count:
+                raise ValueError(f"{name!r} has not one row for each id")
+    return file
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError, ValueError, LookupError, TypeError, AttributeError) as cause:
+        raise InputError(
+            f"{path} is missing or damaged ({root_cause(cause):.100}). The call that made the "
+            "store makes a missing shard again."
+        ) from cause

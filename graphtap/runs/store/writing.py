@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +13,18 @@ from pathlib import Path
 import filelock
 
 from graphtap.datasets.samples import Chunk
-from graphtap.errors import GraphtapError, InputError, listing
+from graphtap.errors import InputError, listing
+from graphtap.formats import array_file
+from graphtap.formats.files import real_path, rename, writing_to
+from graphtap.runs import job_locks
 from graphtap.runs.batch import Key, Shard
 from graphtap.runs.store import manifest, shards
 from graphtap.runs.store.manifest import Manifest
 from graphtap.runs.store.shards import Entry, ShardFile
 
-# Locks, and shards that wait for their callbacks. Nothing in it outlives a finished run.
-_WORK = ".pending"
+# Locks, and shards that wait for their callbacks. None of them outlives a finished run.
+WORK = ".pending"
+_MANIFEST_LOCK = "manifest.lock"
 _OTHER = "Choose another folder, or pass `--overwrite` (`overwrite=True`) to replace it."
 
 
@@ -26,9 +32,9 @@ class Store:
     """A store that one job is writing."""
 
     def __init__(self, folder: Path, own: Manifest, shard: Shard) -> None:
-        self.folder, self.manifest = folder, own
+        self.folder, self.manifest, self._shard = folder, own, shard
         self.stored = set(shards.numbers_in(folder))
-        self._job = folder / _WORK / f"{shard.number % shard.count}-of-{shard.count}"
+        self._job = folder / WORK / job_locks.job_name(shard)
         # A worker may still be writing for a client that was killed, and perhaps for another plan.
         self._pending = self._job / uuid.uuid4().hex
         self.writer = shards.Writer(self._pending, own.dtype)
@@ -36,27 +42,33 @@ class Store:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Lock this job's share of the store, and clean up its unfinished shards afterwards."""
+        work = self.folder / WORK
         with writing_to(self.folder):
-            lock = filelock.FileLock(self._job.with_suffix(".lock"), blocking=False)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise InputError(
-                    f"another process is writing {self.folder}. Wait for it, or give each its "
-                    "own `--shard`."
-                ) from None
+            work.mkdir(exist_ok=True)
         try:
-            with writing_to(self.folder):
-                shutil.rmtree(self._job, ignore_errors=True)
-                self._pending.mkdir(parents=True, exist_ok=True)
-                (self.folder / shards.FOLDER).mkdir(exist_ok=True)
-            self.stored = set(shards.numbers_in(self.folder))
-            yield
+            with job_locks.held(self.folder, self._shard, work):
+                try:
+                    with writing_to(self.folder):
+                        _remove_pending(self._job)
+                        self._pending.mkdir(parents=True, exist_ok=True)
+                        (self.folder / shards.FOLDER).mkdir(exist_ok=True)
+                    self.stored = set(shards.numbers_in(self.folder))
+                    yield
+                finally:
+                    _remove_pending(self._job)
         finally:
-            shutil.rmtree(self._job, ignore_errors=True)
-            lock.release()
             if len(shards.numbers_in(self.folder)) == self.manifest.batches:
-                shutil.rmtree(self.folder / _WORK, ignore_errors=True)
+                _remove_work(self.folder)
+
+    def lacks_constants(self) -> bool:
+        """Whether the file of constant tensors is needed, and missing or damaged."""
+        wanted = {key for key in self.manifest.layouts.constants if key[0] != "outputs"}
+        try:
+            return bool(
+                wanted and wanted - ShardFile(self.folder / shards.CONSTANTS).records.keys()
+            )
+        except InputError:
+            return True
 
     def _path(self, index: int) -> Path:
         return self.folder / shards.FOLDER / shards.name_of(index)
@@ -64,7 +76,7 @@ class Store:
     def header(self, index: int) -> dict[str, object] | None:
         """The header of a stored batch. One that has been damaged no longer counts as stored."""
         try:
-            header: dict[str, object] = ShardFile(self._path(index)).header
+            header: dict[str, object] = shards.open_batch(self.folder, index).header
         except InputError:
             self.stored.discard(index)
             return None
@@ -96,20 +108,46 @@ class Store:
 
     def commit(self, index: int) -> None:
         with writing_to(self.folder):
-            (self._pending / shards.name_of(index)).replace(self._path(index))
+            rename(self._pending / shards.name_of(index), self._path(index))
 
 
-@contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as cause:
-        raise GraphtapError(f"cannot write {folder}: {cause.strerror or cause}.") from cause
+def _remove_pending(job: Path) -> None:
+    """Remove the folders that a job's calls made for unfinished shards, and nothing else."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(job):
+            if re.fullmatch("[0-9a-f]{32}", name):
+                shutil.rmtree(job / name, ignore_errors=True)
+        job.rmdir()
+
+
+def _remove_work(folder: Path) -> None:
+    """Remove what killed jobs left in a finished store. A running job cleans up for itself."""
+    work = folder / WORK
+    with contextlib.suppress(OSError, InputError):
+        for name in {name.removesuffix(".lock") for name in os.listdir(work)}:
+            if re.fullmatch(job_locks.JOB_NAME, name):
+                with job_locks.locked(work / f"{name}.lock", folder):
+                    _remove_pending(work / name)
+        (work / _MANIFEST_LOCK).unlink(missing_ok=True)
+        work.rmdir()
+
+
+def write_constants(folder: Path, constants: Mapping[Key, Entry]) -> None:
+    with writing_to(folder):
+        (folder / shards.FOLDER).mkdir(exist_ok=True)
+    shards.write(folder / shards.CONSTANTS, constants)
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The files in a folder that have the names of a store's, the manifest last."""
+    names = [f"{shards.FOLDER}/{shards.name_of(index)}" for index in shards.numbers_in(folder)]
+    paths = (folder / name for name in (*names, shards.CONSTANTS, manifest.NAME))
+    return list(filter(os.path.lexists, paths))
 
 
 def existing(folder: Path, wanted: Manifest) -> Manifest | None:
     """The manifest of the same run, if the folder has one. Another run is an error."""
-    if not (folder / manifest.NAME).exists():
+    if not os.path.exists(folder / manifest.NAME):
         return None
     found = manifest.read(folder)
     if differences := found.differences(wanted):
@@ -127,37 +165,38 @@ def create(
 
     `explore` completes `wanted`, and returns the constant tensors.
     """
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"cannot write a store to {folder}: it is a file.")
     # What fails on the first samples must fail before anything is deleted.
     constants = explore()
     with writing_to(folder):
-        (folder / _WORK).mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder / _WORK / "manifest.lock"):
+        _check_ours(folder)
+        (real_path(folder) / WORK).mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder / WORK / _MANIFEST_LOCK):
             if overwrite:
-                _clear(folder)
+                with job_locks.held(folder, Shard(), folder / WORK):
+                    # The manifest goes last, so that no shard outlives it.
+                    for path in own_files(folder):
+                        path.unlink()
             elif (found := existing(folder, wanted)) is not None:
                 return found
             elif shards.numbers_in(folder):
                 raise InputError(f"{folder} holds shards, but no {manifest.NAME}. {_OTHER}")
             if constants:
-                (folder / shards.FOLDER).mkdir(exist_ok=True)
-                shards.write(folder / shards.CONSTANTS, constants)
+                write_constants(folder, constants)
             wanted.write(folder)
     return wanted
 
 
-def _clear(folder: Path) -> None:
-    """Remove a store's own files, the manifest last, so that no shard outlives it."""
-    if (folder / manifest.NAME).exists():
-        manifest.check_ours(folder)
-    for path in (folder / _WORK).glob("*-of-*.lock"):
-        try:
-            with filelock.FileLock(path, blocking=False):
-                pass
-        except filelock.Timeout:
-            raise InputError(f"another process is writing {folder}. Wait for it.") from None
-    for index in shards.numbers_in(folder):
-        (folder / shards.FOLDER / shards.name_of(index)).unlink()
-    for name in (shards.CONSTANTS, manifest.NAME):
-        (folder / name).unlink(missing_ok=True)
+def _check_ours(folder: Path) -> None:
+    """Raise if a file has the name of one of a store's, and graphtap did not write it."""
+    if manifest.is_ours(folder):
+        return
+    for path in own_files(folder):
+        if path.name == manifest.NAME:
+            # Another job may have written it just now.
+            ours = manifest.is_blank(folder) or manifest.is_ours(folder)
+        else:
+            ours = not path.stat().st_size or array_file.is_own_safetensors(path)
+        if not ours:
+            raise InputError(
+                f"{path} is not graphtap's, so {folder} is not a store. Choose another folder."
+            )

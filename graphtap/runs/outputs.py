@@ -1,0 +1,78 @@
+"""Checks everything that a run writes against everything that it reads, before it starts."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from graphtap.datasets.dataset import Dataset
+from graphtap.datasets.sources.folders import is_sample_file
+from graphtap.errors import InputError
+from graphtap.formats.files import check_distinct, real_path
+from graphtap.formats.source import Source
+from graphtap.inputs import images
+from graphtap.runs.store import manifest, shards, writing
+
+# The files beside a model or a tokenizer that say how to prepare its inputs.
+_COMPANIONS = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+def check_outputs(
+    files: Sequence[Path],
+    sources: Iterable[Source],
+    data: Dataset | None = None,
+    *,
+    pictures: Sequence[Path] = (),
+    store: Path | None = None,
+    inputs: Iterable[Path] = (),
+) -> None:
+    """Raise if an output is another output or an input, or would join the store or the data set.
+
+    The outputs are `files`, folders of `pictures`, and a `store`. What is read is the models'
+    `sources`, the `data`, and further `inputs`.
+    """
+    read = [*inputs, *(file for source in sources for file in source.files)]
+    if data is not None:
+        read += data.origins
+        if isinstance(tokenizer := data.preparation.preprocess, Path):
+            read.append(tokenizer)
+    read += [companion for path in read for companion in _companions(path)]
+    for origin in data.origins if data is not None else ():
+        for path in (*pictures, *(file for file in files if is_sample_file(file.name))):
+            if os.path.isdir(origin) and real_path(path).is_relative_to(real_path(origin)):
+                raise InputError(
+                    f"pictures in {path} would become part of the data set. Choose a "
+                    f"folder outside {origin}."
+                )
+    check_distinct([*files, *pictures], itertools.chain(read, _sample_files(data)))
+    if store is not None:
+        if os.path.isfile(store):
+            raise InputError(f"cannot write a store to {store}: it is a file.")
+        own = dict.fromkeys([store, store / manifest.NAME, *writing.own_files(store)])
+        check_distinct([*files, *pictures, *own], read)
+        for path, name in itertools.product([*files, *pictures], (shards.FOLDER, writing.WORK)):
+            if real_path(path).is_relative_to(real_path(store / name)):
+                raise InputError(f"{path} lies among the store's own files. Choose another name.")
+
+
+def _companions(path: Path) -> Iterator[Path]:
+    if os.path.isfile(path):
+        links = [path.parent / path.readlink()] if path.is_symlink() else []
+        for file, name in itertools.product([path, *links], _COMPANIONS):
+            yield from filter(None, [images.near(file, name)])
+
+
+def _sample_files(data: Dataset | None) -> Iterator[str]:
+    if data is not None and data.preparation.kind == "files":
+        yield from data.contents.items
+    if data is not None and isinstance(data.label_source.values, list):
+        yield from data.label_source.values
