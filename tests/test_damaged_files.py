@@ -101,8 +101,25 @@ def test_an_onnx_file(name):
         "m.onnx",
         changed_bytes,
         lambda: str(gt.summary("m.onnx")),
+        lambda: gt.load("m.onnx").parameters.get_dict(),
+        lambda: gt.extract("m.onnx", X, grad="y", reduce="mean"),
         lambda: gt.extract("m.onnx", X),
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"data_type": 5}, "of another type"),
+        ({"data_type": 0}, "no type"),
+        ({"dims": [3]}, "shape"),
+    ],
+)
+def test_a_weight_whose_numbers_do_not_fit_it(fields, words):
+    damaged = model("layers")
+    damaged.graph.initializer[0].MergeFrom(onnx.TensorProto(**fields))
+    with pytest.raises(gt.ModelError, match=words):
+        gt.load(damaged)
 
 
 def read_store():

@@ -12,18 +12,12 @@ from graphtap.datasets.sources.folders import is_sample_file
 from graphtap.errors import InputError
 from graphtap.formats.files import check_distinct, real_path
 from graphtap.formats.source import Source
-from graphtap.inputs import images
+from graphtap.inputs.companion_files import beside
 from graphtap.runs.store import manifest, shards, writing
 
-# The files beside a model or a tokenizer that say how to prepare its inputs.
-_COMPANIONS = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+# The files that say how to prepare inputs: those beside a tokenizer, and those beside a model.
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_COMPANIONS = (*_SETTINGS, "tokenizer.json", "preprocessor_config.json", "processor_config.json")
 
 
 def check_outputs(
@@ -40,12 +34,14 @@ def check_outputs(
     The outputs are `files`, folders of `pictures`, and a `store`. What is read is the models'
     `sources`, the `data`, and further `inputs`.
     """
-    read = [*inputs, *(file for source in sources for file in source.files)]
+    read = list(inputs)
+    for source in sources:
+        read += [*source.files, *filter(None, (beside(source, name) for name in _COMPANIONS))]
     if data is not None:
         read += data.origins
         if isinstance(tokenizer := data.preparation.preprocess, Path):
             read.append(tokenizer)
-    read += [companion for path in read for companion in _companions(path)]
+    read += [path.with_name(n) for path in read if path.suffix == ".json" for n in _SETTINGS]
     for origin in data.origins if data is not None else ():
         for path in (*pictures, *(file for file in files if is_sample_file(file.name))):
             if os.path.isdir(origin) and real_path(path).is_relative_to(real_path(origin)):
@@ -62,13 +58,6 @@ def check_outputs(
         for path, name in itertools.product([*files, *pictures], (shards.FOLDER, writing.WORK)):
             if real_path(path).is_relative_to(real_path(store / name)):
                 raise InputError(f"{path} lies among the store's own files. Choose another name.")
-
-
-def _companions(path: Path) -> Iterator[Path]:
-    if os.path.isfile(path):
-        links = [path.parent / path.readlink()] if path.is_symlink() else []
-        for file, name in itertools.product([path, *links], _COMPANIONS):
-            yield from filter(None, [images.near(file, name)])
 
 
 def _sample_files(data: Dataset | None) -> Iterator[str]:

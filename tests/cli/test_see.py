@@ -135,7 +135,7 @@ def test_explain_and_report_take_a_text_or_its_file():
     assert "class 1" in output and r"\x1b[2J" in output and "\x1b[2J" not in output
     assert command("explain", model, "-i", "review.txt", "--target", 1, "-o", "map.png") == output
     assert "Wrote" in command("report", model, "-i", "review.txt", "-o", "r.html")
-    assert "cannot read lost.txt" in command("explain", model, "-i", "lost.txt", status=2)
+    assert "lost.txt does not exist" in command("explain", model, "-i", "lost.txt", status=2)
 
 
 @pytest.mark.parametrize(

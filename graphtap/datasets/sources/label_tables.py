@@ -133,8 +133,8 @@ def matching_rows(
     if failures:
         raise failures[0]
     # These columns name the samples only if they have a row for every one.
-    guesses: list[tuple[str, Sequence[Any] | None, bool]]
-    guesses = [(key, *names) for key in others for names in (own_ids, files)]
+    guesses = [(key, samples.ids, False) for key in others]
+    guesses += [(key, samples.files, True) for key in others]
     guesses += [(key, samples.texts, False) for key in others if key in TEXTS]
     guesses += [(ids, range(samples.count), False)] if ids and samples.count else []
     for key, names, are_files in guesses:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import onnx
 import onnx_ir as ir
 
+from graphtap.formats.onnx.weights import tensor_holders
 from graphtap.graph import topology
 from graphtap.graph.facts import attribute
+
+_DATA_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+# Larger tensors are not decoded only to check them.
+_LARGEST_DECODED = 2**14
 
 
 def check_and_sort(graph: ir.Graph) -> None:
@@ -17,7 +23,15 @@ def check_and_sort(graph: ir.Graph) -> None:
         raise ValueError("the name of an opset is not text.")
     for inner in topology.all_graphs(graph):
         _decode_names(inner)
+    for tensor, *_ in tensor_holders(graph):
+        if isinstance(tensor, ir.serde.TensorProtoTensor):
+            _check_tensor(tensor)
     defined = set(topology.all_values(graph))
+    for value in defined:
+        if value.dtype == ir.DataType.UNDEFINED:
+            if value.producer() is None:
+                raise ValueError(f"its input {value.name!r} has no type.")
+            value.type = None
     seen: set[ir.Node | None] = {None}
     in_order = True
     for node in topology.all_nodes(graph):
@@ -28,6 +42,8 @@ def check_and_sort(graph: ir.Graph) -> None:
             in_order &= value.producer() in seen
         if not _bodies_fit(node):
             raise ValueError(f"the inputs, outputs and nested graphs of {what} do not fit.")
+        if (node.domain, node.op_type) == ("", "Cast") and _casts_to_nothing(node):
+            raise ValueError(f"{what} casts to no type.")
         seen.add(node)
     for inner in topology.all_graphs(graph):
         for value in inner.outputs:
@@ -38,6 +54,26 @@ def check_and_sort(graph: ir.Graph) -> None:
             graph.sort()
         except ValueError:
             raise ValueError("its graph has a cycle.") from None
+
+
+def _casts_to_nothing(node: ir.Node) -> bool:
+    target = node.attributes.get("to")
+    return target is not None and target.value == ir.DataType.UNDEFINED
+
+
+def _check_tensor(tensor: ir.serde.TensorProtoTensor) -> None:
+    """Raise ValueError if a stored tensor's numbers do not fit its type and shape."""
+    proto, what = tensor.raw, f"the tensor {tensor.name or 'of a node'!r}"
+    if tensor.dtype == ir.DataType.UNDEFINED:
+        raise ValueError(f"{what} has no type.")
+    own = onnx.helper.tensor_dtype_to_field(proto.data_type)
+    if any(getattr(proto, field) for field in _DATA_FIELDS if field != own):
+        raise ValueError(f"{what} is {tensor.dtype.name}, and holds numbers of another type.")
+    if tensor.size <= _LARGEST_DECODED:
+        try:
+            tensor.numpy()
+        except ValueError as cause:
+            raise ValueError(f"the numbers of {what} do not fit its shape: {cause}") from None
 
 
 def _decode_names(graph: ir.Graph) -> None:

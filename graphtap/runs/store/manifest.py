@@ -102,7 +102,7 @@ def read(folder: Path) -> Manifest:
             )
         found = TensorLayouts()
         for section, name, layout, constant in content.pop("survey"):
-            found.layouts[section, name] = layout and _layout(layout)
+            found.layouts[section, name] = None if layout is None else _layout(layout)
             if constant:
                 found.constants[section, name] = constant
         known = {key: x for key, x in content.items() if key in Manifest.__dataclass_fields__}
@@ -131,4 +131,6 @@ def _layout(record: dict[str, Any]) -> SampleLayout:
         isinstance(n, int) for n in numbers
     ):
         raise ValueError("a tensor's layout is unknown")
+    if layout.shape is not None and not 0 <= layout.axis < len(layout.shape) + (not layout.merged):
+        raise ValueError("a tensor's axis of samples is outside its shape")
     return layout if layout.shape is None else replace(layout, shape=tuple(layout.shape))
