@@ -21,6 +21,8 @@ def check_and_sort(graph: ir.Graph) -> None:
     """
     if not all(isinstance(domain, str) for domain in graph.opset_imports):
         raise ValueError("the name of an opset is not text.")
+    if graph.opset_imports.get("", 1) < 1:
+        raise ValueError(f"there is no opset {graph.opset_imports['']}.")
     for inner in topology.all_graphs(graph):
         _decode_names(inner)
     for tensor, *_ in tensor_holders(graph):
