@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from graphtap.analysis.tuning import finetune as finetune
     from graphtap.analysis.tuning import rank as rank
     from graphtap.autodiff import rule as rule
+    from graphtap.compiler.expressions.expression import grad as grad
+    from graphtap.compiler.expressions.expression import jacobian as jacobian
+    from graphtap.compiler.expressions.expression import placeholder as placeholder
     from graphtap.datasets.dataset import Dataset as Dataset
     from graphtap.datasets.dataset import dataset as dataset
     from graphtap.errors import DeviceError as DeviceError
@@ -51,6 +54,7 @@ _EXPORTS = {
     "analysis.tuning": "finetune rank",
     "autodiff": "rule",
     "runs.batch": "Batch Stop",
+    "compiler.expressions.expression": "grad jacobian placeholder",
     "datasets.dataset": "Dataset dataset",
     "runs.store.reading": "Run",
     "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",

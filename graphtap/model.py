@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
+from graphtap.compiler.expressions.expression import Expression
+from graphtap.compiler.names import TensorNames
 from graphtap.compiler.options import TapOptions
 from graphtap.engines import DEFAULT_ENGINE, Runtime
 from graphtap.engines.onnxruntime.session import Session, oracle
@@ -45,6 +47,20 @@ class Model(Shown):
         return (
             f"Model({self.source.name!r}, {len(self.layers)} layers, {len(self.tensors)} tensors)"
         )
+
+    def __getitem__(self, name: str | Layer | TensorInfo) -> Expression:
+        """The expression for a tensor, a weight, or a layer with one output."""
+        return self._names.expression(name)
+
+    # Indexing would otherwise make Python iterate a model by number.
+    __iter__ = None
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [*self.layers, *self.tensors, *self.source.outline.parameters]
+
+    @functools.cached_property
+    def _names(self) -> TensorNames:
+        return TensorNames(self.source)
 
     @functools.cached_property
     def layers(self) -> Mapping[str, Layer]:
@@ -80,22 +96,24 @@ class Model(Shown):
 
     def tap(
         self,
-        select: Patterns | None = None,
+        select: Any = None,
         *,
         grad: Any = None,
         grad_parameters: Patterns | None = None,
-        reduce: str | None = None,
+        reduce: Any = None,
         channel_axis: int | None = None,
-        patch: Mapping[str, Any] | None = None,
+        patch: Mapping[Any, Any] | None = None,
         outputs: bool = True,
         max_memory: int | str | None = None,
     ) -> Tap:
         """Compile the model to give the tensors that `select` matches; by default, all.
 
-        `grad` is the objective whose gradients to give, at those tensors and at the weights that
-        `grad_parameters` matches. `reduce` pools each tensor to samples × channels. `patch`
-        replaces the values of tensors. Without `outputs`, the run stops at the last tensor needed.
-        If the tensors exceed `max_memory` (bytes, or "2GB"), they take several passes.
+        `select` also takes expressions, and a dict names the results. `grad` is the objective whose
+        gradients to give, at those tensors and at the weights that `grad_parameters` matches.
+        `reduce` pools each tensor: by a name such as "mean", by a function, or by a dict of those
+        by pattern. `patch` replaces tensors by arrays, or by functions of them. Without `outputs`,
+        the run stops at the last tensor needed. If the tensors exceed `max_memory` (bytes, or
+        "2GB"), they take several passes.
         """
         budget = None if max_memory is None else as_bytes(max_memory)
         options = TapOptions(
@@ -214,14 +232,14 @@ def _read_onnx(source: Any, runtime: Runtime) -> Source:
 def extract(
     source: Any,
     inputs: Any = None,
-    select: Patterns | None = None,
+    select: Any = None,
     *,
     labels: Any = None,
     keep_on_device: bool = False,
     **options: Any,
 ) -> Result:
     """Load, tap and call in one. It takes the options of `load`, `Model.tap` and the call."""
-    names = [field.name for field in fields(TapOptions)]
+    names = [field.name for field in fields(TapOptions) if field.name != "placeholders"]
     tap_options = {name: options.pop(name) for name in names if name in options}
     options.setdefault("example", inputs)
     tap = load(source, **options).tap(select, **tap_options)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 # The keys of `graph.rewrites.reductions.REDUCTIONS`, for code that must not import ONNX.
 REDUCTIONS = ("mean", "max", "first", "norm", "stats")
 # The last axis of what the `stats` reduction gives.
 STATS = ("mean", "std", "min", "max", "zeros")
 IGNORED_LABEL = -100
+# `Plan.reduce` where `Plan.reductions` gives each tensor's own, and there, a user's function.
+MIXED, FUNCTION = "mixed", "function"
+# Before a tensor's name, these name the expression that replaces it and the one that reduces it.
+PATCHED, REDUCED = "patched:", "reduced:"
+# Before one of those names, this names the copy of the tensor that the expression reads.
+ARGUMENT = "argument:"
+# Before an expression's name, this is the origin of its nodes.
+EXPRESSION = "expression:"
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,7 @@ class CrossEntropy:
     class numbers, of which -100 is skipped, or probabilities in the shape of `tensor`.
     """
 
-    tensor: str | None = None
+    tensor: Any = None
     class_axis: int | None = None
 
 
@@ -30,14 +39,14 @@ class CrossEntropy:
 class MeanSquaredError:
     """Each sample's mean squared difference from `labels`, summed over samples."""
 
-    tensor: str | None = None
+    tensor: Any = None
 
 
 @dataclass(frozen=True)
 class TopClass:
     """Each sample's highest score, summed over samples."""
 
-    tensor: str | None = None
+    tensor: Any = None
     class_axis: int | None = None
 
 
@@ -94,10 +103,10 @@ class ZeroChannels:
 
 @dataclass(frozen=True)
 class Patch:
-    """A tensor whose value comes with the call.
+    """A tensor whose value is replaced.
 
-    `mode` says what comes: the `whole` tensor, an array to `broadcast` to its shape, or the
-    numbers of the `channels` to zero.
+    `mode` says what comes with the call: the `whole` tensor, an array to `broadcast` to its shape,
+    or the numbers of the `channels` to zero. An `expression` is in the graph already.
     """
 
     tensor: str
@@ -123,3 +132,15 @@ class Plan:
     trust_names: bool = True
     # For random operators that have none.
     seed: int | None = None
+    # The results that have names of their own: each name, and its tensor among `values`.
+    names: tuple[tuple[str, str], ...] = ()
+    # If `reduce` is `MIXED`, the tensors that are reduced, each with its reduction.
+    reductions: tuple[tuple[str, str], ...] = ()
+
+    def reduction_of(self, tensor: str) -> str | None:
+        """The name of a selected tensor's reduction, or `FUNCTION`, or None."""
+        return self._by_tensor.get(tensor) if self.reduce == MIXED else self.reduce
+
+    @functools.cached_property
+    def _by_tensor(self) -> dict[str, str]:
+        return dict(self.reductions)

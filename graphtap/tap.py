@@ -72,19 +72,22 @@ class Tap:
         dtype: Any = None,
         skip_bad: bool = False,
         overwrite: bool = False,
+        placeholders: Mapping[str, Any] | None = None,
     ) -> Run | None:
         """Run a whole data set: a `gt.dataset`, or anything that it takes.
 
         `out` is the folder of a store, which is returned, and which the same call resumes. `dtype`
         narrows what it keeps. Each of the `callbacks` sees every batch. `scheduler` is a Dask
         client or address, `workers` the size of a local cluster, and `shard` one job, as in "3/16".
+        `placeholders` has the array of each placeholder that is the same for all batches.
         """
         from graphtap.runs import loop
 
         options = loop.Options(
             out, callbacks, scheduler, workers, shard, dtype, skip_bad, overwrite
         )
-        return loop.run(self.runner, data, options)
+        runner = self.runner.with_placeholders(placeholders) if placeholders else self.runner
+        return loop.run(runner, data, options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the rewritten graph, as plain ONNX."""

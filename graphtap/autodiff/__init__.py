@@ -11,6 +11,8 @@ between a selected tensor and the objective, and only those get a gradient.
     shape_workarounds   hides the shapes that the runtime would infer wrongly
     hoisting            moves the weights of branches and loop bodies to the main graph
 
+`derivatives` computes the gradients inside expressions, by one walk for each tensor.
+
 `differentiate` then appends the backward pass:
 
     objectives          the loss, and the gradients that the walk starts from
@@ -31,8 +33,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from graphtap.autodiff import algebra, function_rules
+from graphtap.autodiff import function_rules
 from graphtap.autodiff import rules as rules
+from graphtap.autodiff.derivatives import expand_derivatives
 from graphtap.autodiff.hoisting import hoist_weights, hoisted
 from graphtap.autodiff.notes import GradientNotes
 from graphtap.autodiff.objectives import seed
@@ -47,7 +50,7 @@ from graphtap.graph.rewrites.loops import scans_to_loops
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.plan import Edge, Plan
 
-__all__ = ["Backward", "Op", "differentiate", "prepare", "rule"]
+__all__ = ["Backward", "Op", "differentiate", "expand_derivatives", "prepare", "rule"]
 
 # Rules read and write operators as this opset and later ones define them.
 GRADIENT_OPSET = 21
@@ -95,9 +98,9 @@ def differentiate(b: Builder, plan: Plan) -> Backward:
         asked[wanted[edge.tensor]].append(edge.readers)
     walk = Walk(b, asked)
     walk.run(forward, wanted.values(), start.seeds, [*graph.inputs, *graph.initializers.values()])
-    grads = {name: _gradient(walk, value) for name, value in wanted.items()}
+    grads = {name: walk.gradient_of(value) for name, value in wanted.items()}
     edges = {
-        edge: _gradient(walk, wanted[edge.tensor], edge.readers)
+        edge: walk.gradient_of(wanted[edge.tensor], edge.readers)
         if _is_partial(walk, wanted[edge.tensor], edge.readers)
         else grads[edge.tensor]
         for edge in plan.edges
@@ -115,17 +118,3 @@ def _is_partial(walk: Walk, value: ir.Value, readers: frozenset[str]) -> bool:
     """Whether nodes other than `readers` also send a gradient to `value`."""
     found = walk.gradients.get(value)
     return found is not None and any(term.sender not in readers for term in found.terms)
-
-
-def _gradient(walk: Walk, value: ir.Value, readers: frozenset[str] | None = None) -> ir.Value:
-    """The gradient of `value`, or the part that `readers` send back, or zeros if none arrives."""
-    b, found = walk.b, walk.gradients.get(value)
-    if found is not None:
-        with b.inside(found.graph):
-            parts = (term.grad for term in found.terms if term.sender in (readers or ()))
-            grad = found.total if readers is None else algebra.total(parts)
-            if grad is not None:
-                local = grad.value.graph is found.graph
-                return grad.value if local else b.node("Identity", 1, grad).outputs[0]
-    with b.inside(topology.graph_of(value)):
-        return algebra.zeros_like(b[value]).value

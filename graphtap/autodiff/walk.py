@@ -12,6 +12,7 @@ from graphtap.autodiff import algebra, control_flow, shortcuts, steps
 from graphtap.autodiff.dependencies import GradientPath
 from graphtap.autodiff.function_rules import ports, sender
 from graphtap.autodiff.registry import RULES
+from graphtap.graph import topology
 from graphtap.graph.builder import Builder, Tensor, origin_of
 
 
@@ -110,6 +111,19 @@ class Walk:
         if grad is not None and complete:
             self.gradients[self.original(terms[0].value)] = Gradient(grad, terms, self.b.graph)
         return grad
+
+    def gradient_of(self, value: ir.Value, readers: frozenset[str] | None = None) -> ir.Value:
+        """The gradient of `value`, or the part that `readers` send, or zeros if none arrives."""
+        b, found = self.b, self.gradients.get(value)
+        if found is not None:
+            with b.inside(found.graph):
+                parts = (term.grad for term in found.terms if term.sender in (readers or ()))
+                grad = found.total if readers is None else algebra.total(parts)
+                if grad is not None:
+                    local = grad.value.graph is found.graph
+                    return grad.value if local else b.node("Identity", 1, grad).outputs[0]
+        with b.inside(topology.graph_of(value)):
+            return algebra.zeros_like(b[value]).value
 
     def original(self, value: ir.Value) -> ir.Value:
         """The value of the forward graph that `value` is a copy of, or `value` itself."""

@@ -25,6 +25,8 @@ def resolve_objective(
     or the default output for None. The result is itself a valid `grad`, unless it is `Cotangents`,
     whose tensors are in the order of the dict that was given.
     """
+    if grad is True:
+        return Sum(find(None))
     if any(grad is loss for loss in _LOSSES):
         grad = grad()
     if isinstance(grad, (*_LOSSES, Sum)):
@@ -34,7 +36,7 @@ def resolve_objective(
         return Cotangents(tuple(map(find, grad)))
     if not isinstance(grad, str):
         raise InputError(
-            "grad is a tensor's name, an indexed name, a dict of cotangents, or one of "
+            "grad is a tensor's name, an expression, True, a dict of cotangents, or one of "
             f"gt.CrossEntropy, gt.MeanSquaredError and gt.TopClass, not {grad!r:.80}."
         )
     # Names can hold brackets, so try the shortest index first.

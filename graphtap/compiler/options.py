@@ -13,12 +13,14 @@ from graphtap.graph.layers.selection import Patterns
 class TapOptions:
     """The arguments of `Model.tap`, which documents them. They refer to no particular graph."""
 
-    select: Patterns | None = None
+    select: Any = None
     grad: Any = None
     grad_parameters: Patterns | None = None
-    reduce: str | None = None
+    reduce: Any = None
     channel_axis: int | None = None
-    patch: Mapping[str, Any] | None = None
+    patch: Mapping[Any, Any] | None = None
     outputs: bool = True
     # The bytes that one pass may return.
     max_memory: int | None = None
+    # Arrays for placeholders that are the same in every call, as over a data set.
+    placeholders: Mapping[str, Any] | None = None

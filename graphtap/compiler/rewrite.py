@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,16 +11,19 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from graphtap.compiler.program import Feeds, Fetched
+from graphtap.compiler.reducing import PlanReducer
 from graphtap.errors import GradientError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder
+from graphtap.graph.derivative_nodes import derivatives_in
 from graphtap.graph.rewrites.expose import ABSENT, NESTED_OPSET, Exposer, Probe, can_expose
 from graphtap.graph.rewrites.loops import scans_to_loops
+from graphtap.graph.rewrites.output_names import name_outputs
 from graphtap.graph.rewrites.patch import UNPATCHED, apply_patches
 from graphtap.graph.rewrites.prune import prune
-from graphtap.graph.rewrites.reduce import Reducer, reduce_opset
+from graphtap.graph.rewrites.reduce import reduce_opset
 from graphtap.graph.rewrites.seeding import seed_random_nodes
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.graph.shapes.inference import Oracle, infer
@@ -46,11 +50,15 @@ class RewrittenModel:
     weight_grads: dict[str, Probe] = field(default_factory=dict)
     edges: dict[Edge, Probe] = field(default_factory=dict)
     loss: Probe | None = None
+    # The name of each output in a saved file, where that is not its name in the graph.
+    saved_names: list[tuple[str, str]] = field(default_factory=list)
+    # The outputs that a saved file has only under those names.
+    renamed: set[str] = field(default_factory=set)
 
     def feed(self, feeds: Feeds) -> dict[str, Any]:
         given = {
             **feeds.inputs,
-            **{UNPATCHED + tensor: feeds.inputs.get(tensor) for tensor in self.patches},
+            **{UNPATCHED + name: array for name, array in feeds.inputs.items()},
             **{name: feeds.patches[tensor] for tensor, name in self.patches.items()},
             **{name: feeds.cotangents[tensor] for tensor, name in self.cotangents.items()},
             **({self.labels: feeds.labels} if self.labels else {}),
@@ -66,6 +74,7 @@ class RewrittenModel:
                 if node.op_type == "Reshape" and (rank := facts.rank_of(node.outputs[0])):
                     # Class numbers lack the axis of classes.
                     value.shape = ir.Shape([None] * (rank - (value.dtype == ir.DataType.INT64)))
+        name_outputs(model.graph, self.saved_names, self.renamed)
         writing.write(model, path)
 
     def host_only(self) -> list[str]:
@@ -107,11 +116,14 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
     if plan.patches:
         rewritten.patches = apply_patches(graph, plan, source.oracle)
     tensors = topology.values_by_name(graph)
-    if plan.objective is not None:
+    if plan.objective is not None or derivatives_in(graph):
         from graphtap import autodiff
 
         graph.meta["on_accelerator"] = not on_cpu
         autodiff.prepare(rewritten.model, plan)
+        if derivatives_in(graph):
+            with _naming_the_cause(source, graph):
+                rewritten.notes += autodiff.expand_derivatives(Builder(graph))
     elif any(tensors[name].graph is not graph for name in plan.values):
         upgrade(rewritten.model, NESTED_OPSET)
         scans_to_loops(graph)
@@ -120,26 +132,22 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
 
     tensors = topology.values_by_name(graph)
     b = Builder(graph)
-    reducer = Reducer(b, plan.reduce, plan.channel_axis)
+    reducer = PlanReducer(b, plan, tensors)
     outputs = {name: (tensors[name], None) for name in plan.outputs}
-    values = {name: reducer(tensors[name]) for name in _exposable(graph, tensors, plan, rewritten)}
+    values = {name: reducer(name) for name in _exposable(graph, tensors, plan, rewritten)}
     wanted: list[tuple[dict[Any, Probe], Mapping[Any, tuple[ir.Value, str | None]]]] = [
         (rewritten.outputs, outputs),
         (rewritten.values, values),
     ]
     loss = None
     if plan.objective is not None:
-        try:
+        with _naming_the_cause(source, graph):
             found = autodiff.differentiate(b, plan)
-        except GradientError:
-            # An operator that the format could not lower has no rule either, and that is the cause.
-            source.verify(graph)
-            raise
-        rewritten.notes += found.notes
+        rewritten.notes = list(dict.fromkeys(rewritten.notes + found.notes))
         rewritten.cotangents, rewritten.labels, loss = found.cotangents, found.labels, found.loss
 
         def gradient(name: str, grad: ir.Value, label: str) -> tuple[ir.Value, str]:
-            return reducer(grad, like=tensors[name])[0], f"{label}:{name}"
+            return reducer(name, grad)[0], f"{label}:{name}"
 
         grads = {
             name: gradient(name, found.grads[name], "grad")
@@ -177,10 +185,21 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
         raise ModelError(
             f"nothing that was asked of {source.name} can be read. {rewritten.notes[0]}"
         )
+    _record_saved_names(rewritten, plan)
     kept = set(map(topology.name_of, graph.inputs))
-    own = map(topology.name_of, source.model.graph.inputs)
+    own = map(topology.name_of, source.inputs)
     rewritten.inputs = [name for name in own if name in kept or UNPATCHED + name in kept]
     return rewritten
+
+
+@contextlib.contextmanager
+def _naming_the_cause(source: Source, graph: ir.Graph) -> Iterator[None]:
+    """An operator that the format could not lower has no rule either, and that is the cause."""
+    try:
+        yield
+    except GradientError:
+        source.verify(graph)
+        raise
 
 
 def _split_dimension_names(graph: ir.Graph, oracle: Oracle | None) -> None:
@@ -189,6 +208,15 @@ def _split_dimension_names(graph: ir.Graph, oracle: Oracle | None) -> None:
         if value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
     infer(graph, oracle)
+
+
+def _record_saved_names(rewritten: RewrittenModel, plan: Plan) -> None:
+    for prefix, probes in (("", rewritten.values), ("grad:", rewritten.grads)):
+        for name, tensor in plan.names:
+            if tensor in probes:
+                rewritten.saved_names.append((prefix + name, probes[tensor].output))
+    model_outputs = {probe.output for probe in rewritten.outputs.values()}
+    rewritten.renamed = {output for _, output in rewritten.saved_names} - model_outputs
 
 
 def _exposable(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,23 @@ class Source:
     verify: Callable[[ir.Graph], None] = lambda graph: None
     # Gives the output types of the operators that only the runtime knows.
     oracle: Oracle | None = field(default=None, kw_only=True)
+    # The inputs of `standard` that a tap's expressions added.
+    placeholders: tuple[str, ...] = field(default=(), kw_only=True)
 
     def fitted_to(self, inputs: Any) -> Source:
         """The model as it is for these inputs. `gt.load(model, inputs)` and every run apply it."""
         return self.reread(inputs) or self
+
+    def with_expressions(self, standard: ir.Model, placeholders: Sequence[str]) -> Source:
+        """The same model, with a `standard` graph that has further tensors and inputs."""
+        extended = replace(self, standard=standard, placeholders=tuple(placeholders))
+        extended.outline = self.outline
+        return extended
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """The inputs that a call can give: the author's, and then a tap's placeholders."""
+        return [*self.model.graph.inputs, *(self.values[name] for name in self.placeholders)]
 
     def with_graph(self, model: ir.Model) -> Source:
         """A source for an edited clone or a part of `standard`, with its shapes inferred anew."""
@@ -82,7 +95,12 @@ class Source:
     def sample_dependent(self) -> set[ir.Value]:
         """The values of `standard` that can differ from sample to sample, or in their number."""
         graph = self.standard.graph
-        starts = [value for inner in all_graphs(graph) for value in inner.inputs]
+        starts = [
+            value
+            for inner in all_graphs(graph)
+            for value in inner.inputs
+            if value.name not in self.placeholders or self.axes.batch(value) is not None
+        ]
         for node in all_nodes(graph):
             # A constant that is repeated for each sample, as a class token is, has their number.
             repeats = node.op_type in ("Expand", "Tile", "ConstantOfShape")

@@ -309,7 +309,12 @@ def is_quantised(graph: ir.Graph) -> bool:
 
 def einsum_subscripts(node: ir.Node) -> tuple[list[str], str]:
     """The subscripts of an Einsum's operands and of its result. One dot stands for an ellipsis."""
-    equation = "".join(attribute(node, "equation").split()).replace("...", ".")
+    return einsum_terms(attribute(node, "equation"))
+
+
+def einsum_terms(equation: str) -> tuple[list[str], str]:
+    """As `einsum_subscripts`, from the text of the equation."""
+    equation = "".join(equation.split()).replace("...", ".")
     left, arrow, result = equation.partition("->")
     if not arrow:
         once = sorted(c for c in left if c.isalpha() and left.count(c) == 1)

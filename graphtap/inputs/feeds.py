@@ -39,7 +39,7 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 def expected(source: Source) -> str:
     """A sentence that lists the inputs of a model, for errors."""
-    inputs = [f"{value.name} {signature(value)}" for value in source.model.graph.inputs]
+    inputs = [f"{value.name} {signature(value)}" for value in source.inputs]
     return f"{source.name} takes {listing(inputs, 12) or 'no inputs'}."
 
 
@@ -116,7 +116,7 @@ class Inputs:
 
 def by_name(source: Source, given: Any, needed: Sequence[str]) -> dict[str, Any]:
     """A call's inputs by name, from a mapping, one array, or a sequence in the model's order."""
-    names = [name_of(value) for value in source.model.graph.inputs]
+    names = [name_of(value) for value in source.inputs]
     if given is None:
         return {}
     if isinstance(given, Mapping):
@@ -127,8 +127,10 @@ def by_name(source: Source, given: Any, needed: Sequence[str]) -> dict[str, Any]
             )
         return dict(given)
     listed = isinstance(given, list) and all(hasattr(item, "shape") for item in given)
-    if (listed or isinstance(given, tuple)) and len(given) == len(names) > 1:
-        return dict(zip(names, given, strict=True))
+    # The placeholders come last, and may be left out.
+    counts = {len(names), len(names) - len(source.placeholders)} - {0, 1}
+    if (listed or isinstance(given, tuple)) and len(given) in counts:
+        return dict(zip(names, given, strict=False))
     if len(names) == 1 or len(needed) == 1:
         return {(names if len(names) == 1 else needed)[0]: given}
     raise InputError(f"give the inputs by name.\n{expected(source)}")

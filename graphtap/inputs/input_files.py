@@ -85,7 +85,7 @@ def read_inputs(
     sizes: Mapping[str, int],
 ) -> Given:
     """Read the arguments into a model's inputs. Several images or texts for one make a batch."""
-    names = [topology.name_of(value) for value in source.model.graph.inputs]
+    names = [topology.name_of(value) for value in source.inputs]
     given, pictures, texts = Given(), defaultdict(list), defaultdict(list)
     for argument in arguments:
         name, text = split_argument(argument, [*names, *source.defaults])

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
+from graphtap.plan import FUNCTION, REDUCED, Plan
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,14 @@ def traced_layout(
     size = fixed_batch_size(source) if merged else None
     own = (array.shape[axis] // size,) if size else ()
     return SampleLayout(axis, array.shape[:axis] + own + array.shape[axis + 1 :], merged)
+
+
+def result_layout(source: Source, plan: Plan, name: str, array: Any) -> SampleLayout | None:
+    """As `traced_layout`, for a value or gradient that went through the plan's reduction of it."""
+    how = plan.reduction_of(name)
+    if how == FUNCTION:
+        return traced_layout(source, REDUCED + name, array)
+    return traced_layout(source, name, array, reduced=how is not None)
 
 
 def declared_layout(source: Source, value: ir.Value) -> SampleLayout | None:

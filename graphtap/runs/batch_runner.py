@@ -76,7 +76,7 @@ class BatchRunner:
             *found.values(),
             notes=list(dict.fromkeys(note for batch in batches for note in batch.notes)),
             loss=np.concatenate(losses) if losses else None,
-            context=self.runner.context,
+            context=self.runner.names.context,
         )
         return Batch(
             result, samples.index, samples.ids, samples.inputs, samples.labels, layouts=known

@@ -99,7 +99,7 @@ def _worker_spec(
 ) -> _WorkerSpec:
     """What to send to the workers. A temporary copy of the model lasts until `held` is closed."""
     runner, prepare = worker.compute.runner, worker.prepare
-    source = runner.source
+    source = runner.loaded
     if source.origin is not None:
         load, fingerprint = source.origin, fingerprints.of_graph(source.model.graph)
     elif writing.stored_bytes(source.standard, external=False) > writing.INLINE_LIMIT:
@@ -302,7 +302,7 @@ def run(
     chunks = iter(chunks)
     if (first := next(chunks, None)) is None:
         return
-    name, context = f"graphtap-{uuid.uuid4().hex}", worker.compute.runner.context
+    name, context = f"graphtap-{uuid.uuid4().hex}", worker.compute.runner.names.context
     threads = workers and max(prefetch.cores() // workers, 1)
     # A batch of arrays is rightly large.
     quiet = dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"})

@@ -20,12 +20,13 @@ from graphtap.inputs.sample_axis import (
     fixed_batch_size,
     loops_around,
     padded_runs,
+    result_layout,
     split_layout,
     sum_without_padding,
     traced_layout,
 )
 from graphtap.inputs.targets import label_sample_axis, shape_over_samples
-from graphtap.plan import Edge, Index, Objective, Plan, Sum, WeightedSum
+from graphtap.plan import FUNCTION, Edge, Index, Objective, Plan, Sum, WeightedSum
 from graphtap.support.notes import Note, NoteKind
 
 K = TypeVar("K")
@@ -76,7 +77,7 @@ class FixedBatch:
 
     def run(self, program: Callable[[Feeds], Fetched], feeds: Feeds) -> tuple[Fetched, list[str]]:
         """What one run of all the samples would give, and notes on how it differs."""
-        count, size, reduces = self._count, self._size, self._plan.reduce is not None
+        count, size = self._count, self._size
 
         def part(rows: Array) -> Fetched:
             return program(self._rows(feeds, rows))
@@ -106,10 +107,10 @@ class FixedBatch:
         losses = [p.loss for p in parts if p.loss is not None]
         fetched = Fetched(
             section(lambda p: p.outputs, False, False),
-            section(lambda p: p.values, False, reduces),
-            section(lambda p: p.grads, True, reduces),
+            section(lambda p: p.values, False, True),
+            section(lambda p: p.grads, True, True),
             section(lambda p: p.weight_grads, True, False),
-            section(lambda p: p.edges, True, reduces),
+            section(lambda p: p.edges, True, True),
             np.concatenate(losses)[:count] if losses else None,
         )
         how = f"{count} samples took {len(parts)} runs" if count > size else "this was filled up"
@@ -141,7 +142,11 @@ class FixedBatch:
 
     def _layout(self, name: str, array: Array, reduced: bool) -> SampleLayout | None:
         value = self._source.values[name]
-        if (layout := traced_layout(self._source, name, array, reduced)) is not None:
+        if reduced:
+            layout = result_layout(self._source, self._plan, name, array)
+        else:
+            layout = traced_layout(self._source, name, array)
+        if layout is not None or (reduced and self._plan.reduction_of(name) == FUNCTION):
             return layout
         axis = loops_around(self._source, value)
         leading_one = array.shape[axis : axis + 1] == (1,)

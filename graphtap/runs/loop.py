@@ -244,15 +244,19 @@ class _Job:
     def _manifest(self) -> Manifest:
         runner, reader, count = self._runner, self._reader, self._data.count
         plan = fingerprints.record_fields(runner.plan)
-        values, grads = (list(dict.fromkeys(order.values())) for order in runner.public_names)
+        values, grads = (
+            list(dict.fromkeys(name for _, name in pairs))
+            for pairs in (runner.names.values, runner.names.grads)
+        )
         names = set(values)
+        arrays = _arrays(runner.patches), _arrays(runner.cotangents)
+        keys = runner.expression_keys
+        expressions = [keys, runner.options.placeholders] if keys else []
         return Manifest(
             runner.source.name,
             {
                 "model": fingerprints.of_graph(runner.source.model.graph),
-                "plan": fingerprints.digest(
-                    plan, _arrays(runner.patches), _arrays(runner.cotangents)
-                ),
+                "plan": fingerprints.digest(plan, *arrays, *expressions),
                 "samples": reader.fingerprint() or self._first.fingerprint(),
                 "preprocessing": reader.prepare.fingerprint(self._first),
             },
@@ -265,7 +269,7 @@ class _Job:
             {"values": values, "grads": grads},
             {
                 path: list(layer.outputs)
-                for path, layer in runner.source.outline.layers.items()
+                for path, layer in runner.names.layers.items()
                 if not names.isdisjoint(layer.outputs)
             },
         )

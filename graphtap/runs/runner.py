@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from graphtap.compiler.expressions.calls import CallNode
+from graphtap.compiler.expressions.expression import Arithmetic
+from graphtap.compiler.expressions.mixing import mixing_expression
 from graphtap.compiler.options import TapOptions
-from graphtap.compiler.program import Feeds, Fetched, Program
+from graphtap.compiler.program import Feeds, Program
 from graphtap.compiler.request import Request
+from graphtap.datasets.fingerprints import of_graph
 from graphtap.engines import Runtime, compile_plan
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
-from graphtap.graph.names import public_name
+from graphtap.graph import facts
 from graphtap.graph.shapes.footprint import Footprint
 from graphtap.inputs import feeds, targets
 from graphtap.plan import Patch, Plan, ZeroChannels
-from graphtap.results import Collection, Context, Result
+from graphtap.results import Result
 from graphtap.runs.fixed_batch import FixedBatch, SampleIndex
+from graphtap.runs.result_names import ResultNames
 from graphtap.support.memory import check_fits
 from graphtap.support.notes import NoteKind, without_kind
 
@@ -32,27 +37,46 @@ class Runner:
     """The implementation of a `Tap`, and the interface that data-set runs and analyses use."""
 
     def __init__(self, source: Source, runtime: Runtime, options: TapOptions) -> None:
-        self.source, self.runtime = source, runtime
-        self.options = options = _with_own_arrays(options)
+        self._request = request = Request(source, options)
+        _check_one_model(source, [*request.expressions.given, *request.expressions.trees])
+        # The model as it was loaded, and the same with this tap's expressions.
+        self.loaded, self.source = source, request.source
+        self.runtime, self.options = runtime, _with_own_arrays(request.options)
+        self.names = ResultNames(request)
         self._compiling = threading.Lock()
         self._for_other_shapes: dict[int, Runner] = {}
-        self._request = Request(source)
-        plan = self._request.plan(options)
-        grad = options.grad
+        grad, patches = self.options.grad, self._by_tensor(self.options.patch, "patch")
         # The arrays that a call uses unless it brings its own, by tensor name.
         self.cotangents = self._by_tensor(grad if isinstance(grad, Mapping) else None, "grad")
-        self.patches = self._by_tensor(options.patch, "patch")
-        self.plan = replace(plan, patches=tuple(map(self._patch, self.patches.items())))
-        self._footprint = Footprint(source.standard.graph, source.values, plan)
-        self._sample_index = SampleIndex.of(source, plan.objective)
+        self.patches = {n: x for n, x in patches.items() if n not in request.expressions.patches}
+        self.plan = plan = self._with_patches(self.patches)
+        self._footprint = Footprint(self.source.standard.graph, self.source.values, plan)
+        self._sample_index = SampleIndex.of(self.source, plan.objective)
         self._programs: list[tuple[Plan, Program]] = []
         self._check_memory(feeds.Inputs())
         self.program = self._compiled(self._runnable(self.plan))
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The model's inputs that the plan needs."""
-        return tuple(self.program.inputs)
+        """The inputs that the plan needs, and that a call must give."""
+        bound = self.options.placeholders or ()
+        return tuple(name for name in self.program.inputs if name not in bound)
+
+    @property
+    def expression_keys(self) -> list[str]:
+        """A hash of each of the tap's expressions."""
+        return [tree.key for tree in self._request.expressions.trees]
+
+    def with_placeholders(self, arrays: Mapping[str, Any]) -> Runner:
+        """The same tap, with arrays for some placeholders that every call then gets."""
+        if not isinstance(arrays, Mapping) or not arrays.keys() <= set(self.source.placeholders):
+            known = listing(self.source.placeholders) or "none"
+            raise InputError(
+                f"`placeholders` is a dict of arrays for this tap's, which are: {known}."
+            )
+        bound = copy.copy(self)
+        bound.options = _with_own_arrays(replace(self.options, placeholders=arrays))
+        return bound
 
     def run(
         self,
@@ -72,9 +96,11 @@ class Runner:
         """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
-        source = self.source.fitted_to(given)
-        if source is not self.source:
-            return self._runner_of(source).run(
+        source = self.source
+        if self.options.placeholders:
+            given = feeds.by_name(source, given, self.inputs) | dict(self.options.placeholders)
+        if (other := self.loaded.fitted_to(given)) is not self.loaded:
+            return self._runner_of(other).run(
                 given,
                 labels,
                 grad=grad,
@@ -86,8 +112,7 @@ class Runner:
         named = feeds.by_name(source, given, self.program.inputs)
         patches = self._overridden(self.patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}
-        plan = replace(self.plan, patches=tuple(map(self._patch, patches.items())))
-        plan = self._runnable(plan)
+        plan = self._runnable(self._with_patches(patches))
         program = self._compiled(plan)
         inputs = feeds.fit_inputs(source, named, program.inputs, any_batch)
         if patches:
@@ -109,18 +134,32 @@ class Runner:
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]
         if inputs.split is None:
-            return self._result(program(run), notes)
+            return self.names.result(program(run), notes)
         if keep_on_device:
             raise InputError(
                 f"{source.name} takes a fixed batch, and several runs are joined on the host. "
                 "Give a batch of that size, or leave out keep_on_device."
             )
+        if self._mixing is not None:
+            raise InputError(
+                f"`{self._mixing}` may combine the samples of a batch, and {source.name} takes "
+                f"{inputs.split.size} at a time, not {inputs.split.samples}. Give batches of that "
+                "size, or keep the axis of samples in the expression."
+            )
         fetched, more = FixedBatch(source, plan, inputs).run(program, run)
-        return self._result(fetched, notes + more)
+        return self.names.result(fetched, notes + more)
 
     def save(self, path: Path) -> None:
         """Write the rewritten graph. It runs one batch, so it takes the objective as given."""
         self._compiled(self.plan).save(path)
+
+    @functools.cached_property
+    def _mixing(self) -> str | None:
+        return None if self.source is self.loaded else mixing_expression(self.source)
+
+    def _with_patches(self, arrays: Mapping[str, Any]) -> Plan:
+        plan = self._request.plan
+        return replace(plan, patches=(*plan.patches, *map(self._patch, arrays.items())))
 
     def _runnable(self, plan: Plan) -> Plan:
         """The plan, with any index into a fixed batch replaced by weights for the samples."""
@@ -130,7 +169,9 @@ class Runner:
     def _runner_of(self, source: Source) -> Runner:
         with self._compiling:
             if id(source) not in self._for_other_shapes:
-                self._for_other_shapes[id(source)] = Runner(source, self.runtime, self.options)
+                self._for_other_shapes[id(source)] = Runner(
+                    source, self.runtime, replace(self.options, placeholders=None)
+                )
             return self._for_other_shapes[id(source)]
 
     def _compiled(self, plan: Plan) -> Program:
@@ -174,6 +215,11 @@ class Runner:
         value = self.source.values[name]
         if not facts.is_tensor(value):
             raise InputError(f"{name!r} is not a plain tensor, so it cannot be patched.")
+        if callable(given) or isinstance(given, Arithmetic):
+            raise InputError(
+                "a function or an expression is compiled with the tap, and cannot come with a "
+                "call. Let it read a `gt.placeholder`."
+            )
         if isinstance(given, ZeroChannels):
             return Patch(name, "channels")
         sizes, shape = feeds.as_array(given, f"the patch of {name!r}").shape, facts.shape_of(value)
@@ -182,94 +228,34 @@ class Runner:
         whole = whole and all(a != 1 or b == 1 for a, b in zip(sizes, shape or (), strict=True))
         return Patch(name, "whole" if whole else "broadcast")
 
-    def _result(self, fetched: Fetched, notes: list[str]) -> Result:
-        def public(items: Mapping[str, Any], order: Mapping[str, str]) -> dict[str, Any]:
-            found: dict[str, Any] = {}
-            for name, shown in order.items():
-                if name in items:
-                    found[shown] = _merge_branches(found.get(shown), items[name])
-            return found
-
-        values, grads = self.public_names
-        sent_back = {
-            key: fetched.edges[e] for key, e in self._request.edges.items() if e in fetched.edges
-        }
-        return Result(
-            public(fetched.values, values),
-            public(fetched.grads | fetched.weight_grads, grads),
-            fetched.outputs,
-            notes=notes + fetched.notes,
-            loss=fetched.loss,
-            context=self.context,
-            sent_back=sent_back,
-        )
-
-    @functools.cached_property
-    def public_names(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The public name of each value and each gradient, in forward order."""
-        outline = self.source.outline
-        weights: dict[str | None, list[str]] = {}
-        for weight in outline.parameters.values():
-            weights.setdefault(weight.readers[0], []).append(weight.name)
-        held = {weight.name for weight in outline.parameters.values()}
-        names: dict[str, str] = {}
-        for value in topology.all_values(outline.graph):
-            node = value.producer()
-            names.update(
-                (name, name) for name in weights.get(None if node is None else node.name, ())
-            )
-            if value.name not in held:
-                names[topology.name_of(value)] = public_name(value)
-        wanted = {*self.plan.grads, *self.plan.weight_grads}
-        return (
-            {name: names[name] for name in self.plan.values},
-            {name: shown for name, shown in names.items() if name in wanted},
-        )
-
-    @functools.cached_property
-    def context(self) -> Context:
-        """The layers and weights that every result of this tap refers to."""
-        outline, request = self.source.outline, self._request
-        selected = set(self.public_names[0].values())
-        nodes = {info.producer for name, info in outline.tensors.items() if name in selected}
-        for layer in outline.layers.values():
-            if layer.outputs and selected.issuperset(layer.outputs) and request.chose(layer.path):
-                nodes.update(layer.nodes)
-        selected.update(self.plan.weight_grads)
-        weights = [
-            p for p in outline.parameters.values() if p.name in selected or nodes & set(p.readers)
-        ]
-        by_path = {p.path: [p.name] for p in outline.parameters.values()}
-        index = replace(request.index, tables=[*request.index.tables, by_path])
-        return Context(
-            outline.layers,
-            outline.tensors,
-            Collection({weight.path: weight.numpy for weight in weights}, request.weights.tables),
-            index,
-            self.plan.reduce,
-            self.source.files,
-            fused=outline.fused,
-        )
-
 
 def _with_own_arrays(options: TapOptions) -> TapOptions:
-    """The options with copies of their patches and cotangents, which the caller may change."""
+    """The options with copies of their arrays, which the caller may change."""
 
-    def copy(name: str, given: Any) -> Any:
+    def own(name: str, given: Any) -> Any:
+        if isinstance(given, Arithmetic):
+            return given
         if isinstance(given, ZeroChannels):
-            return ZeroChannels(copy(name, given.channels))
+            return ZeroChannels(own(name, given.channels))
         return np.array(feeds.as_array(given, f"the array for {name!r}"))
 
     def copies(given: Any) -> Any:
-        return {k: copy(k, x) for k, x in given.items()} if isinstance(given, Mapping) else given
+        return {k: own(k, x) for k, x in given.items()} if isinstance(given, Mapping) else given
 
-    return replace(options, grad=copies(options.grad), patch=copies(options.patch))
+    return replace(
+        options,
+        grad=copies(options.grad),
+        patch=copies(options.patch),
+        placeholders=copies(options.placeholders),
+    )
 
 
-def _merge_branches(a: Any, b: Any) -> Any:
-    """Join the values that opposite branches have under one name. In a loop, both can occur."""
-    if a is None or b is None:
-        return b if a is None else a
-    items = [_merge_branches(x, y) for x, y in zip(a, b, strict=True)]
-    alike = all(isinstance(x, np.ndarray) and x.shape == items[0].shape for x in items)
-    return np.stack(items) if alike else items
+def _check_one_model(source: Source, trees: Iterable[CallNode]) -> None:
+    """Refuse an expression of another model, whose names would be taken for this one's."""
+    others = {id(other): other for tree in trees for other in tree.sources if other is not source}
+    for other in others.values():
+        if of_graph(other.model.graph) != of_graph(source.model.graph):
+            raise InputError(
+                f"an expression reads another model, {other.name}, and a tap runs one. Pass that "
+                "model's values through a `gt.placeholder`."
+            )

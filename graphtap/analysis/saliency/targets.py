@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.compiler.request import Request
+from graphtap.compiler.names import TensorNames
+from graphtap.compiler.objective_finder import ObjectiveFinder
 from graphtap.errors import InputError, NotFoundError, nearest
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
@@ -81,7 +82,7 @@ class Target:
 
 def resolve(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
-    request, names = Request(source), _class_names(source)
+    request, names = ObjectiveFinder(TensorNames(source)), _class_names(source)
     numbers = {name.casefold(): number for number, name in reversed(names.items())}
     # ImageNet's classes have several names each, as in "tabby, tabby cat".
     parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}
@@ -121,7 +122,7 @@ def _axis(source: Source, value: ir.Value) -> int | None:
     return class_axis(source.standard.graph, value, None, source.axes) if rank else None
 
 
-def _default_target(source: Source, request: Request) -> Target:
+def _default_target(source: Source, request: ObjectiveFinder) -> Target:
     """The output that looks most like class scores, or the logits if it is a softmax."""
     first = request.objective(TopClass())
     assert isinstance(first, TopClass)

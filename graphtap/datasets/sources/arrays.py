@@ -99,7 +99,7 @@ class Arrays:
         self, source: Source, needed: Sequence[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The arrays with a row for each sample, and those that all share, by input name."""
-        inputs = {value.name for value in source.model.graph.inputs} | source.defaults
+        inputs = {value.name for value in source.inputs} | source.defaults
         given: Any = {n: a for n, a in self.named.items() if n in inputs or n not in self.aside}
         if len(given) == 1 and not inputs & given.keys():
             (given,) = given.values()

@@ -16,7 +16,7 @@ from graphtap.inputs import feeds
 
 def unpack(item: Any, source: Source, needed: Sequence[str]) -> tuple[Any, Any, Any]:
     """The inputs, labels and ids of one item."""
-    names = [value.name for value in source.model.graph.inputs]
+    names = [value.name for value in source.inputs]
     if isinstance(item, str | os.PathLike):
         raise InputError(
             f"an iterable gives batches, and this gave {item!r:.60}. Give files or texts as a "

@@ -1,18 +1,18 @@
-"""Replaces the values of tensors by new inputs of the graph."""
+"""Replaces the values of tensors by new inputs of the graph, or by expressions."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from graphtap.errors import InputError
+from graphtap.errors import InputError, listing
 from graphtap.graph import facts, topology
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.builder import Builder, Tensor, origin_of
 from graphtap.graph.facts import DataType
 from graphtap.graph.names import PATCH
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
 from graphtap.graph.shapes.inference import Oracle, infer
-from graphtap.plan import Plan
+from graphtap.plan import EXPRESSION, PATCHED, Plan
 
 # Put before the name of the value that a patch replaces, which may be an input.
 UNPATCHED = "unpatched:"
@@ -27,11 +27,18 @@ def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> 
         owner, consumers = topology.graph_of(old), list(old.uses())
         dtype = DataType.INT64 if patch.mode == "channels" else old.dtype
         assert dtype is not None
-        given = b.value(PATCH + patch.tensor, ir.TensorType(dtype))
-        graph.inputs.append(given.value)
-        inputs[patch.tensor] = topology.name_of(given.value)
+        if patch.mode == "expression":
+            given = b[tensors[PATCHED + patch.tensor]]
+            own = f"{EXPRESSION}{PATCHED}{patch.tensor}"
+            consumers = [use for use in consumers if origin_of(use.node) != own]
+        else:
+            given = b.value(PATCH + patch.tensor, ir.TensorType(dtype))
+            graph.inputs.append(given.value)
+            inputs[patch.tensor] = topology.name_of(given.value)
         with b.inside(owner), b.naming(f"patch/{patch.tensor}"):
-            if patch.mode == "channels":
+            if patch.mode == "expression":
+                new = given
+            elif patch.mode == "channels":
                 given.value.shape = ir.Shape([None])
                 new = _zero_channels(b[old], given, axes, plan.channel_axis)
             elif patch.mode == "broadcast":
@@ -44,18 +51,30 @@ def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> 
         for consumer, index in consumers:
             consumer.replace_input_with(index, value)
         owner.outputs[:] = [value if output is old else output for output in owner.outputs]
-        if old.is_initializer():
-            # Renaming an initializer would rename the tensor that it shares with the source.
-            del owner.initializers[patch.tensor]
-            tensor, old.const_value = old.const_value, None
-            old.name, old.const_value = b.name(UNPATCHED + patch.tensor), tensor
-            owner.initializers.add(old)
-        else:
-            old.name = b.name(UNPATCHED + patch.tensor)
+        rename(old, b.name(UNPATCHED + patch.tensor))
         value.name = patch.tensor
-    graph.sort()
+    try:
+        graph.sort()
+    except ValueError:
+        names = [patch.tensor for patch in plan.patches if patch.mode == "expression"]
+        raise InputError(
+            f"a patch of {listing(map(repr, names))} reads a tensor that is computed from that "
+            "patch. Run once for its value, and pass that through a placeholder."
+        ) from None
     infer(graph, oracle)
     return inputs
+
+
+def rename(value: ir.Value, name: str) -> None:
+    """Rename a value, but not the tensor that an initializer shares with the source."""
+    if not value.is_initializer():
+        value.name = name
+        return
+    home, tensor = topology.graph_of(value), value.const_value
+    del home.initializers[topology.name_of(value)]
+    value.const_value = None
+    value.name, value.const_value = name, tensor
+    home.initializers.add(value)
 
 
 def _zero_channels(x: Tensor, channels: Tensor, axes: Axes, channel_axis: int | None) -> Tensor:

@@ -131,11 +131,7 @@ class Inference:
         proto = ir.serde.serialize_node(node)
         opsets = [onnx.helper.make_opsetid(*item) for item in self.opsets.items()]
         schema = schema_of(node.op_type, node.domain, self.opsets.get(node.domain, 1))
-        data = {
-            name_of(value): onnx.numpy_helper.from_array(array, value.name)
-            for value in inputs_of(node)
-            if (array := constant_of(value)) is not None
-        }
+        data = _constant_inputs(node)
         found: Mapping[str, onnx.TypeProto] = {}
         if schema is not None:
             found = _from_schema(schema, proto, types, data, opsets)
@@ -306,3 +302,30 @@ def _from_schema(
         return run(schema, node, types)
     except failures:
         return {}
+
+
+def check_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    """Raise ValueError if a standard node does not fit its schema or the facts of its inputs."""
+    schema = schema_of(node.op_type, node.domain, opsets[node.domain])
+    assert schema is not None
+    symbols: dict[Dim, str] = {}
+    types = {name_of(value): write_type(value, symbols) for value in inputs_of(node)}
+    imports = [onnx.helper.make_opsetid(*item) for item in opsets.items()]
+    try:
+        onnx.shape_inference.infer_node_outputs(
+            schema,
+            ir.serde.serialize_node(node),
+            types,
+            _constant_inputs(node),
+            opset_imports=imports,
+        )
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as cause:
+        raise ValueError(" ".join(str(cause).split())) from cause
+
+
+def _constant_inputs(node: ir.Node) -> dict[str, onnx.TensorProto]:
+    return {
+        name_of(value): onnx.numpy_helper.from_array(array, value.name)
+        for value in inputs_of(node)
+        if (array := constant_of(value)) is not None
+    }

@@ -1,0 +1,202 @@
+"""Reads an expression from text. The text is parsed, and never evaluated as Python.
+
+It has Python's syntax, with the names of tensors as variables and NumPy's functions with or
+without `np.`. A name that is no dotted identifier goes in backticks or quotes.
+"""
+
+from __future__ import annotations
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Container
+from typing import Any
+
+import numpy as np
+
+from graphtap.compiler.expressions import expression
+from graphtap.compiler.expressions.expression import Arithmetic, Expression
+from graphtap.compiler.expressions.formula import PLAIN_NAME
+from graphtap.compiler.expressions.functions import FUNCTIONS
+from graphtap.compiler.expressions.functions.operands import ExpressionError
+from graphtap.errors import GraphtapError, nearest
+
+_LONGEST = 10_000
+_TOKEN = re.compile(
+    rf"""`(?P<quoted>[^`]*)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>{PLAIN_NAME.pattern})"""
+)
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.MatMult: operator.matmul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+_TYPES = ("bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8")
+_CONSTANTS: dict[str, Any] = {"pi": np.pi, "inf": np.inf, "nan": np.nan, "newaxis": None}
+_CONSTANTS |= {name: np.dtype(name) for name in _TYPES}
+_MODULES = re.compile(r"^(?:(?:np|numpy|gt)\.)?(?:linalg\.)?")
+_SYNONYMS = {"abs": "absolute", "mod": "remainder", "pow": "power"}
+_PROPERTIES = ("T", "mT", "shape", "size", "ndim", "dtype")
+_METHODS = {n for n, x in vars(Expression).items() if callable(x) and not n.startswith("_")}
+# The functions with an argument that is text. In any other place, text is a tensor's name.
+_TEXT_ARGUMENTS = {"einsum": {0}, "op": {1}, "astype": {1}, "resize": {2}, "norm": {1}}
+
+
+def parse(text: str, known: Container[str], find: Callable[[str], Expression]) -> Expression:
+    """The expression that `text` spells. `find` gives the tensor for a name that is `known`."""
+    try:
+        result = _Parser(known, find).parse(text)
+    except GraphtapError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as cause:
+        why = cause.msg if isinstance(cause, SyntaxError) else str(cause) or "it is too deep"
+        raise ExpressionError(
+            f"cannot read the expression {text!r:.200}: {why}. A name with characters other than "
+            "letters, digits, `_` and `.` goes in backticks or quotes."
+        ) from None
+    except (TypeError, ArithmeticError, LookupError) as cause:
+        raise ExpressionError(f"cannot read the expression {text!r:.200}: {cause}.") from None
+    if not isinstance(result, Arithmetic):
+        raise ExpressionError(f"the expression {text!r:.200} reads no tensor.")
+    return Expression(result.tree)
+
+
+class _Parser:
+    def __init__(self, known: Container[str], find: Callable[[str], Expression]) -> None:
+        self._known, self._find = known, find
+        self._names: dict[str, str] = {}
+
+    def parse(self, text: str) -> Any:
+        if len(text) > _LONGEST:
+            raise ValueError(f"it is longer than {_LONGEST:,} characters")
+        return self._operand(ast.parse(_TOKEN.sub(self._variable, text).strip(), mode="eval").body)
+
+    def _variable(self, match: re.Match[str]) -> str:
+        """A Python variable in place of a tensor's name, which may be `layer1.0` or `in`."""
+        name, rest = match["quoted"], ""
+        if match["name"] is not None:
+            after = match.string[match.end() :].lstrip()
+            if after.startswith("=") and not after.startswith("=="):
+                return match[0]
+            # The last part before a bracket is a function or a method.
+            parts = match["name"].split(".")
+            most = len(parts) - 1 if after.startswith("(") else len(parts)
+            prefixes = (".".join(parts[:count]) for count in range(most, 0, -1))
+            name = next((prefix for prefix in prefixes if prefix in self._known), None)
+            if name is None and any(part.isdecimal() for part in parts):
+                name = ".".join(parts[:most])
+            rest = match["name"][len(name or "") :]
+        if name is None:
+            return match[0]
+        variable = f"_tensor_{len(self._names)}_"
+        self._names[variable] = name
+        return variable + rest
+
+    def _operand(self, node: ast.expr) -> Any:
+        """A value in a place where text stands for the tensor of that name."""
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            return self._find(node.value)
+        return self._value(node)
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value) if not isinstance(value, bytes | complex):
+                return value
+            case ast.Name(name) if name in self._names:
+                return self._find(self._names[name])
+            case ast.Tuple(items) | ast.List(items):
+                values = [self._operand(item) for item in items]
+                return tuple(values) if isinstance(node, ast.Tuple) else values
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and self._operand(part) for part in (lower, upper, step)))
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return self._computed(op, operand)
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                return self._computed(op, left, right)
+            case ast.Subscript(value, ast.Constant(str(name))) if self._dotted(value) == "model":
+                return self._find(name)
+            case ast.Subscript(value, index):
+                return self._operand(value)[self._operand(index)]
+            case ast.Call(function, args, keywords):
+                return self._call(function, args, keywords)
+            case ast.Attribute(value, name) if name in _PROPERTIES:
+                return getattr(self._tensor(value), name)
+            case ast.Name() | ast.Attribute() if (dotted := self._dotted(node)) is not None:
+                plain = _MODULES.sub("", dotted)
+                return _CONSTANTS[plain] if plain in _CONSTANTS else self._find(dotted)
+        raise ValueError(f"an expression cannot hold `{self._shown(node)}`")
+
+    def _computed(self, op: ast.AST, *nodes: ast.expr) -> Any:
+        values = [self._operand(node) for node in nodes]
+        if any(isinstance(value, Arithmetic) for value in values):
+            return _OPERATORS[type(op)](*values)
+        if not all(isinstance(value, int | float) for value in values):
+            raise ValueError("only tensors and numbers take operators")
+        # Python's own power of integers could fill the memory.
+        floats = isinstance(op, ast.Pow) and abs(values[1]) > 64
+        result = _OPERATORS[type(op)](*(map(float, values) if floats else values))
+        return float(result) if isinstance(result, int) and abs(result) > 2**64 else result
+
+    def _tensor(self, node: ast.expr) -> Expression:
+        value = self._operand(node)
+        if not isinstance(value, Arithmetic):
+            raise ValueError(f"`{self._shown(node)}` is not a tensor")
+        return Expression(value.tree)
+
+    def _dotted(self, node: ast.expr) -> str | None:
+        """A name such as `np.linalg.norm`, if the node is one."""
+        if isinstance(node, ast.Attribute):
+            before = self._dotted(node.value)
+            return before and f"{before}.{node.attr}"
+        return self._names.get(node.id, node.id) if isinstance(node, ast.Name) else None
+
+    def _call(self, function: ast.expr, nodes: list[ast.expr], keywords: list[ast.keyword]) -> Any:
+        name = _MODULES.sub("", self._dotted(function) or ".")
+        if "." in name and isinstance(function, ast.Attribute):
+            name, nodes, is_method = function.attr, [function.value, *nodes], True
+        else:
+            name = _SYNONYMS.get(name, name)
+            is_method = name not in FUNCTIONS or name in ("op", "resize")
+        if name not in (_METHODS if is_method else FUNCTIONS) or name in ("getitem", "size"):
+            known = sorted({*FUNCTIONS, *_METHODS} - {"getitem", "size"})
+            raise ExpressionError(f"an expression has no function {name!r}. {nearest(name, known)}")
+        if any(keyword.arg is None for keyword in keywords) or not nodes:
+            raise ValueError(f"{name} takes a tensor, and no `**`")
+        texts = _TEXT_ARGUMENTS.get(name, ())
+        args = [(self._value if i in texts else self._operand)(n) for i, n in enumerate(nodes)]
+        kwargs = {str(keyword.arg): self._value(keyword.value) for keyword in keywords}
+        if is_method:
+            if not isinstance(args[0], Arithmetic):
+                raise ValueError(f"`{self._shown(nodes[0])}` is not a tensor")
+            return getattr(Expression(args[0].tree), name)(*args[1:], **kwargs)
+        if name in ("grad", "jacobian"):
+            return getattr(expression, name)(*args, **kwargs)
+        if all(isinstance(arg, int | float) for arg in args) and hasattr(np, name):
+            # A function of numbers, as in `sqrt(64)`, is a number that takes a tensor's type.
+            tree = expression.call(name, *args, **kwargs).tree
+            if tree.is_number:
+                return getattr(np, name)(*args).item()
+        return expression.call(name, *args, **kwargs)
+
+    def _shown(self, node: ast.expr) -> str:
+        return re.sub(r"_tensor_\d+_", lambda m: self._names.get(m[0], m[0]), ast.unparse(node))[
+            :80
+        ]

@@ -1,0 +1,85 @@
+"""Resolves what users write for a tensor: a name, a pattern, an expression or its text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+from dataclasses import replace
+from typing import Any
+
+from graphtap.compiler.expressions import calls, formula, text
+from graphtap.compiler.expressions.calls import CallNode
+from graphtap.compiler.expressions.expression import Arithmetic, Expression, of_tensor
+from graphtap.errors import GraphtapError, InputError, NotFoundError, listing
+from graphtap.formats.source import Source
+from graphtap.graph.layers.outline import Layer, TensorInfo
+from graphtap.graph.layers.selection import parameter_index, tensor_index
+
+# Text of this form that is no valid expression was more likely meant as a name or a pattern.
+_LIKE_A_PATTERN = re.compile(r"[\w./:*?\-]*")
+
+
+class TensorNames:
+    """The names of one model's tensors, weights, layers and nodes."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.outline = source, source.outline
+        self.index = tensor_index(self.outline, source.name)
+        self.weights = parameter_index(self.outline, source.name)
+
+    def __contains__(self, name: object) -> bool:
+        outline = self.outline
+        tables: list[Container[str]] = [outline.values, outline.parameters, *self.index.tables]
+        return any(name in table for table in tables)
+
+    def tensor(self, given: Any, purpose: str) -> str:
+        """The one tensor, or weight, that a pattern stands for."""
+        pattern = as_pattern(given)
+        if isinstance(pattern, str) and pattern in self.outline.values:
+            return pattern
+        if isinstance(pattern, str) and pattern in self.outline.parameters:
+            return self.outline.parameters[pattern].name
+        found = self.index.find(pattern)
+        if len(found) > 1:
+            raise InputError(
+                f"{purpose} needs one tensor, and {pattern!r} stands for {listing(found)}."
+            )
+        return found[0]
+
+    def expression(self, given: Any) -> Expression:
+        """The expression for the one tensor that a pattern stands for."""
+        name = self.tensor(given, "an expression")
+        if self.outline.values[name][0].graph is not self.outline.graph:
+            raise InputError(
+                f"{name!r} is inside a branch or loop, where only a function given as `patch` or "
+                "`reduce` can read it."
+            )
+        tree = of_tensor(self.source, name).tree
+        exact = isinstance(given, str) and given in self
+        return Expression(replace(tree, formula=formula.of_name(given if exact else name)))
+
+    def parse(self, given: str) -> CallNode:
+        return text.parse(given, self, self.expression).tree
+
+    def resolve(self, given: Any, purpose: str) -> str | CallNode:
+        """A tensor's exact name, or else the tree of an expression. Text is first a pattern."""
+        if isinstance(given, Arithmetic):
+            return given.tree
+        try:
+            return self.tensor(given, purpose)
+        except NotFoundError as missing:
+            try:
+                return self.resolve(Expression(self.parse(given)), purpose)
+            except GraphtapError as error:
+                raise (missing if _LIKE_A_PATTERN.fullmatch(given) else error) from None
+
+
+def as_pattern(given: Any) -> Any:
+    """The name of a layer, a tensor or a weight that a model lists. Anything else as it is."""
+    if isinstance(given, Layer):
+        return given.path
+    if isinstance(given, TensorInfo):
+        return given.name
+    if isinstance(given, Expression) and given.tree.function == calls.TENSOR:
+        return given.tree.name
+    return given
