@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.compiler.expressions.expression import Expression
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.compiler.options import TapOptions
 from graphtap.engines import DEFAULT_ENGINE, Runtime
 from graphtap.engines.onnxruntime.session import Session, oracle
@@ -59,8 +59,8 @@ class Model(Shown):
         return [*self.layers, *self.tensors, *self.source.outline.parameters]
 
     @functools.cached_property
-    def _names(self) -> TensorNames:
-        return TensorNames(self.source)
+    def _names(self) -> ModelNames:
+        return ModelNames(self.source)
 
     @functools.cached_property
     def layers(self) -> Mapping[str, Layer]:

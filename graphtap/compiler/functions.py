@@ -10,7 +10,7 @@ from graphtap.compiler.expressions import calls
 from graphtap.compiler.expressions.calls import CallNode
 from graphtap.compiler.expressions.expression import Arithmetic, Expression, of_tensor
 from graphtap.compiler.expressions.extension import Expressions
-from graphtap.compiler.names import TensorNames, as_pattern
+from graphtap.compiler.names import ModelNames, as_pattern
 from graphtap.compiler.selecting import Selection
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.graph import facts
@@ -21,7 +21,7 @@ from graphtap.graph.topology import name_of
 from graphtap.plan import FUNCTION, MIXED, REDUCTIONS
 
 
-def patch_expressions(names: TensorNames, expressions: Expressions, patch: Any) -> Any:
+def patch_expressions(names: ModelNames, expressions: Expressions, patch: Any) -> Any:
     """`patch` by exact names, with an expression for each function. Those go to `expressions`."""
     if not isinstance(patch, Mapping):
         return patch
@@ -30,7 +30,12 @@ def patch_expressions(names: TensorNames, expressions: Expressions, patch: Any) 
         name = names.tensor(key, "patch")
         is_text = names.source.values[name].dtype == DataType.STRING
         if isinstance(given, str) and not isinstance(given, Arithmetic) and not is_text:
-            given = Expression(names.parse(given))
+            try:
+                given = Expression(names.parse(given))
+            except GraphtapError as error:
+                raise InputError(
+                    f"the patch of {name!r} is a string, and so an expression: {error}"
+                ) from None
         elif callable(given):
             given = _called(given, _argument(expressions, name), f"the patch of {name!r}")
         if isinstance(given, Arithmetic):
@@ -52,7 +57,7 @@ class _ByTensor(dict[str, Any]):
 
 
 def reductions(
-    names: TensorNames, expressions: Expressions, selection: Selection, reduce: Any
+    names: ModelNames, expressions: Expressions, selection: Selection, reduce: Any
 ) -> PlannedReductions:
     """Each selected tensor's reduction. Those that are functions go to `expressions`."""
     if not isinstance(reduce, Mapping) and not callable(reduce):
@@ -84,7 +89,7 @@ def _checked(how: Any) -> str | None:
 
 
 def _by_tensor(
-    names: TensorNames, selection: Selection, reduce: Mapping[Any, Any]
+    names: ModelNames, selection: Selection, reduce: Mapping[Any, Any]
 ) -> dict[str, Any]:
     """The reduction of each tensor that a pattern matches. The most specific pattern wins."""
     own = [(public_name(value), name_of(value)) for value in selection.values]
@@ -123,7 +128,7 @@ def _specificity(item: tuple[Any, Any]) -> tuple[int, int]:
     return (1 if pattern.startswith("op:") else 2), 0
 
 
-def _takes_functions(names: TensorNames, selection: Selection, name: str) -> bool:
+def _takes_functions(names: ModelNames, selection: Selection, name: str) -> bool:
     """Whether a function reduces a tensor. The constants and sizes that a pattern finds stay."""
     value = names.source.values.get(name)
     if value is None or name in selection.exact:

@@ -19,7 +19,7 @@ from graphtap.graph.layers.selection import parameter_index, tensor_index
 _LIKE_A_PATTERN = re.compile(r"[\w./:*?\-]*")
 
 
-class TensorNames:
+class ModelNames:
     """The names of one model's tensors, weights, layers and nodes."""
 
     def __init__(self, source: Source) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from graphtap.compiler.expressions.calls import CallNode
 from graphtap.compiler.expressions.expression import Expression, without_total
 from graphtap.compiler.expressions.extension import Expressions
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective import resolve_objective
 from graphtap.errors import GradientError, GraphtapError, InputError, NotFoundError, listing
 from graphtap.graph import facts
@@ -26,7 +26,7 @@ class ObjectiveFinder:
 
     def __init__(
         self,
-        names: TensorNames,
+        names: ModelNames,
         expressions: Expressions | None = None,
         notes: list[str] | None = None,
     ) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphtap.compiler.expressions.extension import Expressions
 from graphtap.compiler.functions import patch_expressions, reductions
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective_finder import ObjectiveFinder
 from graphtap.compiler.options import TapOptions
 from graphtap.compiler.selecting import Selection
@@ -30,7 +30,7 @@ class Request:
     """
 
     def __init__(self, source: Source, options: TapOptions) -> None:
-        self.names, self._outline = TensorNames(source), source.outline
+        self.names, self._outline = ModelNames(source), source.outline
         self.expressions = Expressions(source)
         self.notes: list[str] = []
         # The edge that holds what each layer sends back to each input, by layer path and tensor.

@@ -7,7 +7,7 @@ from typing import Any
 
 from graphtap.compiler.expressions.expression import Arithmetic, Expression
 from graphtap.compiler.expressions.extension import Expressions
-from graphtap.compiler.names import TensorNames, as_pattern
+from graphtap.compiler.names import ModelNames, as_pattern
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import wildcard
@@ -21,7 +21,7 @@ class Selection:
     It adds the selected expressions to `expressions`.
     """
 
-    def __init__(self, names: TensorNames, expressions: Expressions, select: Any) -> None:
+    def __init__(self, names: ModelNames, expressions: Expressions, select: Any) -> None:
         self._names, self._expressions, outline = names, expressions, names.outline
         self._patterns: list[str] = []
         # The tensor behind each result that has a name of its own.

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
 from graphtap.datasets.sources import arrays, folders, label_tables, listings, tables
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
@@ -309,10 +310,10 @@ def _read_ids(path: Path) -> tuple[Any, list[str]]:
 def _checked(preprocess: Any) -> Any:
     if is_tokenizer(preprocess):
         return Path(preprocess).absolute() if _is_path(preprocess) else preprocess
-    named = isinstance(preprocess, str) and preprocess in images.PRESETS
-    if not (named or callable(preprocess) or isinstance(preprocess, images.Recipe)):
+    named = isinstance(preprocess, str) and preprocess in PRESETS
+    if not (named or callable(preprocess) or isinstance(preprocess, Recipe)):
         raise InputError(
-            f"there is no preprocessing {preprocess!r:.60}. Give {listing(images.PRESETS)}, the "
+            f"there is no preprocessing {preprocess!r:.60}. Give {listing(PRESETS)}, the "
             "path of a tokenizer.json, or a function."
         )
     return preprocess

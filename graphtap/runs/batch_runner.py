@@ -23,7 +23,7 @@ class BatchRunner:
 
     def __init__(self, runner: Runner, known: TensorLayouts, has_masks: bool = False) -> None:
         self.runner, self.has_masks = runner, has_masks
-        self.finder = LayoutFinder(runner.source, self._run, runner.plan.reduce is not None, known)
+        self.finder = LayoutFinder(runner.source, self._run, runner.plan, known)
 
     def __call__(self, samples: Samples) -> Batch:
         parts = [samples.take([i]) for i in range(len(samples))] if samples.apart else [samples]

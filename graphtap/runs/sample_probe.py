@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from graphtap.plan import Plan
+from graphtap.inputs.sample_axis import result_layout
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.samples import Samples
 from graphtap.errors import GraphtapError
@@ -40,9 +42,9 @@ class LayoutFinder:
     """Adds to `known` the layout of each tensor that `run` returns, the first time that it does."""
 
     def __init__(
-        self, source: Source, run: Callable[[Samples], Result], reduced: bool, known: TensorLayouts
+        self, source: Source, run: Callable[[Samples], Result], plan: Plan, known: TensorLayouts
     ) -> None:
-        self._source, self._run, self._reduced, self.known = source, run, reduced, known
+        self._source, self._run, self._plan, self.known = source, run, plan, known
         self._lock = threading.Lock()
 
     def explore(self, samples: Samples) -> tuple[Samples, Result]:
@@ -98,13 +100,15 @@ class LayoutFinder:
         for key, value in tensors_of(result):
             if key in layouts:
                 continue
-            if not fixed and key[1] in self._data_dependent:
+            tensor = key[1] if key[0] == "outputs" else dict(self._plan.names).get(key[1], key[1])
+            if not fixed and tensor in self._data_dependent:
                 layouts[key] = None
             elif key in two and key in three:
                 layouts[key] = measured_layout(two[key], three[key], fixed == 1)
+            elif key[0] == "outputs":
+                layouts[key] = traced_layout(self._source, key[1], value)
             else:
-                reduced = self._reduced and key[0] != "outputs"
-                layouts[key] = traced_layout(self._source, key[1], value, reduced)
+                layouts[key] = result_layout(self._source, self._plan, tensor, value)
 
     @functools.cached_property
     def _data_dependent(self) -> set[str]:

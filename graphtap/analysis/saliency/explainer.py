@@ -10,7 +10,7 @@ import numpy as np
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import targets
 from graphtap.analysis.saliency.score_graph import ScoreGraph
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
@@ -56,7 +56,7 @@ class Explainer:
     def layer(self, given: str | None) -> str | None:
         if given is None:
             return self.graph.layer()
-        return TensorNames(self.source).tensor(given, "Grad-CAM")
+        return ModelNames(self.source).tensor(given, "Grad-CAM")
 
     def batch_axis(self, name: str, array: Array) -> int | None:
         """The axis of samples in a tensor's value. None if a single sample has no such axis."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective_finder import ObjectiveFinder
 from graphtap.errors import InputError, NotFoundError, nearest
 from graphtap.formats.source import Source
@@ -82,7 +82,7 @@ class Target:
 
 def resolve(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
-    request, names = ObjectiveFinder(TensorNames(source)), _class_names(source)
+    request, names = ObjectiveFinder(ModelNames(source)), _class_names(source)
     numbers = {name.casefold(): number for number, name in reversed(names.items())}
     # ImageNet's classes have several names each, as in "tabby, tabby cat".
     parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.features import pooled
 from graphtap.analysis.tuning.task import Task
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective_finder import ObjectiveFinder
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.formats import editing
@@ -148,7 +148,7 @@ def adapt(
 def _score_output(source: Source, task: Task, given: str | None) -> str:
     """The tensor that was `given`, or the output that looks most like scores for the labels."""
     if given is not None:
-        return ObjectiveFinder(TensorNames(source)).scored_tensor(given)
+        return ObjectiveFinder(ModelNames(source)).scored_tensor(given)
     outputs = source.model.graph.outputs
     names = [name_of(v) for v in outputs if facts.is_float(v) and facts.is_tensor(v)]
     if not names:

@@ -16,7 +16,7 @@ from graphtap.compiler.expressions.formula import Formula
 from graphtap.compiler.expressions.functions import FUNCTIONS
 from graphtap.compiler.expressions.functions.elementwise import UFUNCS
 from graphtap.compiler.expressions.functions.neural import first_opset
-from graphtap.compiler.expressions.functions.operands import ExpressionError, Number
+from graphtap.compiler.expressions.functions.operands import ExpressionError, WeakScalar
 from graphtap.errors import GradientError, GraphtapError
 from graphtap.formats.source import Source
 from graphtap.graph import facts
@@ -176,7 +176,7 @@ def add_call(b: Builder, call: CallNode, tensors: Mapping[str, Tensor]) -> Tenso
 
     def operand(given: CallNode) -> Tensor:
         x = tensors[given.key]
-        return Number(b, x.value) if given.is_number else x
+        return WeakScalar(b, x.value) if given.is_number else x
 
     args, kwargs = map_leaves((call.args, call.kwargs), CallNode, operand)
     function = FUNCTIONS[call.function]

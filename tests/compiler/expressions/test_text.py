@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import graphtap as gt
-from graphtap.compiler.names import TensorNames
+from graphtap.compiler.names import ModelNames
 from harness.onnx_models import build, randn
 
 NAMES = ["x", "layer1.0.out", "/a/Relu_output_0", "in", "sum", "x.1", "a - b", "y[0]", "x*x"]
@@ -42,7 +42,7 @@ x, dotted, slashed, keyword, shadow, numbered = (MODEL[name] for name in NAMES[:
     ],
 )
 def test_text_and_printed_formulas_give_the_same_tree(text, expected):
-    names = TensorNames(MODEL.source)
+    names = ModelNames(MODEL.source)
     assert names.parse(text).key == expected.tree.key
     assert names.parse(str(expected)).key == expected.tree.key
 

@@ -23,7 +23,7 @@ class ExpressionError(InputError, TypeError, ValueError):
     """An expression cannot be built. It is also the errors that NumPy would raise in its place."""
 
 
-class Number(Tensor):
+class WeakScalar(Tensor):
     """A scalar that takes the type of the tensor that it meets, as a Python number does."""
 
 
@@ -59,7 +59,7 @@ def numpy_type(b: Builder, x: Any) -> Any:
     if type(x) in (int, float):
         return type(x)
     dtype = tensor(b, x).dtype
-    if isinstance(x, Number) and dtype != DataType.BOOL:
+    if isinstance(x, WeakScalar) and dtype != DataType.BOOL:
         return float if dtype.is_floating_point() else int
     if dtype in (DataType.STRING, DataType.UINT64):
         raise ExpressionError(f"expressions do not compute with {dtype.name.lower()} tensors.")
