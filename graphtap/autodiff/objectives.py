@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphtap.autodiff.algebra import conform
+from graphtap.autodiff.log_probabilities import from_logits
 from graphtap.autodiff.walk import Term
 from graphtap.errors import GradientError
 from graphtap.graph import facts, topology
@@ -196,6 +197,10 @@ def _cross_entropy(start: Start, y: Tensor, axis: int, soft: bool) -> None:
         floored = _floored(y, [y.value])
         start.send(y, -target / floored)
         log_p = floored.op("Log")
+        if (exact := from_logits(y)) is not None:
+            # What the floor withholds goes straight to the logits.
+            log_p = _widened(exact[0])
+            start.seeds += exact[1](target * (z / floored - 1))
     elif softmax is not None:
         start.send(y, -target)
         log_p = z

@@ -60,3 +60,15 @@ def test_a_forest_gives_probabilities():
     model = parse(f"g (float[N,2] x) => (float[N,3] y) {{ {body} }}", ai_onnx_ml=1)
     result = gt.extract(model, randn(2, 2), grad=gt.CrossEntropy(), labels=[0, 1])
     assert_allclose(result.loss, -np.log([0.5, 0.25]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("move", ["Slice", "Gather", "Concat", "Split", "Tile", "ReverseSequence"])
+def test_a_saturated_softmax_gives_the_loss_and_gradient_of_its_logits(move):
+    x, found = 200 * randn(3, 3, 4), []
+    for last in ("Softmax", "LogSoftmax"):
+        model = model_of(f"{last} <axis = 1>", move)
+        y = model.tap([])(x).outputs["y"]
+        labels = np.zeros((3, y.shape[2]), int)
+        found.append(model.tap("x", grad=gt.CrossEntropy())(x, labels=labels))
+    assert_allclose(found[0].loss, -y[:, 0].sum(1), rtol=1e-5)
+    assert_allclose(found[0].grads["x"], found[1].grads["x"], atol=1e-5)
