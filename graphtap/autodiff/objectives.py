@@ -61,6 +61,8 @@ def seed(b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> Start:
                 start.send(b[tensors[name]], _cotangent(start, b[tensors[name]]))
         else:
             y = b[tensors[objective.tensor or ""]]
+            if y.value.dtype is None:
+                raise GradientError(f"the type of {y.value.name!r} is unknown before a run.")
             match objective:
                 case Sum():
                     _sum(start, y, objective)

@@ -121,7 +121,7 @@ def _run_data(
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:
             wanted = part.labels if contents.has_labels else None
-            contents.run(part.inputs, wanted, reader.prepare.recipe)
+            contents.run(part.inputs, wanted, reader.prepare.recipe, samples_first=True)
     if not contents.samples:
         raise InputError(f"none of the {len(rows)} samples that were tried could be read.")
     share = f"{contents.samples:,} of the {len(data):,} samples"

@@ -13,7 +13,7 @@ from graphtap.compiler.objective import resolve_objective
 from graphtap.errors import GradientError, GraphtapError, InputError, NotFoundError, listing
 from graphtap.graph import facts
 from graphtap.graph.scores import holds_probabilities
-from graphtap.graph.topology import name_of
+from graphtap.graph.topology import inputs_of, name_of
 from graphtap.plan import MeanSquaredError, Objective, Sum
 
 _PURPOSE = "the objective"
@@ -71,6 +71,9 @@ class ObjectiveFinder:
         outline = self._names.outline
         if given is None:
             floats = [v for v in outline.graph.outputs if facts.is_float(v) and facts.is_tensor(v)]
+            # A classifier from scikit-learn puts its probabilities into maps.
+            makers = (value.producer() for value in outline.graph.outputs)
+            floats += [inputs_of(node)[0] for node in makers if node and node.op_type == "ZipMap"]
             if not floats:
                 name = self._names.source.name
                 raise GradientError(

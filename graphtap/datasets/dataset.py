@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
 from graphtap.datasets.sources import arrays, folders, label_tables, listings, tables
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
@@ -21,7 +20,8 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.array_file import READ_SUFFIXES
 from graphtap.formats.files import head
 from graphtap.graph.facts import Array
-from graphtap.inputs import images, masks
+from graphtap.inputs import masks
+from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.inputs.input_files import read_one
 
 

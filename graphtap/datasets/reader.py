@@ -22,7 +22,8 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
-from graphtap.inputs import feeds, images
+from graphtap.inputs import feeds
+from graphtap.inputs.image_files import eight_bit
 from graphtap.inputs.sample_axis import fixed_batch_size, input_axis
 
 BATCH_SIZE = 32
@@ -97,7 +98,7 @@ class BatchReader:
         if isinstance(data.contents, Arrays):
             items: Any = {n: arrays.blocks(a) for n, a in (self._arrays | self._shared).items()}
         elif data.preparation.kind == "images":
-            items = (np.asarray(images.eight_bit(image)) for image in data.contents.items)
+            items = (np.asarray(eight_bit(image)) for image in data.contents.items)
         else:
             items = data.contents.items
         known = labels if labels is None or isinstance(labels, list) else arrays.blocks(labels)

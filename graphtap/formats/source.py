@@ -29,7 +29,7 @@ class Source:
     # The author's graph. Its nodes and values are all that users see.
     model: ir.Model
     # The same in ONNX operators, with each of the author's tensors under the same name. For an
-    # ONNX file it is `model` itself.
+    # ONNX file it is `model` itself, unless a training mode had to be turned off.
     standard: ir.Model
     # The model's file first, then its weights'. Nothing that graphtap writes may replace them.
     files: list[Path] = field(default_factory=list)

@@ -15,7 +15,7 @@ from graphtap.graph.facts import Array
 from graphtap.graph.shapes import dims
 from graphtap.inputs import image_geometry
 from graphtap.inputs.feeds import signature
-from graphtap.inputs.image_files import eight_bit, on_white
+from graphtap.inputs.image_files import on_white
 from graphtap.inputs.image_processors import configured_recipe
 from graphtap.inputs.image_recipe import NEAREST, PRESETS, Recipe
 from graphtap.inputs.sizes import required_sizes
@@ -23,8 +23,6 @@ from graphtap.plan import IGNORED_LABEL
 
 if TYPE_CHECKING:
     from PIL import Image
-
-__all__ = ["PRESETS", "ImageFitter", "Recipe", "eight_bit", "recipe_for", "takes_images"]
 
 
 def recipe_for(

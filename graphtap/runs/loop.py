@@ -237,6 +237,11 @@ class _Job:
         store = Store(folder, found, self._shard)
         if found is not wanted and store.lacks_constants():
             writing.write_constants(folder, self._explore())
+        on_model = without_kind(self._runner.source.notes, NoteKind.ASSUMED_SHAPE)
+        if new := [note for note in on_model if note not in found.notes]:
+            # An earlier release started this store, and may have read the model otherwise.
+            found.notes += [*new, f"The batches stored earlier may differ by this: {new[0]}"]
+            found.write(folder)
         self._batch_runner.finder.known = found.layouts
         self._info.notes, self._info.expected_bytes = list(found.notes), found.expected_bytes
         return store

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +28,7 @@ from graphtap.plan import Patch, Plan, ZeroChannels
 from graphtap.results import Result
 from graphtap.runs.fixed_batch import FixedBatch, SampleIndex
 from graphtap.runs.result_names import ResultNames
+from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import check_fits
 from graphtap.support.notes import NoteKind, without_kind
 
@@ -43,7 +43,7 @@ class Runner:
         self.loaded, self.source = source, request.source
         self.runtime, self.options = runtime, _with_own_arrays(request.options)
         self.names = ResultNames(request)
-        self._compiling = threading.Lock()
+        self._compiling = ForkSafeLock()
         self._for_other_shapes: dict[int, Runner] = {}
         grad, patches = self.options.grad, self._by_tensor(self.options.patch, "patch")
         # The arrays that a call uses unless it brings its own, by tensor name.

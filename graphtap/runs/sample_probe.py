@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.plan import Plan
-from graphtap.inputs.sample_axis import result_layout
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.samples import Samples
 from graphtap.errors import GraphtapError
@@ -24,7 +22,8 @@ from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.padding import RealIf
-from graphtap.inputs.sample_axis import SampleLayout, fixed_batch_size, traced_layout
+from graphtap.inputs.sample_axis import SampleLayout, fixed_batch_size, result_layout, traced_layout
+from graphtap.plan import Plan
 from graphtap.results import Result
 from graphtap.runs.batch import Key, tensors_of
 

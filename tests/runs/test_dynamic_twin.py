@@ -1,11 +1,14 @@
 """A model with a fixed batch gives what its dynamic twin gives, and both give what NumPy does."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 
 import graphtap as gt
+from graphtap.cli import main
 from harness.onnx_models import parse, randn
 from tests.runs.helpers import batches, log_softmax
 
@@ -175,3 +178,26 @@ def test_a_class_token_is_one_weight_and_its_copies_are_by_sample(size):
     assert_allclose(batch.values["copies"], np.repeat(TOKEN, 5, 0))
     assert_allclose(batch.values["token"], TOKEN)
     assert_allclose(batch.grads["token"], np.full((1, 1, 5), 5))
+
+
+def test_finetune_and_report_lay_labels_over_a_time_major_output():
+    model = parse(
+        """g (float[batch,5,5] x) => (float[5,batch,5] y) {
+            t = Transpose <perm = [1, 0, 2]> (x)  y = MatMul(t, w) }""",
+        weights={"w": W},
+    )
+    x = randn(40, 5, 5)
+    labels, losses = (x @ W).argmax(-1), []
+    expected = -np.take_along_axis(log_softmax(x @ W), labels[..., None], -1).mean((1, 2))
+
+    def record(batch):
+        if batch.phase == "train":
+            losses.append((batch.loss, expected[batch.ids]))
+
+    data = gt.dataset(x, labels=labels, batch_size=5)
+    gt.finetune(model, data, train="w", epochs=1, lr=1e-9, callbacks=[record])
+    assert_allclose(*map(np.concatenate, zip(*losses, strict=True)), rtol=1e-4)
+    onnx.save(model, "m.onnx")
+    np.savez("data.npz", x=x, labels=labels)
+    command = "report m.onnx --data data.npz --loss cross-entropy --batch-size 3 -o report.html"
+    assert CliRunner().invoke(main, command).exit_code == 0

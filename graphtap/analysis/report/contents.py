@@ -22,7 +22,7 @@ from graphtap.errors import GraphtapError
 from graphtap.graph import attention, facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
-from graphtap.inputs.images import Recipe
+from graphtap.inputs.image_recipe import Recipe
 from graphtap.model import Model, load
 from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result, brief
@@ -72,7 +72,11 @@ class ReportContents:
         return isinstance(self.objective, CrossEntropy | MeanSquaredError)
 
     def run(
-        self, inputs: Mapping[str, Any], labels: Any = None, recipe: Recipe | None = None
+        self,
+        inputs: Mapping[str, Any],
+        labels: Any = None,
+        recipe: Recipe | None = None,
+        samples_first: bool = False,
     ) -> None:
         """Add one batch. A run that fails adds nothing."""
         model = load(self._model, inputs)
@@ -82,7 +86,7 @@ class ReportContents:
             outputs = self._model.outputs
             names = [n for n, t in self._model.tensors.items() if t.kind == "data" or n in outputs]
             self._tap = self._model.tap(names, grad=self.objective)
-        result = self._tap.runner.run(inputs, labels, any_batch=True)
+        result = self._tap.runner.run(inputs, labels, any_batch=True, samples_first=samples_first)
         self.notes += [note for note in result.notes if note not in self.notes]
         fitted = feeds.fit_inputs(model.source, inputs, self._tap.inputs, any_batch=True)
         run = _ForwardPass(fitted.arrays, result, self._count(fitted.arrays))

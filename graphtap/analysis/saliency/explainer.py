@@ -148,8 +148,8 @@ class Explainer:
         kept = np.ones(heat.shape, bool)
         masks = self.source.axes.padding.real_tokens(self.source.values[self.input], self.inputs)
         for real in masks.values():
-            if real.size == kept.size:
-                kept = self.by_sample(self.input, real)
+            if real.shape == kept.shape:
+                kept = real
         order = np.argsort(~kept, axis=1, kind="stable")
         tokenizer = self.example.tokenizer
         words = [

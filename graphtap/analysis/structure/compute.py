@@ -133,7 +133,7 @@ def activation_memory(source: Source, run: DryRun) -> Tally:
 
 def sized_graph(source: Source, run: DryRun) -> ir.Graph:
     """The author's graph, with all that a dry run knows of its shapes if it is an ONNX graph."""
-    return run.graph if source.model is source.standard else source.model.graph
+    return run.graph if source.native is None else source.model.graph
 
 
 def _iterations(node: ir.Node) -> dims.Dim:

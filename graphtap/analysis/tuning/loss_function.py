@@ -204,7 +204,8 @@ class LossFunction:
                 n: w.astype(self._held[n].tensor.dtype.numpy(), copy=False)
                 for n, w in weights.items()
             }
-        return tap.runner.run(run.inputs, labels, patch=typed | self._frozen(run, self._boundary))
+        patch = typed | self._frozen(run, self._boundary)
+        return tap.runner.run(run.inputs, labels, patch=patch, samples_first=True)
 
     def _labels(self, run: Samples) -> Array:
         """A run's labels, in the shape that the loss needs."""
@@ -215,12 +216,16 @@ class LossFunction:
     def _shaped(self, labels: Array) -> Array:
         """`labels` with the scores' axes of size 1, which a tap without inputs cannot add."""
         shape = list(facts.shape_of(self._value) or ())
+        others = {label_axis(self._source.axes, self._value)}
         if shape and self._task.classes is not None and not self._task.soft:
-            del shape[self._axis]
-        rest = [size for size in shape[1:] if isinstance(size, int)]
+            others.add(self._axis % len(shape))
+        sizes = [size for axis, size in enumerate(shape) if axis not in others]
+        rest = [size for size in sizes if isinstance(size, int)]
         same = [size for size in rest if size != 1] == [n for n in labels.shape[1:] if n != 1]
         return (
-            labels.reshape(len(labels), *rest) if same and len(rest) == len(shape) - 1 else labels
+            labels.reshape(len(labels), *rest)
+            if same and shape and len(rest) == len(sizes)
+            else labels
         )
 
     @functools.cached_property

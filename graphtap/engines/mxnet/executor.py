@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from graphtap.errors import DeviceError, ModelError, listing
 from graphtap.formats.mxnet.library import import_mxnet, plain, unfused
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
+from graphtap.support.forks import ForkSafeLock
 
 # From a tensor's shape: where a patch keeps the tensor, and what it puts elsewhere.
 PartialPatch = Callable[[tuple[int, ...]], tuple[Array, Array]]
@@ -30,7 +30,7 @@ class Executor:
         self._mx, self._rewrite, self._name = import_mxnet(), rewrite, source.name
         self._numpy_shapes = source.native.symbol.numpy_shapes
         self._context = self._device(runtime)
-        self.lock = threading.Lock()
+        self.lock = ForkSafeLock()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._bound: Any = None
         with self._running("cannot load"):

@@ -7,15 +7,15 @@ import os
 import re
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from graphtap.errors import DeviceError
+from graphtap.support.forks import ForkSafeLock
 from graphtap.support.mxnet_import import as_mxnet_expects
 
 # Binding changes the environment and the standard error, which all threads share.
-_BINDING = threading.Lock()
+_BINDING = ForkSafeLock()
 
 
 def import_mxnet() -> Any:

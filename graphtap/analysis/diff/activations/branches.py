@@ -23,7 +23,7 @@ TakenBranches = tuple[tuple[str, str], ...]
 def taken_branches(model: Model, inputs: Mapping[str, Any]) -> TakenBranches:
     """The branch that each `If` takes for these inputs, unless activations decide it."""
     source = model.source
-    if_nodes = list(_if_nodes(source.model.graph)) if source.model is source.standard else []
+    if_nodes = list(_if_nodes(source.model.graph)) if source.native is None else []
     if not if_nodes:
         return ()
     known = kinds(source.model.graph)
