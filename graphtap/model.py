@@ -105,11 +105,13 @@ class Model(Shown):
         patch: Mapping[Any, Any] | None = None,
         outputs: bool = True,
         max_memory: int | str | None = None,
+        per_sample: bool = False,
     ) -> Tap:
         """Compile the model to give the tensors that `select` matches; by default, all.
 
         `select` also takes expressions, and a dict names the results. `grad` is the objective whose
         gradients to give, at those tensors and at the weights that `grad_parameters` matches.
+        With `per_sample`, a weight's gradient has one row for each sample, on a new first axis.
         `reduce` pools each tensor: by a name such as "mean", by a function, or by a dict of those
         by pattern. `patch` replaces tensors by arrays, or by functions of them. Without `outputs`,
         the run stops at the last tensor needed. If the tensors exceed `max_memory` (bytes, or
@@ -117,7 +119,7 @@ class Model(Shown):
         """
         budget = None if max_memory is None else as_bytes(max_memory)
         options = TapOptions(
-            select, grad, grad_parameters, reduce, channel_axis, patch, outputs, budget
+            select, grad, grad_parameters, reduce, channel_axis, patch, outputs, budget, per_sample
         )
         return Tap(Runner(self.source, self.runtime, options))
 

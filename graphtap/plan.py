@@ -9,7 +9,7 @@ from types import EllipsisType
 from typing import Any, TypeAlias
 
 # The keys of `graph.rewrites.reductions.REDUCTIONS`, for code that must not import ONNX.
-REDUCTIONS = ("mean", "max", "first", "norm", "stats")
+REDUCTIONS = ("mean", "max", "first", "last", "norm", "stats")
 # The last axis of what the `stats` reduction gives.
 STATS = ("mean", "std", "min", "max", "zeros")
 IGNORED_LABEL = -100
@@ -136,6 +136,8 @@ class Plan:
     names: tuple[tuple[str, str], ...] = ()
     # If `reduce` is `MIXED`, the tensors that are reduced, each with its reduction.
     reductions: tuple[tuple[str, str], ...] = ()
+    # Whether each of `weight_grads` has one row for each sample, on a new first axis.
+    per_sample: bool = False
 
     def reduction_of(self, tensor: str) -> str | None:
         """The name of a selected tensor's reduction, or `FUNCTION`, or None."""

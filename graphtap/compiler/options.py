@@ -22,5 +22,6 @@ class TapOptions:
     outputs: bool = True
     # The bytes that one pass may return.
     max_memory: int | None = None
+    per_sample: bool = False
     # Arrays for placeholders that are the same in every call, as over a data set.
     placeholders: Mapping[str, Any] | None = None

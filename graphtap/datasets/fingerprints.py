@@ -25,7 +25,7 @@ _BLOCK = 2**22
 _STORED_NAMES: dict[type, str] = {
     # Outputs and edges are not stored, and a seed may be drawn anew for each run.
     plan.Plan: "Plan values - objective grads weight_grads - reduce channel_axis patches "
-    "soft_labels trust_names - names reductions",
+    "soft_labels trust_names - names reductions per_sample",
     plan.CrossEntropy: "CrossEntropy tensor class_axis",
     plan.MeanSquaredError: "MeanSquaredError tensor",
     plan.TopClass: "TopClass tensor class_axis",

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.cli import main
+from graphtap.plan import REDUCTIONS
 from harness.mxnet_networks import assert_agree, both_engines
 from harness.mxnet_reference import ENGINES, bind, infer, mx, variables
 from harness.onnx_models import randn, run_plain
@@ -48,7 +49,7 @@ TAPS = {
     "soft labels": {"grad": gt.CrossEntropy(), "labels": np.full((3, 5), 0.2)},
     "squares": {"grad": gt.MeanSquaredError("fc"), "labels": randn(3, 5)},
     "top class": {"grad": gt.TopClass()},
-    **{kind: {"grad": "fc", "reduce": kind} for kind in ("mean", "max", "first", "norm", "stats")},
+    **{kind: {"grad": "fc", "reduce": kind} for kind in REDUCTIONS},
     "channel axis": {"select": "conv*", "grad": "fc", "reduce": "mean", "channel_axis": -1},
     "whole patch": {"grad": "fc", "patch": {"bn2": randn(3, 4, 8, 8)}},
     "broadcast patch": {"grad": "fc", "patch": {"relu1": randn(4, 1, 1)}},

@@ -96,22 +96,50 @@ def _first(p: Pooling) -> Tensor:
             places = mask.op("ArgMax", axis=axis).expand(_one_position(x, p.rank, axis))
             x = _extended(x, p.rank, axis, 0).op("GatherElements", places, axis=axis)
         elif not p.has_positions:
-            old = x.b.opset < 10
-            head = x.op("Slice", starts=[0], ends=[1], axes=[axis]) if old else x.slice(0, 1, axis)
-            x = _extended(head, p.rank, axis, 0)
+            x = _extended(_between(x, 0, 1, axis), p.rank, axis, 0)
     for axis in reversed(p.axes):
         x = x.op("Gather", 0, axis=axis)
     return x
+
+
+def _last(p: Pooling) -> Tensor:
+    x = p.x
+    for axis in p.axes:
+        if axis in p.masks:
+            # Padding may follow the last real token. If none is real, the added zeros are taken.
+            mask = _extended(p.masks[axis], p.rank, axis, 1, before=True)
+            places = _last_real(mask, p.rank, axis).expand(_one_position(x, p.rank, axis))
+            x = _extended(x, p.rank, axis, 0, before=True).op("GatherElements", places, axis=axis)
+        else:
+            x = _between(x, -1, 2**62, axis)
+            # If there is no position, the added zeros come first.
+            x = x if p.has_positions else _extended(x, p.rank, axis, 0)
+    for axis in reversed(p.axes):
+        x = x.op("Gather", 0, axis=axis)
+    return x
+
+
+def _last_real(mask: Tensor, rank: int, axis: int) -> Tensor:
+    # Before opset 12 ArgMax finds only the first maximum, so the places are weighed by number.
+    numbers = mask.b.full([mask.size(axis)], 1, DataType.FLOAT).op("NonZero").cast(DataType.FLOAT)
+    along = [-1 if other == axis else 1 for other in range(rank)]
+    return (mask * numbers.reshape(along)).op("ArgMax", axis=axis)
+
+
+def _between(x: Tensor, start: int, end: int, axis: int) -> Tensor:
+    if x.b.opset < 10:
+        return x.op("Slice", starts=[start], ends=[end], axes=[axis])
+    return x.slice(start, end, axis)
 
 
 def _one_position(x: Tensor, rank: int, axis: int) -> list[int | Tensor]:
     return [1 if other == axis else x.size(other) for other in range(rank)]
 
 
-def _extended(x: Tensor, rank: int, axis: int, fill: float) -> Tensor:
-    """`x` with one more position at the end of an axis."""
-    last = x.b.full(_one_position(x, rank, axis), fill, DataType.FLOAT).cast(x.dtype)
-    return x.b.concat([x, last], axis)
+def _extended(x: Tensor, rank: int, axis: int, fill: float, before: bool = False) -> Tensor:
+    """`x` with one more position at the end of an axis, or `before` its start."""
+    added = x.b.full(_one_position(x, rank, axis), fill, DataType.FLOAT).cast(x.dtype)
+    return x.b.concat([added, x] if before else [x, added], axis)
 
 
 def _norm(p: Pooling) -> Tensor:
@@ -136,6 +164,7 @@ REDUCTIONS = {
     "mean": Reduction(_mean, keeps_single=True),
     "max": Reduction(_max, keeps_single=True),
     "first": Reduction(_first, keeps_single=True, keeps_type=True),
+    "last": Reduction(_last, keeps_single=True, keeps_type=True),
     "norm": Reduction(_norm),
     "stats": Reduction(_stats, columns=len(STATS)),
 }

@@ -11,6 +11,7 @@ FORMULAS = {
     "mean": lambda x: x.mean(-1),
     "max": lambda x: x.max(-1),
     "first": lambda x: x[..., 0],
+    "last": lambda x: x[..., -1],
     "norm": lambda x: np.linalg.norm(x, axis=-1),
     "stats": lambda x: np.stack(
         [x.mean(-1), x.std(-1), x.min(-1), x.max(-1), (x == 0).mean(-1)], -1
@@ -172,6 +173,7 @@ OVER_NOTHING = {
     "mean": 0,
     "max": -np.inf,
     "first": 0,
+    "last": 0,
     "norm": 0,
     "stats": [0, 0, np.inf, -np.inf, 0],
 }
