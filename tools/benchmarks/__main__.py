@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import argparse
 
-from tools.benchmarks import commands, large, networks, scaling, seeing
+from tools.benchmarks import commands, large, networks, recipes, scaling, seeing
 from tools.benchmarks.measuring import hardware
 
 BENCHMARKS = {
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "reduced": commands.reduced_memory,
     "split": commands.split_memory,
     "large": large.memory,
+    "recipes": recipes.recipes,
     "saliency": seeing.saliency,
     "report": seeing.report,
 }
