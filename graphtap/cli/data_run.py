@@ -15,7 +15,6 @@ from graphtap.errors import GraphtapError, InputError, byte_size, listing
 if TYPE_CHECKING:
     from graphtap.analysis.statistics.tensors import Row
     from graphtap.datasets.dataset import Dataset
-    from graphtap.model import Model
     from graphtap.runs.batch import RunInfo
     from graphtap.tap import Tap
 
@@ -56,9 +55,7 @@ class RunOptions:
                 f"a data set is stored in a folder, not in one file. Try `-o {out.stem}/`."
             )
 
-    def run(
-        self, model: Model, tap: Tap, data: Dataset, out: Path | None, skip_bad: bool
-    ) -> RunSummary:
+    def run(self, tap: Tap, data: Dataset, out: Path | None, skip_bad: bool) -> RunSummary:
         from graphtap import callbacks
         from graphtap.analysis.statistics import totals
         from graphtap.render.progress import Progress
@@ -68,7 +65,7 @@ class RunOptions:
             chosen.append(callbacks.SaveMetrics(self.save_metrics))
         if self.save_masks is not None:
             chosen.append(callbacks.SaveMasks(self.save_masks))
-        summed = totals.Totals(model, tap.runner.plan)
+        summed = totals.Totals(tap)
         with Progress() as progress:
             try:
                 tap.run(
@@ -96,7 +93,7 @@ class RunOptions:
         written = {"metrics": self.save_metrics, "masks": self.save_masks}
         outcome.notes += [f"Wrote {what} to {path}." for what, path in written.items() if path]
         outcome.rows, outcome.loss = summed.rows(), summed.loss
-        outcome.notes += totals.dead_notes(outcome.rows)
+        outcome.notes += [*summed.notes(), *totals.dead_notes(outcome.rows)]
         return outcome
 
 

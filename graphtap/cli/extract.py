@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, data_run, options, output, paths
+from graphtap.cli import data_options, data_run, expression_options, options, output, paths
 from graphtap.errors import InputError, byte_size
-from graphtap.plan import REDUCTIONS, ZeroChannels
 
 if TYPE_CHECKING:
     from graphtap.analysis.statistics.tensors import Row
     from graphtap.model import Model
+    from graphtap.tap import Tap
 
 _FILE = click.Path(path_type=Path)
 
@@ -29,9 +29,7 @@ _FILE = click.Path(path_type=Path)
     metavar="PATTERN",
     help="A tensor, layer, node, op:Conv or wildcard. By default, all.",
 )
-@click.option(
-    "--reduce", type=click.Choice(REDUCTIONS), help="Pool each tensor to samples × channels."
-)
+@expression_options.computing
 @click.option(
     "--channel-axis", type=int, metavar="N", help="The axis of channels. By default, inferred."
 )
@@ -39,17 +37,11 @@ _FILE = click.Path(path_type=Path)
 @click.option(
     "--max-memory", metavar="2GB", help="Take several passes if the tensors exceed this size."
 )
-@click.option(
-    "--patch",
-    "patches",
-    multiple=True,
-    metavar="NAME=FILE",
-    help="Replace a tensor. NAME=zero:3,7 zeroes channels.",
-)
 @options.differentiating
 @click.option(
     "--grad-parameters", multiple=True, metavar="PATTERN", help="Give these weights' gradients."
 )
+@click.option("--per-sample", is_flag=True, help="Give those gradients for each sample.")
 @click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
 @options.output(
     "Write a .npz or .safetensors file. With --data, a folder that resumes.", metavar="PATH"
@@ -67,12 +59,12 @@ def command(
     running: data_run.RunOptions,
     loading: options.LoadOptions,
     select: Sequence[str],
-    reduce: str | None,
+    computing: expression_options.ExpressionOptions,
     channel_axis: int | None,
     no_outputs: bool,
     max_memory: str | None,
-    patches: Sequence[str],
     grad_parameters: Sequence[str],
+    per_sample: bool,
     show_all: bool,
     out: Path | None,
     save_graph: Path | None,
@@ -89,6 +81,9 @@ def command(
     file = out if reading.data is None else None
     if file is not None:
         array_file.check_suffix(file)
+    if per_sample and not grad_parameters:
+        raise InputError("`--per-sample` is for weights. Name them with `--grad-parameters`.")
+    feeding, placeholders = computing.placeholders(feeding, differentiating.grad)
     model = loading.load(path, feeding)
     data = None if reading.data is None else reading.open(model, feeding, differentiating.labels)
     graph_files = [] if save_graph is None else writing.files(model.source.standard, save_graph)
@@ -100,16 +95,19 @@ def command(
         masks=running.save_masks,
         store=None if data is None else out,
     )
+    definitions = expression_options.Definitions(model, computing.compute)
     tap = model.tap(
-        select or None,
-        grad=differentiating.objective(),
+        definitions.selection(select),
+        grad=differentiating.objective(definitions.objective),
         grad_parameters=grad_parameters or None,
-        reduce=reduce,
+        reduce=computing.reduce,
         channel_axis=channel_axis,
-        patch=_read_patches(model, patches),
+        patch=computing.read_patches(model, definitions),
         outputs=not no_outputs,
         max_memory=max_memory,
+        per_sample=per_sample,
     )
+    tap = _with_placeholders(tap, placeholders, has_data=data is not None)
     loss: float | None
     if data is None:
         labels = differentiating.read_labels()
@@ -118,7 +116,7 @@ def command(
         loss = None if result.loss is None else float(result.loss.sum())
         with ThreadPoolExecutor(1) as pool:
             # Both release the GIL for most of their time.
-            counting = pool.submit(tensors.rows, model, result, given.inputs)
+            counting = pool.submit(tensors.rows, tap, result, given.inputs)
             if file is not None:
                 result.selection().save(file)
         rows = counting.result()
@@ -127,30 +125,30 @@ def command(
             notes.append(f"Wrote {count} tensors to {file} ({byte_size(file.stat().st_size)}).")
         facts: dict[str, Any] = {}
     else:
-        done = running.run(model, tap, data, out, reading.skip_bad)
+        done = running.run(tap, data, out, reading.skip_bad)
         notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
     if save_graph is not None:
         tap.save(save_graph)
         notes.append(f"Wrote the rewritten graph to {save_graph}.")
     if file is out:
-        _report(model, rows, loss, notes, None if show_all else select, facts if as_json else None)
+        named = None if show_all else [*select, *definitions.results]
+        _report(model, rows, loss, notes, named, facts if as_json else None)
     elif as_json:
         output.show_json({"model": model.source.name, **facts, "notes": notes})
     else:
         output.show_notes(notes)
 
 
-def _read_patches(model: Model, arguments: Sequence[str]) -> dict[str, Any]:
-    from graphtap.inputs.input_files import read_one, split_argument
+def _with_placeholders(tap: Tap, arrays: dict[str, Any], has_data: bool) -> Tap:
+    """The tap with the arrays of its placeholders. A data set may hold the others."""
+    from graphtap.tap import Tap
 
-    patches = {}
-    for argument in arguments:
-        name, text = split_argument(argument, list(model.tensors))
-        if name is None:
-            raise InputError(f"say which tensor to patch, as in `--patch NAME={text}`.")
-        zero = text.startswith("zero:")
-        patches[name] = ZeroChannels(read_one(text[5:])) if zero else read_one(text, name)
-    return patches
+    missing = [n for n in tap.runner.source.placeholders if n in tap.inputs and n not in arrays]
+    if missing and not has_data:
+        raise InputError(
+            f"the placeholder {missing[0]!r} has no array. Give one with `-i {missing[0]}=FILE`."
+        )
+    return Tap(tap.runner.with_placeholders(arrays)) if arrays else tap
 
 
 def _report(
@@ -187,5 +185,5 @@ def _report(
     count = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}."
     more = f" --all shows {folded} more: constants and shape arithmetic." if folded else ""
     summed = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
-    output.show_notes(["", count + more, *summed, *notes])
+    output.show_notes(["", count + more, *tensor_table.value_lines(rows), *summed, *notes])
     output.show_notes(warnings, "yellow")

@@ -222,8 +222,10 @@ class ObjectiveOptions:
     loss: str | None
     labels: str | None
 
-    def objective(self) -> Any:
-        return _LOSSES[self.loss](self.grad) if self.loss else self.grad
+    def objective(self, read: Callable[[str | None], Any] | None = None) -> Any:
+        """The argument `grad` of a tap. `read` replaces the text of `--grad`."""
+        grad = self.grad if read is None else read(self.grad)
+        return _LOSSES[self.loss](grad) if self.loss else grad
 
     def read_labels(self) -> Any:
         from graphtap.inputs.input_files import read_one
@@ -236,8 +238,8 @@ differentiating = group(
     ObjectiveOptions,
     click.option(
         "--grad",
-        metavar="TENSOR",
-        help="Give the gradients of this sum, as in 'logits[:, 281]'. "
+        metavar="EXPR",
+        help="Give the gradients of this sum, as in 'logits[:, 3] - logits[:, 5]'. "
         "With --loss, the tensor that it reads.",
     ),
     click.option(

@@ -38,6 +38,25 @@ def _cells(row: Row) -> list[str]:
     return [row.layer, row.tensor, row.operator, shape, row.dtype, *numbers]
 
 
+def value_lines(rows: Sequence[Row]) -> list[str]:
+    """A line such as `margin = 1.25` for each result that is small enough to be shown whole."""
+    return [f"{row.tensor} = {_text(row.array.tolist())}" for row in rows if row.array is not None]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_json, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str) else str(value)
+
+
 def _dead(row: Row) -> str:
     return f"{len(row.dead)}/{row.channels}" if row.channels else ""
 
@@ -64,6 +83,7 @@ def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "shape": list(row.shape),
             "dtype": row.dtype,
             **numbers(row.value),
+            **({} if row.array is None else {"value": _json(row.array.tolist())}),
             **({"channels": row.channels, "dead_channels": list(row.dead)} if row.channels else {}),
             **(
                 {"grad": {**numbers(row.grad), "trouble": gradient_trouble(row)}}

@@ -126,7 +126,8 @@ def test_a_mask_is_known_by_its_use(use, sizes):
     assert_allclose(result.values["x"], means(X, REAL), atol=1e-5)
     assert_allclose(result.values["h"], means(X @ WEIGHTS["w"], REAL), atol=1e-5)
     assert result.notes == []
-    (row,) = tensors.rows(model, model.tap("x")(feeds), feeds)
+    tap = model.tap("x")
+    (row,) = tensors.rows(tap, tap(feeds), feeds)
     assert row.value.mean == pytest.approx(X[REAL == 1].mean(), abs=1e-6)
 
 
@@ -198,7 +199,8 @@ def test_a_mask_from_computed_lengths_is_read_inside_the_graph():
     model = model_of("float[N,T,6] x, int64[N] m", SCORES + body)
     feeds = {"x": X, "m": 2 * REAL.sum(1)}
     assert_allclose(pooled(model, feeds, "x").values["x"], means(X, REAL), atol=1e-6)
-    (note,) = tensors.warnings(tensors.rows(model, model.tap("x")(feeds), feeds))
+    tap = model.tap("x")
+    (note,) = tensors.warnings(tensors.rows(tap, tap(feeds), feeds))
     assert "Padding is counted" in note
 
 
@@ -292,7 +294,7 @@ def test_a_data_set_is_counted_without_its_padding(use):
     labels = np.random.default_rng(0).integers(0, 6, (3, 4))
     data = gt.dataset({"x": X, "m": np.asarray(fed, model.inputs["m"].dtype)}, labels=labels)
     tap = model.tap("x")
-    totals = Totals(model, tap.runner.plan)
+    totals = Totals(tap)
     found = []
     tap.run(data, callbacks=[totals, lambda batch: found.extend(batch.loss)])
     assert totals.rows()[0].value.mean == pytest.approx(X[REAL == 1].mean(), abs=1e-6)

@@ -12,11 +12,17 @@ from graphtap.analysis.statistics import unpadding
 from graphtap.analysis.statistics.accumulator import Stats
 from graphtap.analysis.statistics.checks import CHECKS, TensorStatistics
 from graphtap.errors import listing
+from graphtap.formats.source import Source
 from graphtap.graph import attention
+from graphtap.graph.facts import Array
 from graphtap.graph.kinds import kinds
-from graphtap.model import Model
 from graphtap.results import Result
+from graphtap.tap import Tap
 
+# The operator of a tensor that an expression computes.
+COMPUTED = "expression"
+# A named result with at most this many elements is shown whole.
+_MOST_SHOWN = 8
 _VALUE_CHECKS = ("NaN", "infinity")
 _GRADIENT_CHECKS = [name for name, check in CHECKS.items() if check.backward]
 
@@ -39,6 +45,8 @@ class Row:
     is_mask: bool = False
     # Notes on padding that the statistics of this table count. Every row has the same ones.
     padding_notes: tuple[str, ...] = ()
+    # The value of a small result that has a name of its own.
+    array: Array | None = field(default=None, compare=False)
 
     @property
     def value(self) -> Stats | None:
@@ -57,6 +65,11 @@ class Row:
     def dead(self) -> tuple[int, ...]:
         """The channels that were zero for every sample."""
         return () if self.statistics.channels is None else self.statistics.channels.dead
+
+    @property
+    def place(self) -> str:
+        """The operator and its layer, in words."""
+        return f"{self.operator} in {self.layer}" if self.layer else self.operator
 
     def failed(self, checks: Iterable[str]) -> str | None:
         """The first of these keys of `CHECKS` that the tensor fails."""
@@ -82,44 +95,71 @@ def _dtype(value: Any) -> str:
     return "map" if isinstance(value, dict) else "none"
 
 
-def rows(model: Model, result: Result, inputs: Mapping[str, Any] | None = None) -> list[Row]:
-    """A row for each value, and each weight with a gradient, in forward order.
+class TapTensors:
+    """The tensor and the reduction behind each name in a tap's results."""
+
+    def __init__(self, tap: Tap) -> None:
+        plan = tap.runner.plan
+        # It has the tap's expressions too.
+        self.source = tap.runner.source
+        self.named = dict(plan.names)
+        self._reductions = {shown: plan.reduction_of(t) for t, shown in tap.runner.names.values}
+
+    def tensor(self, name: str) -> str:
+        return self.named.get(name, name)
+
+    def reduction(self, name: str) -> str | None:
+        return self._reductions.get(name)
+
+    def mask_inputs(self, name: str, inputs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """The inputs that mark a tensor's padding. None if a reduction has taken it out already."""
+        return None if self.reduction(name) else inputs
+
+    def finished(self, every: list[Row], unpadded: bool = True) -> list[Row]:
+        """The rows with `is_mask` set, and with `padding_notes` if padding was to be left out."""
+        if unpadded and not (self._reductions and all(self._reductions.values())):
+            every = with_padding_notes(self.source, every)
+        return with_masks(self.source, every)
+
+
+def rows(tap: Tap, result: Result, inputs: Mapping[str, Any] | None = None) -> list[Row]:
+    """A row for each value of a tap's result, and each weight with a gradient, in forward order.
 
     With the run's `inputs`, which hold its masks, padding is left out.
     """
-    source, found = model.source, []
-    # A reduction has taken the padding out already.
-    inputs = None if result.context.reduce else inputs
-    for row, value in described(model, result):
-        name = row.tensor
-        row.statistics.add_values(unpadding.of_run(source, name, value, inputs))
-        row.statistics.grads.add(
-            unpadding.of_run(source, name, result.grads.get(name), inputs).parts
-        )
-        found.append(row)
-    return with_masks(model, with_padding_notes(model, found) if inputs else found)
+    tapped, found = TapTensors(tap), []
+    for row, value in described(tapped, result):
+        name, source = row.tensor, tapped.source
+        tensor, masks = tapped.tensor(name), tapped.mask_inputs(name, inputs)
+        row.statistics.add_values(unpadding.of_run(source, tensor, value, masks))
+        grads = unpadding.of_run(source, tensor, result.grads.get(name), masks)
+        row.statistics.grads.add(grads.parts)
+        is_small = isinstance(value, np.ndarray) and 0 < value.size <= _MOST_SHOWN
+        found.append(replace(row, array=value) if is_small and name in tapped.named else row)
+    return tapped.finished(found, unpadded=bool(inputs))
 
 
-def with_padding_notes(model: Model, every: list[Row]) -> list[Row]:
+def with_padding_notes(source: Source, every: list[Row]) -> list[Row]:
     """The rows with `padding_notes` set."""
     kept = [row.tensor for row in every if row.statistics.keeps_padding and row.kind == "data"]
-    notes = tuple(unpadding.kept_padding_notes(model.source, kept))
+    notes = tuple(unpadding.kept_padding_notes(source, kept))
     return [replace(row, padding_notes=notes) for row in every] if notes else every
 
 
-def with_masks(model: Model, every: list[Row]) -> list[Row]:
+def with_masks(source: Source, every: list[Row]) -> list[Row]:
     """The rows with `is_mask` set, if that could spare a warning."""
     if not any(map(gradient_trouble, every)):
         return every
-    kind = kinds(model.source.standard.graph)
-    scored = attention.masked(attention.attended_values(model.source.standard.graph, kind), kind)
+    kind = kinds(source.standard.graph)
+    scored = attention.masked(attention.attended_values(source.standard.graph, kind), kind)
     return [replace(row, is_mask=not scored.get(row.tensor, True)) for row in every]
 
 
-def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
+def described(tapped: TapTensors, result: Result) -> list[tuple[Row, Any]]:
     """The rows of a result with empty statistics, each with its value."""
-    outline = model.source.outline
-    weights = {p.name: p for p in outline.parameters.values() if p.name in result.grads}
+    outline = tapped.source.outline
+    with_grads = set(map(tapped.tensor, result.grads))
+    weights = {p.name: p for p in outline.parameters.values() if p.name in with_grads}
     # Each weight goes before the first tensor with a gradient that follows it.
     before: dict[str | None, list[str]] = {None: []}
     for name in result.grads:
@@ -130,18 +170,19 @@ def described(model: Model, result: Result) -> list[tuple[Row, Any]]:
     names = [n for name in result.values for n in (*before.get(name, ()), name)] + before[None]
     found = []
     for name in names:
-        info = outline.describe(outline.values[name][0])
+        tensor = tapped.tensor(name)
         value = result.values[name] if name in result.values else weights[name].numpy()
-        is_input = outline.values[name][0].is_graph_input()
-        row = Row(
-            (weights[name].layer or info.layer) if name in weights else info.layer,
-            name,
-            "weight" if name in weights else info.op or ("input" if is_input else "weight"),
-            shape_of(value),
-            _dtype(value),
-            "weight" if name in weights else info.kind,
-        )
-        found.append((row, value))
+        if tensor not in outline.values:
+            layer, operator, kind = "", COMPUTED, "data"
+        else:
+            own = outline.values[tensor][0]
+            info = outline.describe(own)
+            if tensor in weights:
+                layer, operator, kind = weights[tensor].layer or info.layer, "weight", "weight"
+            else:
+                layer, kind = info.layer, info.kind
+                operator = info.op or ("input" if own.is_graph_input() else "weight")
+        found.append((Row(layer, name, operator, shape_of(value), _dtype(value), kind), value))
     return found
 
 
@@ -168,13 +209,13 @@ def warnings(every: list[Row]) -> list[str]:
     found = list(every[0].padding_notes) if every else []
     if (row := first_fault(every)) is not None:
         found.append(
-            f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.operator} in "
-            f"{row.layer}): it holds {row.failed(_VALUE_CHECKS)}."
+            f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.place}): "
+            f"it holds {row.failed(_VALUE_CHECKS)}."
         )
         # An infinity is often just an attention mask.
         nan = next((other for other in every if other.failed(["NaN"])), row)
         if nan is not row:
-            found.append(f"The first NaN is in {nan.tensor!r} ({nan.operator} in {nan.layer}).")
+            found.append(f"The first NaN is in {nan.tensor!r} ({nan.place}).")
     for trouble in _GRADIENT_CHECKS:
         hit = [row for row in reversed(every) if gradient_trouble(row) == trouble]
         if hit:

@@ -13,10 +13,11 @@ from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.tensors import Row
 from graphtap.analysis.statistics.units import ChannelActivity
 from graphtap.analysis.statistics.unpadding import Unpadded
+from graphtap.errors import listing
 from graphtap.graph import facts
-from graphtap.model import Model
-from graphtap.plan import Plan
+from graphtap.plan import FUNCTION
 from graphtap.runs.batch import Batch
+from graphtap.tap import Tap
 
 
 @dataclass
@@ -44,26 +45,38 @@ class _Total:
 class Totals:
     """A callback that gathers each tensor's statistics, whatever the batch size."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
-        self._model, self._source, self._plan = model, model.source, plan
+    def __init__(self, tap: Tap) -> None:
+        self._tapped, self._plan = tensors.TapTensors(tap), tap.runner.plan
+        self._source = self._tapped.source
         self._totals: dict[str, _Total] = {}
         self.loss: float | None = None
         masks = self._source.axes.padding.masks
         self.needs = ["values", "grads", "loss", *(["inputs"] if masks else [])]
 
     def rows(self) -> list[Row]:
-        rows = [total.finished_row() for total in self._totals.values()]
-        if not self._plan.reduce:
-            rows = tensors.with_padding_notes(self._model, rows)
-        return tensors.with_masks(self._model, rows)
+        return self._tapped.finished([total.finished_row() for total in self._totals.values()])
+
+    def notes(self) -> list[str]:
+        """A note on the named results whose statistics depend on the size of a batch."""
+        source, rows = self._source, {name: total.row for name, total in self._totals.items()}
+        by_batch = [
+            repr(name)
+            for name, tensor in self._tapped.named.items()
+            if name in rows and not rows[name].statistics.samples
+            if source.values.get(tensor) in source.sample_dependent
+        ]
+        note = (
+            f"Without an axis of samples, {listing(by_batch, 3)} has one value for each batch, so "
+            "its statistics depend on the batch size."
+        )
+        return [note] if by_batch else []
 
     def on_batch(self, batch: Batch) -> None:
         if batch.objective_loss is not None:
             self.loss = (self.loss or 0) + float(batch.objective_loss.sum(dtype=np.float64))
-        # A reduction has taken the padding out already.
-        inputs = None if self._plan.reduce else batch.inputs
-        for row, whole in tensors.described(self._model, batch):
+        for row, whole in tensors.described(self._tapped, batch):
             name = row.tensor
+            tensor, inputs = self._tapped.tensor(name), self._tapped.mask_inputs(name, batch.inputs)
             total = self._totals.setdefault(name, _Total(row))
             statistics = total.row.statistics
             if (samples := batch.by_sample("values", name)) is None:
@@ -72,11 +85,11 @@ class Totals:
             else:
                 statistics.samples += len(samples)
                 total.shapes.add(tensors.shape_of(samples)[1:])
-                values = unpadding.of_batch(self._source, batch, "values", name, inputs)
+                values = unpadding.of_batch(self._source, batch, ("values", name), tensor, inputs)
                 statistics.add_values(values)
                 self._add_channels(total.row, values)
             if batch.by_sample("grads", name) is not None:
-                grads = unpadding.of_batch(self._source, batch, "grads", name, inputs)
+                grads = unpadding.of_batch(self._source, batch, ("grads", name), tensor, inputs)
                 statistics.grads.add(grads.parts)
             elif (grad := batch.grads.get(name)) is not None and row.kind == "weight":
                 before = 0 if total.summed_grad is None else total.summed_grad
@@ -86,14 +99,19 @@ class Totals:
 
     def _add_channels(self, row: Row, values: Unpadded) -> None:
         """Record which channels are not zero. A reduced tensor has them on its second axis."""
-        plan, value = self._plan, unpadding.top_level_value(self._source, row.tensor)
+        value = unpadding.top_level_value(self._source, self._tapped.tensor(row.tensor))
+        reduction = self._tapped.reduction(row.tensor)
         if value is None or row.kind != "data" or not facts.is_float(value):
             return
-        if plan.reduce == "first":
+        # An expression's axes need not be channels.
+        if row.operator == tensors.COMPUTED:
+            return
+        # One position does not show that a channel is dead, and a function may give anything.
+        if reduction in ("first", "last", FUNCTION):
             return
         for part in (part for part in values.parts if isinstance(part, np.ndarray)):
             # Of the `stats` reduction, the minimum and maximum say whether all was zero.
-            x = np.abs(part[..., 2:4]).sum(-1) if plan.reduce == "stats" else part
+            x = np.abs(part[..., 2:4]).sum(-1) if reduction == "stats" else part
             axis = self._channel_axis(value, values, x.ndim) if x.ndim > 2 else 1
             if axis is not None and axis < x.ndim:
                 row.statistics.channels = row.statistics.channels or ChannelActivity()

@@ -14,7 +14,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.inputs.sample_axis import SampleLayout, traced_layout
-from graphtap.runs.batch import Batch
+from graphtap.runs.batch import Batch, Key
 
 _Inputs = Mapping[str, Any] | None
 
@@ -78,15 +78,18 @@ def of_run(source: Source, name: str, array: Any, inputs: _Inputs) -> Unpadded:
     return _without_padding(Unpadded(np.split(samples, count), layout, keeps_padding=keeps), masks)
 
 
-def of_batch(source: Source, batch: Batch, section: str, name: str, inputs: _Inputs) -> Unpadded:
-    """A tensor of a data set's batch, which has an entry for each sample, without padding."""
-    samples = batch.by_sample(section, name)
+def of_batch(source: Source, batch: Batch, key: Key, name: str, inputs: _Inputs) -> Unpadded:
+    """A tensor of a data set's batch, which has an entry for each sample, without padding.
+
+    The batch holds it under `key`, and `name` is its name in the graph.
+    """
+    samples = batch.by_sample(*key)
     if isinstance(samples, list):
         parts = [x[None] if isinstance(x, np.ndarray) else x for x in samples]
     else:
         parts = [samples]
     ndim = next((part.ndim for part in parts if isinstance(part, np.ndarray)), 0)
-    whole = Unpadded(parts, _layout(source, batch, section, name, ndim))
+    whole = Unpadded(parts, _layout(source, batch, key, name, ndim))
     if not isinstance(samples, np.ndarray):
         return whole
     places = {own: whole.axis(own) for own in range(ndim)}
@@ -98,9 +101,9 @@ def of_batch(source: Source, batch: Batch, section: str, name: str, inputs: _Inp
     return _without_padding(replace(whole, parts=parts, keeps_padding=keeps), masks)
 
 
-def _layout(source: Source, batch: Batch, section: str, name: str, ndim: int) -> SampleLayout:
+def _layout(source: Source, batch: Batch, key: Key, name: str, ndim: int) -> SampleLayout:
     """The layout that `Batch.by_sample` has undone, for parts with `ndim` axes."""
-    measured = batch.layouts.get((section, name)) or SampleLayout()
+    measured = batch.layouts.get(key) or SampleLayout()
     if (value := top_level_value(source, name)) is None:
         return measured
     if ndim - 1 == facts.rank_of(value):

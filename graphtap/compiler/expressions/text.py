@@ -2,14 +2,16 @@
 
 It has Python's syntax, with the names of tensors as variables and NumPy's functions with or
 without `np.`. A name that is no dotted identifier goes in backticks or quotes.
+`placeholder("steer", (8, 1, 1))` declares one more input.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import operator
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ from graphtap.compiler.expressions.functions.operands import ExpressionError
 from graphtap.errors import GraphtapError, nearest
 
 _LONGEST = 10_000
+# The characters that an error shows on each side of its place.
+_CONTEXT = 50
+_PLACEHOLDER = re.compile(r"""\bplaceholder\s*\(\s*(?:name\s*=\s*)?(["'])(?P<name>.+?)\1""")
 _TOKEN = re.compile(
     rf"""`(?P<quoted>[^`]*)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>{PLAIN_NAME.pattern})"""
 )
@@ -60,32 +65,89 @@ _TEXT_ARGUMENTS = {"einsum": {0}, "op": {1}, "astype": {1}, "resize": {2}, "norm
 
 def parse(text: str, known: Container[str], find: Callable[[str], Expression]) -> Expression:
     """The expression that `text` spells. `find` gives the tensor for a name that is `known`."""
+    parser = _Parser(text, known, find)
     try:
-        result = _Parser(known, find).parse(text)
-    except GraphtapError:
-        raise
+        result = parser.parse()
+    except GraphtapError as error:
+        raise type(error)(f"{error}{parser.pointer()}") from None
     except (SyntaxError, ValueError, RecursionError, MemoryError) as cause:
         why = cause.msg if isinstance(cause, SyntaxError) else str(cause) or "it is too deep"
         raise ExpressionError(
             f"cannot read the expression {text!r:.200}: {why}. A name with characters other than "
-            "letters, digits, `_` and `.` goes in backticks or quotes."
+            f"letters, digits, `_` and `.` goes in backticks or quotes.{parser.pointer()}"
         ) from None
     except (TypeError, ArithmeticError, LookupError) as cause:
-        raise ExpressionError(f"cannot read the expression {text!r:.200}: {cause}.") from None
+        raise ExpressionError(
+            f"cannot read the expression {text!r:.200}: {cause}.{parser.pointer()}"
+        ) from None
     if not isinstance(result, Arithmetic):
         raise ExpressionError(f"the expression {text!r:.200} reads no tensor.")
     return Expression(result.tree)
 
 
-class _Parser:
-    def __init__(self, known: Container[str], find: Callable[[str], Expression]) -> None:
-        self._known, self._find = known, find
-        self._names: dict[str, str] = {}
+def placeholder_names(text: str) -> list[str]:
+    """The names of the placeholders that a text declares. No model is needed to find them."""
+    return [match["name"] for match in _PLACEHOLDER.finditer(text)]
 
-    def parse(self, text: str) -> Any:
-        if len(text) > _LONGEST:
+
+class _Parser:
+    def __init__(self, text: str, known: Container[str], find: Callable[[str], Expression]) -> None:
+        self._text, self._known, self._find = text.strip(), known, find
+        self._names: dict[str, str] = {}
+        # The text as Python, and for each of its characters the part of the text behind it.
+        self._code = ""
+        self._origins: list[tuple[int, int]] = []
+        # The start and the end, in the code, of the innermost part that failed.
+        self._fault: tuple[int, int] | None = None
+
+    def parse(self) -> Any:
+        if len(self._text) > _LONGEST:
             raise ValueError(f"it is longer than {_LONGEST:,} characters")
-        return self._operand(ast.parse(_TOKEN.sub(self._variable, text).strip(), mode="eval").body)
+        self._translate()
+        try:
+            tree = ast.parse(self._code, mode="eval")
+        except SyntaxError as error:
+            # Python gives no place if the text ends too early.
+            start = min(error.offset or len(self._code), len(self._code)) - 1
+            self._fault = start, start + 1
+            raise
+        return self._operand(tree.body)
+
+    def _translate(self) -> None:
+        """Write the text as one line of Python."""
+        parts, done = [], 0
+        for match in _TOKEN.finditer(self._text):
+            if (variable := self._variable(match)) != match[0]:
+                parts += [self._text[done : match.start()], variable]
+                self._origins += [(i, i + 1) for i in range(done, match.start())]
+                self._origins += [match.span()] * len(variable)
+                done = match.end()
+        self._origins += [(i, i + 1) for i in range(done, len(self._text))]
+        self._code = re.sub(r"[\r\n]", " ", "".join([*parts, self._text[done:]]))
+
+    def pointer(self) -> str:
+        """Two further lines for an error: the text, and carets below the part that failed."""
+        if self._fault is None or not self._origins:
+            return ""
+        start, end = self._origins[self._fault[0]][0], self._origins[self._fault[1] - 1][1]
+        if end - start == len(self._text):
+            return ""
+        first, end = max(start - _CONTEXT, 0), min(end, start + _CONTEXT)
+        line = "".join(c if c.isprintable() else " " for c in self._text[first : end + _CONTEXT])
+        return f"\n    {line}\n    {' ' * (start - first)}{'^' * (end - start)}"
+
+    @contextlib.contextmanager
+    def _reading(self, node: ast.expr) -> Iterator[None]:
+        """A context that records the node as the place of an error, unless a part of it is."""
+        try:
+            yield
+        except Exception:
+            if self._fault is None:
+                # A node's offsets count bytes.
+                code, offsets = self._code.encode(), (node.col_offset, node.end_col_offset)
+                start, end = (len(code[:offset].decode()) for offset in offsets)
+                self._fault = start, end
+            raise
 
     def _variable(self, match: re.Match[str]) -> str:
         """A Python variable in place of a tensor's name, which may be `layer1.0` or `in`."""
@@ -110,8 +172,15 @@ class _Parser:
 
     def _operand(self, node: ast.expr) -> Any:
         """A value in a place where text stands for the tensor of that name."""
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            return self._find(node.value)
+        with self._reading(node):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                return self._find(node.value)
+            return self._value(node)
+
+    def _plain(self, node: ast.expr) -> Any:
+        """A value in a place where all text stays text, as in a placeholder's shape."""
+        if isinstance(node, ast.Tuple | ast.List):
+            return tuple(map(self._plain, node.elts))
         return self._value(node)
 
     def _value(self, node: ast.expr) -> Any:
@@ -170,13 +239,16 @@ class _Parser:
 
     def _call(self, function: ast.expr, nodes: list[ast.expr], keywords: list[ast.keyword]) -> Any:
         name = _MODULES.sub("", self._dotted(function) or ".")
+        if name == "placeholder":
+            options = {str(keyword.arg): self._plain(keyword.value) for keyword in keywords}
+            return expression.placeholder(*map(self._plain, nodes), **options)
         if "." in name and isinstance(function, ast.Attribute):
             name, nodes, is_method = function.attr, [function.value, *nodes], True
         else:
             name = _SYNONYMS.get(name, name)
             is_method = name not in FUNCTIONS or name in ("op", "resize")
         if name not in (_METHODS if is_method else FUNCTIONS) or name in ("getitem", "size"):
-            known = sorted({*FUNCTIONS, *_METHODS} - {"getitem", "size"})
+            known = sorted({*FUNCTIONS, *_METHODS, "placeholder"} - {"getitem", "size"})
             raise ExpressionError(f"an expression has no function {name!r}. {nearest(name, known)}")
         if any(keyword.arg is None for keyword in keywords) or not nodes:
             raise ValueError(f"{name} takes a tensor, and no `**`")

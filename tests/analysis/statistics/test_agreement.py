@@ -43,10 +43,8 @@ def by_numpy(lengths):
 
 
 def by_one_input(path, inputs):
-    loaded = gt.load(path)
-    rows = tensors.rows(
-        loaded, loaded.tap(["h", "t", "s"], grad="y").runner.run(inputs, any_batch=True), inputs
-    )
+    tap = gt.load(path).tap(["h", "t", "s"], grad="y")
+    rows = tensors.rows(tap, tap.runner.run(inputs, any_batch=True), inputs)
     found = {row.tensor: vars(row.value) for row in rows}
     return found | {"grad h": vars(next(row.grad for row in rows if row.tensor == "h"))}
 
@@ -84,4 +82,5 @@ def test_nan_at_padding_is_still_reported():
     contents = ReportContents(loaded)
     contents.run(inputs)
     assert next(iter(contents.alerts({})[0].found.items())) == ("e", "56 values are NaN at padding")
-    assert tensors.first_fault(tensors.rows(loaded, loaded.tap()(inputs), inputs)).tensor == "e"
+    tap = loaded.tap()
+    assert tensors.first_fault(tensors.rows(tap, tap(inputs), inputs)).tensor == "e"
