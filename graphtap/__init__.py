@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from graphtap.plan import TopClass as TopClass
     from graphtap.plan import ZeroChannels as ZeroChannels
     from graphtap.recording import record as record
+    from graphtap.render.documents import draw as draw
+    from graphtap.render.documents import report as report
     from graphtap.results import Result as Result
     from graphtap.runs.batch import Batch as Batch
     from graphtap.runs.batch import Stop as Stop
@@ -62,6 +64,7 @@ _EXPORTS = {
     "runs.opening": "open",
     "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",
     "recording": "record",
+    "render.documents": "draw report",
     "results": "Result",
     "tap": "Tap",
 }

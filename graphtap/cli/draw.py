@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from graphtap.cli import options, output, paths
-from graphtap.errors import InputError
 
 
 @click.command()
@@ -36,15 +35,11 @@ def command(
     dims: dict[str, int],
 ) -> None:
     """Draw a model's architecture."""
-    if out.suffix.lower() != ".svg":
-        raise InputError(f"a figure is written as SVG, so {out} must end in .svg.")
-    from graphtap.analysis.structure.compute import usual_sizes
-    from graphtap.analysis.structure.tree import Tree
-    from graphtap.render import html
-    from graphtap.render.picture import figure, title
+    from graphtap.render.documents import Drawing, draw
 
-    source = loading.load(path).source
-    paths.check([out], [source])
-    canvas = figure(Tree(source), usual_sizes(source, dims), style, depth)
-    html.write(out, canvas.svg(title(source)))
-    output.show_notes([*source.notes, f"Wrote {out}."])
+    Drawing.check_suffix(out)
+    model = loading.load(path)
+    paths.check([out], [model.source])
+    drawing = draw(model, style=style, depth=depth, dims=dims)
+    drawing.save(out)
+    output.show_notes([*drawing.notes, f"Wrote {out}."])

@@ -21,7 +21,8 @@ from graphtap.errors import InputError
 @click.option(
     "--target",
     metavar="CLASS",
-    help="A class's number or name, a tensor, or 'logits[:, -1, 42]'. By default, the top class.",
+    help="A class's number or name, a tensor, or an expression such as 'logits[:, -1, 42]'. "
+    "By default, the top class.",
 )
 @click.option(
     "--method",

@@ -31,9 +31,11 @@ def record(
     """Run a PyTorch, Keras, Flax or MLX model once, for inference, and keep every layer's tensors.
 
     `inputs` and `keywords` are the model's own arguments, and may be NumPy arrays. `weights` is a
-    Linen module's variables. For PyTorch, `grad`, `labels` and `grad_parameters` are as for a tap.
+    Linen module's variables. For PyTorch, `grad`, `labels` and `grad_parameters` are as for a tap,
+    and `grad` can also be a function from the model's output to a tensor, whose sum it takes.
     """
     adapter = frameworks.adapt(model, weights)
+    grad = None if grad is False else grad
     if grad is None and (labels is not None or grad_parameters is not None):
         raise InputError(
             "`labels` and `grad_parameters` need an objective. Give `grad` too. To pass the model "

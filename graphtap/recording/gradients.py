@@ -7,24 +7,39 @@ tensor instead, and autograd is asked for the gradient at the place where the co
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from graphtap.errors import GradientError, listing
+from graphtap.errors import GradientError, InputError, listing
+from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
 from graphtap.formats.frameworks.error_messages import one_line
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.tensor_names import TensorNames
-from graphtap.formats.frameworks.trace import write_count
+from graphtap.formats.frameworks.trace import Trace, write_count
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
 from graphtap.recording.objective import SoftmaxProducer, cotangents
 from graphtap.recording.recorder import Gradients, Recorder, same
 from graphtap.results import Result
+
+# The places where a backward pass starts, and the cotangent at each.
+_Start: TypeAlias = tuple[list[Any], list[Any]]
+
+
+class _KeepingTrace(Trace):
+    """A trace that keeps what the model returned, in the model's own containers."""
+
+    returned: Any = None
+
+    def leave(self, outputs: Any) -> Any:
+        # The whole model is the last call to be left.
+        self.returned = super().leave(outputs)
+        return self.returned
 
 
 class GradientRecorder(Recorder):
@@ -34,6 +49,7 @@ class GradientRecorder(Recorder):
         super().__init__(adapter, given)
         assert isinstance(adapter, PyTorch)
         adapter.differentiable = True
+        self.trace = self._keeping = _KeepingTrace(adapter.is_tensor, self.mark, eager=True)
         # Edges of autograd's graph: after each mark, and before each mark of a newly seen argument.
         self._after: dict[int, Any] = {}
         self._before: dict[int, Any] = {}
@@ -96,11 +112,11 @@ class GradientRecorder(Recorder):
                 )
 
     def backward(self, forward: Result, grad: Any, labels: Any, weights: Patterns | None) -> None:
-        naming = self.naming()
-        marks = {name: mark for mark, name in naming.names.items()}
-        softmaxes = {name: self._softmaxes[m] for name, m in marks.items() if m in self._softmaxes}
-        seeds = cotangents(forward, grad, labels, softmaxes)
-        self.loss, self.notes = seeds.loss, seeds.notes
+        # The losses are classes, which can be called too.
+        if callable(grad) and not isinstance(grad, type):
+            ends, starts = self._start_at_function(grad, labels)
+        else:
+            ends, starts = self._start_at_tensors(forward, grad, labels)
         parameters = self.adapter.parameters()
         chosen = [] if weights is None else forward.parameters[weights].keys()
         places: dict[tuple[str, Any], Any] = {
@@ -108,12 +124,6 @@ class GradientRecorder(Recorder):
             **{("before", mark): edge for mark, edge in self._before.items()},
             **{("weight", p): parameters[p] for p in chosen if parameters[p].requires_grad},
         }
-        ends = [self._before.get(marks[n]) or self._after.get(marks[n]) for n in seeds.grads]
-        if None in ends:
-            raise GradientError(
-                f"{listing(seeds.grads)} is computed under `torch.no_grad`, so it has no gradient."
-            )
-        starts = [self.adapter.tensor(seed) for seed in seeds.grads.values()]
         try:
             found = torch.autograd.grad(ends, list(places.values()), starts, allow_unused=True)
         except RuntimeError as cause:
@@ -126,6 +136,46 @@ class GradientRecorder(Recorder):
             else:
                 like = self.adapter.numpy(parameters[key]) if kind == "weight" else self.arrays[key]
                 self._found[kind, key] = np.zeros_like(like)
+
+    def _start_at_tensors(self, forward: Result, grad: Any, labels: Any) -> _Start:
+        marks = {name: mark for mark, name in self.naming().names.items()}
+        softmaxes = {name: self._softmaxes[m] for name, m in marks.items() if m in self._softmaxes}
+        seeds = cotangents(forward, grad, labels, softmaxes)
+        self.loss, self.notes = seeds.loss, seeds.notes
+        ends = [self._before.get(marks[n]) or self._after.get(marks[n]) for n in seeds.grads]
+        if None in ends:
+            raise GradientError(
+                f"{listing(seeds.grads)} is computed under `torch.no_grad`, so it has no gradient."
+            )
+        return ends, [self.adapter.tensor(seed) for seed in seeds.grads.values()]
+
+    def _start_at_function(self, function: Callable[[Any], Any], labels: Any) -> _Start:
+        """Call the objective with what the model returned, so that autograd follows it."""
+        if labels is not None:
+            raise InputError(
+                "a function is given only the model's output, and no `labels`. Write them into "
+                "it, as in `grad=lambda out: loss(out, labels)`."
+            )
+        # When the trace ended, it put the unmarked tensors back into lists and dicts.
+        marked, swaps = iter(self.output_tensors.values()), list[containers.Swap]()
+        returned = containers.replaced(
+            self._keeping.returned, self.adapter.is_tensor, lambda _: next(marked), swaps
+        )
+        try:
+            score = function(returned)
+        finally:
+            containers.undo(swaps)
+        if not isinstance(score, torch.Tensor):
+            raise GradientError(
+                f"the function given as `grad` returned {type(score).__name__}, not a tensor. "
+                "Compute the objective with PyTorch, and return it."
+            )
+        if not score.requires_grad or not score.is_floating_point():
+            raise GradientError(
+                "the result of the function given as `grad` has no gradient. Return a float "
+                "tensor that is computed from the output, without `detach` or `argmax`."
+            )
+        return [score], [torch.ones_like(score)]
 
     def _total_gradient(self, mark: int) -> Array | None:
         """The gradient of a tensor from all its consumers, given the tensor's first mark."""

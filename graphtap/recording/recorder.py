@@ -27,7 +27,7 @@ class Recorder:
         # Marks of the same, unchanged tensor share an array.
         self.arrays: list[Array] = []
         self.origins: dict[int, int] = {}
-        self.outputs: list[str] = []
+        self.output_tensors: dict[str, Any] = {}
         self.notes: list[str] = []
         self.loss: Array | None = None
         # The last mark of each tensor, by its id. The tensor is held so that its id stays its own.
@@ -35,7 +35,7 @@ class Recorder:
 
     def run(self) -> None:
         with self.adapter.translating_errors(self.given):
-            self.outputs = list(self.adapter.call(self.given, self.trace))
+            self.output_tensors = self.adapter.call(self.given, self.trace)
         self._seen.clear()
 
     def mark(self, tensor: Any, number: int) -> Any:
@@ -65,7 +65,12 @@ class Recorder:
     def naming(self) -> TensorNames:
         taken = self.adapter.parameters()
         return TensorNames(
-            self.trace, self.origins, self.differs, self.given.names, self.outputs, taken
+            self.trace,
+            self.origins,
+            self.differs,
+            self.given.names,
+            list(self.output_tensors),
+            taken,
         )
 
     def gradients(self, naming: TensorNames) -> Gradients:

@@ -31,7 +31,7 @@ _PICTURE_BYTES = 5_000_000
 _SHADES = 63
 
 
-class Report:
+class ReportLayout:
     """Lays out a report. Its rows are the layers in forward order, each above its own nodes."""
 
     def __init__(self, contents: ReportContents, dims: Mapping[str, int]) -> None:

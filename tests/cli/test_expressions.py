@@ -190,3 +190,47 @@ def test_an_error_points_at_its_place(text, fault):
 )
 def test_bad_arguments_name_the_next_step(arguments, message):
     assert message in run(*arguments, status=2)
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_explain_takes_an_expression_as_its_target(as_text):
+    model = gt.load("model.onnx")
+    target = MARGIN if as_text else model["logits"][:, 0] - model["logits"][:, 2]
+    slope = (X > 0) * (W[:, 0] - W[:, 2])[:, None] / 5
+    found = gt.explain(model, X, target=target, method="gradient")
+    close(found.score, LOGITS[:, 0] - LOGITS[:, 2])
+    close(found.attribution, slope)
+    close(gt.explain(model, X, target=target, steps=4).attribution, slope * X)
+    assert MARGIN in run("-i", "x.npy", "--target", MARGIN, "--layer", "h", command="explain")
+
+
+def test_an_explained_sum_is_not_taken_for_the_top_class():
+    close(gt.explain("model.onnx", X, target="logits.sum(axis=1)", steps=2).score, LOGITS.sum(1))
+    with pytest.raises(gt.InputError, match="no axis of samples"):
+        gt.explain("model.onnx", X, target="logits.sum()")
+    with pytest.raises(gt.GraphtapError, match=r"\^\^\^"):
+        gt.explain("model.onnx", X, target="logits[:, 0] - logit[:, 1]")
+
+
+def test_diff_compares_mixed_reductions_only_with_their_like():
+    asked = ["-s", "x", "-s", "h", "--compute", f"m={MARGIN}", "--reduce", "h=max"]
+    a, b = saved(*asked, file="a.npz"), saved(*asked, file="b.npz")
+    found = gt.diff(a, b)
+    assert found.match and any("same `reduce`" in note for note in found.notes)
+    with pytest.raises(gt.InputError, match="cannot be repeated"):
+        gt.diff(a, "model.onnx", X)
+    with pytest.raises(gt.InputError, match="not reduced"):
+        gt.diff(a, saved())
+
+
+def test_diff_leaves_a_computed_result_unpaired():
+    result = saved("-s", "*", "--compute", "other=exp(h)", "--compute", "total=h.sum()")
+    found = gt.diff(result, "model.onnx", X)
+    assert found.match and "other" in found.unpaired_a
+
+
+def test_diff_refuses_a_store():
+    run("--data", "x.npy", "-o", "store")
+    for side in ("store", gt.open("store")):
+        with pytest.raises(gt.InputError, match="store of a data set"):
+            gt.diff(side, "model.onnx")

@@ -28,6 +28,8 @@ from graphtap.plan import CrossEntropy, MeanSquaredError
 from graphtap.results import Result, brief
 from graphtap.tap import Tap
 
+_LOSSES = (CrossEntropy, MeanSquaredError)
+
 
 @dataclass
 class TensorEntry:
@@ -52,7 +54,7 @@ class ReportContents:
     """
 
     def __init__(self, model: Model, grad: Any = None) -> None:
-        self.objective = grad
+        self.objective = grad() if any(grad is loss for loss in _LOSSES) else grad
         self.tensors: dict[str, TensorEntry] = {}
         self.samples = 0
         self.sizes: dict[str, int] = {}
@@ -69,7 +71,7 @@ class ReportContents:
 
     @property
     def has_labels(self) -> bool:
-        return isinstance(self.objective, CrossEntropy | MeanSquaredError)
+        return isinstance(self.objective, _LOSSES)
 
     def run(
         self,

@@ -7,6 +7,7 @@ the model for the three `methods`.
 from __future__ import annotations
 
 import os
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,10 +81,11 @@ def explain(
 ) -> Explanation:
     """The saliency of a class's score, for arrays, images or texts.
 
-    `target` is a class's number or name, or one for each sample, or a tensor, or an indexed one;
-    by default, the top class. `method` is `gradcam`, the default for images, `gradient`, or
-    `integrated`, the default for the rest. `layer` is for Grad-CAM; `steps` and `baseline` are for
-    integrated gradients. `preprocess` is `imagenet`, `unit`, `raw` or a tokenizer.
+    `target` is a class's number or name, or one for each sample, or a tensor, or an expression
+    whose sum is explained; by default, the top class. `method` is `gradcam`, the default for
+    images, `gradient`, or `integrated`, the default for the rest. `layer` is for Grad-CAM; `steps`
+    and `baseline` are for integrated gradients. `preprocess` is `imagenet`, `unit`, `raw` or a
+    tokenizer.
     """
     method = _method(method, layer, steps, baseline)
     arrays = inputs if hasattr(inputs, "shape") or isinstance(inputs, dict) else None
@@ -115,7 +117,7 @@ def explain(
     if not np.isfinite(found.attribution).all():
         raise GradientError(
             "the scores or their gradients hold NaN or infinity. `graphtap extract` with "
-            f"`--grad {explainer.target.tensor}` shows where that starts."
+            f"`--grad {shlex.quote(explainer.target.tensor)}` shows where that starts."
         )
     tokens, heat = explainer.tokens(found.map)
     classes = explainer.target.classes

@@ -31,10 +31,10 @@ class Explainer:
     """
 
     def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
-        self.source = source = model.source
+        source, self.target = targets.resolve(model.source, target)
+        self.source = source
         self._model, self.example = model, example
         self._measured_axes: dict[str, int | None] = {}
-        self.target = targets.resolve(source, target)
         scores = source.values[self.target.tensor]
         read = {v for node in nodes_behind([scores]) for v in topology.reads(node)}
         needed = [topology.name_of(v) for v in source.standard.graph.inputs if v in read]
@@ -56,7 +56,7 @@ class Explainer:
     def layer(self, given: str | None) -> str | None:
         if given is None:
             return self.graph.layer()
-        return ModelNames(self.source).tensor(given, "Grad-CAM")
+        return ModelNames(self._model.source).tensor(given, "Grad-CAM")
 
     def batch_axis(self, name: str, array: Array) -> int | None:
         """The axis of samples in a tensor's value. None if a single sample has no such axis."""
@@ -74,7 +74,7 @@ class Explainer:
     def _measured_axis(self, name: str) -> int | None:
         """The axis of samples that the graph does not show, from runs of two and three samples."""
         if name not in self._measured_axes:
-            tap = self._model.tap([name], outputs=False)
+            tap = self._model.tap(self._selection(name), outputs=False)
             two, three = (
                 tap.runner.run(self._take(rows), any_batch=True).values[name]
                 for rows in ([0, 1], [0, 0, 1])
@@ -104,8 +104,12 @@ class Explainer:
         return axis + (batch is None or axis < batch)
 
     def tap(self, tensor: str, **options: Any) -> Tap:
-        scores = self.target.tensor
-        return self._model.tap([tensor, scores], outputs=False, **options)
+        select = [self._selection(tensor), self._selection(self.target.tensor)]
+        return self._model.tap(select, outputs=False, **options)
+
+    def _selection(self, name: str) -> Any:
+        computed = name == self.target.tensor and self.target.expression is not None
+        return {name: self.target.expression} if computed else name
 
     def run(self, tap: Tap, inputs: dict[str, Any] | None = None, **options: Any) -> Result:
         result = tap.runner.run(self.inputs | (inputs or {}), any_batch=True, **options)
@@ -129,7 +133,9 @@ class Explainer:
 
     def labels(self) -> Iterator[str]:
         """What is explained for each sample, in words."""
-        if self.target.classes is None:
+        if self.target.expression is not None:
+            yield from [self.target.tensor] * self.count
+        elif self.target.classes is None:
             yield from [f"part of {self.target.tensor}"] * self.count
         for number in self.target.classes or ():
             name = self.target.names.get(number)

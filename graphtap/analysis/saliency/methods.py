@@ -40,7 +40,7 @@ def _value_and_gradient(explainer: Explainer, tensor: str) -> tuple[Array, Array
 
     The first run only finds the top class, with the same compiled graph.
     """
-    scores = explainer.target.tensor
+    scores = explainer.target.key
     tap = explainer.tap(tensor, grad={scores: 0.0})
     result = explainer.run(tap, grad={scores: explainer.weights(explainer.run(tap))})
     return result.values[tensor], _gradient(explainer, result, tensor), explainer.score(result)
@@ -137,7 +137,7 @@ def gradient(explainer: Explainer) -> Attribution:
 
 def integrated(explainer: Explainer, steps: int, baseline: Any) -> Attribution:
     """The gradient along the straight line from the baseline, by Gauss-Legendre quadrature."""
-    start, scores = explainer.start, explainer.target.tensor
+    start, scores = explainer.start, explainer.target.key
     forward = explainer.tap(start)
     result = explainer.run(forward)
     score, end = explainer.score(result), result.values[start]

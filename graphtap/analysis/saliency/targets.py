@@ -5,21 +5,28 @@ from __future__ import annotations
 import contextlib
 import json
 import operator
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.compiler.names import ModelNames
+from graphtap.compiler.expressions import calls
+from graphtap.compiler.expressions.expression import Expression
+from graphtap.compiler.expressions.extension import Expressions
+from graphtap.compiler.names import ModelNames, as_pattern
 from graphtap.compiler.objective_finder import ObjectiveFinder
-from graphtap.errors import InputError, NotFoundError, nearest
+from graphtap.errors import GraphtapError, InputError, NotFoundError, nearest
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities
 from graphtap.inputs.companion_files import beside
 from graphtap.plan import Index, Sum, TopClass
+
+# Text with one of these was more likely meant as an expression than as the name of a class.
+_FORMULA = re.compile(r"[(+@`]|\].*\S| [-*/] ")
 
 
 @dataclass
@@ -37,6 +44,13 @@ class Target:
     # The name of each class, where the model came with them.
     names: dict[int, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # The expression that computes `tensor`, if the model has no such tensor.
+    expression: Expression | None = None
+
+    @property
+    def key(self) -> Any:
+        """What a tap takes for the tensor."""
+        return self.tensor if self.expression is None else self.expression
 
     def weights(self, scores: Array, batch: int | None) -> Array:
         """An array like `scores` that is 1 at what is explained. The call settles `classes`."""
@@ -80,7 +94,30 @@ class Target:
         return view[:, None] if axis is None else view
 
 
-def resolve(source: Source, given: Any) -> Target:
+def resolve(source: Source, given: Any) -> tuple[Source, Target]:
+    """The target that the user gave, and the source with the target's tensor in it."""
+    names, found = ModelNames(source), as_pattern(given)
+    if not isinstance(found, Expression):
+        try:
+            return source, _of_model(source, found)
+        except (NotFoundError, InputError) as as_name:
+            if not isinstance(found, str):
+                raise
+            try:
+                found = Expression(names.parse(found))
+            except GraphtapError as as_formula:
+                raise (as_formula if _FORMULA.search(given) else as_name) from None
+    if found.tree.function == calls.TENSOR:
+        return source, _of_model(source, found.tree.name)
+    expressions = Expressions(source)
+    tensor = ObjectiveFinder(names, expressions).scored_tensor(found)
+    extended = expressions.extended_source()
+    if extended.placeholders:
+        raise InputError("a target cannot read a placeholder. Put its array into the expression.")
+    return extended, Target(tensor, index=(...,), expression=found)
+
+
+def _of_model(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
     request, names = ObjectiveFinder(ModelNames(source)), _class_names(source)
     numbers = {name.casefold(): number for number, name in reversed(names.items())}
@@ -110,7 +147,7 @@ def resolve(source: Source, given: Any) -> Target:
             ]
         except (KeyError, TypeError):
             raise InputError(
-                f"a target is a class's number or name, or an indexed tensor, not {given!r:.60}."
+                f"a target is a class's number or name, or an expression, not {given!r:.60}."
             ) from None
     return target
 

@@ -13,6 +13,8 @@ from graphtap.formats import array_file, frameworks
 from graphtap.inputs import feeds
 from graphtap.model import Model, load
 from graphtap.results import Result, open_file
+from graphtap.runs.store import manifest
+from graphtap.runs.store.reading import Run
 
 OpenedSide = Model | Recording
 
@@ -28,6 +30,12 @@ def open_side(given: Any, letter: str, example: Any = None) -> OpenedSide:
     """Open side A or B, as `letter` says. `example` is inputs to export or shape a model with."""
     if isinstance(given, Model | Recording):
         return given
+    is_path = isinstance(given, str | os.PathLike)
+    if isinstance(given, Run) or (is_path and Path(given, manifest.NAME).is_file()):
+        raise InputError(
+            f"side {letter} is the store of a data set, and only single runs can be compared. "
+            "Give the two models with `--data`, or files that `extract -o FILE.npz` wrote."
+        )
     if not is_recording(given):
         try:
             return load(given, example)

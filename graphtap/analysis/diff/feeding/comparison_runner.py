@@ -24,6 +24,7 @@ from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.inputs import feeds, synthetic
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.model import Model, load
+from graphtap.plan import MIXED
 from graphtap.results import brief
 
 Batch = dict[str, Any]
@@ -95,8 +96,13 @@ class ComparisonRunner:
         if isinstance(a, Recording) and isinstance(b, Recording):
             if a.reduce != b.reduce:
                 raise InputError(
-                    f"{a.name} was reduced by {a.reduce}, and {b.name} by {b.reduce}. Record both "
-                    "in the same way."
+                    f"{a.name} was {_reduced(a)}, and {b.name} was {_reduced(b)}. Record both in "
+                    "the same way."
+                )
+            if a.reduce == MIXED:
+                self.notes.append(
+                    f"Both sides were {_reduced(a)}, and a result does not say which. Unless "
+                    "both had the same `reduce`, a difference may come from that alone."
                 )
             return a, b
         if isinstance(a, Recording):
@@ -135,6 +141,11 @@ class ComparisonRunner:
 
     def _run_against(self, index: int, recording: Recording, given: Batch | None) -> Activations:
         """Run a model for comparison with a recording, by default on the recorded inputs."""
+        if recording.reduce == MIXED:
+            raise InputError(
+                f"{recording.name} was {_reduced(recording)}, which cannot be repeated on a model. "
+                "Extract the model's tensors in the same way, and compare the two results."
+            )
         held = {name: recording.given[name] for name in recording.declared_inputs}
         try:
             run = self._best_run(index, given or held or recording.given, recording)
@@ -187,6 +198,12 @@ class ComparisonRunner:
         run.origins = origins
         self.notes += _feeding_notes(run, given)
         return run
+
+
+def _reduced(recording: Recording) -> str:
+    if recording.reduce == MIXED:
+        return "reduced by functions or by pattern"
+    return "not reduced" if recording.reduce is None else f"reduced by {recording.reduce}"
 
 
 def _feeding_notes(run: ModelRun, given: Batch) -> Iterator[str]:
