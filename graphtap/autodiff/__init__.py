@@ -24,11 +24,13 @@ between a selected tensor and the objective, and only those get a gradient.
     registry            `@rule` and `@stand_in`. The rules are in `rules/`, and share `helpers/`
     broadcasting        sums a rule's result back to the shape of its input
     algebra             zeros and sums of gradients, also of sequences and optionals
+    per_sample          each sample's own gradient of a weight
     notes               what the user must know to read the gradients
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -39,6 +41,7 @@ from graphtap.autodiff.derivatives import expand_derivatives
 from graphtap.autodiff.hoisting import hoist_weights, hoisted
 from graphtap.autodiff.notes import GradientNotes
 from graphtap.autodiff.objectives import seed
+from graphtap.autodiff.per_sample import PerSample
 from graphtap.autodiff.registry import Op, rule
 from graphtap.autodiff.shape_workarounds import guard_inference
 from graphtap.autodiff.walk import Walk
@@ -48,7 +51,7 @@ from graphtap.graph.builder import Builder
 from graphtap.graph.rewrites.expose import can_expose
 from graphtap.graph.rewrites.loops import scans_to_loops
 from graphtap.graph.rewrites.upgrade import upgrade
-from graphtap.plan import Edge, Plan
+from graphtap.plan import Cotangents, Edge, Plan, Sum
 
 __all__ = ["Backward", "Op", "differentiate", "expand_derivatives", "prepare", "rule"]
 
@@ -80,8 +83,11 @@ def prepare(model: ir.Model, plan: Plan) -> None:
     hoist_weights(model.graph, plan)
 
 
-def differentiate(b: Builder, plan: Plan) -> Backward:
-    """Append the backward pass of `plan` to the builder's graph, which is prepared."""
+def differentiate(b: Builder, plan: Plan, sample_axes: Mapping[str, int] | None = None) -> Backward:
+    """Append the backward pass of `plan` to the builder's graph, which is prepared.
+
+    Per-sample gradients need `sample_axes`: the axis of samples by tensor name, the inputs first.
+    """
     graph, tensors = b.root, topology.values_by_name(b.root)
     forward, owners, bypassed = list(graph), topology.owners(graph), function_rules.bypassed(graph)
     start = seed(b, plan, tensors)
@@ -89,13 +95,17 @@ def differentiate(b: Builder, plan: Plan) -> Backward:
     selected = {name: tensors[name] for name in names}
     weights = {name: hoisted(tensors[name]) for name in plan.weight_grads if name not in bypassed}
     wanted = selected | weights
-    notes = GradientNotes(
-        graph, selected.values(), weights.values(), [s.value for s in start.seeds]
-    )
+    ends = [s.value for s in start.seeds]
+    notes = GradientNotes(graph, selected.values(), weights.values(), ends)
 
     asked: dict[ir.Value, list[frozenset[str]]] = {value: [] for value in wanted.values()}
     for edge in (edge for edge in plan.edges if edge.tensor in wanted):
         asked[wanted[edge.tensor]].append(edge.readers)
+    per_sample = None
+    if plan.per_sample and weights:
+        linear = isinstance(plan.objective, Sum | Cotangents)
+        per_sample = PerSample(b, forward, weights.values(), ends, sample_axes or {}, linear)
+        asked = {value: [] for value in per_sample.needed} | asked
     walk = Walk(b, asked)
     walk.run(forward, wanted.values(), start.seeds, [*graph.inputs, *graph.initializers.values()])
     grads = {name: walk.gradient_of(value) for name, value in wanted.items()}
@@ -106,6 +116,9 @@ def differentiate(b: Builder, plan: Plan) -> Backward:
         for edge in plan.edges
         if edge.tensor in wanted
     }
+    if per_sample is not None:
+        rows = per_sample(walk)
+        grads |= {name: rows[weight] for name, weight in weights.items()}
     texts = start.notes + notes(walk.withheld)
     if lost := [name for name in (*plan.grads, *plan.weight_grads) if name in bypassed]:
         texts.append(

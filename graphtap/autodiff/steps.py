@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, Protocol
 
 import onnx_ir as ir
@@ -67,7 +67,7 @@ def check_rules(b: Builder, nodes: Iterable[ir.Node]) -> None:
     )
 
 
-def _op(b: Builder, node: ir.Node, live: set[ir.Value]) -> Op:
+def op_of(b: Builder, node: ir.Node, live: Container[ir.Value]) -> Op:
     inputs, outputs = ([None if v is None else b[v] for v in side] for side in ports(node))
     return Op(b, node, inputs, outputs, [x is not None and x.value in live for x in inputs])
 
@@ -85,7 +85,7 @@ def _in_floats(op: Op) -> Op:
 
 def by_rule(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]) -> Sent:
     """Apply the operator's rule, and give each result the shape and type of its input."""
-    rule, given = RULES[node.domain, node.op_type], _op(walk.b, node, live)
+    rule, given = RULES[node.domain, node.op_type], op_of(walk.b, node, live)
     op = _in_floats(given)
     sent = []
     try:
@@ -148,7 +148,7 @@ def by_definition(walk: Walker, node: ir.Node, grads: Grads, live: set[ir.Value]
     """Compute an operator again from simpler ones, and differentiate those."""
     b, last = walk.b, walk.b.graph[-1]
     stand_in = STAND_INS.get((node.domain, node.op_type))
-    results = write_out(b, node) if stand_in is None else stand_in(_op(b, node, live))
+    results = write_out(b, node) if stand_in is None else stand_in(op_of(b, node, live))
     nodes = []
     for made in reversed(b.graph):
         if made is last:

@@ -37,6 +37,11 @@ class Request:
         self.edges: dict[tuple[str, str], Edge] = {}
         if options.channel_axis is not None and not hasattr(options.channel_axis, "__index__"):
             raise InputError(f"channel_axis is a whole number, not {options.channel_axis!r}.")
+        if options.per_sample and options.grad_parameters is None:
+            raise InputError(
+                "per_sample applies to the gradients of weights, so give `grad_parameters` too. "
+                "Those of other tensors have their samples in any case."
+            )
         self.selection = Selection(self.names, self.expressions, options.select)
         patch = patch_expressions(self.names, self.expressions, options.patch)
         reduced = reductions(self.names, self.expressions, self.selection, options.reduce)
@@ -90,6 +95,7 @@ class Request:
             grads=tuple(floats),
             weight_grads=tuple(name for name in weights if facts.is_float(values[name])),
             edges=tuple(dict.fromkeys(self.edges.values())),
+            per_sample=bool(options.per_sample),
         )
 
     def _edges(self, values: Iterable[ir.Value]) -> dict[tuple[str, str], Edge]:

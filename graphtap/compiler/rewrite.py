@@ -142,7 +142,7 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
     loss = None
     if plan.objective is not None:
         with _naming_the_cause(source, graph):
-            found = autodiff.differentiate(b, plan)
+            found = autodiff.differentiate(b, plan, _sample_axes(source) if plan.per_sample else {})
         rewritten.notes = list(dict.fromkeys(rewritten.notes + found.notes))
         rewritten.cotangents, rewritten.labels, loss = found.cotangents, found.labels, found.loss
 
@@ -200,6 +200,15 @@ def _naming_the_cause(source: Source, graph: ir.Graph) -> Iterator[None]:
     except GradientError:
         source.verify(graph)
         raise
+
+
+def _sample_axes(source: Source) -> dict[str, int]:
+    """The axis of samples of each tensor that shows one, by name and in forward order."""
+    return {
+        name: axis
+        for name, value in source.values.items()
+        if value in source.sample_dependent and (axis := source.axes.batch(value)) is not None
+    }
 
 
 def _split_dimension_names(graph: ir.Graph, oracle: Oracle | None) -> None:

@@ -7,7 +7,7 @@ stays unknown: functions here then return None, and the caller says so or refuse
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -138,6 +138,9 @@ def traced_layout(
 
 def result_layout(source: Source, plan: Plan, name: str, array: Any) -> SampleLayout | None:
     """As `traced_layout`, for a value or gradient that went through the plan's reduction of it."""
+    is_weight = plan.per_sample and name in plan.weight_grads
+    if is_weight and np.ndim(array) - 1 == facts.rank_of(source.values[name]):
+        return SampleLayout(0, array.shape[1:])
     how = plan.reduction_of(name)
     if how == FUNCTION:
         return traced_layout(source, REDUCED + name, array)
@@ -200,6 +203,16 @@ def fixed_batch_size(source: Source) -> int | None:
         if axis is not None and isinstance(size := (facts.shape_of(value) or ())[axis], int):
             return size
     return None
+
+
+def sample_count(source: Source, inputs: Mapping[str, Any]) -> int:
+    """The number of samples in a call's inputs, or 1 if none shows an axis of samples."""
+    for value in source.model.graph.inputs:
+        name = topology.name_of(value)
+        axis = source.axes.batch(source.values[name]) if name in source.values else None
+        if axis is not None and isinstance(array := inputs.get(name), np.ndarray):
+            return int(array.shape[axis])
+    return 1
 
 
 def padded_runs(count: int, size: int) -> Iterator[tuple[Array, int]]:

@@ -58,12 +58,13 @@ class BatchRunner:
         """One batch from samples that ran alone. Its tensors have the samples first."""
         found: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
         known: dict[Key, SampleLayout | None] = {}
-        weights = {("grads", name) for name in self.runner.plan.weight_grads}
+        plan = self.runner.plan
+        summed = {("grads", name) for name in plan.weight_grads if not plan.per_sample}
         for key in dict.fromkeys(key for batch in batches for key, _ in tensors_of(batch)):
             section, name = key
             wholes = [getattr(batch, section).get(name) for batch in batches]
             constant = self.finder.known.constants.get(key)
-            if key in weights:
+            if key in summed:
                 found[section][name], known[key] = sum(w for w in wholes if w is not None), None
             elif constant and all(digest(whole) == constant for whole in wholes):
                 found[section][name], known[key] = wholes[0], None

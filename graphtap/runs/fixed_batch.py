@@ -84,7 +84,8 @@ class FixedBatch:
 
         runs = list(padded_runs(count, size))
         parts, real = [part(rows) for rows, _ in runs], runs[-1][1]
-        has_sums = parts[0].grads or parts[0].weight_grads
+        per_sample = self._plan.per_sample
+        has_sums = parts[0].grads or (parts[0].weight_grads and not per_sample)
         padding = part(np.full(size, count - 1)) if real < size and has_sums else None
 
         def section(
@@ -109,7 +110,9 @@ class FixedBatch:
             section(lambda p: p.outputs, False, False),
             section(lambda p: p.values, False, True),
             section(lambda p: p.grads, True, True),
-            section(lambda p: p.weight_grads, True, False),
+            _joined_rows(parts, count)
+            if per_sample
+            else section(lambda p: p.weight_grads, True, False),
             section(lambda p: p.edges, True, True),
             np.concatenate(losses)[:count] if losses else None,
         )
@@ -193,6 +196,14 @@ class SampleIndex(NamedTuple):
                 f"size {len(counts)}."
             ) from None
         return counts.reshape([-1 if axis == self.axis else 1 for axis in range(len(shape))])
+
+
+def _joined_rows(parts: list[Fetched], count: int) -> dict[str, Any]:
+    """The per-sample gradients of weights from several runs, without the rows of padding."""
+    return {
+        name: np.concatenate([part.weight_grads[name] for part in parts])[:count]
+        for name in parts[0].weight_grads
+    }
 
 
 def _alike(items: list[Any]) -> bool:

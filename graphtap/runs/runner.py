@@ -22,8 +22,9 @@ from graphtap.engines import Runtime, compile_plan
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
-from graphtap.graph.shapes.footprint import Footprint
+from graphtap.graph.shapes.footprint import Footprint, bytes_of
 from graphtap.inputs import feeds, targets
+from graphtap.inputs.sample_axis import sample_count
 from graphtap.plan import Patch, Plan, ZeroChannels
 from graphtap.results import Result
 from graphtap.runs.fixed_batch import FixedBatch, SampleIndex
@@ -37,6 +38,8 @@ class Runner:
     """The implementation of a `Tap`, and the interface that data-set runs and analyses use."""
 
     def __init__(self, source: Source, runtime: Runtime, options: TapOptions) -> None:
+        if options.per_sample:
+            runtime.require("runs_onnx", "per_sample")
         self._request = request = Request(source, options)
         _check_one_model(source, [*request.expressions.given, *request.expressions.trees])
         # The model as it was loaded, and the same with this tap's expressions.
@@ -187,8 +190,14 @@ class Runner:
         # The runs of a fixed batch are joined in memory.
         most = None if inputs.split else self.options.max_memory
         runs = -(-inputs.split.samples // inputs.split.size) if inputs.split else 1
+        needed = self._footprint.bytes(inputs.sizes, inputs.arrays, most) * runs
+        if self.plan.per_sample:
+            graph, values = self.source.standard.graph, self.source.values
+            row = sum(bytes_of(values[name], graph, {}) or 0 for name in self.plan.weight_grads)
+            rows = row * sample_count(self.source, inputs.arrays)
+            needed = max(needed, min(rows, most or rows))
         check_fits(
-            self._footprint.bytes(inputs.sizes, inputs.arrays, most) * runs,
+            needed,
             f"this request of {self.source.name}",
             "Select fewer tensors (`--select`), reduce them (`--reduce mean`), "
             "split them into passes (`--max-memory 2GB`), or use smaller inputs.",
