@@ -147,6 +147,8 @@ def load(
     engine: str = DEFAULT_ENGINE,
     device: str = "cpu",
     provider: str | None = None,
+    provider_options: Mapping[str, Any] | None = None,
+    check_device: bool = True,
     custom_ops: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     tf32: bool = False,
     epoch: int | None = None,
@@ -157,11 +159,21 @@ def load(
 
     `example` is inputs to export it with, or to take shapes from. `weights` are an MXNet or Flax
     Linen model's. `epoch`, `shapes`, `random_weights` and `engine="mxnet"` are for MXNet models.
-    `device` is `cpu`, `cuda` or `cuda:N`, and `provider` any of ONNX Runtime's. `custom_ops` are
-    libraries of operators. `tf32` lets a GPU round the factors of float32 products.
+    `device` is `cpu`, `cuda`, `cuda:N` or `webgpu`, and `provider` any of ONNX Runtime's, with its
+    `provider_options`. With `check_device`, a tap's first batch is compared with the CPU's, unless
+    the provider is known to be right on its operators. `custom_ops` are libraries of operators.
+    `tf32` lets a GPU round the factors of float32 products.
     """
     libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else custom_ops
-    runtime = Runtime(engine, device, provider, tuple(map(str, libraries)), tf32)
+    runtime = Runtime(
+        engine,
+        device,
+        provider,
+        tuple(map(str, libraries)),
+        tf32,
+        provider_options=_as_text(provider_options),
+        check_device=check_device,
+    )
     if isinstance(source, Model):
         fitted = source.source if example is None else source.source.fitted_to(example)
         if runtime != Runtime():
@@ -180,6 +192,14 @@ def load(
         there = Runtime(engine, custom_ops=tuple(map(_absolute, runtime.custom_ops)))
         read.origin = functools.partial(_read, _absolute(source), example, there, options)
     return Model(read, runtime)
+
+
+def _as_text(options: Mapping[str, Any] | None) -> tuple[tuple[str, str], ...]:
+    """A provider's options as the runtime takes them."""
+    if not isinstance(options, Mapping | None):
+        raise InputError(f"provider_options is a dict, not {options!r:.60}.")
+    items = (options or {}).items()
+    return tuple((str(key), str(int(x) if isinstance(x, bool) else x)) for key, x in items)
 
 
 def _absolute(path: Any) -> Any:

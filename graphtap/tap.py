@@ -34,6 +34,13 @@ class Tap:
         return self.runner.inputs
 
     @property
+    def placement(self) -> dict[str, str]:
+        """The execution provider of each node, by name: the model's, and the tap's own."""
+        self.runner.runtime.require("has_placement", "a tap's placement")
+        program: Any = self.runner.program
+        return dict(program.placement)
+
+    @property
     def symbol(self) -> Any:
         """The rewritten MXNet Symbol, on the `mxnet` engine."""
         self.runner.runtime.require("has_symbol", "a tap's symbol")

@@ -31,6 +31,7 @@ COMMANDS = (
     "cut",
     "finetune",
     "export",
+    "devices",
 )
 
 

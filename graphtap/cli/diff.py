@@ -24,20 +24,32 @@ class _LoadingOfB:
 
     device_b: str | None
     provider_b: str | None
+    provider_options_b: dict[str, str]
     engine_b: str | None
     weights_b: str | None
     epoch_b: int | None
 
     def loading(self, first: options.LoadOptions) -> options.LoadOptions:
         given = {key.removesuffix("_b"): x for key, x in vars(self).items() if x is not None}
+        # A's options are for A's provider.
+        if not self.provider_options_b and not (self.device_b or self.provider_b):
+            del given["provider_options"]
         return replace(first, **given)
 
 
 _loading_of_b = options.group(
     "of_b",
     _LoadingOfB,
-    click.option("--device-b", metavar="cpu|cuda[:N]", help="Where B runs, if not where A does."),
+    click.option("--device-b", metavar="DEVICE", help="Where B runs, if not where A does."),
     click.option("--provider-b", metavar="NAME", help="B's execution provider."),
+    click.option(
+        "--provider-option-b",
+        "provider_options_b",
+        multiple=True,
+        callback=options.key_values,
+        metavar="KEY=VALUE",
+        help="An option of B's provider.",
+    ),
     click.option("--engine-b", type=click.Choice(options.ENGINES), help="B's engine."),
     click.option("--weights-b", metavar="FILE", help="B's .params file."),
     click.option("--epoch-b", type=click.IntRange(0), metavar="N", help="B's epoch."),

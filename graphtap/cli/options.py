@@ -72,6 +72,15 @@ def _sizes(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) ->
     return found
 
 
+def key_values(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    """The callback of an option that is given as KEY=VALUE, any number of times."""
+    parts = [text.partition("=") for text in texts]
+    for text, (key, sign, _) in zip(texts, parts, strict=True):
+        if not key or not sign:
+            raise click.BadParameter(f"{text!r} is not like KEY=VALUE.")
+    return {key: value for key, _, value in parts}
+
+
 def _numbers(ctx: click.Context, option: click.Parameter, text: str | None) -> list[float] | None:
     try:
         numbers = None if text is None else [float(part) for part in text.replace(",", " ").split()]
@@ -88,6 +97,8 @@ class LoadOptions:
 
     device: str
     provider: str | None
+    provider_options: dict[str, str]
+    check_device: bool
     custom_ops: Sequence[str]
     tf32: bool
     engine: str
@@ -108,8 +119,23 @@ class LoadOptions:
 loading = group(
     "loading",
     LoadOptions,
-    click.option("--device", default="cpu", metavar="cpu|cuda[:N]", help="Where to run."),
+    click.option("--device", default="cpu", metavar="cpu|cuda[:N]|webgpu", help="Where to run."),
     click.option("--provider", metavar="NAME", help="An execution provider of ONNX Runtime."),
+    click.option(
+        "--provider-option",
+        "provider_options",
+        multiple=True,
+        callback=key_values,
+        metavar="KEY=VALUE",
+        help="An option of that provider.",
+    ),
+    click.option(
+        "--no-device-check",
+        "check_device",
+        flag_value=False,
+        default=True,
+        help="Do not compare the first batch with the CPU's.",
+    ),
     click.option("--custom-ops", multiple=True, metavar="LIB", help="A library of operators."),
     click.option("--tf32", is_flag=True, help="Let a GPU round the factors of float32 products."),
     click.option(

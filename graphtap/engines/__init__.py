@@ -34,6 +34,8 @@ class Engine:
     keeps_on_device: bool = False
     # One program can run in two threads at once.
     runs_concurrently: bool = False
+    # Its programs have a `placement`: the provider of each node.
+    has_placement: bool = False
     # Its programs have a `symbol`: the rewritten MXNet graph.
     has_symbol: bool = False
 
@@ -49,12 +51,15 @@ class Runtime:
     tf32: bool = False
     # The threads of one run. By default, one for each core.
     threads: int | None = None
+    provider_options: tuple[tuple[str, str], ...] = ()
+    # Whether the first batch is compared with the CPU's, on a provider that is not qualified.
+    check_device: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
             raise InputError(f"there is no engine {self.engine!r}. There are: {listing(ENGINES)}.")
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", str(self.device), re.ASCII):
-            raise DeviceError(f"{self.device!r} is not a device. Give cpu, cuda or cuda:N.")
+        if not re.fullmatch(r"cpu|webgpu|cuda(:\d+)?", str(self.device), re.ASCII):
+            raise DeviceError(f"{self.device!r} is not a device. Give cpu, cuda, cuda:N or webgpu.")
 
     @property
     def abilities(self) -> Engine:
@@ -62,9 +67,23 @@ class Runtime:
         return ENGINES[self.engine]
 
     @property
+    def device_type(self) -> str:
+        """`cpu`, `cuda` or `webgpu`."""
+        return self.device.partition(":")[0]
+
+    @property
     def gpu(self) -> int | None:
-        """The number of the CUDA device, or None for the CPU."""
-        return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
+        """The number of the CUDA device, or None for any other."""
+        return int(self.device.partition(":")[2] or 0) if self.device_type == "cuda" else None
+
+    @property
+    def place(self) -> str:
+        """The provider or device, for messages."""
+        return self.provider or self.device
+
+    def on_cpu(self) -> Runtime:
+        """The same engine and libraries on the CPU."""
+        return Runtime(self.engine, custom_ops=self.custom_ops, threads=self.threads)
 
     def require(self, ability: str, feature: str) -> None:
         """Raise unless the engine has `ability`. The error names the engines that have it."""
@@ -81,10 +100,11 @@ def _imported_late(name: str) -> Callable[..., Any]:
 ENGINES = {
     "onnxruntime": Engine(
         compile=_imported_late("onnxruntime.program:OnnxProgram"),
-        check=_imported_late("onnxruntime.session:providers"),
+        check=_imported_late("onnxruntime.providers:providers"),
         runs_onnx=True,
         keeps_on_device=True,
         runs_concurrently=True,
+        has_placement=True,
     ),
     "mxnet": Engine(compile=_imported_late("mxnet.program:MXNetProgram"), has_symbol=True),
 }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.engines.onnxruntime.device_array import DeviceArray
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
@@ -183,7 +184,9 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
         if not all(fits(item.shape, run_shape(value, inputs)) for item in items):
             raise InputError(f"the elements of {what} do not all fit {signature(value)}.")
         return items
-    array, shape = cast(given, kind.dtype, what), facts.shape_of(value)
+    shape = facts.shape_of(value)
+    stays = isinstance(given, DeviceArray) and _needs_no_change(given, value)
+    array = given if stays else cast(given, kind.dtype, what)
     if getattr(given, "dtype", None) == np.uint8 and facts.is_float(value) and array.ndim > 2:
         inputs.notes.append(
             f"{name!r} was cast from uint8 as it is, neither scaled nor normalised."
@@ -209,6 +212,15 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
                 raise wrong
             inputs.mismatched_batch[name] = axis
     return array
+
+
+def _needs_no_change(array: DeviceArray, value: ir.Value) -> bool:
+    """Whether an array has the type and sizes of an input, and so can stay on its device."""
+    shape = facts.shape_of(value)
+    sizes = None if shape is None else [size if isinstance(size, int) else None for size in shape]
+    return (
+        value.dtype is not None and array.dtype == value.dtype.numpy() and fits(array.shape, sizes)
+    )
 
 
 def run_shape(value: ir.Value, inputs: Inputs) -> list[int | None] | None:

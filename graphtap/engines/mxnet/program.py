@@ -30,8 +30,8 @@ class MXNetProgram:
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         if source.native is None:
             raise InputError(f"{source.name} is no MXNet model, so it runs on 'onnxruntime' only.")
-        if runtime.provider is not None or runtime.custom_ops:
-            raise InputError("providers and custom operator libraries are ONNX Runtime's.")
+        if runtime.provider is not None or runtime.custom_ops or runtime.device == "webgpu":
+            raise InputError("WebGPU, providers and custom operator libraries are ONNX Runtime's.")
         self._source, self._plan = source, plan
         self._objective = ObjectiveGraph(source, plan) if plan.objective else None
         self._reduction = ReductionGraph(source, plan) if plan.reduce else None

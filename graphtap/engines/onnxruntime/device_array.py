@@ -13,11 +13,16 @@ from graphtap.graph.facts import Array
 class DeviceArray:
     """A tensor on its device. `from_dlpack` shares its memory, and `numpy.asarray` copies it."""
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, session: object) -> None:
+        # The session is kept because its provider owns the memory.
+        self.runtime_value, self._session = value, session
         self.shape: tuple[int, ...] = tuple(value.shape())
         self.dtype = ir.DataType(value.element_type()).numpy()
         self.device: str = value.device_name()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}] on {self.device}"
@@ -26,11 +31,13 @@ class DeviceArray:
         if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor can only be shared where it is.")
         # The run has ended, so no stream needs to wait for it.
-        return self._value.__dlpack__()
+        return self.runtime_value.__dlpack__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device: tuple[int, int] = self._value.__dlpack_device__()
+        if self.device == "webgpu":
+            raise BufferError("DLPack cannot share a WebGPU buffer. `numpy.asarray` copies it.")
+        device: tuple[int, int] = self.runtime_value.__dlpack_device__()
         return device
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._value.numpy(), dtype)
+        return np.array(self.runtime_value.numpy(), dtype)

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import session
+from graphtap.engines.onnxruntime.library import import_runtime
 from graphtap.errors import ModelError
-from graphtap.formats.onnx import reading, writing
+from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
 
 
 def fused(source: Source, runtime: Runtime) -> Source:
     """The model after the runtime has optimised it."""
-    ort, options = session.import_runtime(), session.session_options(runtime, optimise=True)
-    # The last level only changes layouts in memory, to ones that no other tensor could pair with.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        written = Path(folder, "model.onnx")
-        options.optimized_model_filepath = str(Path(folder, "fused.onnx"))
-        writing.write(source.standard, written)
+        path = Path(folder, "fused.onnx")
+
+        def configure(options: Any) -> None:
+            # The last level only changes layouts in memory, to ones that nothing could pair with.
+            level = import_runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            options.graph_optimization_level = level
+            options.optimized_model_filepath = str(path)
+            # Or the file would refer to weights that the session has been lent.
+            key = "session.optimized_model_external_initializers_file_name"
+            options.add_session_config_entry(key, "fused.data")
+
         try:
-            ort.InferenceSession(written, options, session.providers(runtime))
-            proto = onnx.load(options.optimized_model_filepath)
-        except Exception as cause:
-            why = session.plain_message(cause)
+            session.Session(source.standard, runtime, source.name, configure=configure)
+        except ModelError as cause:
             raise ModelError(
-                f"ONNX Runtime cannot give the fused form of {source.name}: {why}"
+                f"{source.name} has no fused form that can be read. {cause}"
             ) from cause
+        proto = onnx.load(path)
     result = reading.read_proto(proto, f"{source.name} (fused)", None, session.oracle(runtime))
     result.files = source.files
     return result

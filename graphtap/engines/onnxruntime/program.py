@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import rewrite
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.session import CPU, Session, providers
+from graphtap.engines.onnxruntime import cross_check, placement
+from graphtap.engines.onnxruntime.library import too_old
+from graphtap.engines.onnxruntime.providers import CPU, providers
+from graphtap.engines.onnxruntime.qualified import is_qualified
+from graphtap.engines.onnxruntime.session import Session
 from graphtap.errors import DeviceError, InputError, listing
 from graphtap.formats.files import check_distinct
 from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
+from graphtap.graph.derivative_nodes import derivatives_in
 from graphtap.graph.operators import is_quantised
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
@@ -26,28 +32,55 @@ class OnnxProgram:
     """The rewritten graph in one session."""
 
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
-        on_cpu = providers(runtime)[0][0] == CPU
+        self._provider = provider = providers(runtime)[0]
         self._source, self._runtime = source, runtime
-        self._rewritten = rewrite(source, plan, on_cpu)
+        self._rewritten = rewrite(source, plan, provider.name == CPU)
         self.inputs = self._rewritten.inputs
-        self.notes = self._rewritten.notes
-        self._on_cpu, self._reopening = on_cpu, ForkSafeLock()
+        self._lock = ForkSafeLock()
         self._open()
+        self.notes = [*self._rewritten.notes, *self._device_notes()]
+        # What the comparison with the CPU found, or None while it is still to be made.
+        self._check_notes: list[str] | None = None
+        if not runtime.check_device or is_qualified(provider, self._rewritten.model.graph):
+            self._check_notes = []
 
     def _open(self) -> None:
+        self._session, self._process = self._session_on(self._runtime), os.getpid()
+
+    def _session_on(self, runtime: Runtime) -> Session:
         # Fusion changes the results of a quantised graph by far more than rounding does.
         optimise = not is_quantised(self._source.standard.graph)
-        self._session = Session(self._rewritten.model, self._runtime, self._source.name, optimise)
-        self._process = os.getpid()
+        return Session(self._rewritten.model, runtime, self._source.name, optimise)
+
+    @functools.cached_property
+    def _assigned(self) -> dict[ir.Node, str] | None:
+        """The provider of each node that the runtime kept, or None if it does not say."""
+        assignment = {} if self._provider.name == CPU else self._session.assignment()
+        graph = self._rewritten.model.graph
+        return None if assignment is None else placement.assigned_nodes(graph, assignment)
+
+    @property
+    def placement(self) -> dict[str, str]:
+        if self._assigned is None:
+            raise DeviceError(too_old("a tap's placement", "1.24"))
+        graph = self._rewritten.model.graph
+        return placement.placement(graph, self._assigned, self._provider.name)
+
+    def _device_notes(self) -> list[str]:
+        if self._provider.name == CPU:
+            return []
+        software = "WebGPU runs on a software adapter, so on the CPU: its speed is not a GPU's."
+        fallen = placement.fallback_notes(self._assigned or {}, self._provider.name)
+        return [software, *fallen] if self._provider.is_software else fallen
 
     def _reopen_after_fork(self) -> None:
         """Give a forked child a session of its own, since its parent's has lost its threads."""
-        if not self._on_cpu:
+        if self._provider.name != CPU:
             raise DeviceError(
-                f"this tap runs on {self._runtime.provider or self._runtime.device}, which a "
+                f"this tap runs on {self._runtime.place}, which a "
                 "forked process cannot use. Start processes with `spawn`, and make a tap in each."
             )
-        with self._reopening:
+        with self._lock:
             if self._process != os.getpid():
                 self._open()
 
@@ -55,15 +88,33 @@ class OnnxProgram:
         if self._process != os.getpid():
             self._reopen_after_fork()
         given = self._rewritten.feed(feeds)
-        if not feeds.keep_on_device:
-            return self._rewritten.read(self._session.run(given))
-        if self._host_only:
+        if feeds.keep_on_device and self._host_only:
             raise InputError(
                 "only plain tensors of NumPy's number types, outside branches and loops, can stay "
                 f"on the device. Select others than {listing(dict.fromkeys(self._host_only))}."
             )
-        fetched = self._rewritten.read(self._session.run(given, keep_on_device=True))
-        return replace(fetched, loss=None if fetched.loss is None else np.asarray(fetched.loss))
+        fetched = self._rewritten.read(self._session.run(given, feeds.keep_on_device))
+        if fetched.loss is not None:
+            fetched.loss = np.asarray(fetched.loss)
+        fetched.notes = self._checked(given, fetched)
+        return fetched
+
+    def _checked(self, given: dict[str, Any], fetched: Fetched) -> list[str]:
+        """The notes of the comparison with the CPU, which is made on the first batch."""
+
+        def on_cpu() -> Fetched:
+            return self._rewritten.read(self._session_on(self._runtime.on_cpu()).run(given))
+
+        with self._lock:
+            if self._check_notes is None:
+                graph, derivatives = (
+                    self._rewritten.model.graph,
+                    derivatives_in(self._source.standard.graph),
+                )
+                self._check_notes = cross_check.notes(
+                    graph, self._provider, fetched, on_cpu, bool(derivatives)
+                )
+            return list(self._check_notes)
 
     @functools.cached_property
     def _host_only(self) -> list[str]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.metadata
 import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,71 +17,25 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime.adapting import adapted
 from graphtap.engines.onnxruntime.device_array import DeviceArray
+from graphtap.engines.onnxruntime.library import INSTALL_CUDA, import_runtime, plain_message
+from graphtap.engines.onnxruntime.providers import CPU, CUDA, TENSORRT, WEBGPU, Provider, providers
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
+from graphtap.graph import operators, topology
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
 from graphtap.support.forks import never_free_in_children
 from graphtap.support.memory import release, trim_heap
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_SWAP = "`pip uninstall -y onnxruntime onnxruntime-gpu`, then `pip install onnxruntime-gpu`"
 _SILENT = 4
+_CUDA_FAILURE = re.compile(r"CUDA failure|CUBLAS failure|cudnn|libcu", re.IGNORECASE)
+_MISSING_LIBRARY = re.compile(r"libcu|cudnn\b.*(unavailable|not available|load)", re.IGNORECASE)
 
 
-def import_runtime() -> Any:
-    # The runtime's telemetry starts a thread, for which a forked child waits forever as it exits.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-
-        onnxruntime.get_available_providers()
-    except (ImportError, AttributeError) as cause:
-        raise DeviceError(
-            f"ONNX Runtime cannot be imported: {cause}. Its CPU and GPU packages share files, so "
-            f"removing one breaks the other. Run {_SWAP} (or `pip install onnxruntime`)."
-        ) from cause
-    return onnxruntime
-
-
-def _installed(package: str) -> bool:
-    try:
-        return bool(importlib.metadata.version(package))
-    except importlib.metadata.PackageNotFoundError:
-        return False
-
-
-def providers(runtime: Runtime) -> list[tuple[str, dict[str, str]]]:
-    """The provider that was asked for, then those for the nodes that it cannot run."""
-    available = import_runtime().get_available_providers()
-    names = [CPU] if runtime.gpu is None else [CUDA, CPU]
-    if runtime.provider is not None:
-        wanted = runtime.provider.lower().removesuffix("executionprovider") + "executionprovider"
-        name = next((name for name in [*available, CUDA] if name.lower() == wanted), None)
-        if name is None:
-            raise DeviceError(
-                f"this ONNX Runtime has no provider {runtime.provider!r}. "
-                f"It has: {listing(available, 20)}."
-            )
-        if name == CPU and runtime.gpu is not None:
-            raise DeviceError(f"the provider {CPU} cannot run on the device {runtime.device}.")
-        names = list(dict.fromkeys([name, *names]))
-    if CUDA in names and CUDA not in available:
-        why = "the installed onnxruntime is the CPU build"
-        if _installed("onnxruntime-gpu"):
-            why = "the CPU package onnxruntime has overwritten the files of onnxruntime-gpu"
-        raise DeviceError(f"CUDA cannot be used: {why}. Run {_SWAP}.")
-    device = {"device_id": str(runtime.gpu or 0)}
-    options = {
-        CUDA: {**device, "use_tf32": str(int(runtime.tf32))},
-        "TensorrtExecutionProvider": device,
-    }
-    return [(name, options.get(name, {})) for name in names]
-
-
-def session_options(runtime: Runtime, optimise: bool) -> Any:
+def _session_options(runtime: Runtime, optimise: bool) -> Any:
     ort = import_runtime()
     options = ort.SessionOptions()
     options.log_severity_level = _SILENT
@@ -103,15 +57,31 @@ def session_options(runtime: Runtime, optimise: bool) -> Any:
 
 
 class Session:
-    """An inference session. `name` is the name of the model, for errors."""
+    """An inference session. This is the one place that opens a model on a device.
 
-    def __init__(self, model: ir.Model, runtime: Runtime, name: str, optimise: bool = True) -> None:
+    `name` is the name of the model, for errors. `configure` changes the runtime's session options.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        runtime: Runtime,
+        name: str,
+        optimise: bool = True,
+        configure: Callable[[Any], None] | None = None,
+    ) -> None:
         self.name = name
-        self._runtime = runtime
-        self._providers = providers(runtime)
-        wanted = self._providers[0][0]
-        if any(name == CUDA for name, _ in self._providers):
+        self._runtime, self._configure = runtime, configure
+        self._providers = for_graph(providers(runtime), runtime, model.graph)
+        self.provider = self._providers[0]
+        wanted = self.provider.name
+        self._output_names = list(map(topology.name_of, model.graph.outputs))
+        model = adapted(model, self.provider)
+        if any(provider.name == CUDA for provider in self._providers):
             _preload_cuda()
+        if wanted == TENSORRT and not runtime.tf32:
+            # TensorRT's provider has no option for TF32, and its builder reads this variable.
+            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         self._lent: dict[str, Any] = {}
         if writing.stored_bytes(model, external=False) > writing.INLINE_LIMIT:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -136,15 +106,18 @@ class Session:
         if wanted not in self._session.get_providers():
             raise DeviceError(
                 f"{wanted} did not start on {runtime.device}: its driver or libraries are missing "
-                "or of another version, or there is no such device. For CUDA, check `nvidia-smi` "
-                'and run `pip install "onnxruntime-gpu[cuda,cudnn]"`.'
+                f"or of another version, or there is no such device. {self._advice()}"
             )
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._quiet = import_runtime().RunOptions()
         self._quiet.log_severity_level = _SILENT
 
     def _open(self, model: bytes | str, folder: str | None, optimise: bool) -> Any:
-        options = session_options(self._runtime, optimise)
+        options = _session_options(self._runtime, optimise)
+        if self.provider.name != CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if self._configure is not None:
+            self._configure(options)
         if self._lent:
             arrays = list(self._lent.values())
             options.add_external_initializers_from_files_in_memory(
@@ -156,14 +129,31 @@ class Session:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, folder)
         try:
+            named = [(provider.name, provider.options) for provider in self._providers]
+            if self.provider.device is not None:
+                # A plug-in does not start by its name.
+                options.add_provider_for_devices([self.provider.device], self.provider.options)
+                named = []
             return import_runtime().InferenceSession(
-                model, options, self._providers, enable_fallback=False
+                model, options, named or None, enable_fallback=False
             )
         except Exception as cause:
             if optimise:
                 # Some fusions fail on a graph that exposes what they would remove.
                 return self._open(model, folder, False)
             raise self._refusal(cause) from cause
+
+    def assignment(self) -> dict[str, str] | None:
+        """The provider of each node, by the runtime's names. None before onnxruntime 1.24."""
+        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+            return None
+        parts = self._session.get_provider_graph_assignment_info()
+        return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
+
+    def _advice(self) -> str:
+        if any(provider.name == CUDA for provider in self._providers):
+            return f"Check `nvidia-smi`, and run {INSTALL_CUDA}."
+        return "`graphtap devices` lists what can be used."
 
     def _refusal(self, cause: Exception) -> GraphtapError:
         text, version = plain_message(cause), import_runtime().__version__
@@ -179,20 +169,28 @@ class Session:
                 f"Runtime {version} does not know at this opset. If it comes from a library, pass "
                 "`--custom-ops LIB` (`custom_ops=` in Python)."
             )
-        if re.search(r"CUDA failure|CUDNN failure|CUBLAS failure|libcu", text):
-            return DeviceError(f"{self._runtime.device} cannot be used: {text}")
-        return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}")
+        if self.provider.name == CPU:
+            return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}")
+        if _CUDA_FAILURE.search(text) or re.search("adapter|provider option", text, re.IGNORECASE):
+            return self._unusable(text)
+        return ModelError(f"{self.provider.name} cannot open {self.name}: {text}")
+
+    def _unusable(self, why: str) -> DeviceError:
+        return DeviceError(f"{self._runtime.place} cannot be used: {why} {self._advice()}")
 
     def run(self, feeds: Mapping[str, Any], keep_on_device: bool = False) -> dict[str, Any]:
         try:
-            given = {name: _to_runtime(value) for name, value in feeds.items()}
-            if keep_on_device:
-                results = self._run_bound(given)
+            if keep_on_device or any(isinstance(value, DeviceArray) for value in feeds.values()):
+                results = self._run_bound(feeds, keep_on_device)
             else:
+                given = {name: _to_runtime(value) for name, value in feeds.items()}
                 results = self._session.run(self._outputs, given, self._quiet)
         except Exception as cause:
-            shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if isinstance(v, np.ndarray)]
+            shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if hasattr(v, "shape")]
             text = plain_message(cause)
+            # The runtime loads cuDNN only when the first convolution needs it.
+            if self.provider.name != CPU and _MISSING_LIBRARY.search(text):
+                raise self._unusable(text) from cause
             if re.search("Failed to allocate|bad_alloc", text):
                 text += (
                     " Memory ran out: select fewer tensors, reduce them, or use a smaller batch."
@@ -200,20 +198,49 @@ class Session:
             raise ModelError(
                 f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}"
             ) from cause
-        return dict(zip(self._outputs, results, strict=True))
+        return dict(zip(self._output_names, results, strict=True))
 
-    def _run_bound(self, feeds: Mapping[str, Any]) -> list[DeviceArray]:
-        binding, gpu = self._session.io_binding(), self._runtime.gpu
+    def _run_bound(self, feeds: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
+        binding, device = self._session.io_binding(), self._memory()
         for name, value in feeds.items():
-            if isinstance(value, np.ndarray):
+            if isinstance(value, DeviceArray):
+                value = value.runtime_value if value.device == device[0] else np.asarray(value)
+            if isinstance(value := _to_runtime(value), np.ndarray):
                 binding.bind_cpu_input(name, value)
             else:
                 binding.bind_ortvalue_input(name, value)
         for name in self._outputs:
-            binding.bind_output(name, "cpu" if gpu is None else "cuda", gpu or 0)
+            binding.bind_output(name, *(device if keep_on_device else ("cpu", 0)))
         self._session.run_with_iobinding(binding, self._quiet)
         binding.synchronize_outputs()
-        return [DeviceArray(value) for value in binding.get_outputs()]
+        if keep_on_device:
+            return [DeviceArray(value, self) for value in binding.get_outputs()]
+        return list(binding.copy_outputs_to_cpu())
+
+    def _memory(self) -> tuple[str, int]:
+        """The type and number of the device that holds the session's tensors."""
+        if self.provider.name == WEBGPU:
+            return "webgpu", 0
+        on_cuda = any(provider.name == CUDA for provider in self._providers)
+        return ("cuda", self._runtime.gpu or 0) if on_cuda else ("cpu", 0)
+
+
+def for_graph(chosen: list[Provider], runtime: Runtime, graph: ir.Graph) -> list[Provider]:
+    """The providers, with TF32 allowed if the graph has no float32 product that it could round.
+
+    With `use_tf32=0`, CUDA's convolutions go without tensor cores whatever their type.
+    """
+    if all(provider.name != CUDA for provider in chosen) or "use_tf32" in dict(
+        runtime.provider_options
+    ):
+        return chosen
+    products = [node for node in topology.all_nodes(graph) if node.op_type in operators.PRODUCTS]
+    types = {value.dtype for node in products for value in topology.inputs_of(node)[:1]}
+    if not types or not types <= {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
+        return chosen
+    return [
+        replace(p, options=p.options | {"use_tf32": "1"}) if p.name == CUDA else p for p in chosen
+    ]
 
 
 @functools.cache
@@ -232,24 +259,11 @@ def _to_runtime(value: Any) -> Any:
     return import_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
 
 
-def plain_message(error: Exception) -> str:
-    """The runtime's message without its codes, source paths and C++ signatures."""
-    text = " ".join(str(error).split())
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\) (?:const )?(?:\[with .*?\] )?|\w+ )?", "", text)
-    text = re.sub(
-        r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:",
-        r"in \1 node '\2':",
-        text,
-    )
-    return text if len(text) < 600 else text[:600] + "…"
-
-
 def oracle(runtime: Runtime) -> Oracle:
     """Asks the runtime for the output types of operators that only it knows."""
 
     def ask(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-        options = session_options(runtime, optimise=False)
+        options = _session_options(runtime, optimise=False)
         options.intra_op_num_threads = 1
         try:
             session = import_runtime().InferenceSession(

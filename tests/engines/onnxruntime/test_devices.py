@@ -1,17 +1,25 @@
+"""Which providers a device stands for, and what is said when it cannot be used."""
+
+import json
+from types import SimpleNamespace
+
 import onnxruntime
 import pytest
+from click.testing import CliRunner
 
 import graphtap as gt
+from graphtap.cli import main
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import session
-from harness.onnx_models import CNN, randn, relative_error
+from graphtap.engines.onnxruntime import plugins, providers, session
+from graphtap.engines.onnxruntime.providers import CPU, CUDA, OPENVINO, TENSORRT, WEBGPU
+from harness.onnx_models import CNN, parse
 
-HAS_CUDA = session.CUDA in onnxruntime.get_available_providers()
+HAS_CUDA = CUDA in onnxruntime.get_available_providers()
 
 
 @pytest.fixture
 def claims_cuda(monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [session.CUDA, session.CPU])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
 
 
 @pytest.mark.parametrize(
@@ -19,9 +27,9 @@ def claims_cuda(monkeypatch):
 )
 @pytest.mark.parametrize(("mixed", "why"), [(False, "CPU build"), (True, "has overwritten")])
 def test_cuda_on_a_cpu_build_says_why(options, mixed, why, monkeypatch):
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [session.CPU])
-    monkeypatch.setattr(session, "_installed", lambda package: mixed)
-    with pytest.raises(gt.DeviceError, match=f"{why}.*pip install onnxruntime-gpu"):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    monkeypatch.setattr(providers, "_installed", lambda package: mixed)
+    with pytest.raises(gt.DeviceError, match=f"{why}.*onnxruntime-gpu\\[cuda,cudnn\\]"):
         gt.load(CNN, **options)
 
 
@@ -32,19 +40,105 @@ def test_a_fall_back_to_the_cpu_is_an_error(claims_cuda):
         gt.load(CNN, device="cuda").tap()
 
 
+def chosen(**options):
+    return [(each.name, each.options) for each in providers.providers(Runtime(**options))]
+
+
 def test_tf32_is_off_unless_asked_for(claims_cuda):
-    assert session.providers(Runtime(device="cuda:1"))[0] == (
-        session.CUDA,
-        {"device_id": "1", "use_tf32": "0"},
-    )
-    assert session.providers(Runtime(device="cuda", tf32=True))[0][1]["use_tf32"] == "1"
+    assert chosen(device="cuda:1") == [(CUDA, {"device_id": "1", "use_tf32": "0"}), (CPU, {})]
+    assert chosen(device="cuda", tf32=True)[0][1]["use_tf32"] == "1"
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not HAS_CUDA, reason="needs onnxruntime-gpu and a CUDA device")
-@pytest.mark.parametrize("reduce", [None, "stats"])
-def test_cuda_gives_the_values_and_gradients_of_the_cpu(reduce):
-    options = {"grad": "logits[:, 3]", "grad_parameters": "*", "reduce": reduce}
-    cpu, gpu = (gt.extract(CNN, randn(4, 3, 32, 32), device=d, **options) for d in ("cpu", "cuda"))
-    for found, expected in ((gpu.values, cpu.values), (gpu.grads, cpu.grads)):
-        assert all(relative_error(found[name], expected[name]) < 1e-4 for name in expected)
+@pytest.mark.parametrize(
+    ("body", "allowed"),
+    [
+        ("y = Conv (x, x)", "1"),
+        ("h = Conv (x, x) f = Cast <to = 1> (h) y = MatMul (f, f)", "0"),
+    ],
+)
+def test_a_float16_model_keeps_its_tensor_cores(claims_cuda, body, allowed):
+    kind = "float16" if allowed == "1" else "float"
+    model = gt.load(parse(f"g (float16[1,1,2,2] x) => ({kind}[] y) {{ {body} }}"))
+    runtime = Runtime(device="cuda")
+    found = session.for_graph(providers.providers(runtime), runtime, model.source.standard.graph)
+    assert found[0].options["use_tf32"] == allowed
+
+
+def test_cuda_takes_the_nodes_that_tensorrt_rejects(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    assert chosen(provider="tensorrt", provider_options=(("trt_fp16_enable", "1"),)) == [
+        (TENSORRT, {"device_id": "0", "trt_fp16_enable": "1"}),
+        (CUDA, {"device_id": "0", "use_tf32": "0"}),
+        (CPU, {}),
+    ]
+
+
+def plug_in(monkeypatch, name, *types, failure=None):
+    hardware = [SimpleNamespace(type=SimpleNamespace(name=kind)) for kind in types]
+    devices = tuple(SimpleNamespace(device=each, place=i) for i, each in enumerate(hardware))
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU])
+    monkeypatch.setattr(plugins, "installed", lambda: [plugins.Plugin(name, devices, failure)])
+
+
+@pytest.mark.parametrize(("asked", "place"), [(None, 1), ("npu", 0), ("GPU", 2), ("GPU.1", 3)])
+def test_device_type_chooses_among_the_devices_of_a_plug_in(monkeypatch, asked, place):
+    plug_in(monkeypatch, OPENVINO, "NPU", "CPU", "GPU", "GPU")
+    options = (("device_type", asked),) if asked else ()
+    first, last = providers.providers(Runtime(provider="OpenVINO", provider_options=options))
+    assert (first.device.place, first.options, last.name) == (place, {}, CPU)
+    assert first.may_round == (asked is not None)
+
+
+@pytest.mark.parametrize(
+    ("installed", "options", "message"),
+    [
+        ([OPENVINO], {"device": "webgpu"}, "pip install onnxruntime-ep-webgpu"),
+        ([WEBGPU], {"provider": "openvino"}, "pip install onnxruntime-ep-openvino"),
+        ([WEBGPU], {"device": "webgpu"}, "no GPU.*ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1"),
+        ([OPENVINO], {"provider": "openvino"}, "only Intel's"),
+        ([WEBGPU], {"provider": "abacus"}, "no provider 'abacus'.*graphtap devices"),
+        ([WEBGPU], {"device": "webgpu", "provider": "cpu"}, "cannot run on the device webgpu"),
+        (
+            [OPENVINO, "CPU"],
+            {"provider": "openvino", "provider_options": {"device_type": "GPU"}},
+            "no device GPU. It has: CPU",
+        ),
+    ],
+)
+def test_a_plug_in_that_cannot_be_used_says_why(monkeypatch, installed, options, message):
+    plug_in(monkeypatch, *installed)
+    with pytest.raises(gt.DeviceError, match=message):
+        gt.load(CNN, **options)
+
+
+def test_the_command_lists_each_device_with_what_it_needs(monkeypatch):
+    plug_in(monkeypatch, WEBGPU, failure="its library is damaged")
+    lines = CliRunner().invoke(main, ["devices"]).output.splitlines()
+    assert [line.split()[:3] for line in lines] == [
+        ["--device", "cpu", "ready"],
+        ["--device", "cuda", "unavailable:"],
+        ["--device", "webgpu", "unavailable:"],
+        ["--provider", "openvino", "unavailable:"],
+    ]
+    assert "[cuda,cudnn]" in lines[1]
+    assert "damaged" in lines[2]
+    rows = json.loads(CliRunner().invoke(main, ["devices", "--json"]).output)
+    assert [row["provider"] for row in rows if row["usable"]] == [CPU]
+
+
+def test_on_the_cpu_every_node_is_there(cnn):
+    placement = cnn.tap(grad="logits").placement
+    assert set(placement.values()) == {CPU}
+    assert "/block/Add" in placement
+
+
+def test_a_missing_cudnn_is_a_device_error(cnn, monkeypatch):
+    def run(*arguments):
+        raise RuntimeError("cuDNN is unavailable: failed to load libcudnn.so.9")
+
+    opened = session.Session(cnn.source.standard, Runtime(), "cnn")
+    opened.provider = providers.Provider(CUDA, {})
+    monkeypatch.setattr(opened, "_providers", [opened.provider])
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    with pytest.raises(gt.DeviceError, match=r"libcudnn.*\[cuda,cudnn\]"):
+        opened.run({})

@@ -64,7 +64,7 @@ def _reads_activations(condition: ir.Value, known: Mapping[ir.Value, Kind]) -> b
 
 def with_branches_inlined(model: Model, taken: TakenBranches) -> Model:
     """A copy of the model with the taken branches inlined. All names are kept."""
-    copy, choices = model.source.model.clone(), dict(taken)
+    copy, choices = model.source.standard.clone(), dict(taken)
     graph = copy.graph
     while if_nodes := [node for node in graph if name_of(node) in choices]:
         for node in if_nodes:

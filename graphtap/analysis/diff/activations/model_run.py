@@ -148,7 +148,7 @@ class ModelRun(Activations):
         )
         # No shapes are inferred, since a given value may differ in size from the one it replaces.
         part = Source(source.name, model, model, verify=source.verify)
-        runtime = replace(self.tapped.model.runtime, engine=DEFAULT_ENGINE)
+        runtime = replace(self.tapped.model.runtime, engine=DEFAULT_ENGINE, check_device=False)
         program = compile_plan(part, Plan(outputs=names), runtime)
 
         def run_part(

@@ -1,0 +1,53 @@
+"""Imports ONNX Runtime, and puts its errors in plain words."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from graphtap.errors import DeviceError
+
+INSTALL_CUDA = '`pip install "onnxruntime-gpu[cuda,cudnn]"`'
+SWAP = f"`pip uninstall -y onnxruntime onnxruntime-gpu`, then {INSTALL_CUDA}"
+
+
+def disable_telemetry() -> None:
+    """Turn off the runtime's telemetry, unless the user has chosen.
+
+    Besides sending data, it starts a thread for which a forked child waits forever as it exits.
+    """
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def import_runtime() -> Any:
+    disable_telemetry()
+    try:
+        import onnxruntime
+
+        onnxruntime.get_available_providers()
+    except (ImportError, AttributeError) as cause:
+        raise DeviceError(
+            f"ONNX Runtime cannot be imported: {cause}. Its CPU and GPU packages share files, so "
+            f"removing one breaks the other. Run {SWAP} (or `pip install onnxruntime`)."
+        ) from cause
+    return onnxruntime
+
+
+def too_old(feature: str, version: str) -> str:
+    """The message for a feature that the installed runtime lacks."""
+    installed = import_runtime().__version__
+    return f"{feature} needs onnxruntime {version} or later, and this is {installed}."
+
+
+def plain_message(error: Exception) -> str:
+    """The runtime's message without its codes, source paths and C++ signatures."""
+    text = " ".join(str(error).split())
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
+    text = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\) (?:const )?(?:\[with .*?\] )?|\w+ )?", "", text)
+    text = re.sub(
+        r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message:",
+        r"in \1 node '\2':",
+        text,
+    )
+    return text if len(text) < 600 else text[:600] + "…"
