@@ -18,28 +18,22 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PARALLEL = ["-q", "-n", "auto", "--maxprocesses", "4"]
+OPENVINO = "onnxruntime-openvino==1.24.1"
 
 
-def environment(name: str, *installs: list[str]) -> Path:
-    """The folder of programs of an environment in which each `pip install` has been run."""
+def environment(name: str, *commands: list[str]) -> Path:
+    """The folder of programs of an environment in which each command of pip has been run."""
     folder = ROOT / name
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
-    recipe = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + repr(installs).encode())
+    recipe = hashlib.sha256((ROOT / "setup.cfg").read_bytes() + repr(commands).encode())
     done = folder / f"installed-{recipe.hexdigest()[:12]}"
     if not done.exists():
         print(f"Setting up {folder} ...", file=sys.stderr)
         if not programs.exists():
             venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-        for arguments in installs:
-            run(
-                programs / "python",
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                *arguments,
-                stdout=sys.stderr,
-            )
+        for arguments in commands:
+            run(programs / "python", "-m", "pip", "--quiet", *arguments, stdout=sys.stderr)
         done.touch()
     return programs
 
@@ -51,32 +45,58 @@ def run(*command: str | Path, cwd: Path | None = ROOT, **options: object) -> Non
 
 
 def graphtap(arguments: list[str]) -> None:
-    run(environment(".venv", ["-e", "."]) / "python", "-m", "graphtap", *arguments, cwd=None)
+    run(
+        environment(".venv", ["install", "-e", "."]) / "python",
+        "-m",
+        "graphtap",
+        *arguments,
+        cwd=None,
+    )
 
 
 def test(arguments: list[str]) -> None:
-    python = environment(".venv", ["-e", ".[test]"]) / "python"
-    run(python, "-m", "pytest", *(arguments or ["-q", "-n", "auto", "--maxprocesses", "4"]))
+    python = environment(".venv", ["install", "-e", ".[test]"]) / "python"
+    run(python, "-m", "pytest", *(arguments or PARALLEL))
     if arguments:
         return
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        print("MXNet 1.9.1 has no usable wheel for this platform, so its tests were skipped.")
+        print("MXNet and OpenVINO have no usable wheels for this platform, so they were skipped.")
         return
+    _test_mxnet()
+    _test_openvino()
+
+
+def _test_openvino() -> None:
+    """OpenVINO's own build of the runtime takes any x86 CPU, and its plug-in only Intel's."""
+    python = (
+        environment(
+            ".venv-openvino",
+            ["install", "-e", ".", "pytest", "pytest-xdist"],
+            ["uninstall", "--yes", "onnxruntime"],
+            ["install", "--force-reinstall", "--no-deps", OPENVINO],
+        )
+        / "python"
+    )
+    required = {**os.environ, "GRAPHTAP_TEST_DEVICES": "openvino"}
+    run(python, "-m", "pytest", *PARALLEL, "-m", "openvino", "tests/devices", env=required)
+
+
+def _test_mxnet() -> None:
     # MXNet needs NumPy 1, which has no wheels for Python 3.13.
     if sys.version_info < (3, 13):
-        installs = [["-e", ".[mxnet]", "pytest", "pytest-xdist", "hypothesis"]]
+        installs = [["install", "-e", ".[mxnet]", "pytest", "pytest-xdist", "hypothesis"]]
     else:
         installs = [
-            ["-e", ".", "pytest", "pytest-xdist", "hypothesis"],
-            ["--no-deps", "mxnet==1.9.1"],
-            ["requests"],
+            ["install", "-e", ".", "pytest", "pytest-xdist", "hypothesis"],
+            ["install", "--no-deps", "mxnet==1.9.1"],
+            ["install", "requests"],
         ]
     python = environment(".venv-mxnet", *installs) / "python"
-    run(python, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "tests/with_mxnet")
+    run(python, "-m", "pytest", *PARALLEL, "tests/with_mxnet")
 
 
 def lint(arguments: list[str]) -> None:
-    programs = environment(".venv", ["-e", ".[test,lint]"])
+    programs = environment(".venv", ["install", "-e", ".[test,lint]"])
     run(programs / "ruff", "check", ".")
     run(programs / "ruff", "format", "--check", ".")
     run(programs / "mypy")

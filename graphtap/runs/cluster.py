@@ -27,7 +27,7 @@ from graphtap.datasets.preprocessing import PreprocessingSettings, Preprocessor
 from graphtap.datasets.samples import Chunk
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import session
-from graphtap.errors import DeviceError, GraphtapError, InputError
+from graphtap.errors import GraphtapError, InputError
 from graphtap.formats.onnx import reading, writing
 from graphtap.formats.onnx.weights import FileTensor, tensor_holders
 from graphtap.formats.source import Source
@@ -166,18 +166,9 @@ class _WorkerState:
 
 
 def placed(runtime: Runtime, run: str, held: contextlib.ExitStack) -> Runtime:
-    """`runtime` on a GPU of its own, where there are any, until `held` is closed."""
-    count = _gpu_count() if runtime.gpu is not None or _may_move(runtime) else 0
+    """For `cuda` with no number, `runtime` on a GPU of its own until `held` is closed."""
+    count = _gpu_count() if runtime.device == "cuda" else 0
     return replace(runtime, device=f"cuda:{_claim_slot(run, held) % count}") if count else runtime
-
-
-def _may_move(runtime: Runtime) -> bool:
-    """Whether a tap on the client's CPU could use this worker's GPUs."""
-    try:
-        session.providers(replace(runtime, device="cuda"))
-    except DeviceError:
-        return False
-    return runtime.abilities.runs_onnx and runtime.provider is None
 
 
 def _gpu_count() -> int:

@@ -148,6 +148,8 @@ def test_workers_on_one_machine_take_one_gpu_each(monkeypatch):
         assert [device(first), device(rest)] == ["cuda:0", "cuda:1"]
         first.close()
         assert [device(rest), device(rest)] == ["cuda:0", "cuda:0"]
+        for asked in ("cpu", "cuda:3", "webgpu"):
+            assert cluster.placed(Runtime(device=asked), name, rest).device == asked
 
 
 def test_a_model_too_large_for_a_message_reaches_the_workers(client, monkeypatch):

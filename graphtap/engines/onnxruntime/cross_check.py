@@ -39,8 +39,8 @@ def notes(
         return [f"{unchecked}, since the graph draws random numbers."]
     try:
         expected = on_cpu()
-    except GraphtapError as error:
-        return [f"{unchecked}: {error}"]
+    except GraphtapError as cause:
+        return [f"{unchecked}: {cause}"]
     limits = _NARROW if provider.may_round or _is_narrow(graph) else _FULL
     apart = list(_differences(found, expected, limits, derivatives))
     if not apart:
@@ -118,4 +118,4 @@ def _error(found: Array, expected: Array, floor: float) -> float:
     if not np.array_equal(np.isfinite(found), finite):
         return np.inf
     difference = found[finite].astype(np.float64) - expected[finite]
-    return _size(difference) / max(_size(expected), floor, np.finfo(np.float32).tiny)
+    return _size(difference) / max(_size(expected), floor, 1e-30)
