@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphtap.cli import options
-from graphtap.errors import GraphtapError, InputError, listing
+from graphtap.errors import GraphtapError, InputError, NotFoundError, listing
 from graphtap.plan import REDUCTIONS, ZeroChannels
 
 if TYPE_CHECKING:
@@ -73,8 +75,25 @@ class Definitions:
             return text
         return found if self._reads_result else text
 
+    def _is_formula(self, pattern: str) -> bool:
+        """Whether a pattern matches nothing, and is a valid expression."""
+        if pattern in self:
+            return False
+        try:
+            self._names.index.find(pattern)
+        except NotFoundError:
+            with contextlib.suppress(GraphtapError):
+                self.parse(pattern)
+                return True
+        return False
+
     def selection(self, patterns: Sequence[str]) -> Any:
         """The argument `select` of a tap. Without patterns, it is the results, or else all."""
+        if (pattern := next(filter(self._is_formula, patterns), None)) is not None:
+            raise InputError(
+                "`--select` takes names and patterns. For an expression, name its result: "
+                f"`--compute {shlex.quote(f'NAME={pattern}')}`."
+            )
         if not self.results:
             return patterns or None
         return [*(pattern for pattern in patterns if pattern not in self.results), self.results]

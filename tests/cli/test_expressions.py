@@ -185,6 +185,7 @@ def test_an_error_points_at_its_place(text, fault):
         (["--patch", "h=missing.npy"], "missing.npy"),
         (["--patch", "h=folder/missing"], "no file or number"),
         (["--reduce", "h=median"], "--compute"),
+        (["-s", MARGIN], f"--compute 'NAME={MARGIN}'"),
         (["--per-sample"], "--grad-parameters"),
     ],
 )

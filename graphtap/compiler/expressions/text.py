@@ -134,6 +134,8 @@ class _Parser:
             return ""
         first, end = max(start - _CONTEXT, 0), min(end, start + _CONTEXT)
         line = "".join(c if c.isprintable() else " " for c in self._text[first : end + _CONTEXT])
+        line = f"…{line[1:]}" if first else line
+        line += "…" if end + _CONTEXT < len(self._text) else ""
         return f"\n    {line}\n    {' ' * (start - first)}{'^' * (end - start)}"
 
     @contextlib.contextmanager
