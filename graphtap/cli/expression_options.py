@@ -158,19 +158,22 @@ def _patch(name: str, text: str, definitions: Definitions) -> Any:
         ) from None
 
 
+class _Reduction(click.Choice[str]):
+    """A reduction's name, with or without `PATTERN=` before it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if (how := value.rpartition("=")[2]) not in self.choices:
+            known = listing(self.choices, 9)
+            self.fail(f"{how!r} is not one of {known}. For a formula, use `--compute`.", param, ctx)
+        return str(value)
+
+
 def _reductions(
     ctx: click.Context, option: click.Parameter, texts: Sequence[str]
 ) -> str | dict[str, str | None] | None:
     """One reduction for all tensors, or one for each pattern."""
-    found: dict[str, str | None] = {}
-    for text in texts:
-        pattern, _, how = text.rpartition("=")
-        if how not in (*REDUCTIONS, _UNREDUCED):
-            raise click.BadParameter(
-                f"{how!r} is not one of {listing((*REDUCTIONS, _UNREDUCED), 9)}. For a formula, "
-                "use `--compute NAME=EXPRESSION`."
-            )
-        found[pattern or "*"] = None if how == _UNREDUCED else how
+    parts = (text.rpartition("=") for text in texts)
+    found = {pattern or "*": None if how == _UNREDUCED else how for pattern, _, how in parts}
     return found.get("*") if found.keys() <= {"*"} else found
 
 
@@ -193,6 +196,7 @@ computing = options.group(
     click.option(
         "--reduce",
         multiple=True,
+        type=_Reduction([*REDUCTIONS, _UNREDUCED]),
         callback=_reductions,
         metavar="[PATTERN=]HOW",
         help=f"Pool tensors to samples × channels: {', '.join(REDUCTIONS)} or {_UNREDUCED}.",

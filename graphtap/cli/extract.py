@@ -76,6 +76,7 @@ def command(
     from graphtap.analysis.statistics import tensors
     from graphtap.formats import array_file
     from graphtap.formats.onnx import writing
+    from graphtap.render.words import several
 
     running.check(reading, out)
     file = out if reading.data is None else None
@@ -121,8 +122,8 @@ def command(
                 result.selection().save(file)
         rows = counting.result()
         if file is not None:
-            count = len(result.values) + len(result.grads)
-            notes.append(f"Wrote {count} tensors to {file} ({byte_size(file.stat().st_size)}).")
+            count = several(len(result.values) + len(result.grads), "tensor")
+            notes.append(f"Wrote {count} to {file} ({byte_size(file.stat().st_size)}).")
         facts: dict[str, Any] = {}
     else:
         done = running.run(tap, data, out, reading.skip_bad)

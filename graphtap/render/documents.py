@@ -16,6 +16,7 @@ from graphtap.analysis.report.contents import ReportContents
 from graphtap.analysis.structure.compute import usual_sizes
 from graphtap.analysis.structure.tree import Tree
 from graphtap.datasets.dataset import Dataset, dataset
+from graphtap.datasets.sources import tables
 from graphtap.errors import InputError, listing
 from graphtap.inputs import sizes, synthetic
 from graphtap.model import load
@@ -24,6 +25,8 @@ from graphtap.render.report import ReportLayout, headline
 from graphtap.render.terminal import safe
 from graphtap.runs.outputs import check_outputs
 
+# A `.txt` file is one text.
+_MANIFESTS = tuple(suffix for suffix in tables.SUFFIXES if suffix != ".txt")
 _STYLES = ("auto", "perspective", "blocks")
 
 
@@ -126,13 +129,12 @@ def report(
     """One page on a model, and on the values and gradients inside it.
 
     `inputs` are arrays, images or texts, with `preprocess` as for `gt.explain`; by default they
-    are synthetic. They can also be a `gt.dataset` or a folder, of which 32 `samples` are run.
-    `grad` and `labels` are as for a tap. `dims` sets dynamic dimensions by name.
+    are synthetic. They can also be a `gt.dataset`, a folder or a manifest, of which 32 `samples`
+    are run. `grad` and `labels` are as for a tap. `dims` sets dynamic dimensions by name.
     """
     dims = dims or {}
     _check_counts({"samples": samples, **dims})
-    is_folder = isinstance(inputs, str | os.PathLike) and os.path.isdir(inputs)
-    has_data = is_folder or isinstance(inputs, Dataset)
+    has_data = _is_data_set(inputs)
     if samples is not None and not has_data:
         raise InputError("`samples` counts those of a data set. Give a `gt.dataset` as the inputs.")
     has_arrays = not has_data and (hasattr(inputs, "shape") or isinstance(inputs, dict | tuple))
@@ -158,6 +160,12 @@ def report(
 
     notes = running.run_if_possible(run_synthetic, grad is not None or labels is not None)
     return Report(contents, dims, notes)
+
+
+def _is_data_set(given: Any) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return os.path.isdir(given) or os.fspath(given).lower().endswith(_MANIFESTS)
+    return isinstance(given, Dataset)
 
 
 def _check_counts(counts: Mapping[str, Any]) -> None:

@@ -123,6 +123,14 @@ def test_a_placeholder_takes_its_array_from_an_input_argument():
     assert "-i steer=FILE" in run(*steer, status=2)
 
 
+def test_per_sample_gradients_of_a_weight():
+    asked = ["-s", "logits", "--grad", MARGIN, "--grad-parameters", "w", "--per-sample"]
+    expected = H.mean(2)[:, :, None] * np.array([1, 0, -1])
+    close(saved(*asked).grads["w"], expected)
+    for given in (["-i", "x.npy"], ["--data", "x.npy", "--batch-size", "4"]):
+        close(rows(*given, *asked)["w"]["grad"]["std"], expected.std())
+
+
 def test_reductions_differ_by_pattern():
     reduce = ["--reduce", "max", "--reduce", "x=mean", "--reduce", "twice=none"]
     values = saved("-s", "x", "-s", "h", "--compute", "twice=2 * h", *reduce).values
@@ -203,6 +211,17 @@ def test_explain_takes_an_expression_as_its_target(as_text):
     close(found.attribution, slope)
     close(gt.explain(model, X, target=target, steps=4).attribution, slope * X)
     assert MARGIN in run("-i", "x.npy", "--target", MARGIN, "--layer", "h", command="explain")
+
+
+def test_grad_cam_of_an_expression_looks_before_the_scores():
+    segmenter = parse(
+        """g (float[N,3,8,8] x, float[2,3,1,1] w) => (float[N,2,8,8] y) {
+            h = Relu(x)
+            y = Conv(h, w)
+        }"""
+    )
+    inputs = {"x": randn(1, 3, 8, 8), "w": randn(2, 3, 1, 1)}
+    assert gt.explain(segmenter, inputs, target="y[:, 0] - y[:, 1]", method="gradcam").layer == "h"
 
 
 def test_an_explained_sum_is_not_taken_for_the_top_class():

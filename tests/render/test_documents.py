@@ -65,6 +65,8 @@ def test_a_report_does_not_overwrite_its_input():
         (lambda: gt.draw(CNN, depth=0), "from 1"),
         (lambda: gt.draw(CNN).save("net.png"), ".svg"),
         (lambda: gt.report(CNN, X, samples=2), "data set"),
+        (lambda: gt.report(CNN, gt.dataset(iter([X]))), "one of its batches"),
+        (lambda: gt.report(CNN, "missing.csv"), "missing.csv"),
         (lambda: gt.report(CNN).save("page.txt"), ".html"),
     ],
 )

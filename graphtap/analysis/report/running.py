@@ -24,6 +24,11 @@ def run_data(
     skip_bad: bool = False,
 ) -> list[str]:
     """Run at `most` so many samples, evenly spread, and return the notes on them."""
+    if data.count is None:
+        raise InputError(
+            "a report spreads its samples over a data set, and an iterable has no length. Give "
+            "one of its batches as the inputs."
+        )
     reader = BatchReader(data, model.source, list(model.inputs), skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most or _SAMPLES, len(data))).round().astype(int)
     for batch in reader.batches(rows):

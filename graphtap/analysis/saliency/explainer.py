@@ -10,6 +10,7 @@ import numpy as np
 from graphtap.analysis import examples
 from graphtap.analysis.saliency import targets
 from graphtap.analysis.saliency.score_graph import ScoreGraph
+from graphtap.compiler.expressions import calls
 from graphtap.compiler.names import ModelNames
 from graphtap.errors import InputError
 from graphtap.graph import topology
@@ -40,6 +41,7 @@ class Explainer:
         needed = [topology.name_of(v) for v in source.standard.graph.inputs if v in read]
         fitted = feeds.fit_inputs(source, example.inputs, needed, any_batch=True)
         self.inputs, self.notes = example.inputs | fitted.arrays, list(example.notes)
+        self._sizes = fitted.sizes
         self.graph = ScoreGraph(source, self.target.tensor, fitted.sizes)
         self.input, self.start = self.graph.explained(fitted.arrays)
         given = self.inputs[self.input]
@@ -54,9 +56,16 @@ class Explainer:
         self._weights: Array | None = None
 
     def layer(self, given: str | None) -> str | None:
-        if given is None:
+        source = self._model.source
+        if given is not None:
+            return ModelNames(source).tensor(given, "Grad-CAM")
+        if self.target.expression is None:
             return self.graph.layer()
-        return ModelNames(self._model.source).tensor(given, "Grad-CAM")
+        # The last tensor that an expression reads holds the scores, and is no feature map itself.
+        tree = self.target.expression.tree
+        read = {call.name for call in calls.in_order(tree) if call.function == calls.TENSOR}
+        data = [n for n, x in source.outline.tensors.items() if n in read and x.kind == "data"]
+        return ScoreGraph(source, data[-1], self._sizes).layer() if data else None
 
     def batch_axis(self, name: str, array: Array) -> int | None:
         """The axis of samples in a tensor's value. None if a single sample has no such axis."""
