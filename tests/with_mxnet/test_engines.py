@@ -248,3 +248,18 @@ assert os.environ.get("MXNET_SUBGRAPH_BACKEND") == environment
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("shape", [(3, 2, 8, 8), (3, 2)])
+def test_the_slopes_of_a_prelu_get_their_gradient(engine, shape):
+    # MXNet can overwrite the output's gradient with the input's before it takes the slopes'.
+    net = mx.sym.LeakyReLU(mx.sym.var("data") * 2, act_type="prelu", name="act") * 3
+    x, slopes = randn(*shape), np.float32([0.25, -0.5])
+    x[0, 0] = 0
+    options = {"weights": {"act_gamma": slopes}, "grad_parameters": "*", "engine": engine}
+    grads = gt.extract(net, x, "data", grad=True, **options).grads
+    assert_allclose(
+        grads["act_gamma"], 6 * np.minimum(x, 0).swapaxes(0, 1).reshape(2, -1).sum(1), 1e-5
+    )
+    assert_allclose(grads["data"], 6 * np.where(x.T > 0, 1, slopes[:, None]).T)

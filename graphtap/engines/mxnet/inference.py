@@ -60,6 +60,9 @@ def write_node(w: SymbolWriter, node: Node, inputs: Sequence[Entry], dtype: str)
         # MXNet's own derivative is wrong below zero.
         y = w.add("LeakyReLU", f"{node.name}/elu", *inputs, act_type="elu", slope=_SELU_ALPHA)
         return [w.add("_mul_scalar", node.name, y, scalar=_SELU_SCALE)]
+    is_prelu = node.op == "LeakyReLU" and texts.get("act_type") == "prelu"
+    if is_prelu and not w.is_variable(inputs[1]):
+        return [_prelu(w, node, *inputs)]
     if node.op == "sort":
         # Its backward pass has no default for this.
         texts = {"axis": "-1"} | texts
@@ -86,6 +89,22 @@ def _calm_bodies(bodies: Any) -> Any:
         return raw | {"attrs": attrs} | inner
 
     return bodies and [body | {"nodes": list(map(calm, body["nodes"]))} for body in bodies]
+
+
+def _prelu(w: SymbolWriter, node: Node, x: Entry, slopes: Entry) -> Entry:
+    """A PReLU whose slopes get the right gradient.
+
+    MXNet's own may first overwrite the output's gradient with the input's. Here it only lays the
+    slopes out, from an input that needs no gradient.
+    """
+
+    def add(op: str, *inputs: Entry, **attrs: Any) -> Entry:
+        return w.add(op, f"{node.name}/{op}", *inputs, **attrs)
+
+    below = add("BlockGrad", add("_minus_scalar", add("zeros_like", x), scalar=1))
+    laid_out = add("negative", add("LeakyReLU", below, slopes, act_type="prelu"))
+    scaled = add("elemwise_mul", x, laid_out)
+    return w.add("where", node.name, add("_greater_scalar", x, scalar=0), x, scaled)
 
 
 def _softmax(w: SymbolWriter, node: Node, x: Entry) -> Entry:
