@@ -32,9 +32,20 @@ class ModelNames:
         tables: list[Container[str]] = [outline.values, outline.parameters, *self.index.tables]
         return any(name in table for table in tables)
 
+    def pattern(self, given: Any) -> Any:
+        """As `as_pattern`, but it refuses a symbol whose name several tensors have."""
+        if is_symbol(given) and self.source.native is not None:
+            repeated = self.source.native.symbol.repeated
+            if unclear := [name for name in given.list_outputs() if name in repeated]:
+                raise InputError(
+                    f"several tensors of {self.source.name} are called {unclear[0]!r} in MXNet, so "
+                    "a symbol cannot tell them apart. Use their names in `model.tensors`."
+                )
+        return as_pattern(given)
+
     def tensor(self, given: Any, purpose: str) -> str:
         """The one tensor, or weight, that a pattern stands for."""
-        pattern = as_pattern(given)
+        pattern = self.pattern(given)
         if isinstance(pattern, str) and pattern in self.outline.values:
             return pattern
         if isinstance(pattern, str) and pattern in self.outline.parameters:
@@ -74,12 +85,19 @@ class ModelNames:
                 raise (missing if _LIKE_A_PATTERN.fullmatch(given) else error) from None
 
 
+def is_symbol(given: Any) -> bool:
+    """Whether `given` is a live MXNet symbol."""
+    return hasattr(given, "list_outputs")
+
+
 def as_pattern(given: Any) -> Any:
-    """The name of a layer, a tensor or a weight that a model lists. Anything else as it is."""
+    """The name of a layer, tensor or weight of a model, or of a symbol. Anything else as it is."""
     if isinstance(given, Layer):
         return given.path
     if isinstance(given, TensorInfo):
         return given.name
     if isinstance(given, Expression) and given.tree.function == calls.TENSOR:
         return given.tree.name
+    if is_symbol(given) and len(outputs := given.list_outputs()) == 1:
+        return outputs[0]
     return given

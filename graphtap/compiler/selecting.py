@@ -7,7 +7,7 @@ from typing import Any
 
 from graphtap.compiler.expressions.expression import Arithmetic, Expression
 from graphtap.compiler.expressions.extension import Expressions
-from graphtap.compiler.names import ModelNames, as_pattern
+from graphtap.compiler.names import ModelNames, as_pattern, is_symbol
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import wildcard
@@ -54,18 +54,28 @@ class Selection:
         self._exact_patterns = {"*"} if select is None else set(self._patterns)
         self._wildcards = [wildcard(p) for p in self._exact_patterns if "*" in p or "?" in p]
 
+    def aliases(self) -> dict[str, str]:
+        """Each pattern that selected one tensor, with that tensor's name in a result."""
+        outline, index = self._names.outline, self._names.index
+        # A layer's own path needs no search.
+        inexact = (p for p in self._patterns if p not in outline.values and p not in outline.layers)
+        found = {pattern: index.find(pattern) for pattern in inexact}
+        return {p: names[0] for p, names in found.items() if len(names) == 1}
+
     def chose(self, path: str) -> bool:
         """Whether the selection names a layer, and not just a tensor that leaves it."""
         return path in self._exact_patterns or any(matches(path) for matches in self._wildcards)
 
     def _items(self, select: Any) -> Iterator[tuple[str | None, Any]]:
         """Each thing that is selected, with the name of its result or None for a pattern."""
-        pattern = as_pattern(select)
+        pattern = self._names.pattern(select)
         if isinstance(pattern, Arithmetic):
             yield self._formula_name(pattern), pattern
-        elif hasattr(select, "list_outputs"):
-            # An MXNet symbol.
-            yield from ((None, name) for name in select.list_outputs())
+        elif is_symbol(pattern):
+            # A symbol's internals include labels, which the model does not demand.
+            unused = {name for name in pattern.list_inputs() if name not in self._names}
+            outputs = pattern.list_outputs()
+            yield from ((None, name) for name in [n for n in outputs if n not in unused] or outputs)
         elif isinstance(select, Mapping):
             for key, item in select.items():
                 yield (key, item) if self._is_named(key, item) else (None, key)
@@ -85,7 +95,7 @@ class Selection:
 
     def _is_named(self, key: Any, item: Any) -> bool:
         """Whether a mapping's key names a result. The keys of any other mapping are patterns."""
-        if isinstance(item, Layer | TensorInfo):
+        if isinstance(item, Layer | TensorInfo) or is_symbol(item):
             return bool(as_pattern(item) != key)
         if not isinstance(item, str) or isinstance(item, Arithmetic) or key not in self._names:
             return isinstance(item, Arithmetic | str)

@@ -14,7 +14,6 @@ from graphtap.errors import DeviceError, ModelError, listing
 from graphtap.formats.mxnet.library import import_mxnet, plain, unfused
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
-from graphtap.support.forks import ForkSafeLock
 
 # From a tensor's shape: where a patch keeps the tensor, and what it puts elsewhere.
 PartialPatch = Callable[[tuple[int, ...]], tuple[Array, Array]]
@@ -23,24 +22,29 @@ PartialPatch = Callable[[tuple[int, ...]], tuple[Array, Array]]
 class Executor:
     """MXNet's executor for a rewritten symbol, on copies of the weights.
 
-    Hold `lock` from a forward pass to its backward pass.
+    Executors that are given one `copies` share them. It runs in one thread at a time.
     """
 
-    def __init__(self, rewrite: SymbolRewrite, source: Source, runtime: Runtime) -> None:
-        self._mx, self._rewrite, self._name = import_mxnet(), rewrite, source.name
+    def __init__(
+        self, rewrite: SymbolRewrite, source: Source, runtime: Runtime, copies: dict[str, Any]
+    ) -> None:
+        self._mx, self.rewrite, self._name = import_mxnet(), rewrite, source.name
         self._numpy_shapes = source.native.symbol.numpy_shapes
         self._context = self._device(runtime)
-        self.lock = ForkSafeLock()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._bound: Any = None
+        # A backward pass overwrites what its forward pass kept.
+        self._is_spent = False
         with self._running("cannot load"):
-            self.symbol = self._mx.sym.load_json(rewrite.json)
+            # MXNet has no empty symbol, which expressions of placeholders alone would leave.
+            sym = self._mx.sym
+            self.symbol = sym.load_json(rewrite.json) if rewrite.has_heads else sym.zeros(1)
             used = set(self.symbol.list_inputs())
-            self._weights = {
-                name: self._array(tensor.numpy())
-                for name, tensor in source.native.weights.items()
-                if name in used
-            }
+            weights = {n: tensor for n, tensor in source.native.weights.items() if n in used}
+            copies.update(
+                {n: self._array(t.numpy()) for n, t in weights.items() if n not in copies}
+            )
+            self._weights = {name: copies[name] for name in weights}
         own = source.native.symbol.variables
         self.inputs = [name for name in own if name in used and name not in self._weights]
 
@@ -95,7 +99,7 @@ class Executor:
 
         self._bound = None
         arrays = self._weights | {name: zeros(name) for name in added}
-        grads = {name: zeros(name) for name in self._rewrite.tap_names.values() if name in arrays}
+        grads = {name: zeros(name) for name in self.rewrite.tap_names.values() if name in arrays}
         with unfused():
             self._bound = self.symbol.bind(
                 self._context,
@@ -112,9 +116,16 @@ class Executor:
         inputs: Mapping[str, Array],
         whole: Mapping[str, Array],
         partial: Mapping[str, PartialPatch],
+        computed: Mapping[str, Array],
     ) -> dict[str, Array]:
-        """Run the forward pass, and return the exposed tensors. Patches go by tensor name."""
-        rewrite, used = self._rewrite, set(self.symbol.list_inputs())
+        """Run the forward pass, and return the exposed tensors.
+
+        Patches go by tensor name. `computed` has the results of patch functions, as far as they are
+        known; what depends on the others means nothing.
+        """
+        if not self.rewrite.has_heads:
+            return {}
+        rewrite, used = self.rewrite, set(self.symbol.list_inputs())
         given = {**inputs, **{rewrite.patch_names[name]: array for name, array in whole.items()}}
         given = {name: array for name, array in given.items() if name in used}
         with self._running("cannot run"):
@@ -123,15 +134,28 @@ class Executor:
             for name, patch in partial.items():
                 if (mask := rewrite.mask_names.get(name)) is not None and mask in used:
                     given[mask], given[rewrite.patch_names[name]] = patch(self._arrays[mask].shape)
+            given |= {
+                variable: array
+                for name, array in computed.items()
+                if (variable := rewrite.patch_names.get(name, "")) in used
+            }
             for name, array in given.items():
                 self._arrays[name][:] = np.array(array, self._arrays[name].dtype, order="C")
             heads = self._bound.forward(is_train=bool(self._grads))
+            self._is_spent = False
             shown = heads[len(heads) - len(rewrite.shown) :]
             return {name: head.asnumpy() for name, head in zip(rewrite.shown, shown, strict=True)}
 
-    def backward(self, seeds: Sequence[Array]) -> dict[str, Array]:
-        """The gradient of each tap variable, by its name."""
+    def backward(self, seeds: Sequence[Array | None]) -> dict[str, Array]:
+        """The gradient of each tap variable, by its name. A seed of None stands for zeros."""
+        if not self.rewrite.tap_names or not self._grads:
+            return {}
         with self._running("cannot differentiate"):
-            if self._grads:
-                self._bound.backward([self._array(seed) for seed in seeds])
+            if self._is_spent:
+                self._bound.forward(is_train=True)
+            pairs = zip(seeds, self._bound.outputs, strict=False)
+            self._bound.backward(
+                [y.zeros_like() if x is None else self._array(x) for x, y in pairs]
+            )
+            self._is_spent = True
             return {name: grad.asnumpy() for name, grad in self._grads.items()}

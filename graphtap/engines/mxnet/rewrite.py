@@ -6,13 +6,14 @@ gradient. The others show a tensor each, through BlockGrad, so that they send no
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from graphtap.engines.mxnet.inference import needed_inputs, sends_back, write_node
 from graphtap.formats.mxnet.symbol import Node, Symbol
 from graphtap.formats.mxnet.writing import Entry, SymbolWriter
 from graphtap.graph.names import Namer
+from graphtap.graph.rewrites.patch import UNPATCHED
 from graphtap.plan import Edge, Plan
 
 # A tensor, and the node that reads it there, or "" for the tensor as all its readers see it.
@@ -64,20 +65,25 @@ class SymbolRewrite:
             self._w.add("BlockGrad", f"value:{name.removesuffix('_output')}", self._read(name))
             for name in self.shown
         ]
-        self.json = self._w.json(heads)
+        self.json, self.has_heads = self._w.json(heads), bool(heads)
 
     def is_whole(self, edge: Edge) -> bool:
         """Whether the edge's readers send back all of its tensor's gradient."""
         readers = {node.name for node, _ in self._readers.get(edge.tensor, ())}
         return readers <= edge.readers and (edge.tensor, "") not in self._seeds
 
-    def taps(self, tensor: str, readers: Collection[str] = ("",)) -> list[str]:
+    def taps(self, tensor: str, readers: Iterable[str] = ("",)) -> list[str]:
         """The variables whose gradients add up to a tensor's, or to what `readers` send of it."""
         places = ((tensor, reader) for reader in sorted(readers))
         return [self.tap_names[place] for place in places if place in self.tap_names]
 
+    def _made(self, name: str) -> str:
+        """The name of a tensor as its node makes it, before any patch function."""
+        return UNPATCHED + name if self._modes.get(name) == "expression" else name
+
     def _pruned(self, symbol: Symbol) -> Symbol:
         needed, nodes = {*self.shown, *(tensor for tensor, _ in self._seeds)}, []
+        needed.update(name for name in self._modes if self._made(name) in needed)
         for node in reversed(symbol.nodes):
             if any(name in needed and self._modes.get(name) != "whole" for name in node.outputs):
                 nodes.append(replace(node, inputs=needed_inputs(node)))
@@ -88,7 +94,7 @@ class SymbolRewrite:
         """The tensors that the objective's gradient can come back to."""
         live = {tensor for tensor, _ in self._seeds}
         for node in reversed(symbol.nodes):
-            if not live.isdisjoint(node.outputs):
+            if not live.isdisjoint(map(self._made, node.outputs)):
                 live.update(x for index, x in enumerate(node.inputs) if self._passes(node, index))
         return live
 
@@ -102,7 +108,7 @@ class SymbolRewrite:
         """
         name = node.inputs[index]
         entry = self._read(name, node.name)
-        if self._live.isdisjoint(node.outputs):
+        if self._live.isdisjoint(map(self._made, node.outputs)):
             blocked = name in self._live
         else:
             blocked = not self._passes(node, index)
@@ -125,6 +131,13 @@ class SymbolRewrite:
     def _define(self, name: str, entry: Entry) -> None:
         if name not in self._modes:
             self._entries[name, ""] = self._tapped((name, ""), entry)
+        elif self._modes[name] == "expression":
+            self._entries[self._made(name), ""] = entry
+            zeros = self._w.add("zeros_like", f"{name}/zeros", entry)
+            patched = self._w.add(
+                "elemwise_add", f"{name}/patch", zeros, self._patch_variable(name)
+            )
+            self._entries[name, ""] = self._tapped((name, ""), patched)
         elif self._modes[name] != "whole":
             self.mask_names[name] = self._free(f"keep:{name}")
             # Adding a variable to a tensor lets MXNet infer its shape and type.

@@ -50,6 +50,8 @@ class Symbol:
     heads: tuple[str, ...]
     numpy_shapes: bool = False
     notes: tuple[str, ...] = field(default=())
+    # The names that MXNet gives to more than one tensor.
+    repeated: frozenset[str] = frozenset()
 
     def upstream(self, tensors: Iterable[str]) -> set[str]:
         """`tensors`, and all that they are computed from."""
@@ -171,7 +173,7 @@ class _Parser:
         free_tensor = Namer(raw["name"] for raw in self.raw if raw["op"] == "null")
         outputs: dict[int, tuple[str, ...]] = {}
         nodes: dict[str, Node] = {}
-        renamed = []
+        renamed, repeated = [], set[str]()
 
         def tensor(entry: tuple[int, int]) -> str:
             if entry[1] >= len(outputs[entry[0]]):
@@ -193,6 +195,8 @@ class _Parser:
                 renamed.append(own)
             node = self._node(index, own, tuple(map(tensor, self.inputs[index])))
             outputs[index] = tuple(map(free_tensor, node.outputs))
+            if own != raw["name"]:
+                repeated.update(raw["name"] + y.removeprefix(own) for y in node.outputs)
             nodes[own] = replace(node, outputs=outputs[index])
         note = f"Nodes that repeat a name, or have none, were renamed: {listing(renamed, 3)}."
         return Symbol(
@@ -202,6 +206,7 @@ class _Parser:
             tuple(dict.fromkeys(map(tensor, self.heads))),
             bool(self._setting("is_np_shape", 0)),
             (note,) if renamed else (),
+            frozenset(repeated),
         )
 
     def _node(self, index: int, name: str, inputs: tuple[str, ...]) -> Node:
