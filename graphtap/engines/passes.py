@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.rewrites.reduce import SIZE
 from graphtap.graph.shapes.footprint import bytes_of, sizes_of
-from graphtap.plan import Plan
+from graphtap.plan import FUNCTION, MIXED, REDUCED, Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import SpillFile
 from graphtap.support.notes import Note, NoteKind
@@ -49,7 +49,7 @@ class Passes:
     def _run(self, feeds: Feeds) -> Fetched:
         # Each pass must draw the same random numbers.
         plan = replace(self._plan, seed=secrets.randbelow(2**20))
-        sizes = self._sizes(plan, feeds) if plan.reduce is None else {}
+        sizes = self._sizes(plan, feeds) if plan.reduce in (None, MIXED) or plan.per_sample else {}
         if sum(sizes.values()) <= self._budget:
             self._whole = self._whole or self._compile(self._plan)
             return self._whole(feeds)
@@ -66,7 +66,8 @@ class Passes:
             del fetched
         for section in _SECTIONS:
             setattr(joined, section, spill.get(getattr(joined, section)))
-        joined.outputs |= {n: joined.values[n] for n in joined.outputs if n in joined.values}
+        whole = {n: x for n, x in joined.values.items() if plan.reduction_of(n) is None}
+        joined.outputs |= {name: whole[name] for name in joined.outputs if name in whole}
         more = f" One tensor alone needs {byte_size(budget)}." if budget > self._budget else ""
         total = byte_size(sum(sizes.values()))
         text = f"To save memory, {total} of tensors took {len(groups)} passes.{more}"
@@ -75,12 +76,33 @@ class Passes:
 
     def _sizes(self, plan: Plan, feeds: Feeds) -> dict[str, int]:
         """The bytes that are returned for each tensor: its value and all its gradients."""
+        values = self._source.values
+        forks = [e.tensor for e in plan.edges if len(values[e.tensor].uses()) > len(e.readers)]
+        # Each returned array: its name, a tensor of its size, and how many of those it holds.
+        arrays = [
+            (name, name if how is None else REDUCED + name, 1)
+            for name in (*plan.values, *plan.grads, *forks)
+            if (how := plan.reduction_of(name)) in (None, FUNCTION)
+        ]
+        rows = self._samples(feeds) if plan.per_sample else 1
+        arrays += [(name, name, rows) for name in plan.weight_grads]
+        each = self._bytes(dict.fromkeys(like for _, like, _ in arrays), plan, feeds)
+        sizes = dict.fromkeys((*plan.values, *plan.weight_grads), 0)
+        for name, like, count in arrays:
+            sizes[name] += int(each[like] or 0) * count
+        return sizes
+
+    def _samples(self, feeds: Feeds) -> int:
+        for name, array in feeds.inputs.items():
+            if (axis := self._source.axes.batch(self._source.values[name])) is not None:
+                return int(np.shape(array)[axis])
+        return 1
+
+    def _bytes(self, names: Iterable[str], plan: Plan, feeds: Feeds) -> dict[str, int | None]:
+        """The size of each tensor. A run counts the elements of those whose shapes do not tell."""
         values, graph = self._source.values, self._source.standard.graph
         known = sizes_of(graph, feeds.inputs)
-        each = {
-            name: bytes_of(values[name], graph, known)
-            for name in (*plan.values, *plan.weight_grads)
-        }
+        each = {name: bytes_of(values[name], graph, known) for name in names}
         unknown = tuple(
             n for n, size in each.items() if size is None and facts.is_tensor(values[n])
         )
@@ -92,11 +114,7 @@ class Passes:
             for name, counts in self._compile(counting)(feeds).values.items():
                 dtype = values[name].dtype
                 each[name] = _total(counts) * (dtype.numpy().itemsize if dtype else 4)
-        copies = dict.fromkeys(each, 0)
-        forks = [e.tensor for e in plan.edges if len(values[e.tensor].uses()) > len(e.readers)]
-        for name in (*plan.values, *plan.grads, *plan.weight_grads, *forks):
-            copies[name] += 1
-        return {name: int(size or 0) * copies[name] for name, size in each.items()}
+        return each
 
 
 def _total(counts: Any) -> int:

@@ -112,3 +112,80 @@ def test_strings_of_a_size_that_only_a_run_tells_are_split_too():
     result = gt.extract(model, np.array(["b", "a", "b"], object), max_memory=1)
     assert passes(result) == 2
     assert list(result.values["y"]) == ["a", "b"]
+
+
+STEER = gt.placeholder("steer", (8, 1, 1))
+
+
+def cam(m):
+    return (gt.grad(m["logits"][:, 3], m["relu1"]) * m["relu1"]).sum(axis=1)
+
+
+EXPRESSIONS = {
+    "names": lambda m: {"select": {"a": m["relu1"] * 2, "b": "relu1", "logits": m["image"] + 1}},
+    "objective": lambda m: {"select": ["*", m["relu1"] ** 2], "grad": (m["relu1"] ** 2).mean()},
+    "gradient": lambda m: {"select": [cam(m), gt.grad(m["logits"] ** 2, m["image"]), "relu1"]},
+    "penalty": lambda m: {"grad": cam(m) ** 2, "grad_parameters": "*"},
+    "patch": lambda m: {
+        "select": [STEER, "*"],
+        "patch": {"relu1": lambda h: h + STEER},
+        "grad": "logits",
+    },
+    "some reduced": lambda m: {"reduce": {"op:Relu": "mean", "logits": "norm"}, "grad": "logits"},
+    "functions": lambda m: {"reduce": lambda t: np.abs(t) + 1, "grad": "logits"},
+    "sizes that data decide": lambda m: {
+        "select": {"a": "relu1", "b": m["image"][m["image"] > 0], "c": "image"},
+        "reduce": {"a": lambda t: t[t > 0]},
+    },
+}
+
+
+def call(options, **more):
+    model = gt.load(CNN)
+    on_device = more.pop("keep_on_device", False)
+    tap = model.tap(**options(model), **more)
+    arrays = {"image": randn(4, 3, 32, 32), "steer": randn(8, 1, 1)}
+    return tap({name: arrays[name] for name in tap.inputs}, keep_on_device=on_device)
+
+
+@pytest.mark.parametrize("options", EXPRESSIONS.values(), ids=EXPRESSIONS)
+def test_expressions_in_several_passes_give_what_one_gives(options):
+    whole, split = call(options), call(options, max_memory="50kB")
+    assert passes(split) > 1
+    for section in ("values", "grads", "outputs"):
+        assert_same(getattr(split, section), getattr(whole, section))
+    assert_same(split.backward_input.deep.get_dict(), whole.backward_input.deep.get_dict())
+
+
+@pytest.mark.parametrize("options", EXPRESSIONS.values(), ids=EXPRESSIONS)
+def test_expressions_stay_on_the_device_if_they_fit(options):
+    whole, kept = call(options), call(options, max_memory="1GB", keep_on_device=True)
+    for section in ("values", "grads", "outputs"):
+        held = getattr(kept, section)
+        assert not any(isinstance(x, np.ndarray) for x in held.values())
+        assert_same({name: np.asarray(x) for name, x in held.items()}, getattr(whole, section))
+
+
+def test_gradients_per_sample_count_once_for_each_sample():
+    def options(model):
+        return {"reduce": "mean", "grad": "logits", "grad_parameters": "*", "per_sample": True}
+
+    weights = sum(weight.nbytes for weight in gt.load(CNN).parameters.get_list())
+    split = call(options, max_memory=2 * weights)
+    assert passes(split) > 1
+    assert_same(split.grads, call(options).grads)
+
+
+def test_a_function_counts_as_the_size_of_its_result():
+    pooled = call(lambda m: {"select": "op:Relu", "reduce": np.sum}, max_memory="1kB")
+    assert passes(pooled) == 1
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 2)])
+def test_an_input_that_stays_on_the_device_has_its_own_memory(shape):
+    sizes = ",".join(map(str, shape))
+    model = parse(f"g (float[{sizes}] x) => (float[{sizes}] y) {{ y = Neg(x) }}".replace("[]", ""))
+    x = np.ones(shape, np.float32)
+    kept = gt.extract(model, x, keep_on_device=True).values["x"]
+    x[...] = 2
+    np.testing.assert_array_equal(np.asarray(kept), np.ones(shape))

@@ -205,6 +205,9 @@ class Session:
         for name, value in feeds.items():
             if isinstance(value, DeviceArray):
                 value = value.runtime_value if value.device == device[0] else np.asarray(value)
+            if keep_on_device and isinstance(value, np.ndarray) and name in self._output_names:
+                # An input that is also an output is returned in place, and may outlive its array.
+                value = _copied_to_runtime(value)
             if isinstance(value := _to_runtime(value), np.ndarray):
                 binding.bind_cpu_input(name, value)
             else:
@@ -247,6 +250,13 @@ def for_graph(chosen: list[Provider], runtime: Runtime, graph: ir.Graph) -> list
 def _preload_cuda() -> None:
     """Find the CUDA libraries that pip installed, which are not on the loader's path."""
     import_runtime().preload_dlls()
+
+
+def _copied_to_runtime(array: Any) -> Any:
+    """A copy of an array, in memory that the runtime owns."""
+    own = import_runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+    own.update_inplace(np.asarray(array, order="C"))
+    return own
 
 
 def _to_runtime(value: Any) -> Any:

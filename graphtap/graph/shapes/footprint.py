@@ -22,9 +22,9 @@ class Footprint:
         self._owners = topology.owners(graph)
         self._returned = [values[name] for name in plan.outputs]
         selected = [values[name] for name in plan.values]
-        if plan.reduce is None:
-            self._returned = list(dict.fromkeys(self._returned + selected))
-            self._returned += [values[name] for name in plan.grads]
+        whole = [values[name] for name in plan.values if plan.reduction_of(name) is None]
+        self._returned = list(dict.fromkeys(self._returned + whole))
+        self._returned += [values[name] for name in plan.grads if plan.reduction_of(name) is None]
         self._returned += [values[name] for name in plan.weight_grads]
         ends = [v for v in self._returned + selected if v.graph is graph]
         needed = nodes_behind(graph.outputs if plan.objective else ends)
