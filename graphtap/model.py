@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -27,6 +28,7 @@ from graphtap.graph.layers.networkx_export import to_networkx
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import Patterns, parameter_index
 from graphtap.results import Collection, Result, Table
+from graphtap.runs.portable import PortableSource, portable
 from graphtap.runs.runner import Runner
 from graphtap.support.display import Shown
 from graphtap.support.memory import as_bytes
@@ -42,6 +44,34 @@ class Model(Shown):
     def __init__(self, source: Source, runtime: Runtime) -> None:
         # These are for graphtap's own modules; they are no part of the public interface.
         self.source, self.runtime = source, runtime
+
+    @functools.cached_property
+    def source(self) -> Source:
+        """An unpickled model is read at its first use: a process pool hangs on errors before it."""
+        pickled: PortableSource = vars(self)["_pickled"]
+        return pickled.load()
+
+    def _attributes(self) -> dict[str, Any]:
+        """What a copy needs besides the source: the runtime, and a subclass's attributes."""
+        derived = {
+            n for n in vars(self) if isinstance(getattr(Model, n, None), functools.cached_property)
+        }
+        return {n: x for n, x in vars(self).items() if n not in {*derived, "_pickled"}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._attributes() | {"_pickled": portable(self.source, self.runtime)}
+
+    def __copy__(self) -> Model:
+        return self._with(self._attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return self._with(copy.deepcopy(self._attributes(), memo))
+
+    def _with(self, attributes: Mapping[str, Any]) -> Model:
+        """A copy that shares the graph and the weights, which never change."""
+        model = object.__new__(type(self))
+        vars(model).update(attributes, source=self.source)
+        return model
 
     def __repr__(self) -> str:
         return (

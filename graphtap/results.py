@@ -23,9 +23,12 @@ _SHOWN = 40
 
 
 def brief(value: Any) -> str:
-    """The type and shape of a value as text, such as `float32[2,3]`."""
-    if isinstance(value, np.ndarray):
+    """The type and shape of a value as text, such as `float32[2,3]`. A scalar shows its value."""
+    if isinstance(value, np.ndarray | np.generic):
         dtype = "string" if value.dtype == object else value.dtype
+        if not value.ndim:
+            item = value.item()
+            return f"{dtype}[] = {f'{item!r:.60}' if isinstance(item, str | bytes) else str(value)}"
         return f"{dtype}[{','.join(map(str, value.shape))}]"
     if isinstance(value, tuple):
         return f"({', '.join(map(brief, value))})"
@@ -41,21 +44,33 @@ def _lines(title: str, keys: Sequence[str], get: Callable[[str], Any]) -> str:
 
 
 class Table(Mapping[str, V]):
-    """A read-only mapping that answers a missing key with the nearest ones."""
+    """A read-only mapping that answers a missing key with the nearest ones.
 
-    def __init__(self, items: Mapping[str, V], what: str) -> None:
-        self._items, self._what = items, what
+    `aliases` are further names for some keys, which read them and are not listed.
+    """
+
+    def __init__(
+        self, items: Mapping[str, V], what: str, aliases: Mapping[str, str] | None = None
+    ) -> None:
+        self._items, self._what, self._aliases = items, what, aliases or {}
+
+    def key(self, name: Any) -> Any:
+        """The key that a name reads: the name itself, unless it is an alias."""
+        return name if name in self._items else self._aliases.get(name, name)
 
     def __getitem__(self, name: str) -> V:
-        if name not in self._items:
+        if name not in self:
             raise NotFoundError(f"there is no {self._what} {name!r}. {nearest(str(name), self)}")
-        return self._items[name]
+        return self._items[self.key(name)]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._items
+        return self.key(name) in self._items
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self._items.get(name, default)
+        return self._items.get(self.key(name), default)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(dict.fromkeys([*self, *(name for name in self._aliases if name in self)]))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -70,8 +85,13 @@ class Table(Mapping[str, V]):
 class Tensors(Table[Any], Shown):
     """A read-only mapping from tensor names to arrays, in forward order."""
 
-    def __init__(self, items: Mapping[str, Any], index: Index | None = None) -> None:
-        super().__init__(items, "computed tensor")
+    def __init__(
+        self,
+        items: Mapping[str, Any],
+        index: Index | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(items, "computed tensor", aliases)
         self._index = replace(
             index or Index(()), keys=list(items), where=" in this result", hint=""
         )
@@ -81,7 +101,8 @@ class Tensors(Table[Any], Shown):
 
     def match(self, pattern: Patterns) -> Tensors:
         """The tensors that a pattern selects, as for `select`."""
-        return Tensors({name: self[name] for name in self._index.find(pattern)}, self._index)
+        found = {name: self[name] for name in self._index.find(pattern)}
+        return Tensors(found, self._index, self._aliases)
 
 
 class Collection(Shown):
@@ -111,6 +132,8 @@ class Collection(Shown):
 
     def keys(self) -> list[str]:
         return list(self.getters)
+
+    _ipython_key_completions_ = keys
 
     def len(self) -> int:
         return len(self)
@@ -183,6 +206,8 @@ class Context:
     keeps_parameters: bool = False
     # Other names that layers answer to.
     fused: Aliases = field(default_factory=dict)
+    # The layers and patterns that stand for one tensor in `values` and `grads`, with its name.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 class Result(Shown):
@@ -205,8 +230,8 @@ class Result(Shown):
         sent_back: Mapping[tuple[str, str], Any] | None = None,
     ) -> None:
         self.context = context or Context()
-        self.values = Tensors(values, self.context.index)
-        self.grads = Tensors(grads or {}, self.context.index)
+        self.values = Tensors(values, self.context.index, self.context.aliases)
+        self.grads = Tensors(grads or {}, self.context.index, self.context.aliases)
         self.outputs = Tensors(outputs or {}, self.context.index)
         self.notes = list(notes)
         self.loss = loss
@@ -275,6 +300,7 @@ class Result(Shown):
             self.context.layers,
             self.sent_back,
             self.parameters.get_dict() if self.context.keeps_parameters else {},
+            self.context.aliases,
         )
         result_file.write(stored, Path(path), self.context.files)
 
@@ -295,6 +321,7 @@ def open_file(path: Path) -> Result:
             index=Index((), [ends]),
             reduce=stored.reduce,
             keeps_parameters=True,
+            aliases=stored.aliases,
         ),
         sent_back=stored.sent_back,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from graphtap.errors import InputError
 from graphtap.formats.files import check_writable
 from graphtap.results import Result
+from graphtap.runs.portable import portable
 from graphtap.runs.runner import Runner
 
 if TYPE_CHECKING:
@@ -22,6 +24,25 @@ class Tap:
     def __init__(self, runner: Runner) -> None:
         # For graphtap's own modules; it is no part of the public interface.
         self.runner = runner
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        """An unpickled tap compiles at its first use: a process pool hangs on errors before it."""
+        source, runtime, options = self._pickled
+        return Runner(source.load(), runtime, options)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        runner = self.runner
+        return portable(runner.loaded, runner.runtime), runner.runtime, runner.options
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._pickled = state
+
+    def __deepcopy__(self, memo: Any = None) -> Tap:
+        """A tap never changes, so a copy shares its compiled program."""
+        return Tap(self.runner)
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         plan = self.runner.plan

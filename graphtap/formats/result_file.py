@@ -31,6 +31,7 @@ class Stored:
     layers: Mapping[str, Layer] = field(default_factory=dict)
     sent_back: Mapping[tuple[str, str], Any] = field(default_factory=dict)
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
@@ -68,6 +69,8 @@ def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
             if stored.parameters or not present.isdisjoint(layer.inputs + layer.outputs)
         ],
     }
+    if aliases := {alias: name for alias, name in stored.aliases.items() if name in present}:
+        header["aliases"] = aliases
     if stored.parameters:
         header["parameters"] = [
             [path, encoder.encode(weight, encoder.key(f"parameter:{path}"))]
@@ -120,6 +123,7 @@ def read(path: Path) -> Stored:
             {layer.path: layer for layer in (_layer(*fields) for fields in header["layers"])},
             {(layer, name): decode(record, arrays) for layer, name, record in header["sent_back"]},
             section(header.get("parameters", [])),
+            {alias: str(name) for alias, name in header.get("aliases", {}).items()},
         )
     except (LookupError, ValueError, TypeError, AttributeError) as cause:
         raise InputError(f"{path} has a damaged graphtap header: {cause!r:.200}") from cause

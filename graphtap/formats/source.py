@@ -43,7 +43,7 @@ class Source:
     # Set by a format that stores no input shapes. It reads the model again for inputs that do not
     # fit this reading. Inputs of one shape always get the same object. Call `fitted_to`.
     reread: Callable[[Any], Source | None] = lambda inputs: None
-    # Reads the same files again, in another process. It can be pickled, and `replace` drops it.
+    # Reads the same model again, in another process. It can be pickled, and `replace` drops it.
     origin: Callable[[], Source] | None = field(default=None, init=False)
     # Raises if a pruned copy of `standard` still needs something that the format could not supply.
     verify: Callable[[ir.Graph], None] = lambda graph: None

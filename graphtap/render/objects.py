@@ -1,4 +1,4 @@
-"""What `print` and a notebook show of graphtap's objects: names and shapes, never the numbers."""
+"""What `print` and a notebook show of graphtap's objects: names, shapes and scalars."""
 
 from __future__ import annotations
 

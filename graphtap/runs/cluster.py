@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
@@ -22,19 +22,16 @@ from typing import Any
 import filelock
 
 from graphtap.compiler.options import TapOptions
-from graphtap.datasets import fingerprints, prefetch
+from graphtap.datasets import prefetch
 from graphtap.datasets.preprocessing import PreprocessingSettings, Preprocessor
 from graphtap.datasets.samples import Chunk
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import session
 from graphtap.errors import GraphtapError, InputError
-from graphtap.formats.onnx import reading, writing
-from graphtap.formats.onnx.weights import FileTensor, tensor_holders
-from graphtap.formats.source import Source
 from graphtap.plan import Plan
 from graphtap.results import Context, Result
 from graphtap.runs.batch import SECTIONS, Batch
 from graphtap.runs.batch_runner import BatchRunner
+from graphtap.runs.portable import PortableSource, portable
 from graphtap.runs.runner import Runner
 from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store.shards import Writer
@@ -64,8 +61,7 @@ def check(scheduler: Any, workers: Any) -> None:
 class _WorkerSpec:
     """All that a worker needs to compile the tap and read the data. It holds no graph."""
 
-    load: Callable[[], Source]
-    fingerprint: str | None
+    source: PortableSource
     options: TapOptions
     plan: Plan
     runtime: Runtime
@@ -80,12 +76,11 @@ class _WorkerSpec:
         if self.writer is not None and not self.writer.folder.is_dir():
             raise InputError(f"a worker cannot see {self.writer.folder.parents[2]}. {_SHARED}")
         try:
-            source = self.load()
+            source = self.source.load()
         except GraphtapError as error:
             raise type(error)(f"on a worker, {error}\n{_SHARED}") from error
         runner = Runner(source, runtime, self.options)
-        same = not self.fingerprint or self.fingerprint == fingerprints.of_graph(source.model.graph)
-        if not same or runner.plan != self.plan:
+        if runner.plan != self.plan:
             raise InputError(
                 f"a worker's {source.name} is not the client's. It must be the same file, read by "
                 "the same version of graphtap."
@@ -99,25 +94,15 @@ def _worker_spec(
 ) -> _WorkerSpec:
     """What to send to the workers. A temporary copy of the model lasts until `held` is closed."""
     runner, prepare = worker.compute.runner, worker.prepare
-    source = runner.loaded
-    if source.origin is not None:
-        load, fingerprint = source.origin, fingerprints.of_graph(source.model.graph)
-    elif writing.stored_bytes(source.standard, external=False) > writing.INLINE_LIMIT:
-        # No message holds it, so it goes through a file, in the store if the workers share one.
+
+    def scratch() -> Path:
+        # It lies in the store, if the workers share one.
         shared = None if worker.writer is None else worker.writer.folder
-        scratch = tempfile.TemporaryDirectory(dir=shared, ignore_cleanup_errors=True)
-        path = Path(held.enter_context(scratch), "model.onnx")
-        writing.write(source.standard, path)
-        load, fingerprint = functools.partial(_from_file, path, source.name, runner.runtime), None
-    else:
-        tensors = (tensor for tensor, *_ in tensor_holders(source.standard.graph))
-        folder = next((Path(t.base_dir) for t in tensors if isinstance(t, FileTensor)), None)
-        content = writing.to_proto(source.standard).SerializeToString()
-        load = functools.partial(_from_bytes, content, source.name, folder, runner.runtime)
-        fingerprint = None
+        folder = tempfile.TemporaryDirectory(dir=shared, ignore_cleanup_errors=True)
+        return Path(held.enter_context(folder))
+
     return _WorkerSpec(
-        load,
-        fingerprint,
+        portable(runner.loaded, runner.runtime, scratch),
         runner.options,
         runner.plan,
         replace(runner.runtime, threads=threads),
@@ -128,20 +113,6 @@ def _worker_spec(
         worker.writer,
         needs,
     )
-
-
-def _from_bytes(content: bytes, name: str, folder: Path | None, runtime: Runtime) -> Source:
-    path = None if folder is None else folder / name
-    return reading.read_proto(reading.parse(content, name), name, path, session.oracle(runtime))
-
-
-def _from_file(path: Path, name: str, runtime: Runtime) -> Source:
-    if not path.exists():
-        raise InputError(
-            f"{name} is too large to send, and its copy {path} cannot be seen. Save it with "
-            "`model.save`, and load it from that file."
-        )
-    return replace(reading.read_file(path, session.oracle(runtime)), name=name)
 
 
 class _WorkerState:

@@ -242,6 +242,10 @@ class _Job:
             # An earlier release started this store, and may have read the model otherwise.
             found.notes += [*new, f"The batches stored earlier may differ by this: {new[0]}"]
             found.write(folder)
+        if not wanted.aliases.items() <= found.aliases.items():
+            # Other patterns can make the same plan, and an earlier release stored none.
+            found.aliases |= wanted.aliases
+            found.write(folder)
         self._batch_runner.finder.known = found.layouts
         self._info.notes, self._info.expected_bytes = list(found.notes), found.expected_bytes
         return store
@@ -277,6 +281,7 @@ class _Job:
                 for path, layer in runner.names.layers.items()
                 if not names.isdisjoint(layer.outputs)
             },
+            aliases=dict(runner.names.context.aliases),
         )
 
 

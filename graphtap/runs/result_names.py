@@ -13,6 +13,7 @@ from graphtap.compiler.program import Fetched
 from graphtap.compiler.request import Request
 from graphtap.graph import topology
 from graphtap.graph.layers.outline import Layer
+from graphtap.graph.layers.selection import as_patterns
 from graphtap.graph.names import public_name
 from graphtap.results import Collection, Context, Result
 
@@ -112,7 +113,34 @@ class ResultNames:
             self._plan.reduce,
             self._request.source.files,
             fused=outline.fused,
+            aliases=self._aliases(),
         )
+
+    def _aliases(self) -> dict[str, str]:
+        """The layers, patterns and weights' paths that stand for one tensor of a result."""
+        request, outline = self._request, self._outline
+        wanted = request.options.grad_parameters
+        # A result may have taken the name of a weight.
+        named = {name for name, tensor in self._plan.names if name != tensor}
+        weights = {path: [path] for path in outline.parameters}
+        patterns = [] if wanted is None else as_patterns(wanted)
+        weights |= {p: request.names.weights.find(p) for p in patterns if p not in weights}
+        found = {
+            p: outline.parameters[paths[0]].name for p, paths in weights.items() if len(paths) == 1
+        }
+        found = {alias: name for alias, name in found.items() if name not in named}
+        shown = {name for _, name in (*self.values, *self.grads)}
+        # A name that stands for a weight and for a selected tensor reads the tensor.
+        found |= {
+            path: layer.outputs[0]
+            for path, layer in self.layers.items()
+            if len(set(layer.outputs)) == 1 and layer.outputs[0] in shown
+        }
+        found |= request.selection.aliases()
+        taken = {*outline.tensors, *outline.values, *shown}
+        return {
+            alias: name for alias, name in found.items() if name in shown and alias not in taken
+        }
 
 
 def _renamed(items: Mapping[str, Any], names: Pairs) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import graphtap as gt
 from graphtap.engines import Runtime
 from graphtap.formats.onnx import writing
-from graphtap.runs import cluster
+from graphtap.runs import cluster, portable
 from harness.onnx_models import run_plain
 from tests.runs.helpers import CNN, X, Y, batches, column, files_in, log_softmax, photos, stop_at
 
@@ -154,7 +154,7 @@ def test_workers_on_one_machine_take_one_gpu_each(monkeypatch):
 
 def test_a_model_too_large_for_a_message_reaches_the_workers(client, monkeypatch):
     monkeypatch.setattr(writing, "INLINE_LIMIT", 0)
-    monkeypatch.setattr(cluster, "_from_bytes", None)
+    monkeypatch.setattr(portable, "_from_bytes", None)
     run = gt.load(onnx.load(CNN)).tap("logits").run(DATA, out="run", scheduler=client)
     assert_allclose(run.values["logits"], run_plain(CNN, {"image": X})["logits"], atol=1e-5)
     assert sorted(os.listdir("run")) == ["manifest.json", "shards"]

@@ -71,6 +71,8 @@ class SymbolReader:
 
     def __post_init__(self) -> None:
         arrays = self.arrays or {}
+        files = [path.absolute() for path in self.files]
+        self._arguments = (self.symbol, self.arrays, files, self.random_weights, self.oracle)
         self.symbol, batch = without_saved_batch(self.symbol, arrays)
         self._weights = {
             name: ir.Tensor(arrays[name], name=name)
@@ -188,6 +190,7 @@ class SymbolReader:
             native=Native(symbol, weights),
             verify=functools.partial(_verify, symbol.name),
         )
+        source.origin = functools.partial(_read_again, self._arguments, dict(given))
         source.reread = functools.partial(self._reread, source, fit, lowered)
         return source
 
@@ -277,6 +280,10 @@ class SymbolReader:
                 return None
             raise InputError(str(error)) from error
         return None if other is source else other
+
+
+def _read_again(arguments: tuple[Any, ...], given: Mapping[str, Sizes]) -> Source:
+    return SymbolReader(*arguments).read(given)
 
 
 def _serves(fit: InputShapes, lowered: Lowering, given: Mapping[str, Sizes]) -> bool:

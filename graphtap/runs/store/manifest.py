@@ -38,6 +38,8 @@ class Manifest:
     layers: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     expected_bytes: int | None = None
+    # The layers and patterns that stand for one tensor, with its name.
+    aliases: dict[str, str] = field(default_factory=dict)
     # Stored as `survey`.
     layouts: TensorLayouts = field(default_factory=TensorLayouts)
 
@@ -117,6 +119,7 @@ def _checked(found: Manifest) -> Manifest:
     if not all(count is None or (isinstance(count, int) and count >= 0) for count in counts):
         raise TypeError("a count is not a whole number")
     lists = (found.classes, found.notes, *found.tensors.values(), *found.layers.values())
+    lists += (list(found.aliases.values()),)
     if not all(isinstance(x, list) and all(isinstance(name, str) for name in x) for x in lists):
         raise TypeError("names or notes are not a list of texts")
     if not isinstance(found.fingerprints, dict) or not found.fingerprints:

@@ -262,7 +262,7 @@ class Run(Shown):
 
     def _section(self, name: str) -> Tensors:
         section = _Section(self._files, name, self._manifest.tensors.get(name, []))
-        return Tensors(section, Index((), [self._manifest.layers]))
+        return Tensors(section, Index((), [self._manifest.layers]), self._manifest.aliases)
 
     @functools.cached_property
     def ids(self) -> list[Any]:
