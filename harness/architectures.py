@@ -31,7 +31,9 @@ class Network(torch.nn.Module):
 
     def forward(self, x):
         # Without a mask, a decoder looks for packed sequences, which the tracer cannot export.
-        mask = {} if x.is_floating_point() else {"attention_mask": torch.ones(x.shape, dtype=x.dtype)}
+        mask = (
+            {} if x.is_floating_point() else {"attention_mask": torch.ones(x.shape, dtype=x.dtype)}
+        )
         return self.net(x, **mask)[0]
 
 

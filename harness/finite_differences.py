@@ -6,11 +6,15 @@
 Both try static shapes, dynamic shapes and unknown ranks, with the inputs that have no gradient
 both as constants and fed, in float16, float32 and float64. They return a `Coverage`: what ran, and
 at which tolerance. They fail if less ran than `RUNTIME_LIMITS` and `FLOAT32_DIFFERENCES` explain.
+
+The first model with each set of operators also has its second derivatives checked. To check those
+of every model, set GRAPHTAP_SECOND_ORDER=1.
 """
 
 import copy
 import functools
 import itertools
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -70,9 +74,12 @@ FLOAT32_DIFFERENCES = named(
     "LinearAttention LpPool MatMulNBits MaxRoiPool MultiHeadAttention RNN Resize RotaryEmbedding "
     "SimplifiedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization Upsample"
 )
+# Their gradients refuse to be differentiated, by the words of the error.
+FIRST_ORDER_ONLY = ("CumProd", "a scatter with the reduction 'mul'")
 FLOAT32_EVALUATOR = "runtime, float32"
 NO_KERNEL = "the runtime has no kernel for this type"
 INEXACT = "the type does not hold the inputs exactly"
+_checked_twice = set()
 _RUNTIME_ERRORS = (
     status.Fail,
     status.InvalidArgument,
@@ -148,6 +155,10 @@ def check_model(model, feeds, wrt=None, variants=VARIANTS):
     """`compare_gradients`, which must also have covered all that the runtime allows."""
     coverage = compare_gradients(model, feeds, wrt, variants)
     coverage.assert_explained(model)
+    operators = frozenset(node.op_type for node in all_nodes(ir.from_proto(model).graph))
+    if operators not in _checked_twice or os.environ.get("GRAPHTAP_SECOND_ORDER"):
+        _checked_twice.add(operators)
+        compare_second_order(model, feeds, wrt, *next(iter(coverage.tolerances))[1:])
     return coverage
 
 
@@ -193,6 +204,60 @@ def compare_gradients(model, feeds, wrt=None, variants=VARIANTS):
     if not coverage.tolerances:
         raise NotRunnable(f"the runtime runs no variant: {set(coverage.skipped.values())}")
     return coverage
+
+
+def compare_second_order(model, feeds, wrt=None, shapes="static", constants=True):
+    """Check a Hessian-vector product against differences of the first gradient.
+
+    The cotangents are variables too, and a third of them are zero, where a guard could drop a term.
+    Returns the number of elements that were compared.
+    """
+    wrt = [name for name, x in feeds.items() if is_float(x)] if wrt is None else wrt
+    variant, given = _declared(model, feeds, wrt, shapes, constants)
+    outputs = {name: y for name, y in _runtime(variant)(given).items() if is_float(y)}
+    loaded, rng = gt.load(variant), np.random.default_rng(0)
+    variables, score = {name: loaded[name] for name in wrt}, 0
+    for name, y in outputs.items():
+        kept = _is_number(y) & (rng.random(y.shape) > 1 / 3)
+        given[f"c_{name}"] = np.asarray(rng.standard_normal(y.shape) * kept, y.dtype)
+        sizes = y.shape if shapes != "unknown" else [None] * y.ndim
+        variables[f"c_{name}"] = gt.placeholder(f"c_{name}", sizes, dtype=y.dtype)
+        score = score + (loaded[name] * variables[f"c_{name}"]).sum()
+    ways = {k: np.asarray(rng.uniform(-1, 1, given[k].shape), given[k].dtype) for k in variables}
+    first = {name: gt.grad(score, x) for name, x in variables.items()}
+    along = sum((first[name] * ways[name]).sum() for name in first)
+    second = {f"second_{name}": gt.grad(along, x) for name, x in variables.items()}
+    try:
+        tap = loaded.tap({f"first_{name}": g for name, g in first.items()} | second, outputs=False)
+    except gt.GradientError as error:
+        assert any(f"gradient of {op} cannot" in str(error) for op in FIRST_ORDER_ONLY), error
+        return 0
+
+    def moved(step):
+        return tap(given | {k: np.asarray(given[k] + step * way) for k, way in ways.items()}).values
+
+    narrowest = max(np.finfo(given[name].dtype).eps for name in variables)
+    step, compared = max(float(narrowest) ** 0.5 * 16, 2e-3), 0
+    runs = [moved(step * k) for k in (-1, -0.5, 0, 0.5, 1)]
+    for name in variables:
+        found = runs[2][f"second_{name}"].astype(np.float64)
+        if any(run[f"first_{name}"].shape != found.shape for run in runs):
+            continue
+        series = np.stack([run[f"first_{name}"] for run in runs]).astype(np.float64)
+        with np.errstate(all="ignore"):
+            slopes = np.diff(series, axis=0) / (step / 2)
+            expected = (slopes[1] + slopes[2]) / 2
+            size = np.abs(series).max(initial=1, where=np.abs(series) < 1e30)
+            slack = 5e-3 * np.abs(expected) + 10 * max(narrowest, 1e-7) * size / step
+            # A kink or a pole on the way shows as slopes that do not change evenly.
+            smooth = np.abs(np.diff(slopes, 2, axis=0)).max(axis=0) <= slack
+            wrong = smooth & ~(np.abs(found - expected) <= slack)
+        assert not wrong.any(), (
+            f"second order of {name}, {shapes} shapes: at {np.flatnonzero(wrong)[:4]} found "
+            f"{found[wrong][:4]}, expected {np.asarray(expected)[wrong][:4]}"
+        )
+        compared += int(np.sum(smooth))
+    return compared
 
 
 def gradients(op_type, *inputs, cotangent=1.0, **options):

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from graphtap.autodiff.helpers.second_order import differentiable_backward
 from graphtap.autodiff.notes import GradientNotes
 from graphtap.autodiff.walk import Walk
 from graphtap.graph.builder import Builder, Tensor
@@ -44,7 +45,7 @@ def _expand(b: Builder, group: Sequence[Derivative]) -> list[str]:
         pairs = zip(found, sources, strict=True)
         return [b[x].zeros_like() if grad is None else grad.total for grad, x in pairs]
 
-    with b.naming(f"derivative/{y.value.name}"):
+    with b.naming(f"derivative/{y.value.name}"), differentiable_backward(b):
         if group[0].is_jacobian:
             count = y.op("Size")
             positions = b.arange(count).reshape(y.shape)

@@ -13,6 +13,7 @@ from graphtap.autodiff.algebra import conform, is_quantised_integer
 from graphtap.autodiff.broadcasting import unbroadcast
 from graphtap.autodiff.definitions import definition_of, write_out
 from graphtap.autodiff.function_rules import ports
+from graphtap.autodiff.helpers.second_order import lacks_second_order
 from graphtap.autodiff.registry import RULES, STAND_INS, Op, Rule
 from graphtap.errors import GradientError, GraphtapError, listing
 from graphtap.graph import facts, topology
@@ -51,6 +52,11 @@ def check_rules(b: Builder, nodes: Iterable[ir.Node]) -> None:
     """Raise one error for all the nodes that cannot be differentiated."""
     missing: dict[str, list[ir.Node]] = defaultdict(list)
     for node in nodes:
+        if operator := lacks_second_order(node):
+            raise GradientError(
+                f"the gradient of {operator} cannot be differentiated again. Take the second "
+                "derivative at a tensor that comes after it."
+            )
         key = node.domain, node.op_type
         known = key in RULES or key in STAND_INS or key in (("", "If"), ("", "Loop"))
         if not known and definition_of(b, node) is None:

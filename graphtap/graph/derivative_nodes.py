@@ -15,6 +15,8 @@ from graphtap.graph.builder import Tensor
 
 # What a node stands for, as a key of `Node.meta`.
 _DERIVATIVE = "derivative"
+# Whether a Cast gives `y` the type of `x`, as a key of `Node.meta`.
+_CONVERTED = "converted"
 _GRADIENT, _JACOBIAN = "gradient", "jacobian"
 
 
@@ -37,7 +39,9 @@ def jacobian(y: Tensor, x: Tensor) -> Tensor:
 
 
 def _stand_in(kind: str, like: Tensor, y: Tensor) -> Tensor:
-    node = like.b.node("CastLike", 1, like, y.cast(like.dtype))
+    converted = y.cast(like.dtype)
+    node = like.b.node("CastLike", 1, like, converted)
+    node.meta[_CONVERTED] = converted is not y
     node.meta[_DERIVATIVE] = kind
     return like.b[node.outputs[0]]
 
@@ -50,5 +54,8 @@ def derivatives_in(graph: ir.Graph) -> list[Derivative]:
             x, y = topology.inputs_of(node)
             if kind == _JACOBIAN and (expand := x.producer()) is not None:
                 x = topology.inputs_of(expand)[0]
+            # Derivatives of one tensor share a backward pass, whatever types they are taken at.
+            if node.meta[_CONVERTED] and (cast := y.producer()) is not None:
+                y = topology.inputs_of(cast)[0]
             found.append(Derivative(node, y, x, kind == _JACOBIAN))
     return found

@@ -112,6 +112,23 @@ def shaken(net):
     return net.eval()
 
 
+def exported(net, x, opset, batch):
+    """The path of a file whose weights have their names in PyTorch."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            net,
+            (x,),
+            "m.onnx",
+            dynamo=False,
+            do_constant_folding=False,
+            opset_version=opset,
+            input_names=["x"],
+            output_names=["y"],
+            dynamic_axes=None if batch else {"x": {0: "batch"}},
+        )
+    return "m.onnx"
+
+
 def rows_by_pytorch(net, x, cotangent):
     names, weights = zip(*net.named_parameters(), strict=True)
     each = [
@@ -127,21 +144,10 @@ def test_each_row_is_pytorchs_gradient_for_that_sample(name, batch, opset):
     torch.manual_seed(0)
     net, shape = NETWORKS[name]()
     x = torch.randint(5, (5, *shape)) if name == "tied" else torch.randn(5, *shape)
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            shaken(net),
-            (x[: batch or 2],),
-            "m.onnx",
-            dynamo=False,
-            do_constant_folding=False,
-            opset_version=opset,
-            input_names=["x"],
-            output_names=["y"],
-            dynamic_axes=None if batch else {"x": {0: "batch"}},
-        )
+    model = gt.load(exported(shaken(net), x[: batch or 2], opset, batch))
     cotangent = torch.randn_like(net(x))
     expected = rows_by_pytorch(net, x, cotangent)
-    tap = gt.load("m.onnx").tap(
+    tap = model.tap(
         [], grad={"y": cotangent.numpy()}, grad_parameters=list(expected), per_sample=True
     )
     found = tap.runner.run(x.numpy(), any_batch=True).grads

@@ -38,7 +38,8 @@ class Activation:
             case "softsign":
                 return x / (1 + x.op("Abs"))
             case "softplus":
-                return x.op("Relu") + (1 + (-x.op("Abs")).op("Exp")).op("Log")
+                # Relu and Abs would have the same value, but lose the slope at 0.
+                return where(x > 0, x, 0.0) + (1 + where(x > 0, -x, x).op("Exp")).op("Log")
         raise self._unknown()
 
     def slope(self, x: Tensor, y: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph.builder import Tensor
+from graphtap.graph.builder import STOPS_GRADIENT, Tensor
 from graphtap.graph.facts import DataType
 
 # Set in `Graph.meta` if the graph is not going to run on the CPU.
@@ -43,4 +43,8 @@ def where_positive(grad: Tensor, y: Tensor) -> Tensor:
     """`grad` times 1 where `y` is positive and 0 elsewhere. Both are blockable."""
     # A ramp so steep that only subnormal numbers are on it. Greater and Cast have no blocked form.
     step = y.op("HardSigmoid", alpha=np.finfo(np.float32).max, beta=0)
+    # The ramp stands for a step, so its slope is no part of a second derivative.
+    ramp = step.value.producer()
+    assert ramp is not None
+    ramp.meta[STOPS_GRADIENT] = True
     return declared(grad, y) * declared(step, y)

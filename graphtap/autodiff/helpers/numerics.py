@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.autodiff.helpers.second_order import needs_exact_slopes
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
@@ -36,7 +37,11 @@ def gated(grad: Tensor, keep: Tensor) -> Tensor:
 
 def guarded(grad: Tensor, result: Tensor) -> Tensor:
     """`result`, which is `grad` times a slope, with 0 where `grad` is 0, whatever the slope."""
-    result = grad.b.where(grad.equal(0), 0, result)
+    zero = grad.equal(0)
+    if needs_exact_slopes(grad.b):
+        # Where the slope is finite, the result is 0 already, and it still changes with `grad`.
+        zero = zero & result.op("IsNaN")
+    result = grad.b.where(zero, 0, result)
     result.value.meta[_SINGULAR] = True
     return result
 

@@ -107,7 +107,9 @@ def _power_to_exponent(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The gradient of a power's exponent. It is zero where the base is not positive."""
     grad, y = wide(grad), wide(y)
     x = x.cast(y.dtype)
-    return guarded(grad, masked(grad * y * x.op("Log"), ~(x <= 0)))
+    # The logarithm stays finite outside the mask, where a second derivative multiplies it by 0.
+    log = x.b.where(x <= 0, 1, x).op("Log")
+    return guarded(grad, masked(grad * y * log, ~(x <= 0)))
 
 
 @rule("Sqrt")

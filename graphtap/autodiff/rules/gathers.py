@@ -13,6 +13,7 @@ from graphtap.autodiff.helpers.positions import (
     send_back,
     ungather,
 )
+from graphtap.autodiff.helpers.second_order import first_order_only
 from graphtap.autodiff.helpers.unsupported import unsupported
 from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import Tensor
@@ -102,7 +103,11 @@ def _multiplied(
     zeros = add_at(grad.shape, targets, zero)
     to_updates = (scaled * data).op("Gather", targets) / factors
     no_other_zero = zeros.op("Gather", targets).equal(zero)
-    return masked(scaled, zeros.equal(0)), masked(to_updates, no_other_zero)
+    name = "a scatter with the reduction 'mul'"
+    return (
+        first_order_only(masked(scaled, zeros.equal(0)), name),
+        first_order_only(masked(to_updates, no_other_zero), name),
+    )
 
 
 def _extreme(

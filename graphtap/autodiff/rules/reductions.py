@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphtap.autodiff.helpers.numerics import divided, guarded, masked, nonzero, wide
 from graphtap.autodiff.helpers.positions import spread
+from graphtap.autodiff.helpers.second_order import first_order_only, needs_exact_slopes
 from graphtap.autodiff.registry import Op, rule
 from graphtap.graph.builder import Tensor
 
@@ -83,9 +84,16 @@ def reduce_prod(op: Op, grad: Tensor) -> Tensor:
     x = wide(op.input)
     factors, zero = nonzero(x), x.equal(0).cast(x.dtype)
     others = _reduce_like(op, "ReduceProd", factors) / factors
-    return masked(
-        _with_kept_axes(op, wide(grad)) * others, _reduce_like(op, "ReduceSum", zero).equal(zero)
+    result = _with_kept_axes(op, wide(grad)) * others
+    other_zeros = _reduce_like(op, "ReduceSum", zero) - zero
+    if not needs_exact_slopes(op.b):
+        return masked(result, other_zeros.equal(0))
+    # Beside one zero, the result is that zero times the rest, which keeps its slope.
+    zeros = masked(x, x.equal(0))
+    beside_one = masked(
+        result * (_reduce_like(op, "ReduceSum", zeros) - zeros), other_zeros.equal(1)
     )
+    return op.b.where(other_zeros.equal(0), result, beside_one)
 
 
 @rule("CumSum")
@@ -104,4 +112,5 @@ def cumprod(op: Op, grad: Tensor) -> Tensor:
         "CumProd", axis, exclusive=op.attr("exclusive"), reverse=reverse
     )
     elsewhere = cumsum(op, wide(grad) * wide(op.output)) / nonzero(x)
-    return op.b.where(first, cumsum(op, wide(grad) * without), elsewhere)
+    result = op.b.where(first, cumsum(op, wide(grad) * without), elsewhere)
+    return first_order_only(result, "CumProd")

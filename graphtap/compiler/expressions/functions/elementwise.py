@@ -281,6 +281,8 @@ def clip(
 @function("round", "around")
 def round_(b: Builder, a: Tensor, decimals: int = 0) -> Tensor:
     scale = 10.0 ** integer(decimals, "decimals")
+    if a.dtype == DataType.BOOL:
+        return a.cast(DataType.FLOAT16)
     if not _is_float(a) and decimals >= 0:
         return a
     x = widened(a) if _is_float(a) else a.cast(DataType.DOUBLE)

@@ -204,9 +204,11 @@ def vstack(b: Builder, tup: Any) -> Tensor:
 
 
 def _triangle(m: Tensor, k: Any, upper: bool) -> Tensor:
-    if rank(m) < 2:
-        raise ExpressionError("it takes a tensor with two axes or more.")
-    return widened(m).op("Trilu", integer(k, "k"), upper=upper).cast(m.dtype)
+    if not rank(m):
+        raise ExpressionError("it takes a tensor with at least one axis.")
+    # A vector stands for the square matrix that has it in each row.
+    x = widened(m) if rank(m) > 1 else widened(m).expand(sizes(m) * 2)
+    return x.op("Trilu", integer(k, "k"), upper=upper).cast(m.dtype)
 
 
 @function("triu")

@@ -78,24 +78,27 @@ def mean(
     return _mean(a.cast(working_type(result)), _axes(a, axis), keepdims).cast(result)
 
 
-def _variance(a: Tensor, axis: Any, ddof: float, keepdims: bool) -> Tensor:
-    x, axes = a.cast(working_type(float_type(a))), _axes(a, axis)
-    centred = x - _mean(x, axes, keepdims=True)
-    return (centred * centred).sum(axes, keepdims) / (_count(x, axes) - ddof).op("Max", x.like(0))
+def _deviations(a: Tensor, axes: list[int] | None, ddof: float) -> tuple[Tensor, Tensor]:
+    """The differences from the mean, and the degrees of freedom."""
+    x = a.cast(working_type(float_type(a)))
+    return x - _mean(x, axes, keepdims=True), (_count(x, axes) - ddof).op("Max", x.like(0))
 
 
 @function("var")
 def var(
     b: Builder, a: Tensor, axis: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
-    return _variance(a, axis, ddof, keepdims).cast(float_type(a))
+    centred, freedom = _deviations(a, axes := _axes(a, axis), ddof)
+    return ((centred * centred).sum(axes, keepdims) / freedom).cast(float_type(a))
 
 
 @function("std")
 def std(
     b: Builder, a: Tensor, axis: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
-    return _variance(a, axis, ddof, keepdims).op("Sqrt").cast(float_type(a))
+    centred, freedom = _deviations(a, axes := _axes(a, axis), ddof)
+    # Where all elements are equal, a norm has the gradient 0, and a square root would give NaN.
+    return (centred.reduce("ReduceL2", axes, keepdims) / freedom.op("Sqrt")).cast(float_type(a))
 
 
 def _check_not_empty(x: Tensor, axes: list[int] | None) -> None:
