@@ -39,6 +39,7 @@ class Subject:
         if not path.exists():
             export(network, x, path, "tracer")
         self.model, self.is_text = gt.load(path), not x.is_floating_point()
+        self.stored = counterparts(network, path)
         kinds = ("GPT2Block", "ResNetBottleNeckLayer")
         self.blocks = [n for n, m in network.named_modules() if type(m).__name__ in kinds]
         self.start = "net.transformer.wte" if self.is_text else "x"
@@ -54,7 +55,7 @@ class Subject:
 
     def weight(self, name):
         """The expression for a parameter, laid out as PyTorch has it."""
-        stored, transposed = counterparts(self.network, self.path)[name][-1]
+        stored, transposed = self.stored[name][-1]
         return self.model[stored].T if transposed else self.model[stored]
 
     def forward(self, x, layers=(), patch=None, until=None, grad=False):
@@ -192,7 +193,7 @@ def attribution_patching(s):
 
 def per_sample_norms(s):
     # The exporter writes a tied weight twice, so those are left out on both sides.
-    stored = {n: c[0][0] for n, c in counterparts(s.network, s.path).items() if len(c) == 1}
+    stored = {n: c[0][0] for n, c in s.stored.items() if len(c) == 1}
     norms = page().gradient_norms(s.model, [*stored.values()])
     weights = {name: s.network.get_parameter(name) for name in stored}
 

@@ -22,6 +22,7 @@ from graphtap.cli import options, output
 )
 @options.dims
 @click.option("--parameters", is_flag=True, help="List the weights, with their mean and std.")
+@click.option("--time", is_flag=True, help="Run the model, and measure the time of each layer.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every depth by default.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, with every depth by default.")
 @options.loading
@@ -32,6 +33,7 @@ def command(
     select: Sequence[str],
     dims: dict[str, int],
     parameters: bool,
+    time: bool,
     as_json: bool,
     as_csv: bool,
 ) -> None:
@@ -41,7 +43,7 @@ def command(
     from graphtap.analysis.structure.summary import summary
     from graphtap.render import summary_table
 
-    found = summary(loading.load(path), depth=depth, select=select or None, dims=dims)
+    found = summary(loading.load(path), depth=depth, select=select or None, dims=dims, time=time)
     if as_json:
         output.show_json(summary_table.record(found, parameters))
     elif as_csv:

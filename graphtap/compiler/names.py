@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Container
 from dataclasses import replace
@@ -71,6 +72,13 @@ class ModelNames:
 
     def parse(self, given: str) -> CallNode:
         return text.parse(given, self, self.expression).tree
+
+    def computed(self, given: Any, purpose: str) -> str | CallNode:
+        """As `resolve`, but in text that is no exact name, `*` is first taken as a product."""
+        if type(given) is str and "*" in given and given not in self:
+            with contextlib.suppress(GraphtapError):
+                return self.parse(given)
+        return self.resolve(given, purpose)
 
     def resolve(self, given: Any, purpose: str) -> str | CallNode:
         """A tensor's exact name, or else the tree of an expression. Text is first a pattern."""

@@ -45,7 +45,10 @@ class Selection:
         self.values = [v for name, own in outline.values.items() if name in found for v in own]
         taken = {public_name(value): name_of(value) for value in self.values}
         if twice := [n for n, tensor in self.named.items() if taken.get(n, tensor) != tensor]:
-            raise InputError(f"{listing(map(repr, twice))} names a result and a selected tensor.")
+            raise InputError(
+                f"{listing(map(repr, twice))} names a result and a selected tensor. "
+                "Give the result another name."
+            )
         # The tensors that were asked for by name.
         self.exact = exact | set(self.named.values())
         self.tensors = tuple(dict.fromkeys([*map(name_of, self.values), *self.named.values()]))
@@ -109,7 +112,7 @@ class Selection:
     def _add(self, name: Any, item: Any) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"a result's name is text, not {name!r:.60}.")
-        found = self._names.resolve(item, f"the result {name!r}")
+        found = self._names.computed(item, f"the result {name!r}")
         tensor = found if isinstance(found, str) else self._expressions.add(found, name)
         if self.named.setdefault(name, tensor) != tensor:
             raise InputError(f"two results are called {name!r}.")

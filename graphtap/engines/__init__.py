@@ -9,7 +9,7 @@ from __future__ import annotations
 import pkgutil
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphtap.compiler.program import Program
@@ -115,7 +115,14 @@ def compile_plan(
 ) -> Program:
     """With `max_memory`, the program takes as many passes as keep its results within that."""
 
+    passes: list[Plan] = []
+
     def compile(part: Plan) -> Program:
-        return runtime.abilities.compile(source, part, runtime)
+        # Each call compiles its passes anew, with a new seed. Only the first checks the device.
+        repeated = part.seed is not None and replace(part, seed=None) in passes
+        if part.seed is not None and not repeated:
+            passes.append(replace(part, seed=None))
+        own = replace(runtime, check_device=False) if repeated else runtime
+        return runtime.abilities.compile(source, part, own)
 
     return compile(plan) if max_memory is None else Passes(source, plan, max_memory, compile)

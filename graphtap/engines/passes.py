@@ -19,7 +19,7 @@ from graphtap.graph.shapes.footprint import bytes_of, sizes_of
 from graphtap.plan import FUNCTION, MIXED, REDUCED, Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import SpillFile
-from graphtap.support.notes import Note, NoteKind
+from graphtap.support.notes import Note, NoteKind, without_kind
 
 _SECTIONS = ("outputs", "values", "grads", "weight_grads", "edges")
 
@@ -38,13 +38,24 @@ class Passes:
         self._running = ForkSafeLock()
         self._whole: Program | None = compile(plan)
         self.inputs, self.notes = self._whole.inputs, self._whole.notes
+        # What the passes of any call have noted as they ran.
+        self._run_notes: dict[str, None] = {}
+
+    @property
+    def placement(self) -> Any:
+        """The placement of the whole plan, on an engine whose programs have one."""
+        whole: Any = self._whole or self._compile(self._plan)
+        return whole.placement
 
     def save(self, path: Path) -> None:
         self._compile(self._plan).save(path)
 
     def __call__(self, feeds: Feeds) -> Fetched:
         with self._running:
-            return self._run(feeds)
+            fetched = self._run(feeds)
+            self._run_notes |= dict.fromkeys(without_kind(fetched.notes, NoteKind.ONE_BATCH))
+            fetched.notes = list(dict.fromkeys([*self._run_notes, *fetched.notes]))
+            return fetched
 
     def _run(self, feeds: Feeds) -> Fetched:
         # Each pass must draw the same random numbers.
@@ -63,6 +74,7 @@ class Passes:
             for section in _SECTIONS:
                 getattr(joined, section).update(spill.put(getattr(fetched, section)))
             joined.loss = fetched.loss
+            joined.notes += fetched.notes
             del fetched
         for section in _SECTIONS:
             setattr(joined, section, spill.get(getattr(joined, section)))
@@ -71,7 +83,7 @@ class Passes:
         more = f" One tensor alone needs {byte_size(budget)}." if budget > self._budget else ""
         total = byte_size(sum(sizes.values()))
         text = f"To save memory, {total} of tensors took {len(groups)} passes.{more}"
-        joined.notes = [Note(text, NoteKind.ONE_BATCH)]
+        joined.notes.append(Note(text, NoteKind.ONE_BATCH))
         return joined
 
     def _sizes(self, plan: Plan, feeds: Feeds) -> dict[str, int]:

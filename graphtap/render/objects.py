@@ -40,7 +40,7 @@ def as_html(item: object) -> str:
         layers, more = summary_table.shown(item)
         return html.render(
             "notebook_table.html",
-            header=summary_table.HEADER,
+            header=summary_table.columns(item),
             rows=summary_table.cells(layers),
             footer=summary_table.footer(item, more)[1:],
         )

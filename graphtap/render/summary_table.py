@@ -21,6 +21,14 @@ _MOST_ROWS = 70
 _LAST_ROWS = 15
 
 
+def columns(summary: Summary) -> tuple[str, ...]:
+    return HEADER if summary.seconds is None else (*HEADER, "time")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.3f} ms"
+
+
 def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
     """The layers to show, with None for a gap, and a sentence on what is left out."""
     layers = list(summary.layers.values())
@@ -41,9 +49,10 @@ def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
 def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
     """The cells of each layer's row. A layer is indented under its nearest listed ancestor."""
     rows, above = [], list[LayerSummary]()
+    timed = any(layer is not None and layer.seconds is not None for layer in layers)
     for layer in layers:
         if layer is None:
-            rows.append(["…", *[""] * (len(HEADER) - 1)])
+            rows.append(["…", *[""] * (len(HEADER) - 1 + timed)])
             continue
         while above and not layer.path.startswith(f"{above[-1].path}."):
             above.pop()
@@ -59,6 +68,7 @@ def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
                 words.at_least(byte_size(memory), memory, layer.activation_bytes_exact),
             ]
         )
+        rows[-1] += [_milliseconds(layer.seconds) if layer.seconds else ""] if timed else []
         above.append(layer)
     return rows
 
@@ -78,6 +88,7 @@ def totals(summary: Summary) -> dict[str, str]:
         "Parameters": weights,
         "MACs": words.at_least(words.count(macs), macs, summary.macs_exact) or "0",
         "Activations": words.at_least(byte_size(memory), memory, summary.activation_bytes_exact),
+        "Plain run": "" if summary.seconds is None else _milliseconds(summary.seconds),
         "Counted at": listing((f"{name}={size}" for name, size in summary.sizes.items()), 12),
     }
     return {name: text for name, text in found.items() if text}
@@ -92,7 +103,7 @@ def footer(summary: Summary, *more: str) -> list[str]:
 
 def lines(summary: Summary, width: int | None = None) -> list[str]:
     layers, more = shown(summary)
-    rows = table(HEADER, cells(layers), left=3, flexible=(0, 1), width=width)
+    rows = table(columns(summary), cells(layers), left=3, flexible=(0, 1), width=width)
     return rows + footer(summary, more)
 
 
@@ -107,6 +118,7 @@ def parameter_lines(summary: Summary, width: int | None = None) -> list[str]:
 
 def _public(item: Any, *more: str) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(item) if not field.name.startswith("_")]
+    names = [name for name in names if name != "seconds" or item.seconds is not None]
     return {name: _plain(getattr(item, name)) for name in (*names, *more)}
 
 
@@ -135,6 +147,7 @@ def as_csv(summary: Summary, parameters: bool) -> str:
         ]
     else:
         header = [field.name for field in dataclasses.fields(LayerSummary)]
+        header = [name for name in header if name != "seconds" or summary.seconds is not None]
         rows = [
             _public(layer)
             | {"settings": words.settings(layer.settings)}

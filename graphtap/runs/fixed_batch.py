@@ -27,7 +27,7 @@ from graphtap.inputs.sample_axis import (
 )
 from graphtap.inputs.targets import label_sample_axis, shape_over_samples
 from graphtap.plan import FUNCTION, Edge, Index, Objective, Plan, Sum, WeightedSum
-from graphtap.support.notes import Note, NoteKind
+from graphtap.support.notes import Note, NoteKind, without_kind
 
 K = TypeVar("K")
 
@@ -115,6 +115,7 @@ class FixedBatch:
             else section(lambda p: p.weight_grads, True, False),
             section(lambda p: p.edges, True, True),
             np.concatenate(losses)[:count] if losses else None,
+            without_kind(parts[-1].notes, NoteKind.ONE_BATCH),
         )
         how = f"{count} samples took {len(parts)} runs" if count > size else "this was filled up"
         notes: list[str] = [

@@ -32,7 +32,7 @@ from graphtap.runs.store.reading import Run
 from graphtap.runs.store.shards import Entry
 from graphtap.runs.store.writing import Store
 from graphtap.runs.worker import FinishedBatch, Worker
-from graphtap.support.notes import NoteKind, without_kind
+from graphtap.support.notes import NoteKind, of_kind, without_kind
 
 # What a sample's id and row take in a shard's header, and what each tensor does, about.
 _HEADER_BYTES = 120
@@ -202,8 +202,9 @@ class _Job:
         notes = without_kind(batch.notes, NoteKind.ONE_BATCH)
         alone = reader.batch_size == 1 and self._data.count
         info.notes = [
+            *of_kind(notes, NoteKind.WARNING),
             *reader.notes,
-            *notes,
+            *without_kind(notes, NoteKind.WARNING),
             *([] if alone else _batch_wide_notes(self._runner.source)),
         ]
         kept = {

@@ -16,6 +16,7 @@ from graphtap.graph.layers.outline import Layer
 from graphtap.graph.layers.selection import as_patterns
 from graphtap.graph.names import public_name
 from graphtap.results import Collection, Context, Result
+from graphtap.support.notes import warnings_first
 
 # Tensors of a plan in forward order, each with a name that a result gives it under.
 Pairs = list[tuple[str, str]]
@@ -33,7 +34,7 @@ class ResultNames:
             _renamed(fetched.values, self.values),
             _renamed(fetched.grads | fetched.weight_grads, self.grads),
             fetched.outputs,
-            notes=notes + fetched.notes,
+            notes=warnings_first(notes + fetched.notes),
             loss=fetched.loss,
             context=self.context,
             sent_back={key: fetched.edges[edge] for key, edge in edges if edge in fetched.edges},

@@ -15,6 +15,8 @@ class NoteKind(enum.Enum):
     ONE_BATCH = enum.auto()
     # Reports an assumed input shape, which real inputs replace.
     ASSUMED_SHAPE = enum.auto()
+    # Says that the numbers may be wrong, and so comes before all others.
+    WARNING = enum.auto()
 
 
 class Note(str):
@@ -36,6 +38,11 @@ def of_kind(notes: Iterable[str], kind: NoteKind) -> list[str]:
 def without_kind(notes: Iterable[str], kind: NoteKind) -> list[str]:
     """The notes of every other kind."""
     return [note for note in notes if _kind_of(note) is not kind]
+
+
+def warnings_first(notes: Iterable[str]) -> list[str]:
+    """The notes in their order, but with the warnings at the start."""
+    return sorted(notes, key=lambda note: _kind_of(note) is not NoteKind.WARNING)
 
 
 def _kind_of(note: str) -> NoteKind:

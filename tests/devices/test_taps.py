@@ -110,6 +110,15 @@ def test_the_fused_form_is_the_devices(webgpu):
     assert found.match
 
 
+def test_each_convolution_has_its_time(webgpu):
+    layers = gt.summary(gt.load(CNN, **webgpu), time=True, select="op:Conv").layers
+    assert [path for path in layers if layers[path].seconds > 0] == [
+        "stem.conv",
+        "block.conv1",
+        "block.conv2",
+    ]
+
+
 def test_a_software_adapter_is_noted(webgpu):
     notes = gt.extract(CNN, X, **webgpu).notes
     assert any("software adapter" in note for note in notes) == (SOFTWARE_ADAPTER in os.environ)
@@ -129,6 +138,11 @@ def test_a_provider_that_parts_from_the_cpu_is_reported_in_every_batch(webgpu):
     with pytest.warns(RuntimeWarning, match="part at 'y', in shape, or in what is not finite"):
         tap(x)
     assert tap(x / 300).notes[0].startswith("Do not trust these results")
+    passes = gt.load(model, **webgpu).tap(["square", "y"], max_memory=16)
+    with pytest.warns(RuntimeWarning, match="Do not trust"):
+        passes(x)
+    assert passes(x).notes[0].startswith("Do not trust these results")
+    assert passes.placement == tap.placement
     assert not any(
         "trust" in note for note in gt.extract(model, x, "y", check_device=False, **webgpu).notes
     )

@@ -24,12 +24,11 @@ def recipes(arguments: Namespace) -> None:
         path = ROOT / "build" / f"recipes-{name}.onnx"
         subject = Subject(ARCHITECTURES[name].network(), *batches, path)
         for recipe in RECIPES:
-            ours, peer = recipe(subject)
             start = time.perf_counter()
-            found = ours()
-            first = time.perf_counter() - start
+            ours, peer = recipe(subject)
+            compiling, found = time.perf_counter() - start, ours()
             # ReLUs that flip in float32 put PyTorch's own gradients 2e-3 from its float64 ones.
             check_same(f"{name}, {recipe.__name__}", found, [y.numpy() for y in peer()], 1e-2)
             t = interleaved({"graphtap": ours, "PyTorch": peer}, arguments.rounds)
             times = ", ".join(f"{who} {seconds * 1000:.0f} ms" for who, seconds in t.items())
-            print(f"    {times}; graphtap's first call, which compiles, {first:.1f} s", flush=True)
+            print(f"    {times}; compiling {compiling:.1f} s", flush=True)

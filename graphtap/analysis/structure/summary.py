@@ -1,4 +1,4 @@
-"""The size and cost of a model and of each layer, without a run and without reading a weight."""
+"""The size and cost of a model and of each layer, which need no run and read no weight."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from graphtap.analysis.statistics.accumulator import Stats, stats
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.operations import Settings
+from graphtap.analysis.structure.timing import Timing, timing
 from graphtap.analysis.structure.tree import Module, Tree
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
@@ -62,6 +63,8 @@ class LayerSummary:
     macs_exact: bool
     activation_bytes: int
     activation_bytes_exact: bool
+    # The measured time, if it was asked for.
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,8 @@ class Summary(Shown):
     notes: tuple[str, ...]
     # Whether the layers were chosen. If not, printing picks a depth.
     _chosen: bool
+    # The measured time of a plain run, if it was asked for.
+    seconds: float | None = None
 
     @property
     def is_selection(self) -> bool:
@@ -131,19 +136,22 @@ def summary(
     depth: int | None = None,
     select: Patterns | None = None,
     dims: Mapping[str, int] | None = None,
+    time: bool = False,
 ) -> Summary:
     """Each layer's type, output shapes, parameters, multiply-accumulates and activation memory.
 
     `select` chooses layers by path, wildcard or `op:Conv`. `depth` counts levels from the root, or
-    from those layers. `dims` sets dynamic dimensions by name; by default the batch is 1.
+    from those layers. `dims` sets dynamic dimensions by name; by default the batch is 1. With
+    `time`, the model runs on made-up inputs on its device, and each layer has its `seconds`.
     """
-    source = load(model).source
+    loaded = load(model)
+    source = loaded.source
     for name, size in {"depth": depth or 0, **(dims or {})}.items():
         if not hasattr(size, "__index__") or size < 0:
             raise InputError(f"{name} is a whole number from 0, not {size!r:.80}.")
-    return summarise(
-        Tree(source), usual_run(source, chosen_sizes(source, dims or {})), depth, select
-    )
+    run = usual_run(source, chosen_sizes(source, dims or {}))
+    measured = timing(loaded, run.sizes, compute.Compute(source, run)) if time else None
+    return summarise(Tree(source), run, depth, select, measured)
 
 
 def summarise(
@@ -151,6 +159,7 @@ def summarise(
     at: Mapping[str, int] | DryRun,
     depth: int | None = None,
     select: Patterns | None = None,
+    measured: Timing | None = None,
 ) -> Summary:
     source, graph = tree.source, tree.source.model.graph
     run = at if isinstance(at, DryRun) else dry_run(source, at)
@@ -182,6 +191,7 @@ def summarise(
             sum(weight.count for weight in counted(layer.parameters)),
             *products.total(layer.nodes),
             *memory.total(layer.nodes),
+            None if measured is None else measured.total(layer.nodes),
         )
 
     modules = list(_chosen(tree, depth, select))
@@ -198,8 +208,9 @@ def summarise(
         sum(weight.count for weight in weights.values() if _is_statistic(source, weight)),
         *products.total(),
         *memory.total(),
-        (*source.notes, *_sharing(tree, copies)),
+        (*(measured.notes if measured else ()), *source.notes, *_sharing(tree, copies)),
         depth is not None or select is not None,
+        None if measured is None else measured.seconds,
     )
 
 

@@ -14,6 +14,7 @@ from graphtap.engines.onnxruntime.providers import Provider
 from graphtap.errors import GraphtapError, listing
 from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array, DataType
+from graphtap.support.notes import Note, NoteKind
 
 # The relative errors of values and of gradients that rounding explains. Gradients are allowed more:
 # where rounding flips a ReLU, a deep network's are 2% apart in float32, and 5% with TF32.
@@ -53,7 +54,7 @@ def notes(
         "Run on the CPU, or find the node with `graphtap diff MODEL MODEL` and this device as B."
     )
     warnings.warn(note, RuntimeWarning, stacklevel=2)
-    return [note]
+    return [Note(note, NoteKind.WARNING)]
 
 
 def _is_narrow(graph: ir.Graph) -> bool:

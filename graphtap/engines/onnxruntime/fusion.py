@@ -25,10 +25,7 @@ def fused(source: Source, runtime: Runtime) -> Source:
             # The last level only changes layouts in memory, to ones that nothing could pair with.
             level = import_runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.graph_optimization_level = level
-            options.optimized_model_filepath = str(path)
-            # Or the file would refer to weights that the session has been lent.
-            key = "session.optimized_model_external_initializers_file_name"
-            options.add_session_config_entry(key, "fused.data")
+            save_optimised(options, path)
 
         try:
             session.Session(source.standard, runtime, source.name, configure=configure)
@@ -40,3 +37,11 @@ def fused(source: Source, runtime: Runtime) -> Source:
     result = reading.read_proto(proto, f"{source.name} (fused)", None, session.oracle(runtime))
     result.files = source.files
     return result
+
+
+def save_optimised(options: Any, path: Path) -> None:
+    """Make a session write the graph that it will run, with its weights in a file beside it."""
+    options.optimized_model_filepath = str(path)
+    # Or the graph would refer to the weights where the session found them.
+    key = "session.optimized_model_external_initializers_file_name"
+    options.add_session_config_entry(key, f"{path.stem}.data")

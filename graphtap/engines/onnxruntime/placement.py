@@ -20,10 +20,15 @@ _SUFFIXES = re.compile(r"(_token_\d+|/\w*(Fusion|Optimizer|Transformer)\w*/?|_nh
 _SMALL = 8
 
 
+def original_name(name: str) -> str:
+    """The name of the node or tensor after which the runtime has named a node of its own."""
+    return _SUFFIXES.sub("", name)
+
+
 def assigned_nodes(graph: ir.Graph, assignment: Mapping[str, str]) -> dict[ir.Node, str]:
     """The provider of each node that the runtime kept. `assignment` has the runtime's names."""
     nodes = {name_of(node): node for node in topology.all_nodes(graph)}
-    renamed = {_SUFFIXES.sub("", name): provider for name, provider in assignment.items()}
+    renamed = {original_name(name): provider for name, provider in assignment.items()}
     return {
         nodes[n]: provider for n, provider in (renamed | dict(assignment)).items() if n in nodes
     }

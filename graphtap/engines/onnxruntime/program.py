@@ -96,7 +96,7 @@ class OnnxProgram:
         fetched = self._rewritten.read(self._session.run(given, feeds.keep_on_device))
         if fetched.loss is not None:
             fetched.loss = np.asarray(fetched.loss)
-        fetched.notes = self._checked(given, fetched)
+        fetched.notes = [*self._checked(given, fetched), *getattr(self._session, "notes", ())]
         return fetched
 
     def _checked(self, given: dict[str, Any], fetched: Fetched) -> list[str]:

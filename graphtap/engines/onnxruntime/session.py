@@ -150,6 +150,10 @@ class Session:
         parts = self._session.get_provider_graph_assignment_info()
         return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
+    def end_profiling(self) -> Path:
+        """The file of the profile, for a session that was configured to record one."""
+        return Path(self._session.end_profiling())
+
     def _advice(self) -> str:
         if any(provider.name == CUDA for provider in self._providers):
             return f"Check `nvidia-smi`, and run {INSTALL_CUDA}."

@@ -6,7 +6,7 @@ from onnx import helper
 
 import graphtap as gt
 from graphtap.compiler.names import ModelNames
-from harness.onnx_models import build, randn
+from harness.onnx_models import build, parse, randn
 
 NAMES = ["x", "layer1.0.out", "/a/Relu_output_0", "in", "sum", "x.1", "a - b", "y[0]", "x*x"]
 MODEL = gt.load(
@@ -84,3 +84,8 @@ def test_anything_else_is_a_short_error(text, tmp_path):
         MODEL.tap({"result": text})
     assert len(str(raised.value)) < 600
     assert not list(tmp_path.iterdir())
+
+
+def test_a_star_in_a_named_result_is_a_product_even_if_it_matches_a_tensor():
+    model = gt.load(parse("g (float[2] h) => (float[2] h_2) { h_2 = Neg (h) }"))
+    assert model.tap({"twice": "h*2"})(np.float32([1, 3])).values["twice"].tolist() == [2, 6]
