@@ -130,9 +130,9 @@ def _graph_nodes(graph: ir.Graph, optimised: onnx.GraphProto) -> dict[str, tuple
         lambda node: [makers.get(name := original_name(node.name)) or nodes.get(name)],
         lambda node: map(makers.get, node.output),
     ):
-        for node in ran:
-            for found in filter(None, find(node)):
-                owner.setdefault(found, node.name)
+        for kernel in ran:
+            for found in filter(None, find(kernel)):
+                owner.setdefault(found, kernel.name)
     # The results that the runtime holds as constants were computed when the model was opened.
     folded = {makers.get(tensor.name) for tensor in optimised.initializer}
     order = list(topology.all_nodes(graph))
