@@ -148,22 +148,21 @@ def test_a_gradient_through_a_patch_is_that_of_the_edited_symbol(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_expressions_follow_a_call_with_other_shapes(engine):
-    # The size that Reshape fixes for one reading makes the symbol be read again for another.
-    net = mx.sym.Pooling(NET.get_internals()["sum_output"], kernel=(2, 2), stride=(2, 2), name="y")
-    model = gt.load(net, X, weights=WEIGHTS, engine=engine)
+    model, other = gt.load(NET, X, weights=WEIGHTS, engine=engine), randn(1, 2, 4, 16)
+    assert gt.load(model, other) is not model
     h = model["sum"]
     tap = model.tap(
-        {"flat": h.reshape(h.shape[0], -1), "slope": gt.grad(h**2, h), "h": "sum"},
-        patch={"y": lambda y: y + STEER},
+        {"flat": h.reshape(h.shape[0], -1), "slope": gt.grad(h**2, h), "h": "sum", "y": "pool"},
+        patch={"pool": lambda y: y + STEER},
         reduce={"h": lambda t: t.mean(axis=(2, 3))},
     )
-    for x in (X, randn(1, 2, 5, 11), randn(2, 2, 4, 4)):
-        expected = infer(net.get_internals(), WEIGHTS | {"data": x})
+    for x in (X, other, randn(2, 2, 16, 4)):
+        expected = infer(NET.get_internals()["pool_output"].get_internals(), WEIGHTS | {"data": x})
         result, total = tap({"data": x, "steer": V}), expected["sum_output"]
         assert_allclose(result.values["flat"], total.reshape(len(x), -1), 1e-4, 1e-5)
         assert_allclose(result.values["slope"], 2 * total, 1e-4, 1e-5)
         assert_allclose(result.values["h"], total.mean((2, 3)), 1e-4, 1e-5)
-        assert_allclose(result.outputs["y_output"], expected["y_output"] + V, 1e-4, 1e-5)
+        assert_allclose(result.values["y"], expected["pool_output"] + V, 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -209,7 +209,7 @@ class Session:
         for name, value in feeds.items():
             if isinstance(value, DeviceArray):
                 value = value.runtime_value if value.device == device[0] else np.asarray(value)
-            if keep_on_device and isinstance(value, np.ndarray) and name in self._output_names:
+            if keep_on_device and isinstance(value, np.ndarray) and name in self._outputs:
                 # An input that is also an output is returned in place, and may outlive its array.
                 value = _copied_to_runtime(value)
             if isinstance(value := _to_runtime(value), np.ndarray):
