@@ -15,6 +15,8 @@ class NoteKind(enum.Enum):
     ONE_BATCH = enum.auto()
     # Reports an assumed input shape, which real inputs replace.
     ASSUMED_SHAPE = enum.auto()
+    # Names the work that runs on the CPU in place of the device.
+    FALLBACK = enum.auto()
     # Says that the numbers may be wrong, and so comes before all others.
     WARNING = enum.auto()
 

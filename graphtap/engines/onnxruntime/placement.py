@@ -13,6 +13,7 @@ from graphtap.engines.onnxruntime.providers import CPU
 from graphtap.errors import listing
 from graphtap.graph import facts, topology
 from graphtap.graph.topology import name_of
+from graphtap.support.notes import Note, NoteKind
 
 # What the runtime appends to the name of a node that it rewrites or fuses.
 _SUFFIXES = re.compile(r"(_token_\d+|/\w*(Fusion|Optimizer|Transformer)\w*/?|_nhwc|_nchwc)+$")
@@ -67,7 +68,8 @@ def fallback_notes(assigned: Mapping[ir.Node, str], provider: str) -> list[str]:
         return []
     counts = collections.Counter(node.op_type for node in nodes).most_common()
     kinds = listing(f"{count} {op_type}" for op_type, count in counts)
-    return [
+    text = (
         f"Floating-point work runs on the CPU, not on {provider}: {kinds} "
         f"({listing(map(name_of, nodes), 3)}). `tap.placement` has every node."
-    ]
+    )
+    return [Note(text, NoteKind.FALLBACK)]
