@@ -8,7 +8,7 @@ from typing import Any
 from graphtap.compiler.expressions.calls import CallNode
 from graphtap.compiler.expressions.expression import Expression, without_total
 from graphtap.compiler.expressions.extension import Expressions
-from graphtap.compiler.names import ModelNames
+from graphtap.compiler.names import ModelNames, is_symbol
 from graphtap.compiler.objective import resolve_objective
 from graphtap.errors import GradientError, GraphtapError, InputError, NotFoundError, listing
 from graphtap.graph import facts
@@ -34,6 +34,7 @@ class ObjectiveFinder:
         self._notes = [] if notes is None else notes
 
     def objective(self, grad: Any) -> Objective:
+        grad = self._names.pattern(grad) if is_symbol(grad) else grad
         if isinstance(grad, Expression):
             return Sum(self.scored_tensor(Expression(without_total(grad.tree))))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from graphtap.autodiff.helpers.blocked import ON_ACCELERATOR
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.helpers.sizes import CHUNK, Size, at_least, fixed, half, in_chunks, product
 from graphtap.autodiff.registry import Op
@@ -106,11 +107,14 @@ def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], gro
     before, after = fixed(a.before for a in axes), fixed(a.after for a in axes)
     if before is None or after is None or min(before) < 0:
         return unframed(windows.op("ConvTranspose", w, **attrs), axes)
-    unread = [max(-n, 0) for n in after]
-    if any(n >= a.stride for n, a in zip(unread, axes, strict=True)):
-        return unframed(windows.op("ConvTranspose", w, **attrs), axes)
-    pads = [*before, *(max(n, 0) for n in after)]
-    return windows.op("ConvTranspose", w, pads=pads, output_padding=unread, **attrs)
+    # CUDA has no kernel for pads that differ at the two ends, so equal ones come first.
+    uneven = [] if windows.b.root.meta.get(ON_ACCELERATOR) else [[max(n, 0) for n in after]]
+    for ends in (before, *uneven):
+        extra = [end - n for end, n in zip(ends, after, strict=True)]
+        if all(0 <= n < a.stride for n, a in zip(extra, axes, strict=True)):
+            pads = [*before, *ends]
+            return windows.op("ConvTranspose", w, pads=pads, output_padding=extra, **attrs)
+    return unframed(windows.op("ConvTranspose", w, **attrs), axes)
 
 
 def _flipped(w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
