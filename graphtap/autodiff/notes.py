@@ -7,10 +7,9 @@ from collections.abc import Collection, Sequence
 import onnx_ir as ir
 
 from graphtap.autodiff import dependencies
-from graphtap.autodiff.helpers.second_order import is_backward
 from graphtap.autodiff.steps import title
 from graphtap.errors import listing
-from graphtap.graph.builder import origin_of
+from graphtap.graph.builder import STOP_IS_EXPECTED, origin_of
 from graphtap.graph.facts import DataType
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.names import public_name
@@ -52,8 +51,7 @@ class GradientNotes:
             # A test such as the one in `where(x > 0, x, 0)` loses nothing.
             if not (dep.target.dtype == DataType.BOOL and dep.source in path.values)
             if not is_quantised_op(dep.node.op_type)
-            # The masks and indices of a backward pass are constant between kinks.
-            if not is_backward(dep.node)
+            if not dep.node.meta.get(STOP_IS_EXPECTED)
         ]
 
     def __call__(self, withheld: Sequence[tuple[ir.Node, ir.Value]]) -> list[str]:

@@ -26,6 +26,8 @@ END = 2**63 - 1
 ORIGIN = "origin"
 # Set in `Node.meta` on a node that sends no gradient back, whatever its operator.
 STOPS_GRADIENT = "stops_gradient"
+# Set in `Node.meta` where a gradient that stops loses nothing, as at a mask, and needs no note.
+STOP_IS_EXPECTED = "stop_is_expected"
 
 
 def origin_of(node: ir.Node) -> str:

@@ -10,6 +10,9 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import graphtap as gt
+from graphtap.compiler.options import TapOptions
+from graphtap.engines import Runtime
+from graphtap.runs.runner import Runner
 from harness.architectures import ARCHITECTURES, counterparts, export
 from harness.onnx_models import CNN, parse, randn, relative_error
 from tests.autodiff.test_architectures import CONFIGS
@@ -259,6 +262,23 @@ def test_an_objective_that_is_no_sum_over_samples_is_refused(objective, words):
     model = dense()
     with pytest.raises(gt.GradientError, match=words):
         model.tap([], grad=objective(model), grad_parameters="w", per_sample=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_rows_have_the_type_of_a_weight_that_is_cast(dtype):
+    text = (
+        "g (float[N,3] x) => (float[N,3] y) { v = Cast <to = 1> (w) h = MatMul(x, v) y = Tanh(h) }"
+    )
+    model = gt.load(parse(text, weights={"w": W.astype(dtype)}))
+    rows = model.tap([], grad="y", grad_parameters="w", per_sample=True)(X).grads["w"]
+    assert rows.dtype == dtype
+    assert_allclose(rows, ROWS, atol=5e-3 if dtype == np.float16 else 1e-5)
+
+
+def test_the_mxnet_engine_refuses():
+    options = TapOptions([], grad="y", grad_parameters="w", per_sample=True)
+    with pytest.raises(gt.InputError, match="per_sample needs the engine 'onnxruntime'"):
+        Runner(dense().source, Runtime("mxnet"), options)
 
 
 def test_per_sample_needs_weights():

@@ -110,6 +110,13 @@ def test_a_branch_that_is_not_taken_leaves_no_nan():
     assert_allclose(evaluate(second, model, arrays), [2, 2, -1 / 32 - 1 / 16])
 
 
+def test_sorting_and_a_constant_deviation_have_gradients_and_no_note():
+    arrays = {"x": np.float32([[3, 1, 2], [5, 5, 5]])}
+    model = model_of(arrays)
+    result = model.tap("x", grad=np.sort(model["x"][0])[-1] + model["x"][1].std())(arrays)
+    assert (result.grads["x"].tolist(), result.notes) == ([[1, 0, 0], [0, 0, 0]], [])
+
+
 def test_a_gradient_without_a_second_derivative_names_its_operator():
     inputs = np.float32([1, 2]), np.int64([0]), np.float32([0])
     model = gt.load(one_node("ScatterElements", *inputs, reduction="mul")[0])

@@ -12,15 +12,15 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from graphtap.graph import topology
-from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.builder import STOP_IS_EXPECTED, Builder, Tensor
 
 # Keys of `Graph.meta` and `Node.meta`.
-_DIFFERENTIABLE, _BACKWARD, _FIRST_ORDER = "differentiable_backward", "backward", "first_order"
+_DIFFERENTIABLE, _FIRST_ORDER = "differentiable_backward", "first_order"
 
 
 @contextlib.contextmanager
 def differentiable_backward(b: Builder) -> Iterator[None]:
-    """Build backward nodes that a later walk can differentiate, and mark them as such."""
+    """Build backward nodes that a later walk can differentiate."""
     forward = set(topology.all_nodes(b.root))
     b.root.meta[_DIFFERENTIABLE] = True
     try:
@@ -29,16 +29,13 @@ def differentiable_backward(b: Builder) -> Iterator[None]:
         b.root.meta[_DIFFERENTIABLE] = False
     for node in topology.all_nodes(b.root):
         if node not in forward:
-            node.meta[_BACKWARD] = True
+            # The masks and indices of a backward pass are constant between kinks.
+            node.meta[STOP_IS_EXPECTED] = True
 
 
 def needs_exact_slopes(b: Builder) -> bool:
     """Whether the nodes that are being built may be differentiated."""
     return bool(b.root.meta.get(_DIFFERENTIABLE))
-
-
-def is_backward(node: ir.Node) -> bool:
-    return bool(node.meta.get(_BACKWARD))
 
 
 def first_order_only(grad: Tensor, operator: str) -> Tensor:

@@ -5,7 +5,7 @@ Each function returns None for a node that it does not cover.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -19,8 +19,9 @@ from graphtap.autodiff.per_sample.splitting import by_sample
 from graphtap.autodiff.per_sample.tracing import SampleAxis
 from graphtap.autodiff.registry import RULES, Op
 from graphtap.autodiff.steps import Sent
-from graphtap.graph import operators
+from graphtap.graph import operators, topology
 from graphtap.graph.builder import Tensor
+from graphtap.graph.facts import attribute
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Meeting:
     # Where each input has its samples.
     inputs_at: Sequence[SampleAxis | None]
     count: Size
+    # The nodes through which the gradient goes on to the weights.
+    path: Container[ir.Node]
 
     @property
     def shared(self) -> list[int]:
@@ -97,7 +100,7 @@ def _dense(meeting: Meeting) -> Sent | None:
         x = swap_last(x) if flips[1 - index] == bool(index) else x
         grad = meeting.split_grad() if index else swap_last(meeting.split_grad())
         x, grad = (_as_matrices(t) for t in (x, _scaled(grad, op.attr("alpha", 1.0))))
-        held, transposed = _before_transpose(w.value)
+        held, transposed = _before_transpose(w.value, meeting.path)
         flipped = (flips[index] == bool(index)) != transposed
         sent.append((held, swap_last(grad) @ x if flipped else swap_last(x) @ grad))
     return sent
@@ -114,14 +117,13 @@ def _as_matrices(x: Tensor) -> Tensor:
     return x if x.rank == 3 else x.reshape([x.size(0), vectors, x.size(-1)])
 
 
-def _before_transpose(w: ir.Value) -> tuple[ir.Value, bool]:
+def _before_transpose(w: ir.Value, path: Container[ir.Node]) -> tuple[ir.Value, bool]:
     """The matrix that `w` is the transpose of, if any. Transposing all its rows would be slow."""
     node = w.producer()
-    if node is None or node.op_type != "Transpose" or not RULES["", "Transpose"].built_in:
+    if node is None or node not in path or (node.domain, node.op_type) != ("", "Transpose"):
         return w, False
-    assert node.inputs[0] is not None
-    swaps = list(node.attributes.get_ints("perm") or [1, 0]) == [1, 0]
-    return (node.inputs[0], True) if swaps else (w, False)
+    swaps = attribute(node, "perm", [1, 0]) == [1, 0] and RULES["", "Transpose"].built_in
+    return (topology.inputs_of(node)[0], True) if swaps else (w, False)
 
 
 def _embedding(meeting: Meeting) -> Sent | None:

@@ -136,7 +136,8 @@ class PerSample:
             s if isinstance(s := self._trace[x], SampleAxis) else None for x in node.inputs
         ]
         op = steps.op_of(self._b, node, shared)
-        return LAYER_ROWS[node.op_type](Meeting(op, grad, at, inputs_at, self._count))
+        meeting = Meeting(op, grad, at, inputs_at, self._count, self._path.nodes)
+        return LAYER_ROWS[node.op_type](meeting)
 
     def _in_a_loop(
         self, node: ir.Node, shared: Sequence[ir.Value], seeds: Callable[[Tensor], Sent]

@@ -19,7 +19,7 @@ from graphtap.compiler.expressions.functions.operands import (
     widened,
     working_type,
 )
-from graphtap.graph.builder import END, Builder, Tensor
+from graphtap.graph.builder import END, STOP_IS_EXPECTED, STOPS_GRADIENT, Builder, Tensor
 from graphtap.graph.facts import DataType
 
 
@@ -209,7 +209,9 @@ def argsort(b: Builder, a: Tensor, axis: Any = -1, kind: Any = None) -> Tensor:
 @function("sort")
 def sort(b: Builder, a: Tensor, axis: Any = -1, kind: Any = None) -> Tensor:
     x, along = _along(a, axis)
-    return x.op("GatherElements", argsort(b, x, along), axis=along)
+    keys = b.node("Identity", 1, x)
+    keys.meta.update({STOPS_GRADIENT: True, STOP_IS_EXPECTED: True})
+    return x.op("GatherElements", argsort(b, b[keys.outputs[0]], along), axis=along)
 
 
 def _vector_norm(x: Tensor, order: Any, axes: list[int] | None, keepdims: bool) -> Tensor:
