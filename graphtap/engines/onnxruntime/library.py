@@ -40,6 +40,12 @@ def too_old(feature: str, version: str) -> str:
     return f"{feature} needs onnxruntime {version} or later, and this is {installed}."
 
 
+def borrows_weights() -> bool:
+    """Whether the runtime can read weights from our memory. Old builds take a copy instead."""
+    options = import_runtime().SessionOptions
+    return hasattr(options, "add_external_initializers_from_files_in_memory")
+
+
 def plain_message(error: Exception) -> str:
     """The runtime's message without its codes, source paths and C++ signatures."""
     text = " ".join(str(error).split())

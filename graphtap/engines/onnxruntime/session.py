@@ -19,7 +19,12 @@ import onnx_ir as ir
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime.adapting import adapted
 from graphtap.engines.onnxruntime.device_array import DeviceArray
-from graphtap.engines.onnxruntime.library import INSTALL_CUDA, import_runtime, plain_message
+from graphtap.engines.onnxruntime.library import (
+    INSTALL_CUDA,
+    borrows_weights,
+    import_runtime,
+    plain_message,
+)
 from graphtap.engines.onnxruntime.providers import CPU, CUDA, TENSORRT, WEBGPU, Provider, providers
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
@@ -91,13 +96,15 @@ class Session:
             held = (tensor for tensor, *_ in tensor_holders(model.graph))
             base = next((str(t.base_dir) for t in held if isinstance(t, FileTensor)), None)
             # The runtime takes external weights from memory or from files, not from both.
-            lends = base is None and wanted == CPU
+            lends = base is None and wanted == CPU and borrows_weights()
             with contextlib.ExitStack() as stack:
                 self._lent = stack.enter_context(lending(model.graph)) if lends else {}
                 content = writing.to_proto(model).SerializeToString()
             self._session = self._open(content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
             self._session._model_bytes = None  # noqa: SLF001
+        # Old builds ignore `enable_fallback`, and would move to the CPU when a run fails.
+        self._session.disable_fallback()
         never_free_in_children(self._session)
         for array in self._lent.values():
             release(array)
