@@ -258,6 +258,7 @@ def test_a_symbol_names_a_tensor_in_an_objective_and_an_expression():
     by_symbol = model.tap(CONV, grad=gt.TopClass(RELU))
     by_name = model.tap("conv1_output", grad=gt.TopClass("relu1"))
     assert_agree(by_symbol(X), by_name(X))
+    assert_agree(model.tap(CONV, grad=RELU)(X), model.tap(CONV, grad=RELU.list_outputs()[0])(X))
     assert repr(model[CONV]) == "conv1_output"
     with pytest.raises(gt.GraphtapError, match="stranger_output"):
         model.tap(mx.sym.relu(CONV, name="stranger"))

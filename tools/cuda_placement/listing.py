@@ -1,7 +1,6 @@
 """Opens each kind of tap on CUDA, and prints the notes on work that has fallen back to the CPU."""
 
 import sys
-from pathlib import Path
 
 import graphtap as gt
 from graphtap.engines.onnxruntime.providers import CUDA
@@ -18,7 +17,7 @@ TAPS = {
 fallen_back = False
 for path in sys.argv[1:]:
     model = gt.load(path, device="cuda")
-    print(Path(path).name if Path(path).stem != "model" else path)
+    print(path)
     for title, options in TAPS.items():
         tap = model.tap(**options)
         providers = list(tap.placement.values())

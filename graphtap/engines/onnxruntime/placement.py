@@ -12,13 +12,14 @@ import onnx_ir as ir
 from graphtap.engines.onnxruntime.providers import CPU
 from graphtap.errors import listing
 from graphtap.graph import facts, topology
+from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.topology import name_of
 from graphtap.support.notes import Note, NoteKind
 
 # What the runtime appends to the name of a node that it rewrites or fuses.
 _SUFFIXES = re.compile(r"(_token_\d+|/\w*(Fusion|Optimizer|Transformer)\w*/?|_nhwc|_nchwc)+$")
-# Tensors up to this size are scales and sizes, which the runtime computes on the CPU by choice.
-_SMALL = 8
+# These move no floating-point element themselves.
+_NO_WORK = ("Shape", "Size", "Constant", "If", "Loop", "Scan")
 
 
 def original_name(name: str) -> str:
@@ -44,32 +45,34 @@ def placement(graph: ir.Graph, assigned: Mapping[ir.Node, str], default: str) ->
     return {name_of(node): found[node] for node in nodes}
 
 
-def fallen_back(assigned: Mapping[ir.Node, str]) -> list[ir.Node]:
+def fallen_back(graph: ir.Graph, assigned: Mapping[ir.Node, str]) -> list[ir.Node]:
     """The nodes on the CPU that read or write the elements of a floating-point tensor."""
+    kind_of = kinds(graph)
+
+    def is_work(value: ir.Value) -> bool:
+        # The runtime chooses the CPU for the few numbers that it computes from sizes.
+        shape = facts.shape_of(value)
+        sizes = [size for size in shape or () if isinstance(size, int)]
+        few = shape is not None and len(sizes) == len(shape) and math.prod(sizes) <= facts.SMALL
+        return facts.is_float(value) and (kind_of[value] is Kind.DATA or not few)
+
     return [
         node
         for node, provider in assigned.items()
         if provider == CPU
-        and node.op_type not in ("Shape", "Size", "Constant", "If", "Loop", "Scan")
-        and any(map(_is_float_data, [*topology.inputs_of(node), *topology.outputs_of(node)]))
+        and node.op_type not in _NO_WORK
+        and any(map(is_work, [*topology.inputs_of(node), *topology.outputs_of(node)]))
     ]
 
 
-def _is_float_data(value: ir.Value) -> bool:
-    shape = facts.shape_of(value)
-    sizes = [size for size in shape or () if isinstance(size, int)]
-    small = shape is not None and len(sizes) == len(shape) < 2 and math.prod(sizes) <= _SMALL
-    return facts.is_float(value) and not small
-
-
-def fallback_notes(assigned: Mapping[ir.Node, str], provider: str) -> list[str]:
-    nodes = fallen_back(assigned)
+def fallback_notes(graph: ir.Graph, assigned: Mapping[ir.Node, str], provider: str) -> list[str]:
+    nodes = fallen_back(graph, assigned)
     if not nodes:
         return []
     counts = collections.Counter(node.op_type for node in nodes).most_common()
-    kinds = listing(f"{count} {op_type}" for op_type, count in counts)
+    operators = listing(f"{count} {op_type}" for op_type, count in counts)
     text = (
-        f"Floating-point work runs on the CPU, not on {provider}: {kinds} "
+        f"Floating-point work runs on the CPU, not on {provider}: {operators} "
         f"({listing(map(name_of, nodes), 3)}). `tap.placement` has every node."
     )
     return [Note(text, NoteKind.FALLBACK)]

@@ -70,7 +70,8 @@ class OnnxProgram:
         if self._provider.name == CPU:
             return []
         software = "WebGPU runs on a software adapter, so on the CPU: its speed is not a GPU's."
-        fallen = placement.fallback_notes(self._assigned or {}, self._provider.name)
+        graph = self._rewritten.model.graph
+        fallen = placement.fallback_notes(graph, self._assigned or {}, self._provider.name)
         return [software, *fallen] if self._provider.is_software else fallen
 
     def _reopen_after_fork(self) -> None:
