@@ -18,6 +18,7 @@ from graphtap.errors import GradientError, InputError, listing
 from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
 from graphtap.formats.frameworks.error_messages import one_line
+from graphtap.formats.frameworks.internals import internal_attribute
 from graphtap.formats.frameworks.pytorch import PyTorch
 from graphtap.formats.frameworks.tensor_names import TensorNames
 from graphtap.formats.frameworks.trace import Trace, write_count
@@ -212,7 +213,8 @@ def _softmax_producer(tensor: Any) -> SoftmaxProducer | None:
     if op is None:
         return None
     # Only this saved attribute has the axis. Autograd gives a negative one as an unsigned number.
-    return SoftmaxProducer(op, (maker._saved_dim + 2**63) % 2**64 - 2**63)  # noqa: SLF001
+    axis = internal_attribute("torch", maker, "_saved_dim")
+    return SoftmaxProducer(op, (axis + 2**63) % 2**64 - 2**63)
 
 
 def _share_memory(a: Any, b: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphtap.analysis.structure.diagram import Block, Repeat
 from graphtap.analysis.structure.tree import UNNAMED
+from graphtap.errors import GraphtapError
 from graphtap.render import words
 from graphtap.render.canvas import FAINT, Canvas, Point, colour, shortened, text_width
 from graphtap.render.trees import span
@@ -28,8 +29,18 @@ _SPACING = {
 _SETTINGS = ("type", "in", "out", "kernel", "stride", "heads", "dropout")
 
 
+class MissingLayoutError(GraphtapError):
+    """graphlay is not installed, as on the platforms for which it has no wheel."""
+
+
 def draw(blocks: Sequence[Block]) -> Canvas:
-    import graphlay
+    try:
+        import graphlay
+    except ImportError as cause:
+        raise MissingLayoutError(
+            f"a block diagram needs graphlay, which cannot be imported ({cause}). Run "
+            '`pip install "graphlay<0.4"`, which needs a Rust compiler where it has no wheel.'
+        ) from cause
 
     repeats = list(dict.fromkeys(repeat for block in blocks for repeat in _repeats(block.repeat)))
     graph = graphlay.Graph()

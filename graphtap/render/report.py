@@ -21,6 +21,7 @@ from graphtap.graph import topology
 from graphtap.graph.layers.outline import ROOT
 from graphtap.graph.names import public_name
 from graphtap.render import html, summary_table, words
+from graphtap.render.blocks import MissingLayoutError
 from graphtap.render.chart import chart
 from graphtap.render.colours import RISING, SIGNED, coloured, data_url
 from graphtap.render.picture import figure, title
@@ -55,9 +56,14 @@ class ReportLayout:
         steps = [
             name for name in tensors if name in self._steps and tensors[name].statistics.is_float
         ]
-        canvas = figure(self._tree, self._sizes)
-        left, top, right, bottom = canvas.bounds
-        tall = bottom - top > right - left and bool(steps)
+        try:
+            canvas = figure(self._tree, self._sizes)
+        except MissingLayoutError as missing:
+            drawing, tall = Markup("<p>Not drawn: {}</p>").format(missing), False
+        else:
+            left, top, right, bottom = canvas.bounds
+            drawing = canvas.svg(title(self._tree.source))
+            tall = bottom - top > right - left and bool(steps)
         pictures, dropped = self._pictures()
         left_out = f"To keep the file small, {dropped:,} tensors inside layers have no thumbnails."
         notes = [*notes, *contents.notes, *([left_out] if dropped else [])]
@@ -79,7 +85,7 @@ class ReportLayout:
             samples=contents.samples,
             alerts=self.alerts,
             home=self._row_of,
-            picture=canvas.svg(title(self._tree.source)),
+            picture=drawing,
             tall=tall,
             differentiated=contents.objective is not None,
             charts=self._charts(steps, 640 if tall else 610),

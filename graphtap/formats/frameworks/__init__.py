@@ -7,7 +7,8 @@ There is one adapter in each of `pytorch.py`, `exported_program.py`, `keras.py`,
 
 To load a model as a graph, `export.py` hands such a run to one of the `exporters.py`, with a node
 for each mark. `marked_graph.py` uses those nodes to name the tensors and layers, and removes them.
-`tensor_names.py` chooses the names, for exports and recordings alike.
+`tensor_names.py` chooses the names, for exports and recordings alike. `internals.py` guards the
+uses of the frameworks' private parts.
 """
 
 from __future__ import annotations

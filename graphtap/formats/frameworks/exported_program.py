@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from graphtap.errors import InputError, listing
 from graphtap.formats.frameworks.adapter import ModelArguments, lone_dict, synthetic_inputs
@@ -95,7 +94,7 @@ class ExportedProgramAdapter(PyTorch):
         results = torch.fx.map_arg(self._nodes[-1].args[0], runner.env.__getitem__)
         kinds = [spec.kind.name for spec in self._signature.output_specs]
         flat = [y for y, kind in zip(results, kinds, strict=True) if kind == "USER_OUTPUT"]
-        return pytree.tree_unflatten(flat, self._program.call_spec.out_spec)
+        return self._program.call_spec.out_spec.unflatten(flat)
 
     def _run_nodes(
         self, runner: Any, nodes: Sequence[Any], depth: int, weights: set[Any], trace: Trace

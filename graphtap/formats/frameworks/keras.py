@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from graphtap.errors import InputError, listing
 from graphtap.formats.frameworks import containers
@@ -22,15 +21,18 @@ from graphtap.formats.frameworks.adapter import (
 )
 from graphtap.formats.frameworks.exporters import SEQUENCE, DynamicAxes, Exporter, exporter_for
 from graphtap.formats.frameworks.interception import intercepting
+from graphtap.formats.frameworks.internals import internal, internal_attribute
 from graphtap.formats.frameworks.jax_runs import jax_outputs, jax_reachability
 from graphtap.formats.frameworks.layer_state import restoring
-from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.trace import LayerInfo, Trace, require_write_counts
 from graphtap.graph.facts import Array
 from graphtap.graph.names import Namer
 
 # The example's size for a dynamic axis. Most strides and windows divide it.
 _DYNAMIC_SIZE = 64
 _EXTRAS = {"jax": "keras", "torch": "torch", "tensorflow": "keras-tensorflow"}
+_get_mask = internal("keras.src.backend.common.masking.get_keras_mask")
+_set_mask = internal("keras.src.backend.common.masking.set_keras_mask")
 
 
 class Keras(Adapter):
@@ -39,6 +41,8 @@ class Keras(Adapter):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.name, self._backend = model.name, keras.config.backend()
+        if self._backend == "torch":
+            require_write_counts()
         # A functional or sequential model has symbolic inputs.
         self._declared = _declared_inputs(model)
 
@@ -58,7 +62,8 @@ class Keras(Adapter):
 
         def walk(parent: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             # Only a model has public `layers`. A plain layer's children are private.
-            inner = parent._flatten_layers(include_self=False, recursive=False)  # noqa: SLF001
+            children = internal_attribute("keras", parent, "_flatten_layers")
+            inner = children(include_self=False, recursive=False)
             fresh = [layer for layer in inner if id(layer) not in seen]
             seen.update(map(id, fresh))
             for layer in fresh:
@@ -189,7 +194,7 @@ class Keras(Adapter):
 
 def _producer(tensor: Any) -> Any:
     """The layer that made a symbolic tensor. Keras has no public way to ask."""
-    return tensor._keras_history.operation  # noqa: SLF001
+    return internal_attribute("keras", tensor, "_keras_history").operation
 
 
 def _declared_inputs(model: Any) -> dict[str, Any]:
@@ -215,5 +220,5 @@ def _info(path: str, layer: Any) -> LayerInfo:
 
 
 def _carry_mask(old: Any, new: Any) -> None:
-    if (mask := get_keras_mask(old)) is not None:
-        set_keras_mask(new, mask)
+    if (mask := _get_mask(old)) is not None:
+        _set_mask(new, mask)

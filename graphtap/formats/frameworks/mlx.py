@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 
 from graphtap.formats.frameworks.adapter import Adapter, settings_of
 from graphtap.formats.frameworks.interception import intercepting
+from graphtap.formats.frameworks.internals import internal_attribute
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
 from graphtap.graph.facts import Array
 
@@ -43,7 +44,8 @@ class Mlx(Adapter):
         layers = [(m, LayerInfo(p, type(m).__name__, settings_of(m))) for p, m in modules if p]
         with contextlib.ExitStack() as stack:
             for _, module in modules:
-                stack.callback(setattr, module, "_training", module.training)
+                mode = internal_attribute("mlx", module, "_training")
+                stack.callback(setattr, module, "_training", mode)
                 # `eval` sets all children alike, so it could not restore a mix of modes.
                 module._training = False  # noqa: SLF001
             if _compiles():

@@ -16,8 +16,9 @@ from graphtap.errors import ModelError
 from graphtap.formats.frameworks import containers
 from graphtap.formats.frameworks.adapter import Adapter, settings_of
 from graphtap.formats.frameworks.exporters import Exporter, exporter_for
+from graphtap.formats.frameworks.internals import internal_attribute
 from graphtap.formats.frameworks.layer_state import restoring
-from graphtap.formats.frameworks.trace import LayerInfo, Trace
+from graphtap.formats.frameworks.trace import LayerInfo, Trace, require_write_counts
 from graphtap.graph.facts import Array
 
 
@@ -27,6 +28,7 @@ class PyTorch(Adapter):
     def __init__(self, model: Any) -> None:
         # `torch.compile` wraps a module, and adds a level to every name.
         super().__init__(getattr(model, "_orig_mod", model))
+        require_write_counts()
         self.time_first = any(vars(m).get("batch_first") is False for m in self.model.modules())
         # Whether a run builds the graph that `torch.autograd` needs.
         self.differentiable = False
@@ -99,7 +101,8 @@ class PyTorch(Adapter):
         new = {id(own[path]): tensor for path, tensor in state.items()}
         for module in self.model.modules():
             # `setattr` would refuse an export's fake tensor in the place of a parameter.
-            for table in (module._parameters, module._buffers):  # noqa: SLF001
+            for kind in ("_parameters", "_buffers"):
+                table = internal_attribute("torch", module, kind)
                 for name, tensor in list(table.items()):
                     if id(tensor) in new:
                         table[name] = new[id(tensor)]

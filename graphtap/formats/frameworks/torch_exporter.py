@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from onnxscript.optimizer import fold_constants
-from torch.export import _patches
 
 from graphtap.errors import ModelError
 from graphtap.formats.frameworks import containers
@@ -19,8 +18,12 @@ from graphtap.formats.frameworks.exporters import (
     MarkedFunction,
     input_names,
 )
+from graphtap.formats.frameworks.internals import internal
 
 _DETACHING = (torch.detach, torch.Tensor.detach, torch.ops.aten.detach.default)
+_forward_mode_enabled = internal("torch._C._is_fwd_grad_enabled")
+_lstm_as_loop = internal("torch.export._patches.register_lstm_while_loop_decomposition")
+_gru_as_loop = internal("torch.export._patches.register_gru_while_loop_decomposition")
 
 
 def _copy_node(op: str, x: Any, **attributes: int) -> Any:
@@ -54,8 +57,7 @@ class _GradientStops(torch.overrides.TorchFunctionMode):
             return result
         # Only inference mode and the `forward` of an `autograd.Function` turn this off.
         # PyTorch has no public query for it.
-        forward_mode = torch._C._is_fwd_grad_enabled()  # noqa: SLF001
-        if not forward_mode and not torch.is_inference_mode_enabled():
+        if not _forward_mode_enabled() and not torch.is_inference_mode_enabled():
             self.own_backward = True
             return result
 
@@ -81,14 +83,14 @@ def export(function: MarkedFunction, tensors: Sequence[Any], dynamic: DynamicAxe
         torch.inference_mode(False),
         torch.enable_grad(),
         # As in `torch.onnx.export`. Without these, a recurrent layer fixes the sequence's length.
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
+        _lstm_as_loop(),
+        _gru_as_loop(),
     ):
         flat = [tensor.detach() for tensor in tensors]
         try:
             program = torch.export.export(Whole().eval(), (flat,), dynamic_shapes=(sizes,))
-        # `torch.export` raises this class, and has no public name for it.
-        except torch._dynamo.exc.UserError as cause:  # noqa: SLF001
+        # `torch.export` has no public name for the class of this error.
+        except Exception as cause:
             if "specialized it to be a constant" not in str(cause):
                 raise
             raise ModelError("the model's code takes that size for a constant.") from cause

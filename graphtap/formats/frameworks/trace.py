@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from graphtap.formats.frameworks import containers
+from graphtap.formats.frameworks.internals import internal
 
 # Takes a tensor and the mark's number, and gives the tensor that the model goes on with.
 MarkFunction: TypeAlias = Callable[[Any, int], Any]
@@ -151,6 +152,11 @@ class Trace:
         if marked is not tensor:
             self.carry(tensor, marked)
         return marked
+
+
+def require_write_counts() -> None:
+    """Refuse a PyTorch for which `write_count` would miss every write."""
+    internal("torch.Tensor._version")
 
 
 def write_count(tensor: Any) -> int | None:
