@@ -154,7 +154,9 @@ class Exposer:
             return self._add_container(x, label)
         owner = self._owners[graph]
         # A size that changes between iterations is always an unknown one.
-        if owner.op_type == "Loop" and x.dims is not None and None not in map(dims.shown, x.dims):
+        same_shape = x.dims is not None and None not in map(dims.shown, x.dims)
+        # Old runtimes crash when a Loop stacks strings.
+        if owner.op_type == "Loop" and same_shape and x.dtype != DataType.STRING:
             stacked = self.add(self._scan_output(owner, x), name or f"all:{label}")
             return replace(stacked, stacked=-1 if owner.meta.get(REVERSED) else 1)
         return self._record(x, label, lambda records: records.op("SequenceInsert", x))
