@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+import numpy as np
+
 from graphtap.errors import DeviceError
 
 INSTALL_CUDA = '`pip install "onnxruntime-gpu[cuda,cudnn]"`'
@@ -44,6 +46,16 @@ def borrows_weights() -> bool:
     """Whether the runtime can read weights from our memory. Old builds take a copy instead."""
     options = import_runtime().SessionOptions
     return hasattr(options, "add_external_initializers_from_files_in_memory")
+
+
+def safe_output(output: Any, fed: Any) -> Any:
+    """An output that stays valid. `fed` is the input of the same name, if there is one.
+
+    Old builds return such an input as a view of its memory, which they do not keep alive.
+    """
+    if isinstance(fed, np.ndarray) and isinstance(output, np.ndarray) and not output.flags.owndata:
+        return np.array(fed, order="C")
+    return output
 
 
 def plain_message(error: Exception) -> str:

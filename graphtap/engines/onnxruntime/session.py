@@ -24,6 +24,7 @@ from graphtap.engines.onnxruntime.library import (
     borrows_weights,
     import_runtime,
     plain_message,
+    safe_output,
 )
 from graphtap.engines.onnxruntime.providers import CPU, CUDA, TENSORRT, WEBGPU, Provider, providers
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
@@ -181,7 +182,8 @@ class Session:
                 "`--custom-ops LIB` (`custom_ops=` in Python)."
             )
         if self.provider.name == CPU:
-            return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}")
+            newer = ". A newer onnxruntime may have it." if "an implementation" in text else ""
+            return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}{newer}")
         if _CUDA_FAILURE.search(text) or re.search("adapter|provider option", text, re.IGNORECASE):
             return self._unusable(text)
         return ModelError(f"{self.provider.name} cannot open {self.name}: {text}")
@@ -209,6 +211,7 @@ class Session:
             raise ModelError(
                 f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}"
             ) from cause
+        results = list(map(safe_output, results, map(feeds.get, self._outputs)))
         return dict(zip(self._output_names, results, strict=True))
 
     def _run_bound(self, feeds: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
