@@ -1,7 +1,14 @@
 import pytest
 
 import graphtap as gt
+from tests.old_versions import reason_to_skip
 from tests.runs.helpers import CNN
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := reason_to_skip(item.name):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
     python tools/run.py graphtap ARGS...   the command
     python tools/run.py test [ARGS...]     the tests; ARGS go to pytest
+    python tools/run.py floors [ARGS...]   the core tests, on the oldest versions that we allow
     python tools/run.py lint               ruff, mypy and the import contract
 
 Each sets up a virtual environment in the checkout, and again whenever setup.cfg changes.
@@ -9,9 +10,11 @@ Each sets up a virtual environment in the checkout, and again whenever setup.cfg
 
 from __future__ import annotations
 
+import configparser
 import hashlib
 import os
 import platform
+import re
 import subprocess
 import sys
 import venv
@@ -20,6 +23,31 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PARALLEL = ["-q", "-n", "auto", "--maxprocesses", "4"]
 OPENVINO = "onnxruntime-openvino==1.24.1"
+# The packages that `floors` holds at their lower bounds, and the tests that it runs.
+AT_FLOOR = ("ml_dtypes", "onnx", "onnx-ir", "onnxruntime", "safetensors")
+CORE_TESTS = [
+    "tests/autodiff/test_elementwise.py",
+    "tests/autodiff/test_linear.py",
+    "tests/autodiff/test_movement.py",
+    "tests/autodiff/test_reductions.py",
+    "tests/autodiff/test_walk.py",
+    "tests/cli/test_extract.py",
+    "tests/compiler/expressions/test_functions.py",
+    "tests/compiler/expressions/test_using.py",
+    "tests/engines/onnxruntime/test_devices.py",
+    "tests/engines/onnxruntime/test_library.py",
+    "tests/formats/onnx",
+    "tests/formats/test_files.py",
+    "tests/formats/test_result_file.py",
+    "tests/graph/rewrites/test_expose.py",
+    "tests/graph/rewrites/test_patch.py",
+    "tests/graph/rewrites/test_reduce.py",
+    "tests/released",
+    "tests/runs/store",
+    "tests/test_handling.py",
+    "tests/test_tap.py",
+    "tests/test_views.py",
+]
 
 
 def environment(name: str, *commands: list[str]) -> Path:
@@ -59,11 +87,22 @@ def test(arguments: list[str]) -> None:
     run(python, "-m", "pytest", *(arguments or PARALLEL))
     if arguments:
         return
+    floors([])
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         print("MXNet and OpenVINO have no usable wheels for this platform, so they were skipped.")
         return
     _test_mxnet()
     _test_openvino()
+
+
+def floors(arguments: list[str]) -> None:
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg", encoding="utf-8")
+    lowest = dict(re.findall(r"(\S+)>=([\d.]+)", setup["options"]["install_requires"]))
+    pins = [f"{name}=={lowest[name]}" for name in AT_FLOOR]
+    install = ["install", "-e", ".", *pins, "pytest", "pytest-xdist", "hypothesis"]
+    python = environment(".venv-floors", install) / "python"
+    run(python, "-m", "pytest", *(arguments or [*PARALLEL, "-rfEs", *CORE_TESTS]))
 
 
 def _test_openvino() -> None:
@@ -104,7 +143,7 @@ def lint(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    tasks = {task.__name__: task for task in (graphtap, test, lint)}
+    tasks = {task.__name__: task for task in (graphtap, test, floors, lint)}
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         sys.exit("graphtap needs Python 3.11 or newer.")
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:

@@ -138,6 +138,11 @@ def _read(proto: onnx.ModelProto, name: str, path: Path | None, oracle: Oracle |
     files = [path, *files] if path else []
     # The author's graph stays as it is, since a store's fingerprint is taken from it.
     standard, notes = for_inference(model)
+    if (opset := graph.opset_imports[""]) > (known := onnx.defs.onnx_opset_version()):
+        notes.append(
+            f"This model uses opset {opset}, and onnx {onnx.__version__} stops at {known}, so its "
+            "newer operators may lack types, shapes and gradients. Run `pip install -U onnx`."
+        )
     return Source(name, model, standard, files, notes, defaults=defaults, oracle=oracle)
 
 

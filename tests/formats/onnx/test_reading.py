@@ -200,3 +200,11 @@ def test_a_path_that_the_system_refuses_is_an_error(suffix, tmp_path):
         gt.load(path)
     with pytest.raises(gt.InputError, match="cannot write"):
         gt.extract(dense(), X).save(f"{path}.npz")
+
+
+def test_an_opset_that_the_installed_onnx_lacks_gets_a_note(monkeypatch):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }", 21)
+    assert not gt.extract(model, np.ones(2)).notes
+    monkeypatch.setattr(onnx.defs, "onnx_opset_version", lambda: 20)
+    (note,) = gt.extract(model, np.ones(2)).notes
+    assert f"opset 21, and onnx {onnx.__version__} stops at 20" in note
