@@ -14,7 +14,7 @@ from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import rewrite
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import cross_check, placement
-from graphtap.engines.onnxruntime.library import too_old
+from graphtap.engines.onnxruntime.library import too_old, version_notes
 from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.qualified import is_qualified
 from graphtap.engines.onnxruntime.session import Session
@@ -38,7 +38,8 @@ class OnnxProgram:
         self.inputs = self._rewritten.inputs
         self._lock = ForkSafeLock()
         self._open()
-        self.notes = [*self._rewritten.notes, *self._device_notes()]
+        doubts = version_notes(self._rewritten.model.graph)
+        self.notes = [*self._rewritten.notes, *self._device_notes(), *doubts]
         # What the comparison with the CPU found, or None while it is still to be made.
         self._check_notes: list[str] | None = None
         if not runtime.check_device or is_qualified(provider, self._rewritten.model.graph):
