@@ -8,16 +8,17 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.adapting import adapted
+from graphtap.engines.onnxruntime.adapting import openvino, webgpu
+from graphtap.engines.onnxruntime.adapting.blame import blamed
 from graphtap.engines.onnxruntime.device_array import DeviceArray
 from graphtap.engines.onnxruntime.library import (
     INSTALL_CUDA,
@@ -26,7 +27,15 @@ from graphtap.engines.onnxruntime.library import (
     plain_message,
     safe_output,
 )
-from graphtap.engines.onnxruntime.providers import CPU, CUDA, TENSORRT, WEBGPU, Provider, providers
+from graphtap.engines.onnxruntime.providers import (
+    CPU,
+    CUDA,
+    OPENVINO,
+    TENSORRT,
+    WEBGPU,
+    Provider,
+    providers,
+)
 from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
@@ -35,8 +44,11 @@ from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
 from graphtap.support.forks import never_free_in_children
 from graphtap.support.memory import release, trim_heap
+from graphtap.support.notes import Note, NoteKind
 
 _SILENT = 4
+_TRY_CPU = "The CPU may run it: try `--device cpu`, without `--provider`."
+_OUT_OF_MEMORY = re.compile("Failed to allocate|bad_alloc")
 _CUDA_FAILURE = re.compile(r"CUDA failure|CUBLAS failure|cudnn|libcu", re.IGNORECASE)
 _MISSING_LIBRARY = re.compile(r"libcu|cudnn\b.*(unavailable|not available|load)", re.IGNORECASE)
 
@@ -62,10 +74,26 @@ def _session_options(runtime: Runtime, optimise: bool) -> Any:
     return options
 
 
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """The runtime's session, with what it was opened with."""
+
+    session: Any
+    outputs: list[str]
+    # The nodes that were left to the CPU after the provider had failed on them.
+    on_cpu: frozenset[str]
+    interface: openvino.Interface
+
+
 class Session:
     """An inference session. This is the one place that opens a model on a device.
 
     `name` is the name of the model, for errors. `configure` changes the runtime's session options.
+    Nodes that WebGPU or OpenVINO fails on go to the CPU. That adds to `notes` and changes
+    `assignment`, and it can happen in a run.
     """
 
     def __init__(
@@ -80,19 +108,64 @@ class Session:
         self._runtime, self._configure = runtime, configure
         self._providers = for_graph(providers(runtime), runtime, model.graph)
         self.provider = self._providers[0]
+        self.notes: list[str] = []
         wanted = self.provider.name
         self._output_names = list(map(topology.name_of, model.graph.outputs))
-        model = adapted(model, self.provider)
         if any(provider.name == CUDA for provider in self._providers):
             _preload_cuda()
         if wanted == TENSORRT and not runtime.tf32:
             # TensorRT's provider has no option for TF32, and its builder reads this variable.
             os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+        self._optimise = optimise
+        # The model is kept only where it may be opened again.
+        self._model = model if wanted in (WEBGPU, OPENVINO) else None
+        self._quiet = import_runtime().RunOptions()
+        self._quiet.log_severity_level = _SILENT
+        try:
+            self._opened = self._start(model, frozenset())
+        except ModelError as refusal:
+            self._with_fallback(frozenset(), refusal, lambda _: None)
+
+    def _with_fallback(
+        self, on_cpu: frozenset[str], error: GraphtapError, use: Callable[[_Opened], _Result]
+    ) -> _Result:
+        """Leave to the CPU the nodes that each error names, until `use` of a session succeeds.
+
+        Only that session is kept, so a bad input, which fails on the CPU too, changes nothing.
+        """
+        notes = []
+        while self._model is not None and not _OUT_OF_MEMORY.search(str(error)):
+            text = _whole_message(error.__cause__ or error)
+            names = [name for name in blamed(self._model.graph, text) if name not in on_cpu]
+            if not names:
+                break
+            on_cpu |= {*names}
+            failed = f"{self.provider.name} failed on {listing(names, 3)}"
+            note = f"{failed}, so the CPU takes over there. Its error ends: {text.strip()[-200:]}"
+            notes.append(Note(note, NoteKind.FALLBACK))
+            try:
+                opened = self._start(self._model, on_cpu)
+                result = use(opened)
+            except ModelError as again:
+                error = again
+            else:
+                self._opened = opened
+                self.notes += notes
+                return result
+        raise error
+
+    def _start(self, model: ir.Model, on_cpu: frozenset[str]) -> _Opened:
+        provider, wanted, optimise = self.provider, self.provider.name, self._optimise
+        interface = openvino.Interface()
+        if wanted == OPENVINO:
+            model, interface = openvino.adapted(model, on_cpu)
+        if wanted == WEBGPU:
+            provider = webgpu.adapted(provider, model.graph, on_cpu)
         self._lent: dict[str, Any] = {}
         if writing.stored_bytes(model, external=False) > writing.INLINE_LIMIT:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 writing.write(model, Path(folder, "model.onnx"))
-                self._session = self._open(str(Path(folder, "model.onnx")), None, optimise)
+                session = self._open(provider, str(Path(folder, "model.onnx")), None, optimise)
         else:
             held = (tensor for tensor, *_ in tensor_holders(model.graph))
             base = next((str(t.base_dir) for t in held if isinstance(t, FileTensor)), None)
@@ -101,26 +174,26 @@ class Session:
             with contextlib.ExitStack() as stack:
                 self._lent = stack.enter_context(lending(model.graph)) if lends else {}
                 content = writing.to_proto(model).SerializeToString()
-            self._session = self._open(content, base, optimise)
+            session = self._open(provider, content, base, optimise)
             # The runtime keeps a copy of the weights here only to fall back on another provider.
-            self._session._model_bytes = None  # noqa: SLF001
+            session._model_bytes = None  # noqa: SLF001
         # Old builds ignore `enable_fallback`, and would move to the CPU when a run fails.
-        self._session.disable_fallback()
-        never_free_in_children(self._session)
+        session.disable_fallback()
+        never_free_in_children(session)
         for array in self._lent.values():
             release(array)
         trim_heap()
         # The runtime falls back to the CPU with no more than a line in its log.
-        if wanted not in self._session.get_providers():
+        if wanted not in session.get_providers():
             raise DeviceError(
-                f"{wanted} did not start on {runtime.device}: its driver or libraries are missing "
-                f"or of another version, or there is no such device. {self._advice()}"
+                f"{wanted} did not start on {self._runtime.device}: its driver or libraries are "
+                f"missing or of another version, or there is no such device. {self._advice()}"
             )
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        self._quiet = import_runtime().RunOptions()
-        self._quiet.log_severity_level = _SILENT
+        return _Opened(
+            session, [output.name for output in session.get_outputs()], on_cpu, interface
+        )
 
-    def _open(self, model: bytes | str, folder: str | None, optimise: bool) -> Any:
+    def _open(self, first: Provider, model: bytes | str, folder: str | None, optimise: bool) -> Any:
         options = _session_options(self._runtime, optimise)
         if self.provider.name != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -137,10 +210,10 @@ class Session:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, folder)
         try:
-            named = [(provider.name, provider.options) for provider in self._providers]
-            if self.provider.device is not None:
+            named = [(each.name, each.options) for each in [first, *self._providers[1:]]]
+            if first.device is not None:
                 # A plug-in does not start by its name.
-                options.add_provider_for_devices([self.provider.device], self.provider.options)
+                options.add_provider_for_devices([first.device], first.options)
                 named = []
             return import_runtime().InferenceSession(
                 model, options, named or None, enable_fallback=False
@@ -148,19 +221,19 @@ class Session:
         except Exception as cause:
             if optimise:
                 # Some fusions fail on a graph that exposes what they would remove.
-                return self._open(model, folder, False)
+                return self._open(first, model, folder, False)
             raise self._refusal(cause) from cause
 
     def assignment(self) -> dict[str, str] | None:
         """The provider of each node, by the runtime's names. None before onnxruntime 1.24."""
-        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+        if not hasattr(self._opened.session, "get_provider_graph_assignment_info"):
             return None
-        parts = self._session.get_provider_graph_assignment_info()
+        parts = self._opened.session.get_provider_graph_assignment_info()
         return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
     def end_profiling(self) -> Path:
         """The file of the profile, for a session that was configured to record one."""
-        return Path(self._session.end_profiling())
+        return Path(self._opened.session.end_profiling())
 
     def _advice(self) -> str:
         if any(provider.name == CUDA for provider in self._providers):
@@ -186,52 +259,65 @@ class Session:
             return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}{newer}")
         if _CUDA_FAILURE.search(text) or re.search("adapter|provider option", text, re.IGNORECASE):
             return self._unusable(text)
-        return ModelError(f"{self.provider.name} cannot open {self.name}: {text}")
+        return ModelError(f"{self.provider.name} cannot open {self.name}: {text} {_TRY_CPU}")
 
     def _unusable(self, why: str) -> DeviceError:
         return DeviceError(f"{self._runtime.place} cannot be used: {why} {self._advice()}")
 
     def run(self, feeds: Mapping[str, Any], keep_on_device: bool = False) -> dict[str, Any]:
+        opened, run = self._opened, functools.partial(self._run, feeds, keep_on_device)
         try:
-            if keep_on_device or any(isinstance(value, DeviceArray) for value in feeds.values()):
-                results = self._run_bound(feeds, keep_on_device)
-            else:
-                given = {name: _to_runtime(value) for name, value in feeds.items()}
-                results = self._session.run(self._outputs, given, self._quiet)
-        except Exception as cause:
-            shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if hasattr(v, "shape")]
-            text = plain_message(cause)
-            # The runtime loads cuDNN only when the first convolution needs it.
-            if self.provider.name != CPU and _MISSING_LIBRARY.search(text):
-                raise self._unusable(text) from cause
-            if re.search("Failed to allocate|bad_alloc", text):
-                text += (
-                    " Memory ran out: select fewer tensors, reduce them, or use a smaller batch."
-                )
-            raise ModelError(
-                f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}"
-            ) from cause
-        results = list(map(safe_output, results, map(feeds.get, self._outputs)))
+            results = run(opened)
+        except ModelError as failure:
+            results = self._with_fallback(opened.on_cpu, failure, run)
         return dict(zip(self._output_names, results, strict=True))
 
-    def _run_bound(self, feeds: Mapping[str, Any], keep_on_device: bool) -> list[Any]:
-        binding, device = self._session.io_binding(), self._memory()
+    def _run(self, feeds: Mapping[str, Any], keep_on_device: bool, opened: _Opened) -> list[Any]:
+        try:
+            given = opened.interface.feeds(feeds)
+            if keep_on_device or any(isinstance(value, DeviceArray) for value in given.values()):
+                results = self._run_bound(given, keep_on_device, opened)
+            else:
+                given = {name: _to_runtime(value) for name, value in given.items()}
+                results = opened.session.run(opened.outputs, given, self._quiet)
+        except Exception as cause:
+            raise self._failure(feeds, cause) from cause
+        results = list(map(safe_output, results, map(feeds.get, opened.outputs)))
+        return opened.interface.results(results)
+
+    def _failure(self, feeds: Mapping[str, Any], cause: Exception) -> GraphtapError:
+        shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if hasattr(v, "shape")]
+        text, name = plain_message(cause), self.provider.name
+        # The runtime loads cuDNN only when the first convolution needs it.
+        if name != CPU and _MISSING_LIBRARY.search(text):
+            return self._unusable(text)
+        if _OUT_OF_MEMORY.search(text):
+            text += " Memory ran out: select fewer tensors, reduce them, or use a smaller batch."
+        elif name != CPU and not (self._model is not None and blamed(self._model.graph, text)):
+            text += f" It ran on {name}. {_TRY_CPU}"
+        return ModelError(f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}")
+
+    def _run_bound(
+        self, feeds: Mapping[str, Any], keep_on_device: bool, opened: _Opened
+    ) -> list[Any]:
+        session = opened.session
+        binding, device = session.io_binding(), self._memory()
         for name, value in feeds.items():
             if isinstance(value, DeviceArray):
                 value = value.runtime_value if value.device == device[0] else np.asarray(value)
-            if keep_on_device and isinstance(value, np.ndarray) and name in self._outputs:
+            if keep_on_device and isinstance(value, np.ndarray) and name in opened.outputs:
                 # An input that is also an output is returned in place, and may outlive its array.
                 value = _copied_to_runtime(value)
             if isinstance(value := _to_runtime(value), np.ndarray):
                 binding.bind_cpu_input(name, value)
             else:
                 binding.bind_ortvalue_input(name, value)
-        for name in self._outputs:
+        for name in opened.outputs:
             binding.bind_output(name, *(device if keep_on_device else ("cpu", 0)))
-        self._session.run_with_iobinding(binding, self._quiet)
+        session.run_with_iobinding(binding, self._quiet)
         binding.synchronize_outputs()
         if keep_on_device:
-            return [DeviceArray(value, self) for value in binding.get_outputs()]
+            return [DeviceArray(value, (self, session)) for value in binding.get_outputs()]
         return list(binding.copy_outputs_to_cpu())
 
     def _memory(self) -> tuple[str, int]:
@@ -240,6 +326,11 @@ class Session:
             return "webgpu", 0
         on_cuda = any(provider.name == CUDA for provider in self._providers)
         return ("cuda", self._runtime.gpu or 0) if on_cuda else ("cpu", 0)
+
+
+def _whole_message(error: BaseException) -> str:
+    """The runtime's message in plain words and uncut: OpenVINO names the node near the end."""
+    return " ".join(plain_message(Exception(line)) for line in str(error).splitlines())
 
 
 def for_graph(chosen: list[Provider], runtime: Runtime, graph: ir.Graph) -> list[Provider]:

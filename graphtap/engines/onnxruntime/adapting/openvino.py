@@ -1,0 +1,207 @@
+"""Rewrites the forms that OpenVINO refuses or gets wrong into equal ones that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.graph import facts, topology
+from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.facts import DataType
+from graphtap.graph.topology import name_of
+
+# OpenVINO's provider takes no node of a nested graph with this name. In any other it takes some,
+# and then fails on the tensors that they read from the outer graph.
+_SKIPPED_GRAPH = "tf2onnx"
+
+
+@dataclass(frozen=True)
+class Interface:
+    """How an adapted model's inputs and outputs differ from the original's. By default, not."""
+
+    # The ranks that inputs have gained.
+    ranks: dict[str, int] = field(default_factory=dict)
+    # For each of the original's outputs, its place among the adapted model's.
+    places: list[int] | None = None
+
+    def feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The feeds, with leading axes of size 1 added to reach their ranks."""
+        ranked = {k: np.array(given[k], ndmin=rank) for k, rank in self.ranks.items() if k in given}
+        return {**given, **ranked}
+
+    def results(self, found: list[Any]) -> list[Any]:
+        """The original's outputs. An array that is repeated is copied."""
+        if self.places is None:
+            return found
+        results, seen = [], set()
+        for place in self.places:
+            repeated = place in seen and isinstance(found[place], np.ndarray)
+            results.append(found[place].copy() if repeated else found[place])
+            seen.add(place)
+        return results
+
+
+def adapted(model: ir.Model, on_cpu: Collection[str]) -> tuple[ir.Model, Interface]:
+    """A clone that suits OpenVINO. `on_cpu` names more nodes to leave to the CPU."""
+    model = model.clone()
+    b = Builder(model.graph)
+    places = _merge_repeated_outputs(b.root)
+    ranks = _rank_broadcast_inputs(b.root)
+    moved = _copy_outputs_that_are_not_computed(b) | _readers_of_unknown_ranks(b.root)
+    _declare_ranks(b.root)
+
+    def is_for_cpu(node: ir.Node) -> bool:
+        # OpenVINO takes a branch or a loop whole, whatever is in it.
+        nested = (inner for graph in topology.subgraphs(node) for inner in graph)
+        return node.name in on_cpu or _is_faulty(node) or any(map(is_for_cpu, nested))
+
+    _leave_to_cpu(b, [node for node in b.root if node in moved or is_for_cpu(node)])
+    for graph in topology.owners(b.root):
+        graph.name = _SKIPPED_GRAPH
+    return model, Interface(ranks, places)
+
+
+def _merge_repeated_outputs(graph: ir.Graph) -> list[int]:
+    """With outputs that are copies of one tensor, OpenVINO gets others wrong without an error."""
+    sources = dict[ir.Value, int]()
+    places = []
+    for value in graph.outputs:
+        while (producer := value.producer()) is not None and producer.op_type == "Identity":
+            [value] = topology.inputs_of(producer)
+        places.append(sources.setdefault(value, len(sources)))
+    graph.outputs.clear()
+    graph.outputs.extend(sources)
+    for node in reversed(list(graph)):
+        result = node.outputs[0]
+        if node.op_type == "Identity" and not (result.uses() or result.is_graph_output()):
+            graph.remove(node, safe=True)
+    return places
+
+
+def _copy_outputs_that_are_not_computed(b: Builder) -> set[ir.Node]:
+    """OpenVINO refuses an input or a constant as an output. Returns the copies of constants.
+
+    Those are for the CPU to make, in a branch, since the runtime would fold them away.
+    """
+    of_constants = set()
+    for place, value in enumerate(b.root.outputs):
+        producer = value.producer()
+        if producer is None or producer.op_type == "Constant":
+            copy = b.node("Identity", 1, b[value])
+            b.root.outputs[place] = copy.outputs[0]
+            if not value.is_graph_input():
+                of_constants.add(copy)
+    return of_constants
+
+
+def _rank_broadcast_inputs(graph: ir.Graph) -> dict[str, int]:
+    """OpenVINO refuses unknown ranks. An input that is only expanded can take its target's."""
+    ranks = {}
+    for value in graph.inputs:
+        readers = value.consumers()
+        if value.shape is None and [node.op_type for node in readers] == ["Expand"]:
+            data, target = topology.inputs_of(readers[0])
+            match facts.shape_of(target):
+                case (int(rank),) if data is value:
+                    ranks[name_of(value)] = rank
+                    value.shape = ir.Shape([None] * rank)
+    return ranks
+
+
+def _declare_ranks(graph: ir.Graph) -> None:
+    """A tensor that OpenVINO takes from the CPU needs a rank, which the runtime may not infer."""
+    for value in topology.all_values(graph):
+        rank = facts.rank_of(value)
+        if value.shape is None and rank and facts.is_tensor(value):
+            value.shape = ir.Shape([None] * rank)
+
+
+def _readers_of_unknown_ranks(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that an unknown rank reaches from an input or a sequence, until it is known."""
+    unranked = {value for value in graph.inputs if value.shape is None}
+    readers = set()
+    for node in graph:
+        if node.op_type == "SequenceAt" or unranked.intersection(topology.reads(node)):
+            readers.add(node)
+            unranked.update(value for value in node.outputs if facts.rank_of(value) is None)
+    return readers
+
+
+def _is_faulty(node: ir.Node) -> bool:
+    match node.op_type:
+        case "Dropout":
+            # It removes the node, and loses the name of the output.
+            return True
+        case "GridSample":
+            # It knows the modes only by the names that they had before opset 20.
+            return topology.graph_of(node).opset_imports[""] >= 20
+        case "LayerNormalization":
+            return len(node.outputs) > 1
+        case "ConvTranspose":
+            # It is wrong, without an error, on `output_shape`, and on the two that take one
+            # gradient back into both branches of a residual block.
+            readers = [reader.op_type for reader in topology.inputs_of(node)[0].consumers()]
+            return "output_shape" in node.attributes or readers.count("ConvTranspose") > 1
+        case "AveragePool":
+            # It counts the part of a window that is beyond the padding.
+            return all(facts.attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
+        case "MaxPool":
+            # It ignores the order of the indices.
+            return bool(facts.attribute(node, "storage_order"))
+    return False
+
+
+def _leave_to_cpu(b: Builder, nodes: list[ir.Node]) -> None:
+    """Move each node into a branch that is always taken.
+
+    OpenVINO has no option for this. But it takes no If that returns text.
+    """
+    if not nodes:
+        return
+    # An initializer that is also an input is no constant, so the branch is not folded away.
+    taken = ir.Value(name=b.name("graphtap/taken"), type=ir.TensorType(DataType.BOOL))
+    taken.const_value, taken.shape = ir.Tensor(np.array(True), name=taken.name), ir.Shape([])
+    b.root.register_initializer(taken)
+    b.root.inputs.append(taken)
+    for node in nodes:
+        if (branch := _move_into_branch(b, node, taken)) is not None:
+            _add_text_output(b, branch)
+
+
+def _add_text_output(b: Builder, branch: ir.Node) -> None:
+    for graph in topology.subgraphs(branch):
+        with b.inside(graph):
+            b.output(b.op("Constant", value=ir.StringTensor([b""], shape=ir.Shape([1]))))
+    branch.resize_outputs(len(branch.outputs) + 1)
+    branch.outputs[-1].name = b.name("graphtap/text")
+
+
+def _move_into_branch(b: Builder, node: ir.Node, taken: ir.Value) -> ir.Node | None:
+    """The If that now holds the node. None if its results are not tensors of known types."""
+    results = topology.outputs_of(node)
+    types = [value.dtype for value in results if facts.is_tensor(value) and value.dtype]
+    if len(types) < len(results):
+        return None
+
+    def unused() -> list[Tensor]:
+        shapes = [[1] * (facts.rank_of(value) or 0) for value in results]
+        zeros = [ir.Tensor(np.zeros(s, t.numpy())) for s, t in zip(shapes, types, strict=True)]
+        return [b.ops("Constant", 1, value=tensor)[0] for tensor in zeros]
+
+    then, otherwise = b.subgraph([], list), b.subgraph([], unused)
+    branches = [ir.AttrGraph("then_branch", then), ir.AttrGraph("else_branch", otherwise)]
+    branch = ir.Node("", "If", [taken], branches, num_outputs=len(results))
+    b.append(branch)
+    b.root.insert_before(node, branch)
+    for inner, outer in zip(results, branch.outputs, strict=True):
+        inner.name, outer.name = outer.name, inner.name
+        outer.type, outer.shape = inner.type, inner.shape
+        inner.replace_all_uses_with(outer, replace_graph_outputs=True)
+    b.root.remove(node)
+    then.append(node)
+    then.outputs.extend(results)
+    return branch
