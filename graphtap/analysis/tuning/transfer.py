@@ -5,6 +5,7 @@ Features are samples × width. Targets are samples × outputs, with one-hot rows
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,7 @@ def logme(features: Array, targets: Array) -> float:
     beside = np.square(y - vectors @ along).sum(0)
     stretch = 1 + squares / (_RATIOS[:, None] * squares.max(initial=1e-300))
     noise = np.maximum(((1 / stretch) @ np.square(along) + beside) / count, 1e-300)
-    evidence = -np.log(2 * np.pi * np.e * noise) - np.log(stretch).sum(1, keepdims=True) / count
+    evidence = -np.log(2 * math.pi * math.e * noise) - np.log(stretch).sum(1, keepdims=True) / count
     return float(evidence.max(0).mean() / 2)
 
 

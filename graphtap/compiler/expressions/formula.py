@@ -76,7 +76,7 @@ def _written(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> F
     if function in _PREFIX:
         return Formula(_PREFIX[function] + first.within(_UNARY), _UNARY)
     if function == "getitem":
-        items = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
+        items = args[1] if type(args[1]) is tuple and args[1] else [args[1]]
         return Formula(f"{first.within(_ATOM)}[{', '.join(_value(i).text for i in items)}]")
     if function == "size":
         return Formula(f"{first.within(_ATOM)}.shape[{args[1]}]")

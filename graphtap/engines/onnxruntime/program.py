@@ -53,7 +53,8 @@ class OnnxProgram:
         optimise = not is_quantised(self._source.standard.graph)
         return Session(self._rewritten.model, runtime, self._source.name, optimise)
 
-    @functools.cached_property
+    # It is not cached, since a node that fails in a run is moved to the CPU.
+    @property
     def _assigned(self) -> dict[ir.Node, str] | None:
         """The provider of each node that the runtime kept, or None if it does not say."""
         assignment = {} if self._provider.name == CPU else self._session.assignment()
@@ -62,10 +63,10 @@ class OnnxProgram:
 
     @property
     def placement(self) -> dict[str, str]:
-        if self._assigned is None:
+        if (assigned := self._assigned) is None:
             raise DeviceError(too_old("a tap's placement", "1.24"))
         graph = self._rewritten.model.graph
-        return placement.placement(graph, self._assigned, self._provider.name)
+        return placement.placement(graph, assigned, self._provider.name)
 
     def _device_notes(self) -> list[str]:
         if self._provider.name == CPU:
@@ -98,7 +99,7 @@ class OnnxProgram:
         fetched = self._rewritten.read(self._session.run(given, feeds.keep_on_device))
         if fetched.loss is not None:
             fetched.loss = np.asarray(fetched.loss)
-        fetched.notes = [*self._checked(given, fetched), *getattr(self._session, "notes", ())]
+        fetched.notes = [*self._checked(given, fetched), *self._session.notes]
         return fetched
 
     def _checked(self, given: dict[str, Any], fetched: Fetched) -> list[str]:

@@ -89,3 +89,7 @@ def test_anything_else_is_a_short_error(text, tmp_path):
 def test_a_star_in_a_named_result_is_a_product_even_if_it_matches_a_tensor():
     model = gt.load(parse("g (float[2] h) => (float[2] h_2) { h_2 = Neg (h) }"))
     assert model.tap({"twice": "h*2"})(np.float32([1, 3])).values["twice"].tolist() == [2, 6]
+
+
+def test_a_mask_prints_as_its_formula(cnn):
+    assert str(cnn["logits"][cnn["logits"] > 0]) == "logits[logits > 0]"
