@@ -252,7 +252,7 @@ def test_a_graph_that_mixes_samples_is_refused(body, operator, batch):
 @pytest.mark.parametrize(
     ("objective", "words"),
     [
-        (lambda m: m["y"].mean(), r"in `y.mean\(\)` may combine"),
+        (lambda m: m["y"].mean(), r"and `y.mean\(\)` may combine"),
         (lambda m: m["y"].sum() ** 2, "may combine them"),
         (lambda m: m["y"].sum() + (m["w"] ** 2).sum(), "may combine them"),
         (lambda m: m["w"] ** 2, "axis of samples"),

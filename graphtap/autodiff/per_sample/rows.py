@@ -82,7 +82,7 @@ class PerSample:
             origin = origin_of(samples.node)
             if origin.startswith(EXPRESSION):
                 raise GradientError(
-                    f"per_sample needs the samples kept apart, and the {samples.node.op_type} in "
+                    f"per_sample needs the samples kept apart, and "
                     f"`{origin.removeprefix(EXPRESSION)}` may combine them. Keep the axis of "
                     "samples in the expression: an objective is summed in any case."
                 )

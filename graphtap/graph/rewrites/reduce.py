@@ -12,6 +12,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.padding import Mask
+from graphtap.graph.padding.reordering import is_reordered
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.rewrites.reductions import REDUCTIONS, Pooling, Reduction
 from graphtap.graph.shapes.axes import Axes
@@ -146,6 +147,8 @@ class Reducer:
         padding = self._padding
         # A mask cannot be laid over samples that are merged with heads.
         fitting = (given or padding.masks_of(like)) if batch not in (None, channel) else {}
+        if fitting and batch is not None and is_reordered(like, [batch, *fitting]):
+            fitting = {}
         tokens = [axis for axis in given or padding.token_axes(like) if axis != channel]
         if any(axis not in fitting for axis in tokens) and not padding.is_shared(like):
             self._unmasked[topology.name_of(like)] = None

@@ -213,3 +213,25 @@ def test_a_sample_without_real_tokens_has_no_positions(how, length):
     feeds = {"x": randn(2, length, 3), "attention_mask": np.zeros((2, length), int)}
     found = gt.extract(model, feeds, "y", reduce=how).values["y"]
     assert_allclose(found, np.full((2, 3, *np.shape(OVER_NOTHING[how])), OVER_NOTHING[how]))
+
+
+@pytest.mark.parametrize(
+    ("formula", "keeps_mask"),
+    [
+        (lambda h: h[:, ::-1], False),
+        (lambda h: h[::-1] * 2, False),
+        (lambda h: np.concatenate([h[:, 1:], h[:, :1]], 1), False),
+        (lambda h: np.sort(h, 1), False),
+        (lambda h: h[:, :, ::-1], True),
+        (lambda h: np.concatenate([h, -h], 2), True),
+    ],
+)
+def test_an_expression_that_reorders_tokens_or_samples_has_no_mask(formula, keeps_mask):
+    text = "g (float[N,T,3] x, int64[N,T] attention_mask) => (float[] y) { y = Neg (x) }"
+    model, x, mask = gt.load(parse(text)), randn(2, 4, 3), np.array([[1, 1, 1, 1], [1, 1, 0, 0]])
+    result = model.tap({"r": formula(model["y"])}, reduce="mean")({"x": x, "attention_mask": mask})
+    rows = [
+        row[real == 1] if keeps_mask else row for row, real in zip(formula(-x), mask, strict=True)
+    ]
+    assert_allclose(result.values["r"], [row.mean(0) for row in rows], 1e-5, 1e-6)
+    assert any("padding there is pooled" in note for note in result.notes) != keeps_mask
