@@ -223,6 +223,9 @@ _WEIGHTS = {
     "DeformConv": (None, "weight", None, "bias"),
 }
 
+# The inputs of a fused attention that hold the cached keys and values.
+_PASTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4)}
+
 # A pattern, since ONNX Runtime has many more quantised operators than `FORMS` describes.
 _QUANTISED = re.compile(r"uantize|^Q[A-Z]|Integer|NBits|Bnb4|FpQ4")
 
@@ -267,6 +270,17 @@ def weight_role(node: ir.Node, index: int) -> str | None:
 def projects_input(node: ir.Node) -> bool:
     """Whether it is ONNX Runtime's Attention, which makes its own queries, keys and values."""
     return float_equivalent(node.op_type) == "Attention" and bool(node.domain)
+
+
+def past_of(present: ir.Value) -> ir.Value | None:
+    """The cache that a fused attention extends into this output of it, if it takes one."""
+    node = present.producer()
+    if node is None or node.op_type not in ATTENTION:
+        return None
+    places = (8 if node.op_type == "QAttention" else 4,) if projects_input(node) else None
+    places = places or _PASTS[node.op_type]
+    index = node.outputs.index(present) - 1
+    return input_at(node, places[index]) if 0 <= index < len(places) else None
 
 
 def is_channels_last(node: ir.Node) -> bool:

@@ -36,3 +36,13 @@ def optional_settings(path: Path | None) -> dict[str, Any]:
     except (OSError, ValueError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def genai_settings(source: Source, *keys: str) -> dict[str, Any]:
+    """The object under these keys in onnxruntime-genai's `genai_config.json`, or an empty one."""
+    found: Any = optional_settings(beside(source, "genai_config.json"))
+    for key in keys:
+        found = found.get(key)
+        if not isinstance(found, dict):
+            return {}
+    return dict(found)
