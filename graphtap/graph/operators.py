@@ -277,8 +277,8 @@ def past_of(present: ir.Value) -> ir.Value | None:
     node = present.producer()
     if node is None or node.op_type not in ATTENTION:
         return None
-    places = (8 if node.op_type == "QAttention" else 4,) if projects_input(node) else None
-    places = places or _PASTS[node.op_type]
+    packed = (8 if node.op_type == "QAttention" else 4,)
+    places = packed if projects_input(node) else _PASTS[node.op_type]
     index = node.outputs.index(present) - 1
     return input_at(node, places[index]) if 0 <= index < len(places) else None
 
