@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 
 import onnx_ir as ir
 
@@ -33,6 +33,20 @@ def nodes_behind(
             found.add(node)
             pending += [value for value in topology.reads(node) if value not in given]
     return found
+
+
+def in_order_behind(wanted: Iterable[ir.Value], given: Container[ir.Value] = ()) -> list[ir.Node]:
+    """The nodes of `nodes_behind`, each after those that it reads. No other node is visited."""
+    found: dict[ir.Node, None] = {}
+    pending = [(node, False) for value in wanted if (node := value.producer())][::-1]
+    while pending:
+        node, ready = pending.pop()
+        if ready:
+            found[node] = None
+        elif node not in found:
+            reads = (value for value in reversed(topology.reads(node)) if value not in given)
+            pending += [(node, True), *((n, False) for value in reads if (n := value.producer()))]
+    return list(found)
 
 
 def made_from(values: Iterable[ir.Value], given: Collection[ir.Value] = ()) -> set[ir.Value]:
@@ -85,8 +99,7 @@ def excerpt(
             graph.register_initializer(copy)
             copier.values[value] = copy
 
-    needed = nodes_behind(wanted, given)
-    for node in (node for node in model.graph if node in needed):
+    for node in in_order_behind(wanted, given):
         for value in topology.reads(node):
             bring(value)
         copy = copier.node(node)

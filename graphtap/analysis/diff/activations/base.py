@@ -78,12 +78,15 @@ class Activations:
     def original(self, name: str) -> str:
         """The group of a tensor or, for a cast or quantised copy, the group that it copies."""
         group = self.group[name]
-        return self.original(self.copies[group]) if group in self.copies else group
+        while group in self.copies:
+            group = self.copies[group]
+        return group
 
     @property
     def computed(self) -> list[str]:
         """The groups that are neither inputs nor copies."""
-        return [g for g in self.members if g not in self.copies and g not in self.inputs]
+        inputs = set(self.inputs)
+        return [g for g in self.members if g not in self.copies and g not in inputs]
 
     def named(self, name: str) -> list[str]:
         """The tensors that the name of a tensor, a node or a layer stands for."""

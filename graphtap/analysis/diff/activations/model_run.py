@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +116,7 @@ class ModelRun(Activations):
         with np.errstate(all="ignore"):
             return np.asarray(value, dtype.numpy(), order="C")
 
-    def nodes_between(self, tensor: str, stops: Collection[str]) -> list[ir.Node]:
+    def nodes_between(self, tensor: str, stops: Container[str]) -> list[ir.Node]:
         """The nodes that compute `tensor` from the tensors in `stops`, in order."""
         found: set[ir.Node] = set()
         pending = [self.tensors[tensor]]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -116,18 +116,20 @@ def _missed_pairs(
             a, partner, following.get(partner), jump
         ):
             missed.append(name)
-    missed.sort(key=in_b.index)
+    missed.sort(key={name: i for i, name in enumerate(in_b)}.__getitem__)
     if not missed or len(in_b) - in_b.index(missed[0]) - len(missed) > _BRANCH:
         return {}
     taken = {a.group[pairs[name].partner] for name in in_b if name in pairs} | a.ignored
     left = [name for name in _before(a, jump.reference) if name not in taken]
     if _sizes(a, left) != _sizes(b, missed) and _sizes(a, a.members) != _sizes(b, b.members):
         return {}
-    found, free = {}, [name for name in a.members if name not in taken]
+    found, free = {}, defaultdict[int, deque[str]](deque)
+    for name in a.members:
+        if name not in taken:
+            free[np.size(a.values[name])].append(name)
     for name in missed:
-        if fitting := [x for x in free if np.size(a.values[x]) == np.size(b.values[name])]:
-            found[name] = distances.between(name, fitting[0])
-            free.remove(fitting[0])
+        if fitting := free[np.size(b.values[name])]:
+            found[name] = distances.between(name, fitting.popleft())
     return found
 
 
@@ -161,9 +163,11 @@ def _jumps(
 ) -> Iterator[Pair]:
     """The pairs whose error is far above their noise `floors` and above all earlier errors."""
     level, ratio = 0.0, _JUMP
-    for index, (reported, floor) in enumerate(zip(reported_pairs, floors, strict=True)):
+    # For each pair, the largest error after it.
+    errors = [reported.total_error for reported in reported_pairs]
+    peaks = [*reversed(list(itertools.accumulate(errors[:0:-1], max))), math.inf]
+    for reported, floor, later in zip(reported_pairs, floors, peaks, strict=False):
         error = reported.total_error
-        later = max((other.total_error for other in reported_pairs[index + 1 :]), default=math.inf)
         # If all that follows agrees again, the sides only took different ways to one result.
         agrees_later = later < max(floor, 3 * level) and later < 0.01 * error
         if agrees_later and reported.tensor not in b.outputs:
@@ -217,18 +221,21 @@ def _order(
         "Neither file keeps the order of its tensors, so that was guessed from their names and "
         "errors. An .npz file keeps it."
     )
-    wrong: dict[tuple[str, ...], list[bool]] = defaultdict(list)
+    wrong: dict[tuple[str, ...], set[bool]] = defaultdict(set)
     paths = {name: tuple(name.replace("/", ".").split(".")) for name in reported_pairs}
     sizes: dict[tuple[str, ...], int] = defaultdict(int)
     for name, path in paths.items():
         for depth in range(1, len(path) + 1):
-            wrong[path[:depth]].append(reported_pairs[name].total_error > _CERTAIN * noise[name])
+            wrong[path[:depth]].add(reported_pairs[name].total_error > _CERTAIN * noise[name])
             sizes[path[:depth]] = max(sizes[path[:depth]], np.ndim(b.values[name]))
 
     def key(name: str) -> list[tuple[object, ...]]:
         """Sort right modules before partly right ones, and each module after its parts."""
         prefixes = (paths[name][: depth + 1] for depth in range(len(paths[name])))
-        ranks = [(any(wrong[p]) + all(wrong[p]), -sizes[p], natural(p[-1])) for p in prefixes]
+        ranks = [
+            ((True in wrong[p]) + (False not in wrong[p]), -sizes[p], natural(p[-1]))
+            for p in prefixes
+        ]
         return [*ranks, (3,)]
 
     return sorted(reported_pairs, key=key)

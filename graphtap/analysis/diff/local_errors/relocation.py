@@ -9,19 +9,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff.local_errors import noise
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing.distances import Distances
 from graphtap.analysis.diff.pairing.layouts import layouts
+from graphtap.analysis.diff.pairing.neighbourhood import reachable
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import ModelError
 
 # How many of the candidate's tensors are tried, and how many later ones each trial computes.
 _MAX_TARGETS, _AHEAD = 24, 80
 _EXACT = 1e-3
+# Each gap costs a walk over the graph.
+_MAX_GAPS = 120
 
 
 def relocate(replay: Replay, tried: set[str]) -> TensorPair | None:
@@ -42,11 +44,13 @@ def relocate(replay: Replay, tried: set[str]) -> TensorPair | None:
         for name in reference.computed
         if name not in agreeing and name not in reference.ignored
     ]
-    for options, before, after in _gaps(replay, unexplained, agreeing, tried):
-        done = {candidate.group[name] for name in before}
-        done |= {group for start in done for group in nx.ancestors(candidate.dataflow, start)}
-        later = [candidate.group[name] for name in after]
-        done |= {group for start in later for group in nx.descendants(candidate.dataflow, start)}
+    gaps = itertools.islice(_gaps(replay, unexplained, agreeing, tried), _MAX_GAPS)
+    for options, before, after in gaps:
+        if not replay.has_trials:
+            break
+        flow, group = candidate.dataflow, candidate.group
+        done = reachable(flow.pred, (group[name] for name in before))
+        done |= reachable(flow.succ, (near for name in after for near in flow.succ[group[name]]))
         sizes = {np.size(reference.values[name]) for name in options}
         targets = [
             g for g in candidate.computed if g not in done and np.size(replay.values[g]) in sizes
@@ -69,13 +73,13 @@ def _gaps(
         pinned = [name for name, pair in replay.pairs.items() if pair.partner in tried]
         yield [name for name in unexplained if name not in tried], [*agreeing.values(), *pinned], []
         return
-    before, computed = list[str](), replay.reference.computed
-    for name, following in itertools.pairwise(computed):
+    before, computed, open_ = list[str](), replay.reference.computed, set(unexplained)
+    for index, (name, following) in enumerate(itertools.pairwise(computed)):
         if name in agreeing:
             before.append(agreeing[name])
-        elif name not in tried and name in unexplained and following in unexplained:
+        elif name not in tried and name in open_ and following in open_:
             tried.add(name)
-            rest = computed[computed.index(name) :]
+            rest = computed[index:]
             exact = (agreeing[n] for n in rest if n in agreeing)
             yield [name], before, [n for n in exact if replay.error(n) < _EXACT][:_AHEAD]
 
@@ -85,14 +89,14 @@ def _trial_pairs(
 ) -> Iterator[tuple[int, TensorPair]]:
     """Each pair of `tensor` with one of `options`, and how many `unexplained` it reproduces."""
     reference, candidate, cand = replay.reference, replay.candidate, replay.values[tensor]
-    later = nx.descendants(candidate.dataflow, tensor)
-    after = [group for group in candidate.computed if group in later][:_AHEAD]
+    later = reachable(candidate.dataflow.succ, [tensor])
+    after = [group for group in candidate.computed if group in later and group != tensor][:_AHEAD]
     if not after or not replay.spend_trial():
         return
-    later.add(tensor)
     # A guessed pair for one of `options` would spoil what follows it, so that is computed again.
-    for name in (n for n in replay.fed if reference.group[replay.pairs[n].partner] in options):
-        later |= {candidate.group[name], *nx.descendants(candidate.dataflow, candidate.group[name])}
+    wanted = set(options)
+    guessed = (n for n in replay.fed if reference.group[replay.pairs[n].partner] in wanted)
+    later |= reachable(candidate.dataflow.succ, map(candidate.group.__getitem__, guessed))
     given = replay.known_outside(later, [n for n in replay.fed if candidate.group[n] in later])
     try:
         run = candidate.compile_part(after, [*given, tensor])

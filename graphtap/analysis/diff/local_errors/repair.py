@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator, Mapping
 
-import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff import measure
@@ -15,6 +15,7 @@ from graphtap.analysis.diff.local_errors.relocation import relocate
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.local_errors.steps import PairedStep
 from graphtap.analysis.diff.pairing.layouts import layouts
+from graphtap.analysis.diff.pairing.neighbourhood import reachable, within
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import ModelError
 
@@ -46,9 +47,17 @@ def _repair_suspects(replay: Replay, attempts: set[_Attempt]) -> bool:
     Each repair returns the tensors that it touched, or an empty set if it did not help.
     """
     suspects = {step.pair.tensor: step for step in replay.suspects()}
-    loose = [n for n, step in suspects.items() if n not in replay.fixed and not step.quantises]
+    # An overflow is a finding, however well the steps after it do without it.
+    suspects = {name: step for name, step in suspects.items() if not _overflows(replay, name)}
+    loose: dict[str, list[str]] = {}
+    for name, step in suspects.items():
+        if name not in replay.fixed and not step.quantises:
+            loose.setdefault(replay.candidate.group[name], []).append(name)
+    paired = {replay.candidate.group[name] for name in replay.pairs}
     touched: set[str] = set()
     for name, step in suspects.items():
+        if not replay.has_trials:
+            break
         earlier = _upstream(replay, name, loose)
         attempt = step.pair, tuple(map(replay.pairs.get, (*step.candidate.sources, *earlier)))
         if attempt in attempts or not touched.isdisjoint([name, *earlier[:1]]):
@@ -58,21 +67,24 @@ def _repair_suspects(replay: Replay, attempts: set[_Attempt]) -> bool:
             touched |= (
                 _unpair_before(replay, step, earlier)
                 or _change_source_partner(replay, step, earlier)
-                or _move_pair_later(replay, step)
+                or _move_pair_later(replay, step, paired)
             )
         except ModelError:
             continue
     return bool(touched)
 
 
-def _upstream(replay: Replay, tensor: str, among: Iterable[str]) -> list[str]:
-    """The tensors in `among` that `tensor` is computed from, the nearest first."""
-    candidate = replay.candidate
-    near = nx.single_source_shortest_path_length(
-        candidate.dataflow.reverse(copy=False), candidate.group[tensor], _HORIZON
-    )
-    found = [n for n in among if n != tensor and candidate.group[n] in near]
-    return sorted(found, key=lambda name: near[candidate.group[name]])[:6]
+def _overflows(replay: Replay, tensor: str) -> bool:
+    """Whether a pair of one shape differs by NaN or infinity."""
+    same_shape = np.shape(replay.expected(tensor)) == np.shape(replay.values[tensor])
+    return same_shape and replay.error(tensor) == math.inf
+
+
+def _upstream(replay: Replay, tensor: str, among: Mapping[str, list[str]]) -> list[str]:
+    """The tensors that `tensor` is computed from, nearest first, of those in `among` by group."""
+    group = replay.candidate.group[tensor]
+    near = (group, *within(replay.candidate.dataflow.pred, group, _HORIZON)) if among else ()
+    return [name for other in near for name in among.get(other, ()) if name != tensor][:6]
 
 
 def _unpair_before(replay: Replay, step: PairedStep, earlier: list[str]) -> set[str]:
@@ -81,10 +93,10 @@ def _unpair_before(replay: Replay, step: PairedStep, earlier: list[str]) -> set[
     The sides then reach one result by different routes, as when a scale is moved into a weight.
     """
     name, candidate = step.pair.tensor, replay.candidate
-    above = nx.ancestors(candidate.dataflow, candidate.group[name]) | {candidate.group[name]}
+    above = reachable(candidate.dataflow.pred, [candidate.group[name]] if earlier else [])
     between: set[str] = set()
     for start in map(candidate.group.__getitem__, earlier):
-        between |= above & (nx.descendants(candidate.dataflow, start) | {start})
+        between |= above & reachable(candidate.dataflow.succ, [start])
         if not replay.spend_trial():
             break
         unpaired = [n for n in replay.pairs if candidate.group[n] in between and n != name]
@@ -93,7 +105,7 @@ def _unpair_before(replay: Replay, step: PairedStep, earlier: list[str]) -> set[
         if left < 0.2 * replay.error(name):
             limit = 3 * max(left, noise.bound(step))
             wrong = {n for n in unpaired if measure.error(replay.expected(n), found[n]) > limit}
-            wrong -= replay.fixed.keys()
+            wrong = {n for n in wrong if n not in replay.fixed and not _overflows(replay, n)}
             replay.banned |= {candidate.group[n] for n in wrong}
             replay.pinned = {n: pair for n, pair in replay.pinned.items() if n not in wrong}
             return wrong and {name, *wrong}
@@ -123,14 +135,13 @@ def _change_source_partner(replay: Replay, step: PairedStep, earlier: list[str])
     return set()
 
 
-def _move_pair_later(replay: Replay, step: PairedStep) -> set[str]:
+def _move_pair_later(replay: Replay, step: PairedStep, paired: set[str]) -> set[str]:
     """Move a pair to a slightly later tensor of the candidate, if that one agrees."""
     name, candidate = step.pair.tensor, replay.candidate
     ref, group = replay.reference.values[step.pair.partner], candidate.group[name]
-    paired = {candidate.group[other] for other in replay.pairs}
     if step.quantises or name in replay.fixed or not measure.is_float(ref):
         return set()
-    near = nx.single_source_shortest_path_length(candidate.dataflow, group, _AHEAD)
+    near = [group, *within(candidate.dataflow.succ, group, _AHEAD)]
     options = [g for g in near if g not in paired and np.size(replay.values[g]) == ref.size]
     options = [g for g in options if g not in replay.banned]
     if not options or not replay.spend_trial():

@@ -149,6 +149,10 @@ class Replay:
                 changed.update(name for name in names if name not in fed)
         return stale
 
+    @property
+    def has_trials(self) -> bool:
+        return self._trials > 0
+
     def spend_trial(self) -> bool:
         """Count one trial run, and return whether the budget allows it."""
         self._trials -= 1

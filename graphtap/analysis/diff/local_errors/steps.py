@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -57,7 +57,18 @@ class PairedStep:
         return self.reference.quantised != self.candidate.quantised
 
 
-def _segment(side: Activations, tensor: str, stops: Collection[str]) -> Segment:
+@dataclass(frozen=True)
+class _Without:
+    """A set of names less one, which is not copied for each step."""
+
+    names: Container[str]
+    left_out: str
+
+    def __contains__(self, name: object) -> bool:
+        return name != self.left_out and name in self.names
+
+
+def _segment(side: Activations, tensor: str, stops: Container[str]) -> Segment:
     if not isinstance(side, ModelRun):
         return Segment(side, tensor)
     nodes = side.nodes_between(tensor, stops)
@@ -83,13 +94,25 @@ def paired_steps(
             ref = Segment(reference, pair.partner, [], [pair.partner])
         else:
             repeated = group in map(reference.group.__getitem__, fed)
-            ref = _segment(reference, pair.partner, claimed if repeated else claimed - {group})
+            ref = _segment(
+                reference, pair.partner, claimed if repeated else _Without(claimed, group)
+            )
         found[name] = PairedStep(pair, ref, cand)
     return found
 
 
+@dataclass(frozen=True)
+class _WithReferenceNodes:
+    """The ends of the steps in which the reference has nodes."""
+
+    steps: Mapping[str, PairedStep]
+
+    def __contains__(self, name: object) -> bool:
+        step = self.steps.get(str(name))
+        return step is not None and bool(step.reference.nodes)
+
+
 def with_preceding_no_ops(step: PairedStep, every: Mapping[str, PairedStep]) -> PairedStep:
     """The step, extended over the candidate's earlier steps where the reference has no nodes."""
-    busy = {name for name, other in every.items() if other.reference.nodes}
-    side = step.candidate.side
-    return replace(step, candidate=_segment(side, step.candidate.tensor, busy | set(side.inputs)))
+    segment = _segment(step.candidate.side, step.candidate.tensor, _WithReferenceNodes(every))
+    return replace(step, candidate=segment)

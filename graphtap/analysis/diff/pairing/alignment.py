@@ -7,22 +7,20 @@ shared weights, names, operators and the neighbours that are already paired.
 
 from __future__ import annotations
 
-import functools
 import heapq
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 
-import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff.activations.base import Activations, WeightSignature
 from graphtap.analysis.diff.pairing.distances import SAME, Distances
 from graphtap.analysis.diff.pairing.layout_choice import LAYOUT_UNSURE, pair_with_layout
+from graphtap.analysis.diff.pairing.neighbourhood import MAX_EDGES, Neighbourhood
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph import operators
-from graphtap.graph.facts import Array
 
 # The points that each kind of evidence adds to a score.
 _WEIGHTS, _NAME, _KIND, _PARENTS, _CHILDREN = 1.0, 0.5, 0.25, 0.6, 0.65
@@ -35,54 +33,10 @@ _MIN_DIGITS = 0.4
 _RESIZING = operators.WINDOWED | operators.RESIZES | {"Pad"}
 # A recording's name for a layer's input. A port may pad the tensor before the layer gets it.
 _INPUT = re.compile(r"/.+/input(_\d+)?")
-
-
-class _Neighbourhood:
-    """The groups up to `steps` edges before (`above`) and after (`below`) each group of a side."""
-
-    def __init__(self, side: Activations, steps: int) -> None:
-        self._side = side
-        # Casts and quantised copies do not count as steps.
-        graph: nx.DiGraph[str] = nx.DiGraph()
-        graph.add_nodes_from(g for g in side.dataflow if g not in side.copies)
-        graph.add_edges_from((side.original(u), v) for u, v in side.dataflow.edges if v in graph)
-        self.dataflow, self._steps = graph, steps
-        self.index = {group: i for i, group in enumerate(graph)}
-        self.below = functools.cache(functools.partial(self._around, graph))
-        self.above = functools.cache(functools.partial(self._around, graph.reverse()))
-
-    def _around(self, graph: nx.DiGraph[str], group: str) -> dict[str, int]:
-        found = nx.single_source_shortest_path_length(graph, group, self._steps)
-        return {other: steps for other, steps in found.items() if steps}
-
-    @functools.cached_property
-    def first(self) -> dict[str, int]:
-        """The groups near the start, with their depths. A recording may lack its inputs."""
-        roots = (
-            [g for g in self.dataflow if not self.dataflow.pred[g]] if self._side.ordered else []
-        )
-        found: dict[str, int] = {}
-        for root in roots:
-            found |= self.below(root) if root in self._side.inputs else {root: 1}
-        return found
-
-    @functools.cached_property
-    def last(self) -> dict[str, int]:
-        """The groups that nothing reads, each with a depth of 1."""
-        ends = [
-            g for g in self.dataflow if not self.dataflow.succ[g] and g not in self._side.inputs
-        ]
-        return dict.fromkeys(ends if self._side.ordered else (), 1)
-
-    @functools.cached_property
-    def depends_on(self) -> Array:
-        """A matrix that tells whether the group of a row is computed from that of a column."""
-        found = np.zeros((len(self.index),) * 2, bool)
-        for group, row in self.index.items():
-            for parent in map(self.index.__getitem__, self.dataflow.pred[group]):
-                found[row] |= found[parent]
-                found[row, parent] = self._side.ordered
-        return found
+# Of more possible partners than this from one source, only the first few free ones are scored.
+_MANY_OPTIONS, _FEW_OPTIONS = 64, 8
+# After so many new scores, a group gets the next only when no other pair is left to accept.
+_MAX_RESCORES = 32
 
 
 class Aligner:
@@ -91,16 +45,20 @@ class Aligner:
     def __init__(self, reference: Activations, candidate: Activations) -> None:
         self.reference, self.candidate = reference, candidate
         # One step of a recording can be many of a graph.
-        self.ref = _Neighbourhood(
+        self.ref = Neighbourhood(
             reference, 12 if reference.has_graph and not candidate.has_graph else 4
         )
-        self.cand = _Neighbourhood(
+        self.cand = Neighbourhood(
             candidate, 12 if candidate.has_graph and not reference.has_graph else 4
         )
         self.by_signature: dict[WeightSignature, list[str]] = defaultdict(list)
-        for group in self.ref.dataflow:
+        for group in self.ref.index:
             for signature in reference.signatures.get(group, ()):
                 self.by_signature[signature].append(group)
+        # The reference's casts and quantised copies of each group.
+        self.copies_of: dict[str, list[str]] = defaultdict(list)
+        for copy in reference.copies:
+            self.copies_of[reference.original(copy)].append(copy)
 
     def align(
         self,
@@ -126,10 +84,14 @@ class Aligner:
                 matching.accept(
                     self.candidate.group[pair.tensor], self.reference.original(pair.partner)
                 )
+        if self.reference.has_graph and self.candidate.has_graph:
+            # Where a residual branch gives only zeros, all later layers repeat one value. Were
+            # they to share its partner at once, no pair between them would be in order.
+            matching.grow(share=False)
         matching.grow()
         if matching.move_no_op_pairs(pairs):
             matching.grow()
-        for group in self.cand.dataflow:
+        for group in self.cand.index:
             if group not in pairs and (partner := matching.partners.get(group)) is not None:
                 pair = pair_with_layout(distances, group, partner, pairs, self.cand.above(group))
                 pairs.setdefault(pair.tensor, pair)
@@ -148,44 +110,62 @@ class _Matching:
         self.reference, self.candidate = aligner.reference, aligner.candidate
         self.cand, self.ref, self.by_signature = aligner.cand, aligner.ref, aligner.by_signature
         self.distances, self.banned, self.fed = distances, banned, fed
-        self.distance = functools.cache(distances.distance)
+        self.distance, self.copies_of = distances.distance, aligner.copies_of
         self.partners: dict[str, str] = {}
-        self.claimed: set[str] = set()
-        self._cells: tuple[list[int], list[int]] = ([], [])
+        # The groups that each partner was given to.
+        self.claimed: dict[str, dict[str, None]] = {}
+        # The index of each group's partner, or -1.
+        self._partner_index = np.full(len(self.cand.index), -1)
+        self._free: dict[int, deque[str]] = {}
+        self._names: dict[str, list[str]] = {}
 
     def accept(self, group: str, partner: str) -> None:
+        if group in self.partners:
+            del self.claimed[self.partners[group]][group]
         self.partners[group] = partner
-        self.claimed.add(partner)
-        self._cells[0].append(self.cand.index[group])
-        self._cells[1].append(self.ref.index[partner])
+        self.claimed.setdefault(partner, {})[group] = None
+        self._partner_index[self.cand.index[group]] = self.ref.index[partner]
 
-    def grow(self) -> None:
-        """Accept the pair with the best score, score its neighbours again, and repeat."""
+    def grow(self, share: bool = True) -> None:
+        """Accept the pair with the best score, score its neighbours again, and repeat.
+
+        With `share`, a group may get a partner that is taken, if it has the same values.
+        """
         queue: list[tuple[float, int, str]] = []
         queued: dict[str, float] = {}
+        rescores, waiting = Counter[str](), dict.fromkeys(self.cand.index)
 
         def offer(group: str) -> None:
             if group not in self.partners and group not in self.banned:
-                score = self._best(group)[0]
+                score = self._best(group, share)[0]
                 if score >= _MIN_SCORE and score != queued.get(group):
                     queued[group] = score
                     heapq.heappush(queue, (-score, self.cand.index[group], group))
 
-        for group in self.cand.dataflow:
-            offer(group)
-        while queue:
+        while queue or waiting:
+            if not queue:
+                for group in waiting:
+                    offer(group)
+                waiting = {}
+                continue
             promised, _, group = heapq.heappop(queue)
             if group in self.partners or queued.pop(group, None) is None:
                 continue
-            score, partner = self._best(group)
+            score, partner = self._best(group, share)
             if score < -promised:
                 offer(group)
                 continue
             self.accept(group, partner)
-            for near in (*self.cand.above(group), *self.cand.below(group)):
+            for near, steps in (*self.cand.above(group).items(), *self.cand.below(group).items()):
                 # A pair that its values alone make sure needs no new score.
-                if queued.get(near, 0) < 3:
-                    offer(near)
+                if near in self.partners or queued.get(near, 0) >= 3:
+                    continue
+                if steps == 1 or not self.distances.is_ambiguous(near):
+                    rescores[near] += 1
+                    if rescores[near] <= _MAX_RESCORES:
+                        offer(near)
+                    else:
+                        waiting[near] = None
 
     def move_no_op_pairs(self, pinned: Collection[str]) -> bool:
         """Pair no-op steps with the reference's next step of their kind. Returns whether any moved.
@@ -196,11 +176,11 @@ class _Matching:
         moved = False
         for group in list(self.partners):
             partner, kind = self.partners.get(group), self.candidate.producers[group].kind
-            before = [self.partners.get(near) for near in self.cand.dataflow.pred[group]]
+            before = [self.partners.get(near) for near in self.cand.parents[group]]
             if partner is None or not kind or partner not in before or group in pinned:
                 continue
-            for near in self.ref.dataflow.succ[partner]:
-                rivals = [other for other, taken in self.partners.items() if taken == near]
+            for near in self.ref.children[partner][:MAX_EDGES]:
+                rivals = self.claimed.get(near, {})
                 if (
                     self.reference.producers[near].kind == kind
                     and near not in self.reference.ignored
@@ -209,6 +189,7 @@ class _Matching:
                 ):
                     for rival in rivals:
                         del self.partners[rival]
+                    rivals.clear()
                     self.accept(group, near)
                     moved = True
                     break
@@ -219,33 +200,62 @@ class _Matching:
         other_kind = self.candidate.producers[group].kind != self.reference.producers[partner].kind
         return other_kind and self.distance(group, partner) > LAYOUT_UNSURE
 
-    def _best(self, group: str) -> tuple[float, str]:
+    def _best(self, group: str, share: bool) -> tuple[float, str]:
         """The best score and partner for a group, or a score of 0 if none is good enough."""
         above, below = self._nearest_paired(group, up=True), self._nearest_paired(group, up=False)
         options = [self.reference.original(name) for name in self.distances.nearest(group)]
-        if not any(self._is_sure(group, partner) for partner in options[:2]):
+        equal = [x for x in options[:2] if self.distance(group, x) <= 1.5 * SAME]
+        if ambiguous := self.distances.is_ambiguous(group):
+            options = options[:2]
+        if ambiguous or not any(self._is_sure(group, x) for x in options[:2]):
             options += self._same_named(group)
-            options += [
-                g
-                for signature in self.candidate.signatures.get(group, ())
-                for g in self.by_signature[signature]
+            alike = [self.by_signature[x] for x in self.candidate.signatures.get(group, ())]
+            sources: list[Collection[str]] = [
+                # Weights that many layers share say less than a paired neighbour does.
+                *(x for x in alike if len(x) <= _FEW_OPTIONS or not (above or below)),
+                *(self.ref.below(self.partners[near]) for near in above),
+                *(self.ref.above(self.partners[near]) for near in below),
+                self.ref.first if group in self.cand.first else (),
+                self.ref.last if group in self.cand.last else (),
             ]
-            options += [g for near in above for g in self.ref.below(self.partners[near])]
-            options += [g for near in below for g in self.ref.above(self.partners[near])]
-            options += self.ref.first if group in self.cand.first else ()
-            options += self.ref.last if group in self.cand.last else ()
-        scored = [
-            (self._score(group, partner, above, below), partner)
+            options += [partner for source in sources for partner in self._limited(source)]
+        options = [
+            partner
             for partner in dict.fromkeys(options)
             if partner not in self.reference.ignored
-            and (partner not in self.claimed or self.distance(group, partner) <= 1.5 * SAME)
+            and (
+                partner not in self.claimed
+                or (share and self.distance(group, partner) <= 1.5 * SAME)
+            )
         ]
+        if equal and not share and group not in self.distances.flat:
+            kind, producers = self.candidate.producers[group].kind, self.reference.producers
+            options = [
+                x for x in options if producers[x].kind == kind or self.distance(group, x) < _CLOSE
+            ]
+        scored = [(self._score(group, partner, above, below), partner) for partner in options]
         for score, partner in sorted(scored, key=lambda item: -item[0]):
             if score < _MIN_SCORE:
                 break
             if self._needs_no_order(group, partner, above) or self._in_order(group, partner):
                 return score, partner
         return 0.0, ""
+
+    def _limited(self, options: Collection[str]) -> Iterable[str]:
+        """The options or, if they are many, the first few that are still free."""
+        # A recorded tensor has many neighbours in a graph, since those are sought further away.
+        mixed = self.candidate.has_graph != self.reference.has_graph
+        if len(options) <= _MANY_OPTIONS * (5 if mixed else 1):
+            return options
+        # The aligner keeps each collection of options, so their ids are not used again.
+        if id(options) not in self._free:
+            self._free[id(options)] = deque(options)
+        free, found = self._free[id(options)], list[str]()
+        while free and len(found) < _FEW_OPTIONS:
+            if (partner := free.popleft()) not in self.claimed:
+                found.append(partner)
+        free.extendleft(reversed(found))
+        return found
 
     def _needs_no_order(self, group: str, partner: str, above: Mapping[str, int]) -> bool:
         """Whether the evidence is strong enough to let a pair cross the order of others."""
@@ -262,16 +272,18 @@ class _Matching:
         return free and self._digits(group, self.distance(group, partner)) > 5
 
     def _same_named(self, group: str) -> list[str]:
-        names = (name for name in self.candidate.members[group] if name in self.reference.values)
-        return [self.reference.original(name) for name in names]
+        if group not in self._names:
+            names = filter(self.reference.values.__contains__, self.candidate.members[group])
+            self._names[group] = list(dict.fromkeys(map(self.reference.original, names)))
+        return self._names[group]
 
     def _nearest_paired(self, group: str, up: bool) -> dict[str, int]:
         """The first paired groups on each path from `group`, with their distances in steps."""
-        graph = self.cand.dataflow.pred if up else self.cand.dataflow.succ
+        graph = self.cand.parents if up else self.cand.children
         reach = self.cand.above(group) if up else self.cand.below(group)
         found, pending, seen = {}, [group], {group}
         while pending:
-            for near in graph[pending.pop()]:
+            for near in graph[pending.pop()][:MAX_EDGES]:
                 if near in reach and near not in seen:
                     seen.add(near)
                     if near in self.partners:
@@ -312,7 +324,11 @@ class _Matching:
         supported = named or group in self.fed or (same_kind == 1 and parents == 1)
         if not supported and self._agrees_later(distance, below):
             return 0.0
-        return self._digits(group, distance) + structure - 0.5 * (partner in self.claimed)
+        digits = self._digits(group, distance)
+        if not (named or parents == 1 or children == 1) and self.distances.is_ambiguous(group):
+            # Identical layers are told apart only by their names, or from the ends inwards.
+            digits = min(digits, 0.3)
+        return digits + structure - 0.5 * (partner in self.claimed)
 
     def _is_product_for_activation(self, group: str, partner: str) -> bool:
         """Whether the pair would join a matrix product or convolution to a lone activation.
@@ -321,8 +337,8 @@ class _Matching:
         """
         cand, ref = self.candidate.producers[group].kind, self.reference.producers[partner].kind
         if cand in operators.PRODUCTS and ref in operators.ACTIVATIONS:
-            return self.claimed.issuperset(self.ref.dataflow.pred[partner])
-        alone = all(near in self.partners for near in self.cand.dataflow.pred[group])
+            return all(near in self.claimed for near in self.ref.parents[partner])
+        alone = all(near in self.partners for near in self.cand.parents[group])
         return alone and cand in operators.ACTIVATIONS and ref in operators.PRODUCTS
 
     def _digits(self, group: str, distance: float) -> float:
@@ -356,10 +372,11 @@ class _Matching:
     def _in_order(self, group: str, partner: str) -> bool:
         """Whether no pair comes before this one on one side, and after it on the other."""
         i, j = self.cand.index[group], self.ref.index[partner]
-        cand, ref = self.cand.depends_on, self.ref.depends_on
-        rows, columns = self._cells
-        crossed = (cand[i, rows] & ref[columns, j]) | (cand[rows, i] & ref[j, columns])
-        return not crossed.any()
+        before, after = (
+            self._partner_index[near] for near in (self.cand.ancestors(i), self.cand.descendants(i))
+        )
+        follows = self.ref.any_follows
+        return not (follows(before[before >= 0], j) or follows(j, after[after >= 0]))
 
     def for_copy(self, copy: str) -> TensorPair | None:
         """The pair for a cast or quantised copy of a tensor, if that tensor is paired.
@@ -371,11 +388,11 @@ class _Matching:
         source = self.partners.get(self.candidate.original(copy))
         if source is None:
             return None
-        options = [source, *(g for g in options if g in self.ref.dataflow.succ[source])]
+        options = [source, *(g for g in options if self.ref.below(source).get(g) == 1)]
         options = [g for g in options if g == source or g not in self.claimed]
         partner = min(options, key=lambda g: self.distance(copy, g) * (1 if g == source else 1.05))
         # The reference may make the same copy, as when one quantised model runs on two devices.
-        same = [g for g in self.reference.copies if self.reference.original(g) == partner]
+        same = self.copies_of[partner][:MAX_EDGES]
         partner = min([*same, partner], key=lambda g: self.distance(copy, g))
         return (
             self.distances.best_pair(copy, partner)

@@ -1,11 +1,13 @@
-"""The distance between each tensor of one side and each of the other, from sampled elements."""
+"""The distance between a tensor of one side and one of the other, from sampled elements."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,15 @@ import numpy as np
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.pairing.layouts import Shape, layouts, positions
+from graphtap.analysis.diff.pairing.sample_search import RELATED, SAME, SHORTLIST, SampleSearch
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.graph.facts import Array
 
-# Distances below this are rounding, and say nothing of which partner is the better.
-SAME = 1e-6
-# Unrelated tensors are at a distance of about 1. Beyond this, the best layout is mere chance.
-RELATED = 0.7
+__all__ = ["RELATED", "SAME", "Distances"]
+
+# Of a long run of reshapes and transposes, only so many at each end are compared.
+_END_MEMBERS = 8
+_MANY = SHORTLIST // 2
 
 
 def _by_shape(values: Mapping[str, Any]) -> dict[Shape, list[str]]:
@@ -33,14 +37,16 @@ def _by_shape(values: Mapping[str, Any]) -> dict[Shape, list[str]]:
 def _sample(x: Array, indices: Array) -> Array:
     """The elements at flat `indices`, with masks and infinities made too small to dominate."""
     found = measure.wide(np.take(x, indices)).astype(np.float64)
+    if np.abs(found).max() < 1e3:
+        return found
     found = np.nan_to_num(found, nan=0.0, posinf=0.0, neginf=-np.inf)
     low = measure.masked(found)
     return np.clip(found if low is None else np.where(low, -1.0, found), -1e100, 1e100)
 
 
-def _spread(samples: Array) -> Array:
-    """The squared scale of each sample. It discounts the mean, which any two ReLU outputs share."""
-    return np.asarray(samples.shape[-1] * (samples.var(-1) + 0.01 * samples.mean(-1) ** 2))
+def _members(side: Activations, group: str) -> list[str]:
+    names = side.members[group]
+    return names if len(names) <= 2 * _END_MEMBERS else names[:_END_MEMBERS] + names[-_END_MEMBERS:]
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,74 +67,91 @@ class Distances:
         self, reference: Activations, candidate: Activations, values: Mapping[str, Any]
     ) -> None:
         self.reference, self.candidate, self.values = reference, candidate, values
-        self._rows = {name: i for i, name in enumerate(values)}
-        self._columns = {name: i for i, name in enumerate(reference.values)}
-        self._partners = list(reference.values)
-        self._distance = np.full((len(self._rows), len(self._columns)), np.inf, np.float32)
-        self._layout = np.zeros(self._distance.shape, np.int8)
         # Tensors whose sampled elements are all equal. Their agreement is weak evidence.
         self.flat: set[str] = set()
-        sources = _by_shape(reference.values)
-        for target, names in _by_shape(values).items():
+        self._order = {name: i for i, name in enumerate(reference.values)}
+        self._sources, targets = _by_shape(reference.values), _by_shape(values)
+        self._rows, self._columns = (
+            {name: (shape, i) for shape, names in found.items() for i, name in enumerate(names)}
+            for found in (targets, self._sources)
+        )
+        by_size = defaultdict(list)
+        for source in self._sources:
+            by_size[math.prod(source)].append(source)
+        self._searches: dict[Shape, dict[Shape, SampleSearch]] = {}
+        for target, names in targets.items():
             at = positions(math.prod(target))
             samples = np.stack([_sample(values[name], at) for name in names])
             flat = np.ptp(samples, axis=1) == 0
             self.flat.update(n for n, one in zip(names, flat, strict=True) if one and len(at) > 1)
-            for source, partners in sources.items():
-                if math.prod(source) == math.prod(target):
-                    self._compare(names, samples, partners, _sample_positions(source, target))
+            self._searches[target] = {
+                source: SampleSearch(samples, self._reference_samples(source, target))
+                for source in by_size[math.prod(target)]
+            }
+        self._distances: dict[tuple[str, str], float] = {}
+        self._nearest: dict[str, list[str]] = {}
 
-    def _compare(self, names: list[str], cand: Array, partners: list[str], indices: Array) -> None:
-        ref = np.stack([_sample(self.reference.values[name], indices) for name in partners])
-        squares = (cand**2).sum(-1)[:, None, None] + (ref**2).sum(-1)
-        gaps = np.maximum(squares - 2 * np.tensordot(cand, ref, (1, 2)), 0)
-        scale = _spread(cand)[:, None, None] + _spread(ref) + 1e-300
-        by_layout = np.maximum(np.sqrt(gaps / scale), SAME)
-        # A layout must be clearly better than a likelier one, and than chance, to be chosen.
-        chance = RELATED * min(1, math.sqrt(cand.shape[1]) / 12)
-        handicap = 1.1 + 0.001 * np.arange(len(indices))
-        handicap[0] = 1
-        best = np.where(by_layout.min(-1) < chance, (by_layout * handicap).argmin(-1), 0)
-        cells = np.ix_([self._rows[n] for n in names], [self._columns[n] for n in partners])
-        self._distance[cells] = np.take_along_axis(by_layout, best[..., None], -1)[..., 0]
-        self._layout[cells] = best
+    def _reference_samples(self, source: Shape, target: Shape) -> Array:
+        at = _sample_positions(source, target)
+        return np.stack([_sample(self.reference.values[n], at) for n in self._sources[source]])
 
-    def _block(self, group: str, partner: str) -> Array:
-        rows = [self._rows[name] for name in self.candidate.members[group]]
-        return self._distance[rows][:, [self._columns[n] for n in self.reference.members[partner]]]
+    def _cell(self, tensor: str, partner: str) -> tuple[float, int]:
+        """The distance between two tensors, and the index of the layout change that gives it."""
+        if tensor in self._rows and partner in self._columns:
+            (target, row), (source, column) = self._rows[tensor], self._columns[partner]
+            if (search := self._searches[target].get(source)) is not None:
+                return search.cell(row, column)
+        return math.inf, 0
+
+    def _block(self, group: str, partner: str) -> dict[tuple[str, str], float]:
+        members = _members(self.candidate, group), _members(self.reference, partner)
+        return {names: self._cell(*names)[0] for names in itertools.product(*members)}
+
+    def _close_to(self, tensor: str) -> Iterator[tuple[float, str]]:
+        if tensor in self._rows:
+            target, row = self._rows[tensor]
+            for source, search in self._searches[target].items():
+                names = self._sources[source]
+                yield from ((gap, names[i]) for gap, i in search.shortlist(row) if gap < RELATED)
 
     def distance(self, group: str, partner: str) -> float:
         """The least distance between members of two groups.
 
         It is infinite if their sizes differ.
         """
-        if len(self.candidate.members[group]) == len(self.reference.members[partner]) == 1:
-            return float(self._distance[self._rows[group], self._columns[partner]])
-        return float(self._block(group, partner).min())
+        if (group, partner) not in self._distances:
+            self._distances[group, partner] = min(self._block(group, partner).values())
+        return self._distances[group, partner]
 
     def nearest(self, group: str) -> list[str]:
         """The reference's groups that are closest to a group of the candidate, closest first."""
-        row = self._distance[[self._rows[name] for name in self.candidate.members[group]]].min(0)
-        close = np.flatnonzero(row < min(RELATED, 100 * row.min()))
-        ranked = close[np.argsort(row[close], kind="stable")][:24]
-        return list(dict.fromkeys(self.reference.group[self._partners[i]] for i in ranked))
+        if group not in self._nearest:
+            close = [x for name in _members(self.candidate, group) for x in self._close_to(name)]
+            limit = 100 * min(close, default=(0.0, ""))[0]
+            ranked = sorted((gap, self._order[name], name) for gap, name in close if gap < limit)
+            names = list(dict.fromkeys(name for *_, name in ranked))[:SHORTLIST]
+            self._nearest[group] = list(dict.fromkeys(map(self.reference.group.__getitem__, names)))
+        return self._nearest[group]
+
+    def is_ambiguous(self, group: str) -> bool:
+        """Whether many of the reference's groups are about as close to a group as the closest."""
+        near = self.nearest(group)
+        return len(near) > _MANY and self.distance(group, near[_MANY]) < 2 * self.distance(
+            group, near[0]
+        )
 
     def matched(self, partners: Iterable[str]) -> int:
         """How many of the reference's tensors `partners` agree with some tensor in `values`."""
-        rows = [row for name, row in self._rows.items() if name not in self.flat]
-        block = self._distance[rows][:, [self._columns[name] for name in partners]]
-        return int((block < 1e-3).any(0).sum())
+        close = (x for name in self.values if name not in self.flat for x in self._close_to(name))
+        return len({name for gap, name in close if gap < 1e-3}.intersection(partners))
 
     def best_pair(self, group: str, partner: str) -> TensorPair:
         """The members of two groups that agree best, as a pair."""
         block = self._block(group, partner)
         # Each layout is sampled at other elements, so equal members differ a little.
-        least = block.min()
-        limit = 1.1 * least + min(least, 0.01) if least < RELATED else np.finfo(np.float32).max
-        options = [
-            self.between(self.candidate.members[group][i], self.reference.members[partner][j])
-            for i, j in np.argwhere(block <= limit)
-        ]
+        least = min(block.values())
+        limit = 1.1 * least + min(least, 0.01) if least < RELATED else sys.float_info.max
+        options = [self.between(*names) for names, gap in block.items() if gap <= limit]
 
         def cost(pair: TensorPair) -> tuple[bool, bool, bool]:
             shapes = self.values[pair.tensor].shape, self.reference.values[pair.partner].shape
@@ -139,9 +162,8 @@ class Distances:
 
     def between(self, tensor: str, partner: str) -> TensorPair:
         """The pair of two given tensors, with the layout change that fits best."""
-        cell = self._rows[tensor], self._columns[partner]
         cand, ref = self.values[tensor], self.reference.values[partner]
         if not isinstance(cand, np.ndarray) or not isinstance(ref, np.ndarray):
             return TensorPair(tensor, partner)
         ways = layouts(ref.shape, cand.shape) if cand.size else ()
-        return TensorPair(tensor, partner, ways[self._layout[cell]] if ways else None)
+        return TensorPair(tensor, partner, ways[self._cell(tensor, partner)[1]] if ways else None)
