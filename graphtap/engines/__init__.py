@@ -54,6 +54,10 @@ class Runtime:
     provider_options: tuple[tuple[str, str], ...] = ()
     # Whether the first batch is compared with the CPU's, on a provider that is not qualified.
     check_device: bool = True
+    # Whether float16 and bfloat16 are rounded after every node, where the provider would not.
+    rounds_halves: bool = False
+    # Whether a quantised graph is fused, as in a default session. Otherwise it runs as written.
+    fuses_quantised: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:

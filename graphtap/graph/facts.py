@@ -21,7 +21,8 @@ DataType = ir.DataType
 # Shape arithmetic never needs more elements than this.
 SMALL = 64
 INDEX_TYPES = (DataType.INT64, DataType.INT32, DataType.BOOL)
-FLOAT_TYPES = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16)
+HALF_TYPES = (DataType.FLOAT16, DataType.BFLOAT16)
+FLOAT_TYPES = (DataType.FLOAT, DataType.DOUBLE, *HALF_TYPES)
 
 
 def shape_of(value: ir.Value) -> Shape | None:

@@ -30,6 +30,11 @@ class Namer:
         return name
 
 
+def namer_for(graph: ir.Graph) -> Namer:
+    """Hands out names that no tensor and no node of a graph has."""
+    return Namer([*map(name_of, all_values(graph)), *map(name_of, all_nodes(graph))])
+
+
 def public_name(value: ir.Value) -> str:
     """The name that users know a value by."""
     name: str = value.meta.get(SHARED_NAME) or name_of(value)

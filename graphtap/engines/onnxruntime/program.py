@@ -24,6 +24,7 @@ from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
 from graphtap.graph.derivative_nodes import derivatives_in
 from graphtap.graph.operators import is_quantised
+from graphtap.graph.rewrites.rounding import round_after_every_node
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 
@@ -35,6 +36,8 @@ class OnnxProgram:
         self._provider = provider = providers(runtime)[0]
         self._source, self._runtime = source, runtime
         self._rewritten = rewrite(source, plan, provider.name == CPU)
+        if runtime.rounds_halves and provider.widens_halves:
+            round_after_every_node(self._rewritten.model.graph)
         self.inputs = self._rewritten.inputs
         self._lock = ForkSafeLock()
         self._open()
@@ -50,7 +53,7 @@ class OnnxProgram:
 
     def _session_on(self, runtime: Runtime) -> Session:
         # Fusion changes the results of a quantised graph by far more than rounding does.
-        optimise = not is_quantised(self._source.standard.graph)
+        optimise = runtime.fuses_quantised or not is_quantised(self._source.standard.graph)
         return Session(self._rewritten.model, runtime, self._source.name, optimise)
 
     # It is not cached, since a node that fails in a run is moved to the CPU.

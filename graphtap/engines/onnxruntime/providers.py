@@ -56,6 +56,11 @@ class Provider:
         return self.name == WEBGPU and self.hardware == "CPU"
 
     @property
+    def widens_halves(self) -> bool:
+        """Whether it computes float16 and bfloat16 in float32, as providers for CPUs do."""
+        return self.name == CPU or (self.hardware == "CPU" and not self.is_software)
+
+    @property
     def may_round(self) -> bool:
         """Whether it may compute a float32 graph in a narrower type."""
         asked = " ".join(
