@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.model_run import ModelRun
-from graphtap.analysis.diff.causes import symptoms
+from graphtap.analysis.diff.causes import quantisation, symptoms
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.graph_differences import GraphDifferences
 from graphtap.analysis.diff.causes.node_settings import is_weight, settings_of_node
@@ -18,7 +18,10 @@ from graphtap.graph.facts import Array
 
 def explain(evidence: StepEvidence) -> list[Finding]:
     """The findings for a step: the surest first, then others about the same node."""
-    if isinstance(evidence.a.side, ModelRun) and isinstance(evidence.b.side, ModelRun):
+    both_run = isinstance(evidence.a.side, ModelRun) and isinstance(evidence.b.side, ModelRun)
+    if both_run and evidence.a.quantised != evidence.b.quantised:
+        found = [quantisation.describe(evidence)]
+    elif isinstance(evidence.a.side, ModelRun) and isinstance(evidence.b.side, ModelRun):
         found = list(GraphDifferences(evidence, evidence.a.side, evidence.b.side).findings())
     else:
         found = list(_weight_findings(evidence))

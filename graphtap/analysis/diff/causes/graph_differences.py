@@ -29,7 +29,7 @@ from graphtap.analysis.diff.local_errors.steps import Segment
 from graphtap.errors import listing
 from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.operators import CONVERSIONS, MOVES, PASS_THROUGH, is_quantised_op
+from graphtap.graph.operators import MOVES, PASS_THROUGH
 from graphtap.graph.topology import name_of
 
 _ALIKE = 0.01
@@ -67,9 +67,6 @@ class GraphDifferences:
     def findings(self) -> Iterator[Finding]:
         """All differences, the surest first."""
         evidence = self.evidence
-        if evidence.b.quantised != evidence.a.quantised:
-            yield self._quantisation()
-            return
         yield from (
             Finding("draws random numbers", n) for n in self.b if n.op_type in operators.RANDOM
         )
@@ -95,7 +92,6 @@ class GraphDifferences:
         if not unmatched:
             yield from (finding for pair in matched for finding in self._input_order(*pair))
         yield from self._unmatched_weights(unmatched)
-        yield from self._overflow()
         unmatched = [runs for runs in unmatched if any(runs) and not self._only_adds_bias(*runs)]
         if len(unmatched) > 1 and not any(of_b for _, of_b in unmatched):
             unmatched = [([node for of_a, _ in unmatched for node in of_a], [])]
@@ -121,23 +117,6 @@ class GraphDifferences:
             for node, values in zip((of_a, of_b), self.evidence.values, strict=True)
         )
         return bool(found) and all(any(_alike(x, y) for x in expected) for y in found)
-
-    def _quantisation(self) -> Finding:
-        evidence = self.evidence
-        if evidence.a.quantised:
-            return Finding("is in float where A is quantised")
-        work = [node for node in self.b if node.op_type not in PASS_THROUGH]
-        integer = [node for node in work if is_quantised_op(node.op_type)]
-        node = (integer or work or [n for n in self.b if is_quantised_op(n.op_type)] or self.b)[0]
-        text = f"quantised {kind_of(node) if work else 'activation'}"
-        expected, actual = evidence.expected, evidence.actual
-        if not work and measure.is_float(actual) and actual.shape == expected.shape:
-            low, high = actual.min(), actual.max()
-            slack = (high - low) / 100
-            if clipped := np.mean((expected < low - slack) | (expected > high + slack)):
-                share = weight_changes.percent(clipped)
-                text += f", whose range of {low:.3g} to {high:.3g} clips {share}"
-        return Finding(text, node)
 
     def _differences(
         self, of_a: dict[str, Any], of_b: dict[str, Any], node: ir.Node, partly: bool
@@ -187,16 +166,6 @@ class GraphDifferences:
                 # Vectors get folded into each other, as in a normalisation that is spelled out.
                 if change and (weight.squeeze().ndim > 1 or not change.startswith("differs by")):
                     yield Finding(f"the weight {change}", node)
-
-    def _overflow(self) -> Iterator[Finding]:
-        if measure.is_float(self.evidence.expected) and np.isfinite(self.evidence.expected).all():
-            values = self.runs[1].values
-            for node in self.b:
-                made = (values.get(value.name or "") for value in node.outputs)
-                if any(measure.is_float(x) and not np.isfinite(x).all() for x in made):
-                    if node.op_type in CONVERSIONS:
-                        yield Finding("overflows its type", node)
-                    return
 
     def _operators(self, of_a: list[ir.Node], of_b: list[ir.Node]) -> Finding:
         """The finding for one run of unmatched nodes."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,17 +29,25 @@ class TensorPair:
         value = reference.values[self.partner]
         return value if self.layout is None else self.layout.apply(value)
 
-    def laid_out_like(self, ref: Any, cand: Any) -> Any:
-        """The partner's value `ref` from another batch, in the layout of the tensor's `cand`.
+    def refitted(self, ref: Any, cand: Any) -> TensorPair:
+        """The pair for another batch, in which the partner is `ref` and the tensor is `cand`.
 
         The sizes may differ from those that `layout` was chosen for, so it is chosen again.
         """
         if self.layout is None or not isinstance(ref, np.ndarray):
-            return ref
+            return self
         ways = layouts(ref.shape, np.shape(cand)) if ref.size else ()
-        ways = ways if self.layout.reorders else ways[:1]
-        options = [layout.apply(ref) for layout in ways]
-        return min(options, key=lambda option: measure.error(option, cand), default=ref)
+        if self.layout in ways:
+            return self
+        if not self.layout.reorders:
+            return replace(self, layout=next((way for way in ways if not way.reorders), None))
+        best = min(ways, key=lambda way: measure.error(way.apply(ref), cand), default=None)
+        return replace(self, layout=best)
+
+    def laid_out_like(self, ref: Any, cand: Any) -> Any:
+        """The partner's value `ref` from another batch, in the layout of the tensor's `cand`."""
+        layout = self.refitted(ref, cand).layout
+        return ref if layout is None or not isinstance(ref, np.ndarray) else layout.apply(ref)
 
     def to_partner_layout(self, value: Array, reference: Activations) -> Array:
         """Convert an array from the layout of the tensor to that of the partner."""
