@@ -132,12 +132,16 @@ class ModelRun(Activations):
         return {node: index for index, node in enumerate(self.tapped.nodes)}
 
     def compile_part(
-        self, wanted: Iterable[str], given: Iterable[str], scaled: Iterable[str] = ()
+        self,
+        wanted: Iterable[str],
+        given: Iterable[str],
+        scaled: Iterable[str] = (),
+        edit: Callable[[ir.Graph], None] | None = None,
     ) -> PartRunner:
         """Compile the part of the graph that computes the `wanted` tensors from the `given` ones.
 
         The function that is returned takes the given values and, for each tensor in `scaled`, a
-        factor to multiply it by.
+        factor to multiply it by. `edit` changes the part's own copy of the graph.
         """
         names, source = tuple(dict.fromkeys(wanted)), self.tapped.source
         model = excerpt(
@@ -146,6 +150,8 @@ class ModelRun(Activations):
             {self.tensors[name] for name in (*given, *self.feeds)},
             {self.tensors[name] for name in scaled},
         )
+        if edit is not None:
+            edit(model.graph)
         # No shapes are inferred, since a given value may differ in size from the one it replaces.
         part = Source(source.name, model, model, verify=source.verify)
         runtime = replace(self.tapped.model.runtime, engine=DEFAULT_ENGINE, check_device=False)
