@@ -13,21 +13,20 @@ import onnx_ir as ir
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.node_kinds import kind_of
-from graphtap.analysis.diff.causes import weight_changes
 from graphtap.analysis.diff.causes.batch_norm_folding import fold
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.formulas import odd_one_out
 from graphtap.analysis.diff.causes.node_settings import (
     epsilons,
-    format_setting,
     is_weight,
     settings_of_node,
     with_bodies,
 )
+from graphtap.analysis.diff.causes.setting_differences import setting_differences
 from graphtap.analysis.diff.causes.weight_changes import nearest_change
 from graphtap.analysis.diff.local_errors.steps import Segment
 from graphtap.errors import listing
-from graphtap.graph import operators, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.operators import MOVES, PASS_THROUGH
 from graphtap.graph.topology import name_of
@@ -67,9 +66,10 @@ class GraphDifferences:
     def findings(self) -> Iterator[Finding]:
         """All differences, the surest first."""
         evidence = self.evidence
-        yield from (
-            Finding("draws random numbers", n) for n in self.b if n.op_type in operators.RANDOM
-        )
+        seeds = {facts.attribute(n, "seed") for n in self.a if n.op_type in operators.RANDOM}
+        for node in self.b:
+            if node.op_type in operators.RANDOM and facts.attribute(node, "seed", "") not in seeds:
+                yield Finding("draws other random numbers", node)
         if epsilon := other_epsilon(evidence.a, evidence.b):
             yield epsilon
         in_a, in_b = fold(self.runs[0], self.a, self.b), fold(self.runs[1], self.b, self.a)
@@ -88,7 +88,7 @@ class GraphDifferences:
             if in_b and of_b is in_b.conv and (fault := in_b.norm_difference(expected)):
                 yield Finding(fault, in_b.norm)
             found = folded.get(of_b) or settings_of_node(self.runs[1], of_b)
-            yield from self._differences(expected, found, of_b, bool(unmatched))
+            yield from setting_differences(expected, found, of_b, bool(unmatched))
         if not unmatched:
             yield from (finding for pair in matched for finding in self._input_order(*pair))
         yield from self._unmatched_weights(unmatched)
@@ -117,34 +117,6 @@ class GraphDifferences:
             for node, values in zip((of_a, of_b), self.evidence.values, strict=True)
         )
         return bool(found) and all(any(_alike(x, y) for x in expected) for y in found)
-
-    def _differences(
-        self, of_a: dict[str, Any], of_b: dict[str, Any], node: ir.Node, partly: bool
-    ) -> Iterator[Finding]:
-        """The differences between the settings of two matched nodes.
-
-        `partly` says that other nodes of the step may do some of this node's work.
-        """
-        for name in (name for name in of_b if name in of_a and name != "epsilon"):
-            expected, found = of_a[name], of_b[name]
-            if partly and name in ("beta", "bias") and not (np.any(expected) and np.any(found)):
-                continue
-            if is_weight(name, expected) and is_weight(name, found):
-                if change := weight_changes.change(expected, found):
-                    role = "bias" if node.op_type == "Add" and found.ndim == 1 else "weight"
-                    folded_in = partly and "channel by channel" in change
-                    text = f"the {name.replace('constant', role)} {change}"
-                    yield Finding(text, node, vague=folded_in)
-            elif not is_weight(name, found) and format_setting(expected) != format_setting(found):
-                numbers = measure.is_float(expected) and measure.is_float(found)
-                if not (numbers and weight_changes.equal(expected, found)):
-                    yield Finding(
-                        f"{name} is {format_setting(found)}, not {format_setting(expected)[:60]}",
-                        node,
-                    )
-        for name in sorted(of_b.keys() ^ of_a.keys()) if not partly else ():
-            if is_weight(name, value := (of_b | of_a)[name]) and value.any():
-                yield Finding(f"has {'a' if name in of_b else 'no'} {name}, unlike A", node)
 
     def _unmatched_weights(
         self, unmatched: list[tuple[list[ir.Node], list[ir.Node]]]
@@ -259,7 +231,7 @@ class GraphDifferences:
                     settings_of_node(self.runs[0], of_a),
                     settings_of_node(self.runs[1], of_b),
                 )
-                yield from self._differences(*settings, of_b, partly=True)
+                yield from setting_differences(*settings, of_b, partly=True)
             elif of_b.op_type in MOVES and sizes[0] != sizes[1]:
                 yield Finding(f"gives the shape {sizes[1]}, not {sizes[0]}", of_b)
         for nodes, others in unmatched:

@@ -19,7 +19,7 @@ from graphtap.graph.schemas import schema_of
 _ARITHMETIC = operators.COMMUTATIVE.difference(operators.FORMS) | {"Sub", "Div", "Where"}
 _NAMES = {"W": "weight", "B": "bias", "C": "bias", "Scale": "scale", "Y": "exponent"}
 # These attributes only say how data is stored, or do not affect inference.
-_IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate"}
+_IGNORED = {"transA", "transB", "stash_type", "allowzero", "momentum", "saturate", "seed"}
 LARGEST_EPSILON = 0.011
 # Constants of more elements than this are weights, too long to print.
 _MAX_SETTING_SIZE = 8
@@ -44,9 +44,32 @@ def settings_of_node(run: ModelRun, node: ir.Node) -> dict[str, Any]:
             if array is not None and array.size:
                 flipped = index < 2 and facts.attribute(node, f"trans{'AB'[index % 2]}")
                 found[_input_name(node, index, formal)] = array.T if flipped else array
-    found = _normalised(node, found)
+    found = _normalised(node, _dequantised(run, node, found))
     if node.op_type == "Conv" and "pads" in found:
         found["pads"] = found["pads"] + _zeros_before(run, node)
+    return found
+
+
+def _dequantised(run: ModelRun, node: ir.Node, found: dict[str, Any]) -> dict[str, Any]:
+    """For an integer product, its settings with the weight and the bias as real numbers."""
+    if node.op_type not in ("QLinearConv", "QLinearMatMul", "QGemm"):
+        return found
+    inputs = (facts.input_at(node, index) for index in (1, 3, 4, 5))
+    constant = run.tapped.constants(node)
+    input_scale, weight, scale, zero = (
+        run.constant(x) if x and x in constant else None for x in inputs
+    )
+    found = {name: x for name, x in found.items() if name in node.attributes or name == "group"}
+    if input_scale is None or weight is None or scale is None:
+        return found
+    # Scales go with the output channels, which are a kernel's first axis and a matrix's last.
+    flipped = node.op_type == "QLinearConv" or facts.attribute(node, "transB")
+    real = (
+        (weight.T if flipped else weight).astype(np.float32) - (0 if zero is None else zero)
+    ) * scale
+    found["weight"] = real.T if node.op_type == "QLinearConv" else real
+    if (bias := operators.operand(node, 2)) and (sums := run.constant(bias)) is not None:
+        found["bias"] = sums.astype(np.float32) * (input_scale * scale)
     return found
 
 
@@ -69,7 +92,7 @@ def _input_name(node: ir.Node, index: int, formal: list[str]) -> str:
     role = "weight" if index == 0 else operators.weight_role(node, index)
     if role and kind_of(node) in ("MatMul", "Conv") and index < 3:
         return role
-    name = formal[index] if index < len(formal) else f"input {index}"
+    name = formal[index] if index < len(formal) else (index and role) or f"input {index}"
     return "table" if name == "data" else _NAMES.get(name, name)
 
 
@@ -106,12 +129,18 @@ def with_bodies(run: ModelRun, nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
         yield node
 
 
+def epsilon_of(norm: ir.Node) -> float:
+    # ONNX Runtime's own normalisations of a sum have BERT's default.
+    default = 1e-12 if norm.op_type.startswith(("Skip", "Embed")) else 1e-5
+    return float(facts.attribute(norm, "epsilon", default))
+
+
 def epsilons(run: ModelRun, nodes: Iterable[ir.Node]) -> list[tuple[ir.Node, float]]:
     """The epsilons of some nodes: attributes of normalisations, and small added constants."""
     found = []
     for node in with_bodies(run, nodes):
         if "Norm" in node.op_type and node.op_type != "LpNormalization":
-            found.append((node, float(facts.attribute(node, "epsilon", 1e-5))))
+            found.append((node, epsilon_of(node)))
         elif node.op_type == "Add":
             for array in map(facts.constant_of, run.tapped.constants(node)):
                 small = array is not None and measure.is_float(array) and array.size == 1

@@ -47,7 +47,7 @@ def fill(
     result.outputs = [reported_pairs[end.tensor] for end in ends]
     if not jumps:
         return
-    reported = jumps[0]
+    reported = _after_flattening(result.pairs, jumps[0], a, b)
     expected = pairs[reported.tensor].partner_value(a)
     evidence = StepEvidence(
         Segment(a, reported.reference),
@@ -65,6 +65,25 @@ def fill(
     ]
     if jumps[1:]:
         result.notes.append(f"The error jumps again at {jumps[1].layer}.")
+
+
+def _after_flattening(
+    reported_pairs: list[Pair], jump: Pair, a: Activations, b: Activations
+) -> Pair:
+    """The dense layer after a jump that only flattens in another order, or else the jump itself.
+
+    The order would do no harm if that layer's weight were made for it.
+    """
+    in_a, in_b = a.values[jump.reference], b.values[jump.tensor]
+    if not (measure.is_float(in_a) and measure.is_float(in_b) and in_a.ndim == in_b.ndim == 2):
+        return jump
+    if measure.error(np.sort(measure.wide(in_a)), np.sort(measure.wide(in_b))) > 0.01 * min(
+        jump.total_error, 1
+    ):
+        return jump
+    later = itertools.islice(reported_pairs, reported_pairs.index(jump), None)
+    weighted = (x for x in itertools.islice(later, 3) if b.weights(x.tensor))
+    return next((x for x in weighted if b.producers[x.tensor].kind == "linear"), jump)
 
 
 def _before_reshaping(b: Activations, tensor: str, pairs: Mapping[str, TensorPair]) -> str:
@@ -117,7 +136,8 @@ def _missed_pairs(
         ):
             missed.append(name)
     missed.sort(key={name: i for i, name in enumerate(in_b)}.__getitem__)
-    if not missed or len(in_b) - in_b.index(missed[0]) - len(missed) > _BRANCH:
+    in_step = [np.size(a.values[x]) for x in a.members] == [np.size(b.values[x]) for x in b.members]
+    if not missed or (len(in_b) - in_b.index(missed[0]) - len(missed) > _BRANCH and not in_step):
         return {}
     taken = {a.group[pairs[name].partner] for name in in_b if name in pairs} | a.ignored
     left = [name for name in _before(a, jump.reference) if name not in taken]

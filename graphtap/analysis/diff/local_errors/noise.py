@@ -31,6 +31,8 @@ _FINEST = 1e-8
 _TF32 = 2.0**-10
 # Kernels approximate these to an absolute error, which is much of a result near zero.
 _APPROXIMATED = operators.named("Sigmoid Tanh Erf Softplus Elu Selu Celu")
+# The largest share of a quantised result that may be one level off.
+_TIES = 0.002
 _MARGIN, _TRIALS, _FEW = 2.0, 6, 1024
 
 
@@ -90,6 +92,34 @@ def bound(step: PairedStep) -> float:
     return min(found, MAX_NOISE)
 
 
+def is_rounding_of_ties(step: PairedStep, expected: Any, actual: Any) -> bool:
+    """Whether two quantised results differ only where the float result lies between two levels.
+
+    An integer kernel, and a float kernel with a quantiser after it, may round those either way.
+    """
+    sides = step.reference, step.candidate
+    if not all(x.quantised for x in sides) or np.shape(expected) != np.shape(actual):
+        return False
+    grids = [x.side.tapped.grids.get(x.tensor) for x in sides if isinstance(x.side, ModelRun)]
+    scales = [float(grid.scale) for grid in grids if grid] or [
+        scale for x in sides if (scale := _last_scale(x))
+    ]
+    if not scales or not measure.is_float(expected):
+        return False
+    levels = np.abs(measure.difference(expected, actual)) / min(scales)
+    off = np.count_nonzero(levels > 0.01)
+    return bool(levels.max() < 1.01 and off <= max(_TIES * levels.size, 1))
+
+
+def _last_scale(segment: Segment) -> float | None:
+    """The scale of the DequantizeLinear that a segment ends in, if it has one for the tensor."""
+    nodes = [node for node in segment.nodes if node.op_type not in operators.MOVES]
+    if not nodes or nodes[-1].op_type != "DequantizeLinear":
+        return None
+    scale = facts.constant_of(topology.inputs_of(nodes[-1])[1])
+    return float(scale.item()) if scale is not None and scale.size == 1 else None
+
+
 def measured(suspects: Sequence[PairedStep], fed: Mapping[str, Any]) -> dict[str, float]:
     """The measured rounding noise of each step, by the candidate's tensor.
 
@@ -109,7 +139,10 @@ def _sensitivities(
 ) -> list[float]:
     """How far each segment's result moves when its tensors are perturbed by its `units`."""
     found = [0.0] * len(segments)
-    live = [i for i, segment in enumerate(segments) if segment.nodes]
+    # A random node would draw anew in each trial.
+    live = [
+        i for i, x in enumerate(segments) if x.nodes and not any(map(operators.is_random, x.nodes))
+    ]
     side = segments[0].side if live else None
     if not isinstance(side, ModelRun):
         return found

@@ -72,7 +72,9 @@ class Replay:
         return [
             step
             for name, step in steps
-            if self.error(name) and self.error(name) > noise.bound(step)
+            if self.error(name)
+            and self.error(name) > noise.bound(step)
+            and not noise.is_rounding_of_ties(step, self.expected(name), self.values[name])
         ]
 
     def align(self) -> None:
@@ -110,10 +112,14 @@ class Replay:
     def _is_fed(self, pair: TensorPair) -> bool:
         """Whether a tensor's consumers are to get its partner's value."""
         floats = self.values[pair.tensor], self.reference.values[pair.partner]
-        is_end = pair.tensor in self.fixed and pair.tensor in self.candidate.outputs
+        is_end = pair.tensor in self.fixed and self.candidate.tensors[pair.tensor].is_graph_output()
         if pair.tensor in self.candidate.inputs or (is_end and self._resizes(pair)):
             return False
-        return all(map(measure.is_float, floats))
+        if all(map(measure.is_float, floats)):
+            return True
+        # Indices are paired only as outputs, which other nodes may read too.
+        whole = all(isinstance(x, np.ndarray) and x.dtype.kind in "biu" for x in floats)
+        return whole and floats[0].shape == floats[1].shape and floats[0].dtype == floats[1].dtype
 
     def _feed(self, pairs: Mapping[str, TensorPair]) -> None:
         """Adopt new pairs, and run again the nodes whose inputs they change."""
