@@ -16,9 +16,10 @@ The data passes through these folders in order:
    is compiled (`tapped_model.py`) and is run (`model_run.py`).
 2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `comparison_runner.py`), and
    picks the batch on which their outputs differ most (`output_errors.py`).
-3. `pairing/` measures the distance between all tensors (`distances.py`) under every layout change
+3. `pairing/` measures the distance between tensors (`distances.py`) under every layout change
    (`layouts.py`). It pairs the tensors that the user names (`name_map.py`), the inputs and outputs
-   (`io_pairs.py`), and then the rest (`alignment.py`, `layout_choice.py`).
+   (`io_pairs.py`), and then the rest (`alignment.py`, `matching.py`, `layout_choice.py`). No step
+   compares all tensors with all (`sample_search.py`, `neighbourhood.py`).
 4. `local_errors/` runs the candidate on the reference's values (`replay.py`), cuts both sides into
    steps (`steps.py`), corrects wrong pairs (`repair.py`, `relocation.py`), and estimates each
    step's rounding noise (`noise.py`).
@@ -45,6 +46,7 @@ from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.opening import fused_model, open_side
+from graphtap.analysis.diff.activations.randomness import seeded_alike
 from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.culprits import from_recordings
 from graphtap.analysis.diff.culprits.from_replay import ReplayCulprits
@@ -99,6 +101,7 @@ def compare(
     data = dataset(inputs) if _is_dataset(inputs) else None
     example = inputs if data is None else None
     a, b = open_side(a, "A", example), open_side(b, "B", example)
+    a, b = seeded_alike(a, b)
     runner = ComparisonRunner(a, fused_model(b) if fused else b, names)
     recorded = [isinstance(side, Recording) for side in (a, b)]
     outputs = output_errors.OutputErrors()

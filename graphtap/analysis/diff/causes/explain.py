@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.model_run import ModelRun
-from graphtap.analysis.diff.causes import quantisation, symptoms
+from graphtap.analysis.diff.causes import (
+    fused_attributes,
+    indices,
+    quantisation,
+    recorded_weights,
+    symptoms,
+)
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.graph_differences import GraphDifferences
-from graphtap.analysis.diff.causes.node_settings import is_weight, settings_of_node
-from graphtap.analysis.diff.causes.weight_changes import nearest_change
-from graphtap.analysis.diff.local_errors.steps import Segment
-from graphtap.graph.facts import Array
 
 
 def explain(evidence: StepEvidence) -> list[Finding]:
@@ -21,10 +22,8 @@ def explain(evidence: StepEvidence) -> list[Finding]:
     both_run = isinstance(evidence.a.side, ModelRun) and isinstance(evidence.b.side, ModelRun)
     if both_run and evidence.a.quantised != evidence.b.quantised:
         found = [quantisation.describe(evidence)]
-    elif isinstance(evidence.a.side, ModelRun) and isinstance(evidence.b.side, ModelRun):
-        found = list(GraphDifferences(evidence, evidence.a.side, evidence.b.side).findings())
     else:
-        found = list(_weight_findings(evidence))
+        found = indices.findings(evidence) or _differences(evidence)
     kept = [finding for finding in found if finding.node is found[0].node][:3]
     kept = [finding for finding in kept if not finding.vague] or kept
     if (
@@ -36,24 +35,13 @@ def explain(evidence: StepEvidence) -> list[Finding]:
     return kept
 
 
-def _weight_findings(evidence: StepEvidence) -> Iterator[Finding]:
-    """The differences between the weights of a step, where a side has no graph to compare."""
-
-    def held(segment: Segment) -> dict[str, Array]:
-        run = segment.side
-        if not isinstance(run, ModelRun):
-            return run.weights(segment.tensor)
-        # The vectors of a normalisation that is spelled out are not the ones that a layer holds.
-        nodes = (node for node in segment.nodes if node.op_type not in ("Mul", "Div", "Sub"))
-        every = (item for node in nodes for item in settings_of_node(run, node).items())
-        return {f"{name} {i}": x for i, (name, x) in enumerate(every) if is_weight(name, x)}
-
-    of_a, of_b = list(held(evidence.a).values()), held(evidence.b)
-    if sorted(w.size for w in of_a) != sorted(w.size for w in of_b.values()):
-        # One side has folded its vectors into each other, so they cannot be compared.
-        of_b = {name: weight for name, weight in of_b.items() if weight.squeeze().ndim > 1}
-    for name, weight in of_b.items():
-        change = nearest_change(of_a, weight)
-        # Frameworks disagree on which way round a weight is stored.
-        if change and not change.startswith(("is transposed", "has the same numbers")):
-            yield Finding(f"the {name.split('.')[-1].split()[0]} {change}")
+def _differences(evidence: StepEvidence) -> list[Finding]:
+    """What differs in the graphs or weights, or else in the attributes of a fused operator."""
+    a, b = evidence.a.side, evidence.b.side
+    if isinstance(a, ModelRun) and isinstance(b, ModelRun):
+        found = list(GraphDifferences(evidence, a, b).findings())
+    else:
+        found = list(recorded_weights.findings(evidence))
+    if found and found[0].node is not None and not found[0].vague:
+        return found
+    return list(fused_attributes.findings(evidence)) or found

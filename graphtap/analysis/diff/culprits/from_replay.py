@@ -22,7 +22,7 @@ from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment, with_preceding_no_ops
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.analysis.diff.result import Culprit, Diff, Pair
-from graphtap.graph import operators
+from graphtap.graph import facts, operators
 from graphtap.graph.operators import PASS_THROUGH
 from graphtap.graph.topology import name_of
 
@@ -161,7 +161,7 @@ class ReplayCulprits:
             )
         node = _to_blame(findings, evidence)
         producer = b.tapped.producer(node)
-        own = (name for value in node.outputs if (name := name_of(value)) in b.values)
+        own = (name_of(x) for x in node.outputs if x.name in b.values or not facts.is_float(x))
         tensor = reported.tensor if reported.node == producer.node else next(own, reported.tensor)
         op = b.tapped.operator(node)
         return Culprit(producer.node, producer.layer, tensor, op, cause, share, reported)

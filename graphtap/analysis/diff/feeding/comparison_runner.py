@@ -13,6 +13,7 @@ from graphtap.analysis.diff.activations import branches
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.opening import OpenedSide
+from graphtap.analysis.diff.activations.randomness import random_nodes
 from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.activations.tapped_model import TappedModel
 from graphtap.analysis.diff.feeding.input_assignment import input_assignments, input_names
@@ -79,7 +80,8 @@ class ComparisonRunner:
         fitted = load(model, inputs)
         taken = branches.taken_branches(fitted, inputs)
         key = id(model), id(fitted.source), taken
-        if key not in self._tapped_models:
+        # A session draws new random numbers in each run, and a replay repeats only the first.
+        if key not in self._tapped_models or random_nodes(fitted.source.standard.graph):
             inlined = branches.with_branches_inlined(fitted, taken) if taken else fitted
             self._tapped_models[key] = TappedModel(inlined, fitted.source.outline)
         return self._tapped_models[key]
