@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphtap.analysis.diff import Diff, diff
+from graphtap.analysis.diff.scoring.metrics import ERROR, Metric
 from graphtap.render.diff import lines
 
 __all__ = ["assert_same"]
@@ -18,11 +19,13 @@ def assert_same(
     map: Any = None,
     fused: bool = False,
     tolerance: float | None = None,
+    on: Any = None,
+    metric: Metric = ERROR,
 ) -> Diff:
     """Raise an `AssertionError` that names the culprits, unless `gt.diff` finds a match."""
     # pytest then shows the caller's line as the one that failed.
     __tracebackhide__ = True
-    found = diff(a, b, inputs, map=map, fused=fused, tolerance=tolerance)
+    found = diff(a, b, inputs, map=map, fused=fused, tolerance=tolerance, on=on, metric=metric)
     if not found.match:
         raise AssertionError("\n".join(lines(found)))
     return found

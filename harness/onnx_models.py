@@ -53,6 +53,19 @@ def run_plain(model, feeds, optimise=True):
     return dict(zip(names, session.run(None, feeds), strict=True))
 
 
+class Calibration:
+    """Gives ONNX Runtime's quantiser some samples, in batches."""
+
+    def __init__(self, samples, batch_size=None):
+        count = len(next(iter(samples.values())))
+        size = batch_size or min(count, 8)
+        parts = range(0, count, size)
+        self._batches = ({name: x[at : at + size] for name, x in samples.items()} for at in parts)
+
+    def get_next(self):
+        return next(self._batches, None)
+
+
 def randn(*shape, seed=0, dtype=np.float32):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, options, output, paths
+from graphtap.cli import data_options, judging_options, options, output, paths
 from graphtap.errors import GraphtapError, InputError
 
 if TYPE_CHECKING:
@@ -79,8 +79,9 @@ class _DiffCommand(click.Command):
     "--tolerance",
     type=float,
     metavar="ERROR",
-    help="Let the outputs alone decide: a relative error up to this is a match.",
+    help="Let the scores alone decide: up to this is a match. By default, a relative error.",
 )
+@judging_options.judging
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Culprits to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
 @options.output("Write an HTML page.")
@@ -96,6 +97,7 @@ def command(
     names: str | None,
     fused: bool,
     tolerance: float | None,
+    judging: judging_options.JudgingOptions,
     top: int,
     as_json: bool,
     out: Path | None,
@@ -105,7 +107,7 @@ def command(
     Each is a model, or an .npz or .safetensors file of activations. The exit status is 0 for a
     match, 1 for drift and 2 for an error.
     """
-    from graphtap.analysis.diff import compare
+    from graphtap.analysis.diff import DiffOptions, compare
     from graphtap.model import Model
     from graphtap.render import diff, html
 
@@ -115,7 +117,9 @@ def command(
     inputs, notes = _inputs(sides, feeding, reading)
     sources = [side.source for side in sides if isinstance(side, Model)]
     paths.check([out], sources, None if reading.data is None else inputs)
-    result = compare(*sides, inputs, names, fused, tolerance, feeding.dims, reading.skip_bad)
+    on, metric = list(judging.on) or None, judging.metric
+    asked = DiffOptions(names, fused, tolerance, on, metric, feeding.dims, reading.skip_bad)
+    result = compare(*sides, inputs, asked)
     result.notes += notes
     if out is not None:
         html.write(out, diff.page(result))

@@ -72,12 +72,14 @@ def excerpt(
     wanted: Collection[ir.Value],
     given: Collection[ir.Value],
     scaled: Collection[ir.Value] = (),
+    by: str = "Mul",
 ) -> ir.Model:
     """A model that computes `wanted`, in which the consumers of `given` read new inputs instead.
 
     A tensor that is both wanted and given is still computed, from the given tensors before it. So
     one run tests many steps, each on inputs that did not come from the step before. Each tensor in
-    `scaled` is multiplied by a further input. Weights are shared with `model`.
+    `scaled` is multiplied by a further input, or meets it in the operator `by`. Weights are shared
+    with `model`.
     """
     graph = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports), name="excerpt")
     copier, stand_ins, results = Copier(lambda name: name), {}, {}
@@ -107,7 +109,7 @@ def excerpt(
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             if old in scaled:
                 new.name = f"graphtap/unscaled:{old.name}"
-                product = ir.Node("", "Mul", [new, new_input(FACTOR, old)], name=new.name)
+                product = ir.Node("", by, [new, new_input(FACTOR, old)], name=new.name)
                 new = copier.values[old] = product.outputs[0]
                 new.name = old.name
                 facts.copy_facts(old, new)

@@ -67,6 +67,23 @@ def run_on_synthetic(
     raise ModelError(f"{first}\nNo made-up inputs fit{larger}. {hint}") from first
 
 
+def other_ranges(source: Source, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Synthetic inputs in other ranges, for a model that gives NaN or nothing on normal values."""
+    drawn = {
+        name: x
+        for name, x in inputs.items()
+        if facts.is_float(value := source.values[name])
+        and facts.is_tensor(value)
+        and input_uses.mask_in(source, value) is None
+        and (x.astype(np.float32) % 1).any()
+    }
+    # Logarithms and roots take the first, inverse cosines the second, and pixels are the last.
+    for low, high in ((0.05, 0.95), (1.1, 2), (-0.01, 0.01), (0, 255)) if drawn else ():
+        random = np.random.default_rng(0)
+        made = {n: random.uniform(low, high, x.shape).astype(x.dtype) for n, x in drawn.items()}
+        yield {**inputs, **made}
+
+
 def usual_run(source: Source, given: Mapping[str, int]) -> DryRun:
     """The model at the sizes that synthetic inputs try first."""
     return next(_dry_runs(source, given))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
-from graphtap.analysis.diff import Culprit, Diff, Pair
-from graphtap.analysis.diff.verdict import format_error
+from graphtap.analysis.diff import Culprit, Diff, Pair, Score
+from graphtap.analysis.diff.verdict import format_error, format_share, format_value
 from graphtap.errors import listing
 from graphtap.render import html
 from graphtap.render.chart import chart
@@ -18,6 +19,8 @@ from graphtap.render.terminal import safe, table
 from graphtap.render.words import several
 
 TOP = 5
+_MOST_NAMES = 8
+_WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 _ROWS, _COLUMNS = 6, 64
 _TOTAL, _LOCAL, _CULPRIT = "·", "o", "X"
 
@@ -26,10 +29,11 @@ def lines(found: Diff, width: int | None = None, top: int = TOP) -> list[str]:
     """The verdict, then the worst culprits, the plot and what was paired."""
     sections = [
         [safe(found.verdict), safe(f"A: {found.a}   B: {found.b}")],
+        [safe(line) for line in _scores(found)],
         _culprits(found.culprits, width, top),
-        _nodes_to_exclude(found.nodes_to_exclude[:top]),
+        _advice(found),
         _plot(found, min(_COLUMNS, max((width or 80) - 8, 20))),
-        [safe(line) for line in (*_outputs(found), *_pairing(found), *_first_notes(found.notes))],
+        [safe(line) for line in (*_pairing(found), *_first_notes(found.notes))],
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
 
@@ -78,11 +82,34 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
     return found
 
 
-def _nodes_to_exclude(names: Sequence[str]) -> list[str]:
-    if not names:
+def _advice(found: Diff) -> list[str]:
+    if found.advice is None:
         return []
-    items = [f"  {json.dumps(name)}," for name in names]
-    return ["Best left in float: nodes_to_exclude=[", *items, "]"]
+    names = [safe(json.dumps(name, ensure_ascii=False)) for name in found.advice.nodes]
+    if len(names) > _MOST_NAMES:
+        # A block list works only as a whole, so it is never cut.
+        items = textwrap.wrap(
+            ", ".join(name.replace(" ", "\0") for name in names), 96, **_WHOLE_WORDS
+        )
+        return [
+            _gain(found),
+            "nodes_to_exclude=[",
+            *(f"  {x}".replace("\0", " ") for x in items),
+            "]",
+        ]
+    return [_gain(found), "nodes_to_exclude=[", *(f"  {name}," for name in names), "]"]
+
+
+def _gain(found: Diff) -> str:
+    """What to do with the advised nodes, and what that should give."""
+    advice = found.advice
+    assert advice is not None
+    nodes = "this node" if len(advice.nodes) == 1 else f"these {len(advice.nodes):,} nodes"
+    text = f"Leave {nodes} of A in float32 when converting to {advice.precision}"
+    if advice.expected is None or found.score is None:
+        return f"{text}:"
+    before, after = (format_value(x, found.metric) for x in (found.score, advice.expected))
+    return f"{text}. In a simulation, that takes the score from {before} to {after}:"
 
 
 def _culprit_indices(found: Diff, top: int | None = None) -> set[int]:
@@ -132,11 +159,21 @@ def _plot(found: Diff, most: int) -> list[str]:
     return [f"Error against depth:  {legend}", *rows, f"{'':6} +{'-' * columns}"]
 
 
-def _outputs(found: Diff) -> Iterator[str]:
-    if len(found.outputs) > 1:
-        worst = sorted(found.outputs, key=lambda pair: -pair.total_error)
-        errors = (f"{pair.tensor} {format_error(pair.total_error)}" for pair in worst)
-        yield f"Outputs: {listing(errors, 4)}."
+def _scores(found: Diff) -> Iterator[str]:
+    if len(found.scores) > 1:
+        values = (f"{x.name} {format_value(x.value, found.metric)}" for x in found.scores)
+        yield f"Scores by {found.metric}: {listing(values, 5)}."
+    for score in [score for score in found.scores if score.top1_agreement is not None][:3]:
+        yield f"{score.name}: {_class_figures(score)}."
+    if errors := [pair.total_error for pair in found.outputs if pair.tensor in found.caches]:
+        yield f"Not judged: {several(len(errors), 'cache')}, up to {format_error(max(errors))} off."
+
+
+def _class_figures(score: Score) -> str:
+    if score.top1_agreement is None or score.kl_divergence is None:
+        return ""
+    agreement = format_share(score.top1_agreement)
+    return f"top-1 agreement {agreement}, KL divergence {score.kl_divergence:.3g}"
 
 
 def _pairing(found: Diff) -> Iterator[str]:
@@ -169,14 +206,17 @@ def _context(found: Diff) -> dict[str, Any]:
         "local": local,
         "error": _error,
         "effect": _effect,
-        "excluded": json.dumps(found.nodes_to_exclude, indent=4),
+        "value": lambda value: format_value(value, found.metric),
+        "class_figures": _class_figures,
+        "gain": found.advice and _gain(found),
+        "excluded": found.advice and json.dumps(found.advice.nodes, indent=4, ensure_ascii=False),
     }
 
 
 def record(found: Diff) -> dict[str, Any]:
     """The result as data for JSON, which has no infinity: an infinite error is the text `inf`."""
 
-    def plain(error: float | None) -> float | str | None:
+    def plain(error: Any) -> Any:
         return "inf" if error == math.inf else error
 
     def errors(item: Pair | Culprit) -> dict[str, Any]:
@@ -188,6 +228,9 @@ def record(found: Diff) -> dict[str, Any]:
 
     return vars(found) | {
         "output_error": plain(found.output_error),
+        "score": plain(found.score),
+        "scores": [{key: plain(x) for key, x in vars(score).items()} for score in found.scores],
+        "advice": found.advice and {key: plain(x) for key, x in vars(found.advice).items()},
         "culprits": list(map(culprit, found.culprits)),
         "pairs": [vars(pair) | errors(pair) for pair in found.pairs],
         "outputs": [vars(pair) | errors(pair) for pair in found.outputs],

@@ -57,6 +57,12 @@ def soft_cross_entropy(log_p: Array, targets: Array) -> Array:
     return np.asarray(0.0 - terms.reshape(len(terms), -1).sum(1))
 
 
+def class_divergence(log_p: Array, log_q: Array) -> Array:
+    """The KL divergence of q from p in nats, with the classes on the last axis."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.where(log_p > -np.inf, np.exp(log_p) * (log_p - log_q), 0).sum(-1))
+
+
 def squared_error(predictions: Array, targets: Array) -> Array:
     """Each sample's mean squared error. Both arrays are samples × outputs."""
     return np.asarray(np.square(predictions - targets).mean(1))

@@ -26,6 +26,7 @@ from onnxruntime import quantization
 from tokenizers import Tokenizer
 
 import graphtap as gt
+from harness.onnx_models import Calibration
 
 Batch = dict[str, np.ndarray]
 SAMPLES, TOKENS, LEFT, DRAWS = 8, 128, 5, 5
@@ -80,14 +81,6 @@ def speed(folder: Path, options: argparse.Namespace) -> None:
         [*run, b, *every, "--load-outputs", saved],
     )
     print(f"graphtap takes {ours / theirs:.2f} of Polygraphy's time")
-
-
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self, batch: Batch) -> None:
-        self._batches = iter([batch])
-
-    def get_next(self) -> Batch | None:
-        return next(self._batches, None)
 
 
 def outputs(path: str | Path, held_out: list[Batch]) -> np.ndarray:

@@ -49,12 +49,43 @@ class Culprit:
         return self.pair.local_error
 
 
+@dataclass(frozen=True)
+class Score:
+    """How far a judged tensor of B, or a part of one such as `y[:, 4:7]`, is from A's.
+
+    `value` is by the chosen metric, and `error` is the relative error. The others are for scores of
+    classes: the share of predictions with A's top class, the mean KL divergence in nats, and for a
+    decoder the share of samples with A's next token.
+    """
+
+    name: str
+    value: float
+    error: float
+    top1_agreement: float | None = None
+    kl_divergence: float | None = None
+    next_token_agreement: float | None = None
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A few `nodes` of A to leave in float32, and the score that is `expected` without them.
+
+    `precision` is what B narrows them to. `expected` is from a simulation, or None if that failed.
+    """
+
+    nodes: list[str]
+    expected: float | None
+    precision: str
+
+
 @dataclass(repr=False)
 class Diff(Shown):
     """The outcome of `gt.diff`. `a` and `b` are the names of the sides.
 
-    `pairs` are in B's order of execution, and `culprits` worst first. `nodes_to_exclude` holds the
-    nodes of A that B has quantised, those best left in float first.
+    `pairs` are in B's order of execution, and `scores` and `culprits` worst first.
+    `nodes_to_exclude` holds the nodes of A that B has quantised, those best left in float first, or
+    else those that must not be converted to half precision. `on` names what was judged in place of
+    the outputs, and `caches` are B's outputs that only feed a next step.
     """
 
     a: str
@@ -68,6 +99,11 @@ class Diff(Shown):
     unpaired_b: list[str] = field(default_factory=list)
     nodes_to_exclude: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    metric: str = "error"
+    on: list[str] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    advice: Advice | None = None
+    caches: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         return f"Diff({self.a!r}, {self.b!r}: {self.verdict})"
@@ -77,6 +113,16 @@ class Diff(Shown):
         raise TypeError("a Diff is neither true nor false. Test its `match`.")
 
     @property
+    def score(self) -> float | None:
+        """The worst of the `scores`, which a tolerance is held against."""
+        return self.scores[0].value if self.scores else None
+
+    @property
     def output_error(self) -> float | None:
-        """The largest total error of an output, or None if no outputs were paired."""
-        return max((pair.total_error for pair in self.outputs), default=None)
+        """The largest total error of an output that is no cache, or of what `on` names.
+
+        It is None if no outputs were paired.
+        """
+        chosen = [score.error for score in self.scores if score.name in self.on]
+        outputs = [pair.total_error for pair in self.outputs if pair.tensor not in self.caches]
+        return max(chosen or outputs, default=None)

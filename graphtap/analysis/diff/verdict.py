@@ -3,89 +3,63 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-import networkx as nx
-import numpy as np
-
-from graphtap.analysis.diff import measure
+from graphtap.analysis.diff import coverage, measure
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.causes.weight_changes import percent
-from graphtap.analysis.diff.pairing.distances import RELATED
-from graphtap.analysis.diff.result import Diff
+from graphtap.analysis.diff.result import Diff, Score
+from graphtap.analysis.diff.scoring.metrics import COSINE, ERROR, KL, TOP1
+from graphtap.analysis.diff.scoring.scorer import OutputScorer
 from graphtap.errors import listing
 
-# Below this share of the smaller side in pairs, steps are too long to blame a single node.
-_MIN_PAIRED_SHARE, _FEW_TENSORS = 0.3, 4
 # How far rounding alone may move the outputs, in float32 and in half precision.
 _SINGLE_LIMIT, _HALF_LIMIT = 1e-3, 0.05
+# A metric other than the error is zero, up to the rounding of float32, below this.
+_ZERO = 1e-9
+# A cache that is this far off spoils the next step, however right this one is.
+_BROKEN_CACHE = 0.5
+# A default session differs much if its score is this factor from that of the graph as written.
+_MUCH = 1.25
 
 
-def decide(result: Diff, a: Activations, b: Activations, tolerance: float | None) -> None:
-    """Set the result's `match`, `verdict` and unpaired tensors."""
-    pairs = [*result.pairs, *result.outputs]
-    result.unpaired_a = _unpaired(a, (pair.reference for pair in pairs))
-    result.unpaired_b = _unpaired(b, (pair.tensor for pair in pairs))
-    error, what = result.output_error, "the outputs differ"
-    if error is None and result.pairs:
-        error, what = result.pairs[-1].total_error, "the last tensors differ"
-    if error is None:
+def decide(
+    result: Diff,
+    a: Activations,
+    b: Activations,
+    scorer: OutputScorer,
+    deployed: OutputScorer | None,
+    tolerance: float | None,
+) -> None:
+    """Set the result's `scores`, `match`, `verdict` and unpaired tensors.
+
+    `deployed` has the scores of a default session, if a side is quantised.
+    """
+    coverage.set_unpaired(result, a, b)
+    result.scores = scorer.scores
+    if not result.scores:
         result.verdict = "Inconclusive: no tensor of one side pairs with one of the other."
         return
-    size = f"{what} by {format_error(error)}" if error else what.replace("differ", "are equal")
-    if error == math.inf:
-        size = f"{what} in shape, or by NaN or infinity"
-    if lost := _lost_outputs(result, a, b):
+    where = ""
+    if deployed is not None and _differ_much(scorer.value, deployed.value):
+        result.notes.insert(0, _session_note(result, scorer.value, deployed.value))
+        where = " in a default session"
+    # A recording was made one way or the other, so it says nothing about a default session.
+    if deployed is not None and deployed.value > scorer.value and a.has_graph and b.has_graph:
+        result.scores = deployed.scores
+    else:
+        where = ""
+    size, limit = _headline(result, scorer) + where, _rounding_limit(a, b)
+    if not scorer.judged.is_chosen and (lost := coverage.lost_outputs(result, a, b)):
         result.verdict = f"Drift: B has nothing for A's output {listing(map(repr, lost), 3)}."
     elif tolerance is not None:
-        result.match = error <= tolerance
-        word, side = ("Match", "within") if result.match else ("Drift", "beyond")
-        result.verdict = f"{word}: {size}, {side} the tolerance of {format_error(tolerance)}."
-    elif count := len(result.culprits):
-        result.verdict = f"Drift: {size}, with {count:,} culprit{'s' * (count != 1)}."
-    elif error > _rounding_limit(a, b):
-        result.verdict = f"Drift: {size}, though no single step adds more than rounding can."
+        _by_tolerance(result, size, tolerance)
     else:
-        result.match = True
-        result.verdict = f"Match: {size}, and no step adds more than rounding."
-    if result.match and not result.outputs and (left := _unmatched_tail(result, a, b)):
-        result.match = False
-        result.verdict = (
-            f"Inconclusive: what pairs up agrees, but nothing in A agrees with {listing(left, 2)}. "
-            "`--map` can say what belongs together."
-        )
-    paired, total = _coverage(result, a, b)
-    if total > _FEW_TENSORS and paired < _MIN_PAIRED_SHARE * total:
-        if result.match and not result.outputs:
-            result.match, result.verdict = False, "Inconclusive: no outputs could be compared."
-        result.verdict += f" Too little pairs up to judge the steps: {paired} of {total} tensors."
-
-
-def _unpaired(side: Activations, paired: Iterable[str]) -> list[str]:
-    """The tensors without a partner. A rearranged or cast copy of a paired tensor has one."""
-    groups = set(map(side.original, paired))
-    return [group for group in side.computed if group not in groups]
-
-
-def _unmatched_tail(result: Diff, a: Activations, b: Activations) -> list[str]:
-    """B's unpaired tensors after the last pair that have the size of such a tensor of A."""
-
-    def beyond(side: Activations, unpaired: list[str], paired: list[str]) -> list[str]:
-        before = {f for name in paired for f in nx.ancestors(side.dataflow, side.group[name])}
-        return [name for name in unpaired if name not in before and name not in side.ignored]
-
-    in_a = beyond(a, result.unpaired_a, [pair.reference for pair in result.pairs])
-    sizes = {np.size(a.values[name]) for name in in_a}
-    in_b = beyond(b, result.unpaired_b, [pair.tensor for pair in result.pairs])
-    return [name for name in in_b if np.size(b.values[name]) in sizes]
-
-
-def _coverage(result: Diff, a: Activations, b: Activations) -> tuple[int, int]:
-    """The number of pairs whose values are related, and the largest possible number."""
-    confirmed = [pair for pair in result.pairs if (pair.local_error or 0) < RELATED]
-    return len({b.original(pair.tensor) for pair in confirmed}), min(
-        len(a.computed), len(b.computed)
-    )
+        _by_steps(result, size, scorer, limit)
+    if result.match:
+        _doubt(result, scorer, limit if tolerance is None or scorer.metric != ERROR else tolerance)
+    result.verdict += "".join(f" {text}" for text in _changed_predictions(result))
+    coverage.qualify(result, a, b)
 
 
 def format_error(error: float) -> str:
@@ -93,12 +67,130 @@ def format_error(error: float) -> str:
     return percent(error) if 1e-3 <= error < 100 else f"{error:.1e}" if error else "0"
 
 
-def _lost_outputs(result: Diff, a: Activations, b: Activations) -> list[str]:
-    """A's outputs that B lacks. Only models count, since a recording may hold just some."""
-    if not (a.has_graph and b.has_graph):
-        return []
-    paired = {a.group[pair.reference] for pair in (*result.outputs, *result.pairs)}
-    return [name for name in a.outputs if a.group[name] not in paired | a.ignored]
+def format_value(value: float, metric: str) -> str:
+    """A score by the metric of that name, as text."""
+    return format_error(value) if metric in (ERROR, TOP1) else f"{value:.3g}"
+
+
+def format_share(share: float) -> str:
+    """A share of predictions as text, which says 100% only of all."""
+    return f"{math.floor(1000 * share) / 10:g}%"
+
+
+def _headline(result: Diff, scorer: OutputScorer) -> str:
+    worst, metric = result.scores[0], result.metric
+    is_all = not scorer.judged.is_chosen and (
+        not worst.error or [tally.name for tally in scorer.tallies.values()] == [worst.name]
+    )
+    is_all = is_all and not result.caches and (not worst.error or len(result.outputs) < 2)
+    what = "the outputs" if result.outputs else "the last tensors"
+    what, differs = (what, "differ") if is_all else (worst.name, "differs")
+    if worst.value == math.inf and worst.error == math.inf:
+        return f"{what} {differs} in shape, or by NaN or infinity"
+    value = format_value(worst.value, metric)
+    if callable(scorer.metric):
+        return f"{metric} is {value} on {what}"
+    if metric == ERROR:
+        equal = f"{what} {'are' if is_all else 'is'} equal"
+        return f"{what} {differs} by {value}" if worst.value else equal
+    share = value if worst.value else "none"
+    return {
+        COSINE: f"the cosine distance of {what} is {value}",
+        KL: f"the KL divergence of {what} is {value}",
+        TOP1: f"the top class of {what} changes in {share} of the predictions",
+    }[metric]
+
+
+def _by_tolerance(result: Diff, size: str, tolerance: float) -> None:
+    result.match = result.scores[0].value <= tolerance
+    word, side = ("Match", "within") if result.match else ("Drift", "beyond")
+    size += f", {side} the tolerance of {format_value(tolerance, result.metric)}"
+    result.verdict = f"{word}: {size}."
+    caches = [pair for pair in result.outputs if pair.tensor in result.caches]
+    broken = [x for x in caches if x.total_error > max(_BROKEN_CACHE, tolerance)]
+    if result.match and broken:
+        result.match, error = False, format_error(broken[0].total_error)
+        result.verdict = (
+            f"Drift: {size}, but the next step will be wrong: its cache {broken[0].tensor} differs "
+            f"by {error}."
+        )
+
+
+def _by_steps(result: Diff, size: str, scorer: OutputScorer, limit: float) -> None:
+    is_chosen = scorer.judged.is_chosen
+    count = sum(bool(culprit.effect) or not is_chosen for culprit in result.culprits)
+    error = max(tally.largest_error for tally in scorer.tallies.values())
+    is_zero = scorer.metric != ERROR and result.scores[0].value <= _ZERO
+    if count and not is_zero:
+        result.verdict = f"Drift: {size}, with {count:,} culprit{'s' * (count != 1)}."
+    elif error > limit and not is_zero:
+        result.verdict = f"Drift: {size}, though no single step adds more than rounding can."
+    elif count := len(result.culprits):
+        steps = "1 step differs" if count == 1 else f"{count:,} steps differ"
+        result.match, result.verdict = True, f"Match: {size}, though {steps} in other ways."
+    else:
+        result.match = True
+        result.verdict = f"Match: {size}, and no step adds more than rounding."
+
+
+def _doubt(result: Diff, scorer: OutputScorer, limit: float) -> None:
+    """Withdraw a match that rests on no evidence, and say where the evidence is thin."""
+    tallies = list(scorer.tallies.values())
+    missing, thin = list[str](), list[str]()
+    for tally in tallies:
+        if tally.undefined:
+            share = tally.undefined / (tally.undefined + tally.compared)
+            text = f"{percent(share)} of {tally.name} is NaN or infinite on both sides"
+            (missing if share > 0.5 else thin).append(text)
+        elif not tally.compared:
+            text = f"{tally.name} is empty on both sides"
+            (thin if any(other.compared for other in tallies) else missing).append(text)
+        elif tally.is_zero:
+            thin.append(f"{tally.name} is all zeros on both sides")
+        for part, error in tally.empty_parts() if tally.compared else ():
+            if error is None:
+                missing.append(f"{part.name} is NaN or infinite on both sides")
+            elif error > limit and part.holds_probabilities:
+                missing.append(f"these inputs give no score in {part.name} that is worth comparing")
+            elif error > limit:
+                thin.append(f"{part.name} is too near zero to be judged")
+    if missing:
+        result.match = False
+        result.verdict = f"Inconclusive: {missing[0]}. Compare on other inputs."
+    elif thin:
+        result.verdict += f" But {listing(thin, 2)}."
+
+
+def _changed_predictions(result: Diff) -> Iterator[str]:
+    classes = [score for score in result.scores if score.top1_agreement is not None]
+    worst: Score | None = min(classes, key=lambda x: x.top1_agreement or 0, default=None)
+    if worst is None or worst.top1_agreement is None or worst.error == math.inf:
+        return
+    if worst.next_token_agreement is not None and worst.next_token_agreement < 1:
+        share = 1 - worst.next_token_agreement
+        prompts = "" if share == 1 else f" for {percent(share)} of the prompts"
+        yield f"The next token changes{prompts}."
+    elif worst.top1_agreement < 1 and result.metric != TOP1:
+        yield f"The top class changes in {percent(1 - worst.top1_agreement)} of the predictions."
+
+
+def _differ_much(written: float, deployed: float) -> bool:
+    low, high = sorted((written, deployed))
+    return high > _MUCH * low and high > _SINGLE_LIMIT
+
+
+def _session_note(result: Diff, written: float, deployed: float) -> str:
+    as_run, as_written = (format_value(x, result.metric) for x in (deployed, written))
+    advice = (
+        " Products of uint8 and int8 saturate on CPUs without VNNI, which `reduce_range` avoids."
+        if deployed > written
+        else ""
+    )
+    return (
+        f"A default session fuses quantised nodes, and gives {as_run} where the graph as written "
+        f"gives {as_written}. The culprits are those of the graph as written; `--fused` finds "
+        f"those of the fused one.{advice}"
+    )
 
 
 def _rounding_limit(a: Activations, b: Activations) -> float:

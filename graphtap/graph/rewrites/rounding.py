@@ -21,10 +21,11 @@ _EXACT = (
 )
 
 
-def has_halves(graph: ir.Graph) -> bool:
-    """Whether any node of a graph gives float16 or bfloat16."""
-    made = (value for node in topology.all_nodes(graph) for value in node.outputs)
-    return any(value.dtype in HALF_TYPES for value in made)
+def half_type(graph: ir.Graph) -> DataType | None:
+    """Float16 or bfloat16, if any node of a graph computes in one."""
+    nodes = filter(_computes_in_half, topology.all_nodes(graph))
+    types = (value.dtype for node in nodes for value in topology.inputs_of(node))
+    return next((dtype for dtype in types if dtype in HALF_TYPES), None)
 
 
 def round_after_every_node(graph: ir.Graph) -> None:

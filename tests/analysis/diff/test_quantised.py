@@ -5,7 +5,7 @@ import pytest
 from onnxruntime import quantization
 
 import graphtap as gt
-from harness.onnx_models import randn, relative_error, run_plain
+from harness.onnx_models import Calibration, randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import model
 
 X = randn(64, 8)
@@ -14,14 +14,6 @@ BODY = """a = MatMul (x, w1) r = Relu (a) c = {} s = Relu (c) d = MatMul (s, w3)
 # One huge weight, which meets only zeros, leaves no steps of the grid for the others.
 WEIGHTS = {"w1": randn(8, 8, seed=1), "w2": randn(8, 8, seed=2), "w4": randn(8, 8, seed=6)}
 WEIGHTS["w1"][:, 0], WEIGHTS["w2"][0, 0] = 0, 80
-
-
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self):
-        self.batches = iter([{"x": X}])
-
-    def get_next(self):
-        return next(self.batches, None)
 
 
 def quantised(source, how, exclude=()):
@@ -35,7 +27,7 @@ def quantised(source, how, exclude=()):
     else:
         options = {"quant_format": quantization.QuantFormat[how], "nodes_to_exclude": list(exclude)}
         quantization.quantize_static(
-            source, target, Calibration(), activation_type=kind, weight_type=kind, **options
+            source, target, Calibration({"x": X}), activation_type=kind, weight_type=kind, **options
         )
     return onnx.load(target)
 

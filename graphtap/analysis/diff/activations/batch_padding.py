@@ -43,13 +43,14 @@ class BatchPadding:
         self.kept_in[name] = None
         return value
 
-    def zeroed(self, source: Source, name: str, array: Array) -> Array:
-        """An array in the layout of the tensor `name`, with zeros for the padding."""
-        if not self:
+    def restored(self, source: Source, name: str, array: Array) -> Array:
+        """The inverse of `removed`, with zeros for the padding."""
+        if not self or name in self.kept_in or not (layout := traced_layout(source, name, array)):
             return array
-        real = self.removed(source, name, np.arange(array.size).reshape(array.shape))
-        result = np.zeros_like(array)
-        result.put(real, array.take(real))
+        shape = list(array.shape)
+        shape[layout.axis] = shape[layout.axis] // self.real * self.size
+        result = np.zeros(shape, array.dtype)
+        result.put(self.removed(source, name, np.arange(result.size).reshape(shape)), array)
         return result
 
     @property

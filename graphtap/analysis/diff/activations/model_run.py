@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,15 @@ from graphtap.analysis.diff.activations.base import Activations, Producer, Weigh
 from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.activations.tapped_model import TappedModel
 from graphtap.compiler.program import Feeds
-from graphtap.engines import DEFAULT_ENGINE, compile_plan
-from graphtap.formats.source import Source
+from graphtap.engines import DEFAULT_ENGINE
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer
 from graphtap.graph.operators import MOVES, PASS_THROUGH
-from graphtap.graph.subgraph import FACTOR, GIVEN, excerpt
+from graphtap.graph.rewrites.rounding import round_after_every_node
+from graphtap.graph.subgraph import FACTOR, GIVEN
 from graphtap.graph.topology import name_of
 from graphtap.inputs.feeds import fit_inputs
-from graphtap.plan import Plan
 
 _QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear")
 _DEFAULT_RUNTIME = (DEFAULT_ENGINE, "cpu", None)
@@ -46,6 +44,8 @@ class ModelRun(Activations):
         # For each input, the name under which the user gave it.
         self.origins: dict[str, str] = {}
         self.tensors = tapped.source.values
+        # Whether parts are kept compiled for later batches.
+        self.reuses_parts = False
         # Another engine's kernels cannot be run a few at a time.
         self.replayable = runtime.abilities.runs_onnx
         result = tapped.tap(feeds)
@@ -137,25 +137,19 @@ class ModelRun(Activations):
         given: Iterable[str],
         scaled: Iterable[str] = (),
         edit: Callable[[ir.Graph], None] | None = None,
+        by: str = "Mul",
     ) -> PartRunner:
         """Compile the part of the graph that computes the `wanted` tensors from the `given` ones.
 
         The function that is returned takes the given values and, for each tensor in `scaled`, a
-        factor to multiply it by. `edit` changes the part's own copy of the graph.
+        factor to multiply it by, or an operand for `by`. `edit` changes the part's own copy of the
+        graph.
         """
-        names, source = tuple(dict.fromkeys(wanted)), self.tapped.source
-        model = excerpt(
-            source.standard,
-            [self.tensors[name] for name in names],
-            {self.tensors[name] for name in (*given, *self.feeds)},
-            {self.tensors[name] for name in scaled},
-        )
-        if edit is not None:
-            edit(model.graph)
-        # No shapes are inferred, since a given value may differ in size from the one it replaces.
-        part = Source(source.name, model, model, verify=source.verify)
-        runtime = replace(self.tapped.model.runtime, engine=DEFAULT_ENGINE, check_device=False)
-        program = compile_plan(part, Plan(outputs=names), runtime)
+        key = tuple(dict.fromkeys(wanted)), frozenset((*given, *self.feeds))
+        if self.reuses_parts and not scaled and edit is None:
+            program = self.tapped.reused_part(*key)
+        else:
+            program = self.tapped.part(*key, scaled, edit, by)
 
         def run_part(
             values: Mapping[str, Any], factors: Mapping[str, Array] = {}
@@ -173,6 +167,26 @@ class ModelRun(Activations):
     def run_part(self, wanted: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
         """The `wanted` tensors, computed once from the `given` values."""
         return self.compile_part(wanted, given)(given)
+
+    def unrounded(self, tensor: str, given: Mapping[str, Any]) -> Any:
+        """A half-precision tensor in float32, as its node gives it before any rounding."""
+
+        def widen(graph: ir.Graph) -> None:
+            round_after_every_node(graph)
+            [value] = graph.outputs
+            if (last := value.producer()) is not None and last.op_type == "Cast":
+                last.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+                value.type = ir.TensorType(ir.DataType.FLOAT)
+
+        return self.compile_part([tensor], given, edit=widen)(given)[tensor]
+
+    def gradients(
+        self, tensors: Iterable[str], cotangents: Mapping[str, Array]
+    ) -> Mapping[str, Any]:
+        """The gradients at some tensors, from the cotangents at others."""
+        tap = self.tapped.gradient_tap(tensors, cotangents)
+        feeds = {name: self.feeds[name] for name in tap.inputs if name in self.feeds}
+        return tap(feeds, grad=cotangents).grads
 
     def constant(self, value: ir.Value) -> Array | None:
         """The value of a constant, after any nodes that transpose or dequantise it."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphtap.analysis.diff.activations.recording import Recording
-from graphtap.errors import InputError
+from graphtap.errors import InputError, listing
 from graphtap.formats import array_file, frameworks
+from graphtap.graph.rewrites.rounding import half_type
 from graphtap.inputs import feeds
 from graphtap.model import Model, load
 from graphtap.results import Result, open_file
@@ -55,6 +57,25 @@ def open_side(given: Any, letter: str, example: Any = None) -> OpenedSide:
     if not side.values:
         raise InputError(f"{name} holds no floating-point tensors to compare.")
     return side
+
+
+def in_true_precision(a: OpenedSide, b: OpenedSide) -> tuple[list[OpenedSide], list[str]]:
+    """Both sides, rounded after every half-precision node even on a CPU; and a note on that."""
+    from graphtap.engines.onnxruntime.providers import providers
+
+    sides, types = [a, b], {}
+    for index, side in enumerate(sides):
+        runs = isinstance(side, Model) and side.runtime.abilities.runs_onnx
+        dtype = half_type(side.source.standard.graph) if isinstance(side, Model) and runs else None
+        if isinstance(side, Model) and dtype and providers(side.runtime)[0].widens_halves:
+            sides[index] = Model(side.source, replace(side.runtime, rounds_halves=True))
+            types["AB"[index]] = dtype.name.lower()
+    which = f"the {listing(dict.fromkeys(types.values()))} of {' and '.join(types)}"
+    note = (
+        f"A CPU would compute {which} in float32, which hides overflows. So it was rounded after "
+        "every node, as on a GPU."
+    )
+    return sides, [note] if types else []
 
 
 def fused_model(model: OpenedSide) -> Model:

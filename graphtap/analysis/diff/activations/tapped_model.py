@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.diff.activations.base import Producer, WeightSignature, weight_signatures
 from graphtap.analysis.diff.activations.node_kinds import kind_of
+from graphtap.compiler.program import Program
+from graphtap.engines import DEFAULT_ENGINE, compile_plan
+from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import origin_of
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.layers.outline import ROOT, Outline
-from graphtap.graph.subgraph import nodes_behind
+from graphtap.graph.subgraph import excerpt, nodes_behind
 from graphtap.graph.topology import name_of
 from graphtap.model import Model
+from graphtap.plan import Plan
 from graphtap.tap import Tap
 
 
@@ -79,6 +83,41 @@ class TappedModel:
             and facts.is_tensor(value)
             and (facts.is_float(value) or value.name in self.grids)
         ]
+        self.reused_part = functools.lru_cache(2)(self.part)
+        self._gradient_tap: tuple[set[str], set[str], Tap] | None = None
+
+    def part(
+        self,
+        wanted: tuple[str, ...],
+        given: frozenset[str],
+        scaled: Iterable[str] = (),
+        edit: Callable[[ir.Graph], None] | None = None,
+        by: str = "Mul",
+    ) -> Program:
+        """The program of an `excerpt` of the graph."""
+        source, tensors = self.source, self.source.values
+        model = excerpt(
+            source.standard,
+            [tensors[name] for name in wanted],
+            {tensors[name] for name in given},
+            {tensors[name] for name in scaled},
+            by,
+        )
+        if edit is not None:
+            edit(model.graph)
+        # No shapes are inferred, since a given value may differ in size from the one it replaces.
+        part = Source(source.name, model, model, verify=source.verify)
+        runtime = replace(self.model.runtime, engine=DEFAULT_ENGINE, check_device=False)
+        return compile_plan(part, Plan(outputs=wanted), runtime)
+
+    def gradient_tap(self, tensors: Iterable[str], cotangents: Mapping[str, Array]) -> Tap:
+        """A tap for the gradients at these tensors at least. Later batches mostly reuse it."""
+        known, seeds, tap = self._gradient_tap or (set[str](), set[str](), None)
+        wanted = known.union(tensors)
+        if tap is None or wanted != known or seeds != cotangents.keys():
+            tap = self.model.tap(sorted(wanted), grad=dict(cotangents), outputs=False)
+            self._gradient_tap = wanted, set(cotangents), tap
+        return tap
 
     def _inside_quantisers(self) -> set[ir.Value]:
         """The intermediates of dynamic quantisation: scales, and unscaled integer sums."""

@@ -1,141 +1,143 @@
-"""Estimates each culprit's share of the error in the outputs."""
+"""Estimates how much each wrong step adds to the scores, one batch at a time."""
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.culprits.injection import Injection, local_difference
+from graphtap.analysis.diff.judge import Judge
 from graphtap.analysis.diff.local_errors.replay import Replay
-from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
+from graphtap.analysis.diff.scoring.metrics import ERROR
+from graphtap.analysis.diff.scoring.scorer import ScoredBatch
 from graphtap.errors import GraphtapError
 from graphtap.graph.facts import Array
 
 # Without a gradient, each culprit costs a run.
 _MAX_RERUNS = 48
+# A larger error counts as this one, so that an infinite error leaves the others a share.
+_MOST = 1e3
 
 
-def effects(
-    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
-) -> tuple[list[float], str]:
-    """The share of each step that ends at one of `tensors`, and the name of the method used.
+class Method(enum.Enum):
+    """The ways to weigh the steps, the best first, each with what users should know of it."""
 
-    The shares sum to 1, or are all zero if the outputs, which `ends` pairs, agree.
+    GRADIENT = ""
+    RERUN = "Each effect comes from a run with that error alone, since no gradient applies."
+    LOCAL_ERROR = "The effects are shares of the local errors, since the outputs cannot say more."
+
+
+class Effects:
+    """Weighs wrong steps. The weights of all batches add up, and a sum's size is the effect.
+
+    The first batch settles the `method`.
     """
-    errors = [
-        measure.error(replay.expected(end.tensor), replay.candidate.values[end.tensor])
-        for end in ends
-    ]
-    if ends and not any(errors):
-        return [0.0] * len(tensors), "gradient"
-    if len(tensors) < 2:
-        return [1.0] * len(tensors), "gradient"
-    local = [replay.error(name) for name in tensors]
-    if math.inf not in local and math.inf not in errors:
-        for method, weigh in (("gradient", _by_gradient), ("rerun", _by_reruns)):
-            sizes = weigh(replay, tensors, ends, padding)
-            if 0 < sum(sizes) < math.inf:
-                return _shares(sizes), method
-    return _shares([min(error, 1e3) for error in local]), "local error"
 
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+        self.method: Method | None = None
 
-def _shares(sizes: Sequence[float]) -> list[float]:
-    return [size / sum(sizes) for size in sizes]
+    def weights(self, replay: Replay, tensors: Sequence[str], batch: ScoredBatch) -> list[float]:
+        """The weight of each step that ends at one of `tensors`."""
+        scorer = self._judge.scorer
+        if not tensors or (scorer.tallies and not any(x.error for x in scorer.scores)):
+            return [0.0] * len(tensors)
+        ways = {
+            Method.GRADIENT: self._by_gradient_if_apt,
+            Method.RERUN: self._by_reruns,
+            Method.LOCAL_ERROR: lambda *_: [min(replay.error(name), _MOST) for name in tensors],
+        }
+        if self.method is not None:
+            return ways[self.method](replay, tensors, batch) or [0.0] * len(tensors)
+        for method in Method if scorer.tallies else [Method.LOCAL_ERROR]:
+            found = ways[method](replay, tensors, batch)
+            # Steps can truly have no effect only on what `on` picks out.
+            if found and (any(found) or scorer.judged.is_chosen or method is Method.LOCAL_ERROR):
+                self.method = method
+                return found
+        return [0.0] * len(tensors)
 
+    def _by_gradient_if_apt(
+        self, replay: Replay, tensors: Sequence[str], batch: ScoredBatch
+    ) -> list[float]:
+        can_rerun = isinstance(replay.reference, ModelRun) and replay.reference.replayable
+        if callable(self._judge.scorer.metric) and can_rerun:
+            return []
+        return self.by_gradient(replay, tensors, batch)
 
-def _gap(replay: Replay, tensor: str, value: Any) -> Array:
-    return measure.difference(replay.expected(tensor), value)
+    def by_gradient(
+        self, replay: Replay, tensors: Sequence[str], batch: ScoredBatch
+    ) -> list[float]:
+        """Each step's effect to first order, or an empty list if there is no gradient.
 
-
-def _by_gradient(
-    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
-) -> list[float]:
-    """The size of each step's effect to first order, or an empty list if there is no gradient.
-
-    The output error is about the sum of the local errors, each times its Jacobian. One backward
-    pass from the output error projects every term on that sum.
-    """
-    candidate, reference = replay.candidate, replay.reference
-    output_errors = {}
-    for end in ends:
-        if measure.is_float(cand := candidate.values[end.tensor]) and cand.size:
-            source = candidate.tapped.source
-            gap = padding.zeroed(source, end.tensor, _gap(replay, end.tensor, cand))
-            expected = padding.removed(source, end.tensor, replay.expected(end.tensor))
-            # Outputs count alike, whatever their scales. The gradient must fit float16 too.
-            output_errors[end.tensor] = gap / (measure.norm(expected) or 1) ** 2
-    peak = max((float(np.abs(gap).max()) for gap in output_errors.values()), default=0.0)
-    if not 0 < peak < math.inf:
+        The change in the outputs is about the sum of the local errors, each times its Jacobian. One
+        backward pass from the scores' gradient projects every term on that gradient.
+        """
+        candidate = replay.candidate
+        if any(replay.error(name) == math.inf for name in tensors):
+            return []
+        if any(score.error == math.inf for score in self._judge.scorer.scores):
+            return []
+        # The reference is usually not quantised, so its gradient is preferred. But it has one
+        # gradient for a tensor that the candidate may round for only some consumers.
+        copied = (candidate.copies[name] for name in tensors if name in candidate.copies)
+        forks = any(candidate.dataflow.out_degree(group) > 1 for group in copied)
+        for side in (candidate, replay.reference) if forks else (replay.reference, candidate):
+            if isinstance(side, ModelRun):
+                try:
+                    found = self._projected(replay, side, tensors, batch)
+                except GraphtapError:
+                    continue
+                return found if all(map(math.isfinite, found)) else []
         return []
-    output_errors = {name: gap / peak for name, gap in output_errors.items()}
-    gaps = {name: _gap(replay, name, replay.values[name]) for name in tensors}
-    # The reference is usually not quantised, so its gradient is preferred. But it has one gradient
-    # for a tensor that the candidate may round for only some consumers.
-    forks = any(
-        candidate.dataflow.out_degree(candidate.copies[n]) > 1
-        for n in tensors
-        if n in candidate.copies
-    )
-    for side in (candidate, reference) if forks else (reference, candidate):
-        if isinstance(side, ModelRun):
-            try:
-                return _projected_errors(replay, side, output_errors, gaps)
-            except GraphtapError:
-                continue
-    return []
 
+    def _projected(
+        self, replay: Replay, side: ModelRun, tensors: Sequence[str], batch: ScoredBatch
+    ) -> list[float]:
+        """The dot product of each local error with the gradient of the scores on `side`."""
+        is_candidate = side is replay.candidate
+        index = int(is_candidate != self._judge.is_reversed)
+        cotangents = self._judge.cotangents(batch, index, side.values)
+        cotangents = {n: x for n, x in cotangents.items() if measure.is_float(side.values[n])}
+        peak = max((float(np.abs(x).max()) for x in cotangents.values()), default=math.inf)
+        if not 0 < peak < math.inf:
+            return [] if peak else [0.0] * len(tensors)
+        names = [name if is_candidate else replay.pairs[name].partner for name in tensors]
+        if not all(measure.is_float(side.values[name]) for name in names):
+            return []
+        # The gradient must fit float16 too.
+        grads = side.gradients(names, {name: x / peak for name, x in cotangents.items()})
 
-def _projected_errors(
-    replay: Replay, side: ModelRun, output_errors: dict[str, Array], gaps: dict[str, Array]
-) -> list[float]:
-    """The dot product of each local error with the gradient of the output error on `side`."""
+        def error_at(tensor: str) -> Array:
+            error = local_difference(replay, tensor)
+            return error if is_candidate else replay.pairs[tensor].to_partner_layout(error, side)
 
-    def on_side(name: str, array: Array) -> tuple[str, Array]:
-        pair = replay.pairs[name]
-        return (
-            (name, array)
-            if side is replay.candidate
-            else (pair.partner, pair.to_partner_layout(array, side))
-        )
+        if not self._judge.scorer.judged.is_chosen and any(name not in grads for name in names):
+            return []
+        return [
+            peak * float(np.vdot(measure.wide(grads[name]), error_at(tensor)))
+            if name in grads
+            else 0.0
+            for name, tensor in zip(names, tensors, strict=True)
+        ]
 
-    cotangents = dict(on_side(*item) for item in output_errors.items())
-    errors = [on_side(*item) for item in gaps.items()]
-    tap = side.tapped.model.tap([name for name, _ in errors], grad=cotangents, outputs=False)
-    grads = tap({name: side.feeds[name] for name in tap.inputs if name in side.feeds}).grads
-    if any(name not in grads for name, _ in errors):
-        return []
-    return [abs(float(np.vdot(measure.wide(grads[name]), gap))) for name, gap in errors]
-
-
-def _by_reruns(
-    replay: Replay, tensors: Sequence[str], ends: Sequence[TensorPair], padding: BatchPadding
-) -> list[float]:
-    """The size of each step's effect, from a run of the reference with only that step's error."""
-    reference = replay.reference
-    if (
-        not isinstance(reference, ModelRun)
-        or not reference.replayable
-        or len(tensors) > _MAX_RERUNS
-        or not ends
-    ):
-        return []
-    sizes = []
-    for name in tensors:
-        pair = replay.pairs[name]
-        cand = pair.to_partner_layout(replay.values[name], reference)
+    def _by_reruns(self, replay: Replay, tensors: Sequence[str], batch: ScoredBatch) -> list[float]:
+        """Each step's effect, from a run of the reference with only that step's error."""
+        scorer, tried = self._judge.scorer, list(tensors)
+        if len(tensors) > _MAX_RERUNS:
+            sizes = self.by_gradient(replay, tensors, batch) if callable(scorer.metric) else []
+            if not sizes:
+                return []
+            tried = [tensors[i] for i in np.argsort(-np.abs(sizes))[:_MAX_RERUNS]]
         try:
-            moved = reference.run_part([end.partner for end in ends], {pair.partner: cand})
+            inject = Injection(replay, tried, self._judge, batch)
+            least = scorer.value_of(inject([])) if callable(scorer.metric) else 0.0
+            values = {name: min(scorer.value_of(inject([name])) - least, _MOST) for name in tried}
         except GraphtapError:
             return []
-        moved[pair.partner] = cand
-        size, source = 0.0, reference.tapped.source
-        for output in (end.partner for end in ends):
-            before = padding.removed(source, output, reference.values[output])
-            size += measure.error(before, padding.removed(source, output, moved[output])) ** 2
-        sizes.append(size)
-    return sizes
+        return [values.get(name, 0.0) ** (2 if scorer.metric == ERROR else 1) for name in tensors]

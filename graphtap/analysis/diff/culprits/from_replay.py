@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -12,25 +12,34 @@ from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.activations.model_run import ModelRun
-from graphtap.analysis.diff.activations.node_kinds import kind_of
+from graphtap.analysis.diff.causes import number_range
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.explain import explain
 from graphtap.analysis.diff.causes.graph_differences import other_epsilon
-from graphtap.analysis.diff.culprits.effects import effects
+from graphtap.analysis.diff.culprits import exclusions
+from graphtap.analysis.diff.culprits.half_precision import HalfFaults, first_faults, narrow_type
 from graphtap.analysis.diff.local_errors import noise
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment, with_preceding_no_ops
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
-from graphtap.analysis.diff.result import Culprit, Diff, Pair
-from graphtap.graph import facts, operators
+from graphtap.analysis.diff.result import Culprit, Pair
+from graphtap.graph import facts
 from graphtap.graph.operators import PASS_THROUGH
 from graphtap.graph.topology import name_of
 
-_WEIGHTED = operators.PRODUCTS | {"Gather"}
-_METHOD_NOTES = {
-    "rerun": "There is no gradient here, so each effect comes from a run with that error alone.",
-    "local error": "The effects are shares of the local errors, since the outputs cannot say more.",
-}
+
+@dataclass
+class Fault:
+    """A wrong step: its culprit, whose effect is not yet known, and what would avoid its error."""
+
+    culprit: Culprit
+    # A node of A that B leaves out.
+    lacking: ir.Node | None = None
+    overflows: bool = False
+    # The nodes of A that a quantiser must skip, the step's own first.
+    exclusions: list[str] = field(default_factory=list)
+    # The nodes of A that a converter to half precision must skip.
+    wide_nodes: list[str] = field(default_factory=list)
 
 
 class ReplayCulprits:
@@ -45,38 +54,46 @@ class ReplayCulprits:
         self.replay, self.a, self.b, self.padding = replay, a, b, padding
         self.reversed = replay.candidate is not b
 
-    def fill(self, result: Diff, ends: list[TensorPair]) -> None:
-        """Set the result's pairs, outputs, culprits and nodes to exclude.
-
-        `ends` pairs the outputs.
-        """
-        replay = self.replay
-        reported_pairs = {name: self._reported_pair(pair) for name, pair in replay.pairs.items()}
+    def reported_pairs(self, ends: list[TensorPair]) -> tuple[list[Pair], list[Pair]]:
+        """The pair at the end of each step, in B's order; and those of the outputs, `ends`."""
+        reported = {name: self._reported_pair(pair) for name, pair in self.replay.pairs.items()}
         order = {name: i for i, name in enumerate(self.b.values)}
-        inner = (reported_pairs[name] for name in replay.steps)
-        result.pairs = sorted(inner, key=lambda reported: order[reported.tensor])
-        result.outputs = [reported_pairs[end.tensor] for end in ends]
-        wrong = self._wrong_steps()
-        shares, method = effects(replay, [step.pair.tensor for step in wrong], ends, self.padding)
-        culprits: dict[str, Culprit] = {}
-        floats: dict[str, float] = defaultdict(float)
-        # A node that B leaves out shows in every step that should have read from it.
-        lacks: dict[ir.Node, str] = {}
-        ranked = zip(wrong, shares, strict=True)
-        for step, share in sorted(ranked, key=lambda x: (-x[1], -replay.error(x[0].pair.tensor))):
+        inner = sorted(
+            (reported[name] for name in self.replay.steps), key=lambda x: order[x.tensor]
+        )
+        return inner, [reported[end.tensor] for end in ends]
+
+    def wrong_steps(self) -> HalfFaults:
+        """The steps that are to blame."""
+        wrong = self._beyond_noise()
+        if self.reversed:
+            return HalfFaults({step.pair.tensor: step for step in wrong})
+        return first_faults(self.replay, wrong)
+
+    def fault(self, step: PairedStep, rounding_cause: str | None) -> Fault:
+        """`rounding_cause` says how half precision spoils the step, if that is known."""
+        a, b = self._segments(step)
+        evidence = self._evidence(step)
+        overflow = number_range.overflow(evidence)
+        dtype = narrow_type(b.side, b.made) if isinstance(b.side, ModelRun) else None
+        run = a.side if isinstance(a.side, ModelRun) else None
+        is_narrowed = dtype is not None and run is not None and narrow_type(run, a.made) is None
+        if is_narrowed and run is not None and dtype is not None:
+            rounding_cause = number_range.constant_beyond(run, a.nodes, dtype) or rounding_cause
+        if overflow or rounding_cause:
+            findings = [overflow or Finding(rounding_cause or "")]
+        else:
             evidence, findings = self._explained(step)
-            culprit = self._culprit(evidence, findings, reported_pairs[step.pair.tensor], share)
-            lacking = findings[0].lacking if findings else None
-            key = culprit.node if lacking is None else lacks.setdefault(lacking, culprit.node)
-            if (known := culprits.get(key)) is not None:
-                culprit = replace(known, effect=known.effect + share)
-            culprits[culprit.node] = culprit
-            if (name := self._left_in_float(step)) is not None:
-                floats[name] += share
-        result.culprits = sorted(culprits.values(), key=lambda culprit: -culprit.effect)
-        result.nodes_to_exclude = sorted(floats, key=lambda name: -floats[name])
-        if len(culprits) > 1 and method in _METHOD_NOTES:
-            result.notes.append(_METHOD_NOTES[method])
+        found = Fault(
+            self._culprit(evidence, findings, self._reported_pair(step.pair)),
+            findings[0].lacking if findings else None,
+            overflow is not None,
+            exclusions.for_quantiser(a, b),
+        )
+        if run is not None and is_narrowed and (overflow or rounding_cause):
+            nodes = a.nodes or run.tensors[a.tensor].consumers()
+            found.wide_nodes = [run.tapped.producer(node).node for node in nodes]
+        return found
 
     def _segments(self, step: PairedStep) -> tuple[Segment, Segment]:
         """A's segment of a step, and B's."""
@@ -101,7 +118,7 @@ class ReplayCulprits:
         producer = self.b.producers[in_b]
         return Pair(in_b, in_a, producer.node, producer.layer, total, local)
 
-    def _wrong_steps(self) -> list[PairedStep]:
+    def _beyond_noise(self) -> list[PairedStep]:
         """The steps whose local error exceeds their noise, or whose epsilons differ."""
         replay = self.replay
         suspects = replay.suspects()
@@ -148,23 +165,21 @@ class ReplayCulprits:
         partners = {n: claims[self.b.group[n]] for n in b.sources if self.b.group[n] in claims}
         return StepEvidence(a, b, *values[::-1], partners, tensors[::-1], same_layout)
 
-    def _culprit(
-        self, evidence: StepEvidence, findings: list[Finding], reported: Pair, share: float
-    ) -> Culprit:
+    def _culprit(self, evidence: StepEvidence, findings: list[Finding], reported: Pair) -> Culprit:
         b = self.b
         cause = "; ".join(finding.text for finding in findings)
         if not isinstance(b, ModelRun) or not evidence.b.nodes:
             tensor = self._first_wrong(reported.tensor)
             producer = b.producers[tensor]
             return Culprit(
-                producer.node, producer.layer, tensor, producer.kind, cause, share, reported
+                producer.node, producer.layer, tensor, producer.kind, cause, 0.0, reported
             )
         node = _to_blame(findings, evidence)
         producer = b.tapped.producer(node)
         own = (name_of(x) for x in node.outputs if x.name in b.values or not facts.is_float(x))
         tensor = reported.tensor if reported.node == producer.node else next(own, reported.tensor)
         op = b.tapped.operator(node)
-        return Culprit(producer.node, producer.layer, tensor, op, cause, share, reported)
+        return Culprit(producer.node, producer.layer, tensor, op, cause, 0.0, reported)
 
     def _first_wrong(self, tensor: str) -> str:
         """The recorded tensor to blame: an earlier one, if `tensor` only rearranges that."""
@@ -173,29 +188,6 @@ class ReplayCulprits:
             return tensor
         in_group = [x for x in self.replay.pairs.values() if group[x.partner] == group[tensor]]
         return group[tensor] if len(in_group) == 1 else tensor
-
-    def _left_in_float(self, step: PairedStep) -> str | None:
-        """The node of A that a quantiser must skip to avoid this step's error, if there is one."""
-        a, b = self._segments(step)
-        if not b.quantised or a.quantised or not isinstance(a.side, ModelRun):
-            return None
-        nodes = a.nodes or a.side.nodes_between(
-            a.tensor, a.side.members.keys() - {a.side.group[a.tensor]}
-        )
-        work = [node for node in nodes if node.op_type not in PASS_THROUGH]
-        # A quantiser fuses an activation into the node before it, and goes by that node's name.
-        if len(work) == 1 and work[0].op_type in ("Relu", "Clip"):
-            work = [
-                *filter(None, (value.producer() for value in work[0].inputs[:1] if value)),
-                *work,
-            ]
-        node = next((node for node in work if kind_of(node) in _WEIGHTED), next(iter(work), None))
-        if node is None:
-            return None
-        name = a.side.tapped.producer(node).node
-        # Dynamic quantisation splits a Gemm and renames it before it reads the list.
-        renamed = node.op_type == "Gemm" and any(n.op_type == "MatMulInteger" for n in b.nodes)
-        return f"{name}_MatMul" if renamed else name
 
 
 def _to_blame(findings: Iterable[Finding], evidence: StepEvidence) -> ir.Node:

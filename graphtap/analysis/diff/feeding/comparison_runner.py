@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.activations import branches
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.model_run import ModelRun
@@ -18,15 +19,13 @@ from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.activations.tapped_model import TappedModel
 from graphtap.analysis.diff.feeding.input_assignment import input_assignments, input_names
 from graphtap.analysis.diff.pairing import io_pairs
-from graphtap.analysis.diff.pairing.distances import Distances
-from graphtap.analysis.diff.pairing.name_map import NameMap, resolve
-from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
+from graphtap.analysis.diff.pairing.name_map import NameMap
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
 from graphtap.inputs import feeds, synthetic
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.model import Model, load
 from graphtap.plan import MIXED
-from graphtap.results import brief
+from graphtap.results import Result, brief
 
 Batch = dict[str, Any]
 
@@ -53,27 +52,19 @@ def named_inputs(a: OpenedSide, b: OpenedSide, given: Any) -> Batch:
     return {name: array(name, value) for name, value in given.items()}
 
 
-@dataclass
-class IoMatch:
-    """How B's inputs and outputs correspond to A's.
-
-    `assignment` is an index into B's `ComparisonRunner.assignments`, and `ends` pairs the outputs.
-    """
-
-    assignment: int
-    ends: list[TensorPair]
-
-
 class ComparisonRunner:
     """Gives the activations of both sides for a batch. Each model is compiled once."""
 
     def __init__(self, a: OpenedSide, b: OpenedSide, names: NameMap) -> None:
-        self.a, self.b, self._names, self._chosen = a, b, names, 0
+        self.a, self.b, self.names = a, b, names
+        # For each side, the index of the assignment of inputs that suited the last batch.
+        self.chosen = [0, 0]
         pairs = {key: value for key, value in names.items() if value is not None}
         # For each side, the other's name for some of its inputs.
         self._aliases = pairs, {value: key for key, value in pairs.items()}
         self._tapped_models: dict[tuple[int, int, branches.TakenBranches], TappedModel] = {}
         self.notes: list[str] = []
+        self._has_run = False
 
     def tapped(self, model: Model, inputs: Batch) -> TappedModel:
         """The model as it runs on these inputs: for their shapes, and with its branches inlined."""
@@ -115,15 +106,6 @@ class ComparisonRunner:
         first = self._run(a, self.assignments(0, given)[0][0])
         return first, self._best_run(1, given, first)
 
-    def match_io(self, given: Batch) -> IoMatch:
-        """Find, on one batch, how to feed B and which outputs correspond."""
-        a, b = self.sides(given)
-        assert isinstance(b, ModelRun)
-        distances = Distances(a, b, b.values)
-        mapped = {n: distances.between(n, other) for other, n in resolve(self._names, a, b)}
-        self.notes.clear()
-        return IoMatch(self._chosen, io_pairs.output_pairs(distances, mapped))
-
     def synthetic_inputs(self, dims: Mapping[str, int]) -> Batch:
         """Seeded random inputs that suit both models."""
         model = first_model(self.a, self.b)
@@ -132,7 +114,14 @@ class ComparisonRunner:
         sizes = _sizes_fixed_by(self.b, model) if isinstance(self.b, Model) else {}
         sizes |= chosen_sizes(source, dims)
         names = input_names(source)
-        inputs, _ = synthetic.run_on_synthetic(source, lambda x: taps()(x), names, sizes)
+        inputs, result = synthetic.run_on_synthetic(source, lambda x: taps()(x), names, sizes)
+        best = _share_of_evidence(result)
+        for other in synthetic.other_ranges(source, inputs) if best < 1 else ():
+            with contextlib.suppress(ModelError):
+                if (share := _share_of_evidence(taps()(other))) > best:
+                    inputs, best = other, share
+            if best == 1:
+                break
         if inputs:
             shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
             self.notes.append(f"No inputs were given, so these are made up (seeded): {shown}.")
@@ -190,7 +179,7 @@ class ComparisonRunner:
                 continue
             score = io_pairs.agreement(other, run) if len(assignments) > 1 else 0.0
             if best is None or score > 1.2 * best[0] + 0.1:
-                best, self._chosen = (score, run, origins), assignment
+                best, self.chosen[index] = (score, run, origins), assignment
             if score > 0.9 * min(len(run.computed), len(other.computed)):
                 break
         if best is None:
@@ -198,8 +187,17 @@ class ComparisonRunner:
             raise failure
         _, run, origins = best
         run.origins = origins
-        self.notes += _feeding_notes(run, given)
+        if not self._has_run:
+            self.notes += _feeding_notes(run, given)
+        self._has_run = True
         return run
+
+
+def _share_of_evidence(result: Result) -> float:
+    """The mean share of each output that is neither NaN nor infinite. An empty one has none."""
+    floats = [measure.wide(x) for x in result.outputs.values() if measure.is_float(x)]
+    shares = [float(np.mean(x < np.inf)) if x.size else 0.0 for x in floats]
+    return float(np.mean(shares)) if shares else 1.0
 
 
 def _reduced(recording: Recording) -> str:

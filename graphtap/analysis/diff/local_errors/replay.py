@@ -97,6 +97,13 @@ class Replay:
             seen.append(pairs)
         self.steps = paired_steps(self.reference, self.candidate, self.pairs)
 
+    def adopt(self, pairs: Iterable[TensorPair]) -> None:
+        """Replay with the pairs that another batch has settled, as far as this one has them."""
+        ref, cand = self.reference.values, self.candidate.values
+        known = (pair for pair in pairs if pair.tensor in cand and pair.partner in ref)
+        self._feed({x.tensor: x.refitted(ref[x.partner], cand[x.tensor]) for x in known})
+        self.steps = paired_steps(self.reference, self.candidate, self.pairs)
+
     def _resizes(self, pair: TensorPair) -> bool:
         cand, ref = self.values[pair.tensor], self.reference.values[pair.partner]
         return measure.is_float(cand) and measure.is_float(ref) and cand.size != ref.size
