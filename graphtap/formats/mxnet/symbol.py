@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphtap.errors import ModelError, listing
+from graphtap.formats import other_formats
 from graphtap.formats.mxnet import catalogue
 from graphtap.formats.mxnet.attributes import Attributes, NodeError
 from graphtap.graph.names import Namer
@@ -93,6 +94,8 @@ def parse_symbol(content: bytes | str, name: str) -> Symbol:
             f"{name} is not valid JSON ({str(cause)[:100]}). Download or save it again."
         ) from cause
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):
+        if other := other_formats.of_json(document):
+            raise ModelError(f"{name} is not an MXNet symbol: it is {other}")
         raise ModelError(f"{name} is JSON, but not an MXNet symbol: it has no list of nodes.")
     try:
         return _Parser(document).symbol(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from graphtap.errors import ModelError, byte_size, root_cause
+from graphtap.formats import other_formats
 from graphtap.formats.files import head
 from graphtap.formats.onnx.checking import check_and_sort
 from graphtap.formats.onnx.weights import link_weights, take_weights
@@ -35,47 +37,38 @@ _MALFORMED = (
     AttributeError,
     ArithmeticError,
 )
-_EXPORT_TORCH = "Export the model with `torch.onnx.export`."
-_EXPORT_KERAS = 'Export the model with `model.export(path, format="onnx")`.'
 
 
 def read_file(path: Path, oracle: Oracle | None = None) -> Source:
-    other = _other_format(head(path, ModelError), path)
-    if other is not None:
-        raise ModelError(f"{path} is not an ONNX model: it is {other}")
-    if path.stat().st_size > PROTOBUF_LIMIT:
-        raise ModelError(
-            f"{path} has {byte_size(path.stat().st_size)}, and an ONNX file holds at most 2 GB. "
-            "If this is the weights file, give the `.onnx` file beside it."
-        )
-    return read_proto(parse(path.read_bytes(), str(path)), str(path), path, oracle)
+    _refuse(path, other_formats.of_folder(path) if os.path.isdir(path) else None)
+    start = head(path, ModelError)
+    _refuse(path, other_formats.by_signature(start, path))
+    try:
+        if path.stat().st_size > PROTOBUF_LIMIT:
+            raise _NotOnnxError(
+                f"{path} has {byte_size(path.stat().st_size)}, and an ONNX file holds at most 2 "
+                "GB. If this is the weights file, give the `.onnx` file beside it."
+            )
+        return read_proto(parse(path.read_bytes(), str(path)), str(path), path, oracle)
+    except _NotOnnxError:
+        _refuse(path, other_formats.of_unreadable(start, path))
+        raise
 
 
-def _other_format(start: bytes, path: Path) -> str | None:
-    if start.startswith(b"PK\x03\x04"):
-        if path.suffix == ".keras" or b"metadata.json" in start or b"config.json" in start:
-            return f"a Keras file. {_EXPORT_KERAS}"
-        if b".npy" in start:
-            return "an archive of NumPy arrays."
-        return f"a PyTorch file or another zip archive. {_EXPORT_TORCH}"
-    if start.startswith(b"\x89HDF"):
-        return f"an HDF5 file, as Keras writes. {_EXPORT_KERAS}"
-    if start[0] == 0x80 and start[1:2] in b"\2\3\4\5":
-        return f"a pickle, as PyTorch writes, and pickles are never loaded. {_EXPORT_TORCH}"
-    if start[8:10] == b'{"':
-        return "a safetensors file, which holds weights but no graph."
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
-        return "a web page. Download the raw file instead."
-    marks = {b"TFL3": "TensorFlow Lite", b"ORTM": "ONNX Runtime's own", b"GGUF": "GGUF"}
-    kind = marks.get(start[4:8]) or marks.get(start[:4])
-    return kind and f"in {kind} format."
+class _NotOnnxError(ModelError):
+    """The content is no ONNX model at all, so it may be a model of another format."""
+
+
+def _refuse(path: Path, other_format: str | None) -> None:
+    if other_format is not None:
+        raise ModelError(f"{path} is not an ONNX model: it is {other_format}") from None
 
 
 def parse(content: bytes, name: str) -> onnx.ModelProto:
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(content)
     except DecodeError as cause:
-        raise ModelError(
+        raise _NotOnnxError(
             f"{name} cannot be parsed as ONNX: it is truncated, corrupt, nested too deeply, or "
             "another kind of file. Download or export it again."
         ) from cause
@@ -88,7 +81,7 @@ def read_proto(
     """Read a model from its message, which is changed, and whose weights the result shares."""
     if not proto.HasField("graph") or not proto.opset_import:
         lacks = "opset" if proto.HasField("graph") else "graph"
-        raise ModelError(f"{name} has no {lacks}: it is truncated, or not an ONNX model.")
+        raise _NotOnnxError(f"{name} has no {lacks}: it is truncated, or not an ONNX model.")
     try:
         return _read(proto, name, path, oracle)
     except _MALFORMED as error:
