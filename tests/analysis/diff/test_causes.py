@@ -233,5 +233,16 @@ def test_the_weights_of_two_recordings_give_the_cause(port, layer, cause):
     assert cause in culprit.cause
 
 
+def test_a_weight_that_keras_got_without_its_transpose_is_named():
+    torch, keras = pytest.importorskip("torch"), pytest.importorskip("keras")
+    module, x = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(8, 8)), randn(4, 8)
+    port = keras.Sequential(
+        [keras.Input((8,)), keras.layers.Activation("tanh"), keras.layers.Dense(8)]
+    )
+    port.set_weights([weight.detach().numpy() for weight in module.parameters()])
+    [culprit] = gt.diff(gt.record(module, x), gt.record(port, x)).culprits
+    assert culprit.cause == "the weight is transposed"
+
+
 def test_flattening_in_another_order_is_right_if_the_weight_follows():
     assert gt.diff(network(), network(True, change=("fc1", for_channels_last))).match

@@ -11,7 +11,7 @@ import networkx as nx
 import numpy as np
 
 from graphtap.analysis.diff.activations.base import Activations, Producer, weight_signatures
-from graphtap.analysis.diff.measure import is_float, wide
+from graphtap.analysis.diff.measure import error, is_float, wide
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer, natural
 from graphtap.results import Result
@@ -30,6 +30,17 @@ class Recording(Activations):
         # The innermost layer that a tensor leaves is the one that made it.
         layers = sorted(context.layers.values(), key=lambda x: (x.path != ROOT, x.path.count(".")))
         self._layers = {tensor: layer for layer in layers for tensor in layer.outputs}
+        for output in result.outputs:
+            # A model's output may repeat its last layer's under another name.
+            last = next((x for x in reversed(list(result.values)) if x != output), None)
+            own = self._layers.get(output)
+            unplaced = own is None or own.path == ROOT
+            if (
+                unplaced
+                and last in self._layers
+                and not error(self.given[last], self.given[output])
+            ):
+                self._layers[output] = self._layers[last]
         root = context.layers.get(ROOT)
         inputs = root.inputs if root else ()
         self.outputs = list(result.outputs)

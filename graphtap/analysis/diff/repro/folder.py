@@ -22,6 +22,7 @@ from graphtap.graph.operators import is_quantised
 
 _REFERENCE, _OBSERVED, _README = "reference", "observed_output_0.pb", "README.txt"
 _MAX_STARTS = 3
+_ROUNDED_OTHERWISE = 1e-5
 
 
 def checked(given: Any) -> Path:
@@ -73,9 +74,13 @@ def _staged(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _wrong_pairs(result: Diff) -> list[tuple[Pair, float]]:
+def _wrong_pairs(result: Diff, quantised: bool) -> list[tuple[Pair, float]]:
     """Where to start, with the error there: the worst culprits, and then the worst output."""
     found = [(x.pair, x.local_error or x.total_error) for x in result.culprits[:_MAX_STARTS]]
+    if quantised and not found:
+        # A value that rounds the other way is no culprit, but later quantisers can magnify it.
+        rounded = (x for x in result.pairs if (x.local_error or 0) > _ROUNDED_OTHERWISE)
+        found = [(pair, pair.local_error or 0) for pair in rounded][:_MAX_STARTS]
     outputs = sorted(result.outputs, key=lambda pair: -pair.total_error)[:1]
     return found + [(pair, pair.total_error) for pair in outputs if pair.total_error]
 
@@ -92,9 +97,12 @@ def _step_of(replay: Replay, pair: Pair, fused: bool) -> str | None:
 
 def _of_b(stage: Path, result: Diff, replay: Replay, fused: bool) -> str:
     """Write B's failing piece, with A's values as its inputs and its expected output."""
-    optimise = fused or not is_quantised(replay.candidate.tapped.graph)
+    quantised = is_quantised(replay.candidate.tapped.graph)
+    optimise = fused or not quantised
     search = PieceSearch(replay, stage.with_name("trial"), optimise)
-    starts = ((_step_of(replay, pair, fused), error) for pair, error in _wrong_pairs(result))
+    starts = (
+        (_step_of(replay, pair, fused), error) for pair, error in _wrong_pairs(result, quantised)
+    )
     failure = next(filter(None, (search.smallest(x, error) for x, error in starts if x)), None)
     if failure is None:
         raise ModelError("no piece of B fails when a plain session runs it alone.")
