@@ -19,6 +19,7 @@ BENCHMARKS = {
     "mxnet": commands.mxnet,
     "help": commands.help_time,
     "rewrite": scaling.rewrite,
+    "diff": scaling.diff,
     "reduced": commands.reduced_memory,
     "split": commands.split_memory,
     "large": large.memory,
