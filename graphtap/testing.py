@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from graphtap.analysis.diff import Diff, diff
@@ -21,11 +22,14 @@ def assert_same(
     tolerance: float | None = None,
     on: Any = None,
     metric: Metric = ERROR,
+    repro: str | os.PathLike[str] | None = None,
 ) -> Diff:
     """Raise an `AssertionError` that names the culprits, unless `gt.diff` finds a match."""
     # pytest then shows the caller's line as the one that failed.
     __tracebackhide__ = True
-    found = diff(a, b, inputs, map=map, fused=fused, tolerance=tolerance, on=on, metric=metric)
+    found = diff(
+        a, b, inputs, map=map, fused=fused, tolerance=tolerance, on=on, metric=metric, repro=repro
+    )
     if not found.match:
         raise AssertionError("\n".join(lines(found)))
     return found

@@ -82,6 +82,11 @@ class _DiffCommand(click.Command):
     help="Let the scores alone decide: up to this is a match. By default, a relative error.",
 )
 @judging_options.judging
+@click.option(
+    "--repro",
+    metavar="FOLDER",
+    help="Write the smallest piece of both models that still fails, with its data.",
+)
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Culprits to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
 @options.output("Write an HTML page.")
@@ -98,6 +103,7 @@ def command(
     fused: bool,
     tolerance: float | None,
     judging: judging_options.JudgingOptions,
+    repro: str | None,
     top: int,
     as_json: bool,
     out: Path | None,
@@ -118,7 +124,7 @@ def command(
     sources = [side.source for side in sides if isinstance(side, Model)]
     paths.check([out], sources, None if reading.data is None else inputs)
     on, metric = list(judging.on) or None, judging.metric
-    asked = DiffOptions(names, fused, tolerance, on, metric, feeding.dims, reading.skip_bad)
+    asked = DiffOptions(names, fused, tolerance, on, metric, feeding.dims, reading.skip_bad, repro)
     result = compare(*sides, inputs, asked)
     result.notes += notes
     if out is not None:

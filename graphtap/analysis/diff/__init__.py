@@ -26,6 +26,7 @@ The data passes through these folders in order:
 5. `culprits/` picks the wrong steps (`from_replay.py`, `from_recordings.py`), and ranks them by
    their effect on the outputs (`effects.py`).
 6. `causes/` says what differs in each wrong step, starting from `explain.py`.
+7. `repro/` writes the smallest piece of both sides that still fails, if that is asked for.
 
 `verdict.py` then decides on a match, and `result.py` holds the outcome. `measure.py` defines the
 error between two arrays. Throughout, `ref` and `cand` name something of the reference and its
@@ -45,10 +46,12 @@ from graphtap.analysis.diff.comparison import Comparison, DiffOptions
 from graphtap.analysis.diff.feeding.batches import ComparedBatches
 from graphtap.analysis.diff.feeding.comparison_runner import Batch, ComparisonRunner, named_inputs
 from graphtap.analysis.diff.pairing import name_map
+from graphtap.analysis.diff.repro import folder as repro_folder
 from graphtap.analysis.diff.result import Advice, Culprit, Diff, Pair, Score
 from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
 from graphtap.datasets.dataset import Dataset, dataset
+from graphtap.errors import InputError
 
 __all__ = ["Advice", "Culprit", "Diff", "DiffOptions", "Pair", "Score", "compare", "diff"]
 
@@ -63,6 +66,7 @@ def diff(
     tolerance: float | None = None,
     on: Any = None,
     metric: Metric = metrics.ERROR,
+    repro: str | os.PathLike[str] | None = None,
 ) -> Diff:
     """Compare `b` with the reference `a`.
 
@@ -74,22 +78,31 @@ def diff(
     Each output is scored, and each part of it that has a scale of its own. `on` is what to score
     instead: an output, an expression or its text, or a list of them. `metric` is "error", "cosine",
     "kl", "top1", or a function of A's array and B's. Lower is better.
+
+    `repro` is a new or empty folder, for the smallest piece of both models that still fails.
     """
-    return compare(a, b, inputs, DiffOptions(map, fused, tolerance, on, metric))
+    return compare(a, b, inputs, DiffOptions(map, fused, tolerance, on, metric, repro=repro))
 
 
 def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     names = name_map.read(options.names)
+    folder = None if options.repro is None else repro_folder.checked(options.repro)
     data = dataset(inputs) if _is_dataset(inputs) else None
     example = inputs if data is None else None
     a, b = open_side(a, "A", example), open_side(b, "B", example)
+    if folder is not None and isinstance(a, Recording) and isinstance(b, Recording):
+        raise InputError("a repro is cut from a model, and both sides are recordings.")
     a, b = seeded_alike(a, b)
+    unfused = b if options.fused else None
     b = fused_model(b) if options.fused else b
     (a, b), notes = in_true_precision(a, b)
     runner = ComparisonRunner(a, b, names)
     given = data or _one_batch(runner, inputs, options.dims)
     with ComparedBatches(runner, given, options.skip_bad) as batches:
-        result = Comparison(runner, batches, options).result()
+        comparison = Comparison(runner, batches, options)
+        result = comparison.result()
+        if folder is not None:
+            comparison.write_repro(folder, result, unfused)
     result.notes = list(dict.fromkeys([*notes, *result.notes, *name_map.notes_on(names)]))
     return result
 

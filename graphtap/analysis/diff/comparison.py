@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from graphtap.analysis.diff import verdict
 from graphtap.analysis.diff.activations.model_run import ModelRun
+from graphtap.analysis.diff.activations.opening import OpenedSide
 from graphtap.analysis.diff.culprits import from_recordings
 from graphtap.analysis.diff.culprits.search import CulpritSearch
 from graphtap.analysis.diff.feeding.batches import ComparedBatches, SampleBatch
@@ -19,6 +21,7 @@ from graphtap.analysis.diff.judge import Judge
 from graphtap.analysis.diff.local_errors.repair import align_and_repair
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing.paired_sides import PairedSides
+from graphtap.analysis.diff.repro import folder as repro_folder
 from graphtap.analysis.diff.result import Diff
 from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
@@ -36,6 +39,7 @@ class DiffOptions:
     metric: Metric = metrics.ERROR
     dims: Mapping[str, int] = field(default_factory=dict)
     skip_bad: bool = False
+    repro: Any = None
 
     def __post_init__(self) -> None:
         metrics.check(self.metric)
@@ -70,6 +74,7 @@ class Comparison:
             del self.sides
             self.sides = self._paired(self._worst)
         self._effects_from_all = False
+        self._replay: Replay | None = None
 
     def _paired(self, batch: SampleBatch) -> PairedSides:
         return PairedSides(*self._runner.sides(batch.inputs), self._runner.names)
@@ -101,6 +106,20 @@ class Comparison:
         result.notes += [*self._runner.notes, *sides.a.notes, *sides.b.notes]
         return result
 
+    def write_repro(self, folder: Path, result: Diff, unfused: OpenedSide | None) -> None:
+        """Write a repro of `result`. If B was fused, it is cut from `unfused`, as B was written."""
+        sides, replay = self.sides, self._replay
+        if unfused is not None and replay is not None and not result.match:
+            runner = ComparisonRunner(self._runner.a, unfused, self._runner.names)
+            sides = PairedSides(*runner.sides(self._worst.inputs), runner.names)
+            assert isinstance(sides.candidate, ModelRun)
+            replay = Replay(sides.reference, sides.candidate, sides.fixed, sides.distances)
+            try:
+                align_and_repair(replay)
+            except ModelError:
+                replay = None
+        repro_folder.write(folder, result, replay, not sides.reversed, unfused is not None)
+
     def _search_by_replay(self, result: Diff) -> bool:
         """Fill in the pairs and the culprits, if a side can be run again."""
         sides, outputs = self.sides, self._outputs
@@ -114,6 +133,7 @@ class Comparison:
                 f"The steps cannot be run alone, so there are no local errors: {error}"
             )
             return False
+        self._replay = replay
         search = CulpritSearch(replay, sides, self._worst.padding, self._judge, outputs.runs == 1)
         if outputs.runs > 1 and search.has_faults:
             others = (x for i, x in enumerate(self._batches) if i != outputs.worst_index)

@@ -104,6 +104,8 @@ class Diff(Shown):
     scores: list[Score] = field(default_factory=list)
     advice: Advice | None = None
     caches: list[str] = field(default_factory=list)
+    # The folder that a repro was written to.
+    repro: str | None = None
 
     def __repr__(self) -> str:
         return f"Diff({self.a!r}, {self.b!r}: {self.verdict})"
