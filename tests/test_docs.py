@@ -28,7 +28,7 @@ BLOCK = re.compile(r"(?:<!-- ([^\n]*?) -->\n+)?^```(\w+)\n(.*?)^```$", re.M | re
 OUTPUT = re.compile(r"\n+```text\n(.*?)^```$", re.M | re.S)
 RECORD = json.loads((ROOT / "tests" / "released" / "interface.json").read_text(encoding="utf-8"))
 RELEASE = RECORD["commit"]
-OPTIONAL = ("keras", "flax", "jax", "mlx", "mxnet")
+OPTIONAL = ("keras", "flax", "jax", "mlx", "mxnet", "openvino")
 
 
 class Example(NamedTuple):

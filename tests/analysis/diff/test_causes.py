@@ -1,5 +1,7 @@
 """Causes that lie outside the paired tensors: indices, fused attributes and recorded weights."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -233,7 +235,8 @@ def test_the_weights_of_two_recordings_give_the_cause(port, layer, cause):
     assert cause in culprit.cause
 
 
-def test_a_weight_that_keras_got_without_its_transpose_is_named():
+def test_a_weight_that_keras_got_without_its_transpose_is_named(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", os.environ.get("KERAS_BACKEND", "jax"))
     torch, keras = pytest.importorskip("torch"), pytest.importorskip("keras")
     module, x = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(8, 8)), randn(4, 8)
     port = keras.Sequential(

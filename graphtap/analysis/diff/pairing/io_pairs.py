@@ -47,7 +47,8 @@ def output_pairs(distances: Distances, taken: Mapping[str, TensorPair]) -> list[
     reference, candidate = distances.reference, distances.candidate
     found = {name: taken[name] for name in candidate.outputs if name in taken}
     # A recording from elsewhere does not say which of its tensors are outputs.
-    ends = set(reference.outputs if reference.ordered and reference.outputs else reference.values)
+    last = reference.outputs or list(reference.values)[-len(candidate.outputs) :]
+    ends = set(last if reference.ordered else reference.values)
     claimed = {pair.partner for pair in found.values()}
     transposes = {x.layout.axes for x in input_pairs(distances) if x.layout}
 
