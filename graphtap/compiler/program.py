@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,6 +20,8 @@ class Feeds:
     cotangents: dict[str, Array] = field(default_factory=dict)
     labels: Array | None = None
     keep_on_device: bool = False
+    # Outputs that only feed the next run. An engine may leave them on its device.
+    kept_outputs: Collection[str] = ()
 
 
 @dataclass

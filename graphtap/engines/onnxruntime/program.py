@@ -99,11 +99,19 @@ class OnnxProgram:
                 "only plain tensors of NumPy's number types, outside branches and loops, can stay "
                 f"on the device. Select others than {listing(dict.fromkeys(self._host_only))}."
             )
-        fetched = self._rewritten.read(self._session.run(given, feeds.keep_on_device))
+        fetched = self._rewritten.read(self._session.run(given, self._kept(feeds)))
         if fetched.loss is not None:
             fetched.loss = np.asarray(fetched.loss)
         fetched.notes = [*self._checked(given, fetched), *self._session.notes]
         return fetched
+
+    def _kept(self, feeds: Feeds) -> bool | set[str]:
+        """Whether the outputs stay on the device, or which do. What is selected comes back."""
+        if not feeds.kept_outputs or not self._session.has_own_memory or self._host_only:
+            return feeds.keep_on_device
+        outputs, values = self._rewritten.outputs, self._rewritten.values.values()
+        kept = {outputs[name].output for name in feeds.kept_outputs if name in outputs}
+        return kept - {probe.output for probe in values}
 
     def _checked(self, given: dict[str, Any], fetched: Fetched) -> list[str]:
         """The notes of the comparison with the CPU, which is made on the first batch."""

@@ -264,19 +264,23 @@ class Session:
     def _unusable(self, why: str) -> DeviceError:
         return DeviceError(f"{self._runtime.place} cannot be used: {why} {self._advice()}")
 
-    def run(self, feeds: Mapping[str, Any], keep_on_device: bool = False) -> dict[str, Any]:
-        opened, run = self._opened, functools.partial(self._run, feeds, keep_on_device)
+    def run(
+        self, feeds: Mapping[str, Any], keep_on_device: bool | set[str] = False
+    ) -> dict[str, Any]:
+        """The outputs by name. `keep_on_device` is for all of them, or names some."""
+        kept = set(self._output_names) if keep_on_device is True else keep_on_device or set()
+        opened, run = self._opened, functools.partial(self._run, feeds, kept)
         try:
             results = run(opened)
         except ModelError as failure:
             results = self._with_fallback(opened.on_cpu, failure, run)
         return dict(zip(self._output_names, results, strict=True))
 
-    def _run(self, feeds: Mapping[str, Any], keep_on_device: bool, opened: _Opened) -> list[Any]:
+    def _run(self, feeds: Mapping[str, Any], kept: set[str], opened: _Opened) -> list[Any]:
         try:
             given = opened.interface.feeds(feeds)
-            if keep_on_device or any(isinstance(value, DeviceArray) for value in given.values()):
-                results = self._run_bound(given, keep_on_device, opened)
+            if kept or any(isinstance(value, DeviceArray) for value in given.values()):
+                results = self._run_bound(given, kept, opened)
             else:
                 given = {name: _to_runtime(value) for name, value in given.items()}
                 results = opened.session.run(opened.outputs, given, self._quiet)
@@ -297,28 +301,35 @@ class Session:
             text += f" It ran on {name}. {_TRY_CPU}"
         return ModelError(f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}")
 
-    def _run_bound(
-        self, feeds: Mapping[str, Any], keep_on_device: bool, opened: _Opened
-    ) -> list[Any]:
+    def _run_bound(self, feeds: Mapping[str, Any], kept: set[str], opened: _Opened) -> list[Any]:
         session = opened.session
         binding, device = session.io_binding(), self._memory()
         for name, value in feeds.items():
             if isinstance(value, DeviceArray):
                 value = value.runtime_value if value.device == device[0] else np.asarray(value)
-            if keep_on_device and isinstance(value, np.ndarray) and name in opened.outputs:
+            if kept and isinstance(value, np.ndarray) and name in opened.outputs:
                 # An input that is also an output is returned in place, and may outlive its array.
                 value = _copied_to_runtime(value)
             if isinstance(value := _to_runtime(value), np.ndarray):
                 binding.bind_cpu_input(name, value)
             else:
                 binding.bind_ortvalue_input(name, value)
-        for name in opened.outputs:
-            binding.bind_output(name, *(device if keep_on_device else ("cpu", 0)))
+        # A provider's form of the model may give its outputs other names.
+        keeps_all = kept.issuperset(self._output_names)
+        stay = [keeps_all or name in kept for name in opened.outputs]
+        for name, stays in zip(opened.outputs, stay, strict=True):
+            binding.bind_output(name, *(device if stays else ("cpu", 0)))
         session.run_with_iobinding(binding, self._quiet)
         binding.synchronize_outputs()
-        if keep_on_device:
-            return [DeviceArray(value, (self, session)) for value in binding.get_outputs()]
-        return list(binding.copy_outputs_to_cpu())
+        if not kept:
+            return list(binding.copy_outputs_to_cpu())
+        arrays = [DeviceArray(value, (self, session)) for value in binding.get_outputs()]
+        return [x if stays else np.asarray(x) for x, stays in zip(arrays, stay, strict=True)]
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Whether the session's tensors lie elsewhere than NumPy's."""
+        return self._memory()[0] != "cpu"
 
     def _memory(self) -> tuple[str, int]:
         """The type and number of the device that holds the session's tensors."""
