@@ -27,6 +27,7 @@ from graphtap.graph import topology
 from graphtap.graph.layers.networkx_export import to_networkx
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import Patterns, parameter_index
+from graphtap.inputs import examples
 from graphtap.results import Collection, Result, Table
 from graphtap.runs.portable import PortableSource, portable
 from graphtap.runs.runner import Runner
@@ -79,7 +80,7 @@ class Model(Shown):
         )
 
     def __getitem__(self, name: str | Layer | TensorInfo) -> Expression:
-        """The expression for a tensor, a weight, or a layer with one output."""
+        """The expression for a tensor, a weight, a layer with one output, or `hidden_states.3`."""
         return self._names.expression(name)
 
     # Indexing would otherwise make Python iterate a model by number.
@@ -288,11 +289,16 @@ def extract(
     *,
     labels: Any = None,
     keep_on_device: bool = False,
+    chat: bool = False,
+    preprocess: Any = None,
     **options: Any,
 ) -> Result:
     """Load, tap and call in one. It takes the options of `load`, `Model.tap` and the call."""
     names = [field.name for field in fields(TapOptions) if field.name != "placeholders"]
     tap_options = {name: options.pop(name) for name in names if name in options}
-    options.setdefault("example", inputs)
+    if not any(map(examples.is_unprepared, examples.as_items(inputs))):
+        options.setdefault("example", inputs)
     tap = load(source, **options).tap(select, **tap_options)
-    return tap(inputs, labels=labels, keep_on_device=keep_on_device)
+    return tap(
+        inputs, labels=labels, keep_on_device=keep_on_device, chat=chat, preprocess=preprocess
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,9 +37,13 @@ def brief(value: Any) -> str:
     return repr(value)
 
 
-def _lines(title: str, keys: Sequence[str], get: Callable[[str], Any]) -> str:
-    rows = [f"  {key!r}: {brief(get(key))}" for key in keys[:_SHOWN]]
-    rest = [f"  and {len(keys) - _SHOWN} more"] if len(keys) > _SHOWN else []
+def _lines(
+    title: str, keys: Sequence[str], get: Callable[[str], Any], caches: Container[str] = ()
+) -> str:
+    own = [key for key in keys if key not in caches]
+    rows = [f"  {key!r}: {brief(get(key))}" for key in own[:_SHOWN]]
+    rest = [f"  and {len(own) - _SHOWN} more"] if len(own) > _SHOWN else []
+    rest += [f"  and {len(keys) - len(own)} caches"] if len(keys) > len(own) else []
     return "\n".join([f"{title} ({len(keys)})", *rows, *rest])
 
 
@@ -208,6 +212,8 @@ class Context:
     fused: Aliases = field(default_factory=dict)
     # The layers and patterns that stand for one tensor in `values` and `grads`, with its name.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # The outputs that are a decoder's caches, which are printed as one line.
+    caches: frozenset[str] = frozenset()
 
 
 class Result(Shown):
@@ -240,8 +246,11 @@ class Result(Shown):
 
     def __repr__(self) -> str:
         sections = {"values": self.values, "grads": self.grads, "outputs": self.outputs}
+        folded = {"outputs": self.context.caches}
         shown = [
-            _lines(title, list(items), items.get) for title, items in sections.items() if items
+            _lines(title, list(items), items.get, folded.get(title, ()))
+            for title, items in sections.items()
+            if items
         ]
         return "\n".join(["Result", *shown, *self.notes])
 

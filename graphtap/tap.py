@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from graphtap.errors import InputError
 from graphtap.formats.files import check_writable
+from graphtap.inputs import examples
 from graphtap.results import Result
 from graphtap.runs.portable import portable
 from graphtap.runs.runner import Runner
 
 if TYPE_CHECKING:
+    from graphtap.runs.generation import Generation
+    from graphtap.runs.stepping import Stream
     from graphtap.runs.store.reading import Run
 
 
@@ -78,15 +81,84 @@ class Tap:
         grad: Mapping[str, Any] | None = None,
         patch: Mapping[str, Any] | None = None,
         keep_on_device: bool = False,
+        chat: bool = False,
+        preprocess: Any = None,
     ) -> Result:
-        """Run one batch: an array, or a dict by input name.
+        """Run one batch: an array, a dict by input name, or texts, files or images.
 
+        A decoder's caches, masks and positions are filled in. `chat` applies the model's chat
+        template to texts. `preprocess` is a tokenizer, or `imagenet`, `unit` or `raw` for images.
         `grad` and `patch` bring new values for the tap's cotangents and patches, for this call.
         With `keep_on_device`, tensors stay where they were computed, to be taken through DLPack.
         """
-        return self.runner.run(
-            inputs, labels, grad=grad, patch=patch, keep_on_device=keep_on_device
+        runner, notes = self.runner, []
+        if chat or preprocess is not None or examples.needs_preparing(runner.loaded, inputs):
+            prepared = examples.example(runner.loaded, inputs, preprocess, chat, runner.inputs)
+            inputs, notes = prepared.inputs, prepared.notes
+        result = runner.run(inputs, labels, grad=grad, patch=patch, keep_on_device=keep_on_device)
+        result.notes += notes
+        return result
+
+    def generate(
+        self,
+        prompt: Any = None,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        force: Any = None,
+        stop: Any = None,
+        inputs: Mapping[str, Any] | None = None,
+        state: Mapping[str, str] | None = None,
+        preprocess: Any = None,
+        out: str | os.PathLike[str] | None = None,
+        callbacks: Any = (),
+        keep_steps: bool | None = None,
+        dtype: Any = None,
+        overwrite: bool = False,
+    ) -> Generation:
+        """Continue a text, texts or token ids, with a `Result` for each step.
+
+        The likeliest token is taken, unless `temperature`, `top_k`, `top_p` or `seed` asks for
+        samples, or `force` gives the text or ids to follow. It ends at an end token, which `stop`
+        replaces, or after `max_new_tokens`: 20, or those that are forced. `inputs` are the other
+        inputs, such as an encoder's output and placeholders. `state` pairs further outputs with the
+        inputs that they feed. `out`, `callbacks`, `dtype` and `overwrite` are as for `run`, with a
+        batch for each step. `keep_steps` is on unless there is a store.
+        """
+        from graphtap.runs import generation, step_outputs, token_choice
+
+        sampling = token_choice.Sampling(temperature, top_k, top_p, seed)
+        options = generation.GenerationOptions(
+            max_new_tokens, chat, sampling, force, stop, inputs, state, preprocess
         )
+        to = step_outputs.StepOptions(out, callbacks, keep_steps, dtype, overwrite)
+        return generation.generate(self.runner, prompt, options, to)
+
+    def stream(
+        self,
+        chunks: Any,
+        *,
+        state: Mapping[str, str] | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        callbacks: Any = (),
+        keep_steps: bool | None = None,
+        dtype: Any = None,
+        overwrite: bool = False,
+    ) -> Stream:
+        """Run a step for each of `chunks`, with each output in `state` fed to its input.
+
+        `inputs` has what all steps share, and any first state that is not zeros. The other
+        arguments are those of `generate`.
+        """
+        from graphtap.runs import step_outputs, stepping
+
+        to = step_outputs.StepOptions(out, callbacks, keep_steps, dtype, overwrite)
+        return stepping.stream(self.runner, chunks, state, inputs, to)
 
     def run(
         self,

@@ -21,7 +21,6 @@ class DataOptions:
 
     data: str | None
     batch_size: int | None
-    tokenizer: str | None
     skip_bad: bool
 
     def open(self, model: Model, feeding: InputOptions, labels: str | None = None) -> Dataset:
@@ -33,13 +32,18 @@ class DataOptions:
 
         if self.data is None:
             raise InputError("this needs a data set. Give one with `--data`.")
-        if feeding.inputs:
-            raise InputError("give `--data` or `--input`, not both.")
-        preprocess: Any = self.tokenizer
+        if feeding.is_given:
+            other = "--input" if feeding.inputs else "--text"
+            raise InputError(f"give `--data` or `{other}`, not both.")
+        preprocess: Any = feeding.tokenizer
         if feeding.preprocess or feeding.mean or feeding.std or feeding.bgr:
             preprocess = feeding.recipe(model)
         data = dataset.dataset(
-            self.data, labels=labels, batch_size=self.batch_size, preprocess=preprocess
+            self.data,
+            labels=labels,
+            batch_size=self.batch_size,
+            preprocess=preprocess,
+            chat=feeding.chat,
         )
         chosen = sizes.chosen_sizes(model.source, feeding.dims)
         return replace(data, preparation=replace(data.preparation, sizes=chosen))
@@ -58,11 +62,6 @@ reading = group(
         type=click.IntRange(1),
         metavar="N",
         help="Samples in a batch. By default 32 (8 for diff), or the model's fixed size.",
-    ),
-    click.option(
-        "--tokenizer",
-        metavar="FILE",
-        help="A tokenizer.json, for text. By default, the one beside the model.",
     ),
     click.option("--skip-bad", is_flag=True, help="Record unreadable samples, and go on."),
 )

@@ -31,6 +31,8 @@ class RunSummary:
     # Only a run without a store has statistics.
     rows: list[Row] = field(default_factory=list)
     loss: float | None = None
+    # What is printed before the table of tensors.
+    lines: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
@@ -13,16 +12,12 @@ from graphtap.errors import InputError
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@options.feeding
-@click.option("--text", "texts", multiple=True, metavar="TEXT", help="A text, instead of --input.")
-@click.option(
-    "--tokenizer", metavar="FILE", help="A tokenizer.json. By default, the one beside the model."
-)
+@options.prompting
 @click.option(
     "--target",
     metavar="CLASS",
     help="A class's number or name, a tensor, or an expression such as 'logits[:, -1, 42]'. "
-    "By default, the top class.",
+    "By default, the top class, or a language model's next token.",
 )
 @click.option(
     "--method",
@@ -46,8 +41,6 @@ def command(
     path: str,
     feeding: options.InputOptions,
     loading: options.LoadOptions,
-    texts: Sequence[str],
-    tokenizer: str | None,
     target: str | None,
     method: str | None,
     layer: str | None,
@@ -56,21 +49,14 @@ def command(
     out: Path | None,
 ) -> None:
     """Show which pixels, tokens or features a score comes from."""
-    if bool(texts) == bool(feeding.inputs):
+    if not feeding.is_given:
         raise InputError("give either `--input FILE` or `--text TEXT`.")
-    from graphtap.analysis import examples
     from graphtap.analysis.saliency import explain
     from graphtap.inputs.input_files import read_one
-    from graphtap.inputs.sizes import chosen_sizes
     from graphtap.render import saliency
 
     model = loading.load(path, feeding)
-    source = model.source
-    if texts:
-        example = examples.from_texts(source, texts, tokenizer)
-    else:
-        recipe, sizes = feeding.recipe(model), chosen_sizes(source, feeding.dims)
-        example = examples.from_files(source, feeding.inputs, recipe, sizes, tokenizer)
+    source, example = model.source, feeding.example(model)
     if out is not None:
         saliency.check_suffix(out)
         paths.check([out], [source])

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, data_run, expression_options, options, output, paths
+from graphtap.cli import (
+    data_options,
+    data_run,
+    expression_options,
+    options,
+    output,
+    paths,
+    step_run,
+)
 from graphtap.errors import InputError, byte_size
 
 if TYPE_CHECKING:
@@ -21,7 +29,7 @@ _FILE = click.Path(path_type=Path)
 
 @click.command()
 @click.argument("path", metavar="MODEL")
-@options.feeding
+@options.prompting
 @click.option(
     "--select",
     "-s",
@@ -44,10 +52,11 @@ _FILE = click.Path(path_type=Path)
 @click.option("--per-sample", is_flag=True, help="Give those gradients for each sample.")
 @click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
 @options.output(
-    "Write a .npz or .safetensors file. With --data, a folder that resumes.", metavar="PATH"
+    "Write a .npz or .safetensors file. With --data or --generate, a folder.", metavar="PATH"
 )
 @click.option("--save-graph", type=_FILE, metavar="FILE", help="Write the rewritten graph as ONNX.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
+@step_run.stepping
 @data_options.reading
 @data_run.running
 @options.loading
@@ -55,6 +64,7 @@ def command(
     path: str,
     feeding: options.InputOptions,
     differentiating: options.ObjectiveOptions,
+    stepping: step_run.SteppingOptions,
     reading: data_options.DataOptions,
     running: data_run.RunOptions,
     loading: options.LoadOptions,
@@ -70,7 +80,7 @@ def command(
     save_graph: Path | None,
     as_json: bool,
 ) -> None:
-    """Run a model once or over a data set, and show or save the tensors inside it."""
+    """Run a model once, over a data set or step by step, and show or save the tensors inside it."""
     from concurrent.futures import ThreadPoolExecutor
 
     from graphtap.analysis.statistics import tensors
@@ -78,15 +88,20 @@ def command(
     from graphtap.formats.onnx import writing
     from graphtap.render.words import several
 
-    running.check(reading, out)
-    file = out if reading.data is None else None
+    stepping.check(
+        reading.data, vars(reading) | vars(running) | {"labels": differentiating.labels}, out
+    )
+    if not stepping.is_on:
+        running.check(reading, out)
+    file = out if reading.data is None and not stepping.is_on else None
     if file is not None:
         array_file.check_suffix(file)
     if per_sample and not grad_parameters:
         raise InputError("`--per-sample` is for weights. Name them with `--grad-parameters`.")
     feeding, placeholders = computing.placeholders(feeding, differentiating.grad)
     model = loading.load(path, feeding)
-    data = None if reading.data is None else reading.open(model, feeding, differentiating.labels)
+    has_data = reading.data is not None and not stepping.is_on
+    data = reading.open(model, feeding, differentiating.labels) if has_data else None
     graph_files = [] if save_graph is None else writing.files(model.source.standard, save_graph)
     paths.check(
         [file, *graph_files],
@@ -94,23 +109,35 @@ def command(
         data,
         metrics=running.save_metrics,
         masks=running.save_masks,
-        store=None if data is None else out,
+        store=None if file else out,
     )
     definitions = expression_options.Definitions(model, computing.compute)
-    tap = model.tap(
+    selection, objective = (
         definitions.selection(select),
-        grad=differentiating.objective(definitions.objective),
+        differentiating.objective(definitions.objective),
+    )
+    # The steps are an answer by themselves, and a table of every tensor would bury it.
+    is_bare = stepping.is_on and selection is None and not (objective or out or show_all)
+    tap = model.tap(
+        [] if is_bare else selection,
+        grad=objective,
         grad_parameters=grad_parameters or None,
         reduce=computing.reduce,
         channel_axis=channel_axis,
         patch=computing.read_patches(model, definitions),
-        outputs=not no_outputs,
+        outputs=is_bare or not no_outputs,
         max_memory=max_memory,
         per_sample=per_sample,
     )
     tap = _with_placeholders(tap, placeholders, has_data=data is not None)
     loss: float | None
-    if data is None:
+    facts: dict[str, Any] = {}
+    if stepping.is_on:
+        done = stepping.run(model, tap, feeding, reading.data, running, out)
+        notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
+        if not as_json:
+            output.show_notes([*done.lines, ""] if done.lines and (rows or notes) else done.lines)
+    elif data is None:
         labels = differentiating.read_labels()
         given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
         notes = [*given.notes, *result.notes]
@@ -124,14 +151,13 @@ def command(
         if file is not None:
             count = several(len(result.values) + len(result.grads), "tensor")
             notes.append(f"Wrote {count} to {file} ({byte_size(file.stat().st_size)}).")
-        facts: dict[str, Any] = {}
     else:
         done = running.run(tap, data, out, reading.skip_bad)
         notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
     if save_graph is not None:
         tap.save(save_graph)
         notes.append(f"Wrote the rewritten graph to {save_graph}.")
-    if file is out:
+    if file is out and not is_bare:
         named = None if show_all else [*select, *definitions.results]
         _report(model, rows, loss, notes, named, facts if as_json else None)
     elif as_json:
@@ -162,12 +188,17 @@ def _report(
 ) -> None:
     """Print the table of tensors, or if `json` is given, JSON with those further entries.
 
-    Constants and shape arithmetic show only if they are `named`, or if that is None.
+    Caches, constants and shape arithmetic show only if they are `named`, or if that is None.
     """
     from graphtap.analysis.statistics import tensors
     from graphtap.render import tensor_table
 
-    rows = every if named is None else tensors.unfolded(every, {*named, *model.outputs})
+    rows, cached = every, set[str]()
+    if named is not None:
+        cached = tensors.unnamed_caches(model.source, every, named)
+        rows = tensors.unfolded(
+            [row for row in every if row.tensor not in cached], {*named, *model.outputs}
+        )
     warnings, folded = tensors.warnings(every), len(every) - len(rows)
     if json is not None:
         fault = tensors.first_fault(every)
@@ -184,7 +215,9 @@ def _report(
         return
     output.show_table(tensor_table.lines(rows, output.width()))
     count = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}."
-    more = f" --all shows {folded} more: constants and shape arithmetic." if folded else ""
+    kinds = ["caches"] if cached else []
+    kinds += ["constants and shape arithmetic"] if folded > len(cached) else []
+    more = f" --all shows {folded} more: {', '.join(kinds)}." if folded else ""
     summed = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
     output.show_notes(["", count + more, *tensor_table.value_lines(rows), *summed, *notes])
     output.show_notes(warnings, "yellow")

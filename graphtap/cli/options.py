@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from graphtap.plan import CrossEntropy, MeanSquaredError, TopClass
 from graphtap.support.notes import NoteKind, of_kind
 
 if TYPE_CHECKING:
+    from graphtap.inputs.examples import Example
     from graphtap.inputs.image_recipe import Recipe
     from graphtap.inputs.input_files import Given
     from graphtap.model import Model
@@ -46,7 +48,8 @@ def group(
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gather(*args: Any, **given: Any) -> Any:
-            fields = {field.name: given.pop(field.name) for field in dataclasses.fields(kind)}
+            names = (field.name for field in dataclasses.fields(kind))
+            fields = {name: given.pop(name) for name in names if name in given}
             return command(*args, **given, **{name: kind(**fields)})
 
         decorated: Command = gather
@@ -170,6 +173,51 @@ class InputOptions:
     mean: list[float] | None
     std: list[float] | None
     bgr: bool
+    tokenizer: str | None = None
+    texts: Sequence[str] = ()
+    chat: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.inputs or self.texts)
+
+    def prompts(self) -> list[Any]:
+        """The texts of `--text`, and the paths of the text files among `--input`."""
+        return [*self.texts, *map(Path, filter(_is_text_file, self.inputs))]
+
+    def arrays(self, model: Model, needed: Sequence[str]) -> Given:
+        """The inputs that `--input` gives, apart from texts."""
+        from graphtap.inputs import input_files, sizes
+
+        arguments = [argument for argument in self.inputs if not _is_text_file(argument)]
+        chosen, recipe = (
+            sizes.chosen_sizes(model.source, self.dims),
+            functools.partial(self.recipe, model),
+        )
+        given = input_files.read_inputs(model.source, arguments, needed, recipe, chosen)
+        if not given.has_images and (self.preprocess or self.mean or self.std or self.bgr):
+            given.notes.append("Preprocessing is for images, so the arrays were left as they are.")
+        return given
+
+    def example(self, model: Model, needed: Sequence[str] | None = None) -> Example:
+        """The inputs that were given, with what is needed to show them."""
+        from graphtap.inputs import examples
+
+        source, prompts = model.source, self.prompts()
+        given = self.arrays(model, list(model.inputs) if needed is None else needed)
+        if not prompts:
+            self._check_no_chat()
+            recipe = self.recipe(model) if given.has_images else None
+            found = examples.Example(given.inputs, given.notes, given.files, recipe)
+            return examples.with_tokenizer(source, found, self.tokenizer)
+        made = examples.from_texts(source, prompts, self.tokenizer, self.chat, needed, given.inputs)
+        return dataclasses.replace(
+            made, notes=given.notes + made.notes, files=given.files + made.files
+        )
+
+    def _check_no_chat(self) -> None:
+        if self.chat:
+            raise InputError("`--chat` is for texts. Give one with `--text`.")
 
     def recipe(self, model: Model) -> Recipe:
         from graphtap.inputs.images import recipe_for
@@ -180,29 +228,31 @@ class InputOptions:
         self, model: Model, needed: Sequence[str], call: Callable[[dict[str, Any]], T]
     ) -> tuple[Given, T]:
         """Call with the inputs that were given, or with synthetic ones for those `needed`."""
-        from graphtap.inputs import input_files, sizes, synthetic
+        from graphtap.inputs import caches, input_files, sizes, synthetic
         from graphtap.results import brief
 
         source = model.source
         chosen = sizes.chosen_sizes(source, self.dims)
-        if self.inputs:
-            recipe = functools.partial(self.recipe, model)
-            given = input_files.read_inputs(source, self.inputs, needed, recipe, chosen)
-            if not given.has_images and (self.preprocess or self.mean or self.std or self.bgr):
-                given.notes.append(
-                    "Preprocessing is for images, so the arrays were left as they are."
-                )
+        if self.is_given:
+            found = self.example(model, needed)
+            given = input_files.Given(found.inputs, found.files, found.notes, bool(found.recipe))
             try:
                 return given, call(given.inputs)
             except InputError as error:
-                raise InputError(
-                    f"{error}\nThe inputs came from {listing(self.inputs)}."
-                ) from error
+                origins = listing([*self.inputs, *(["--text"] if self.texts else [])])
+                raise InputError(f"{error}\nThe inputs came from {origins}.") from error
+        self._check_no_chat()
         inputs, result = synthetic.run_on_synthetic(source, call, needed, chosen)
-        made = listing(f"{name} {brief(value)}" for name, value in inputs.items())
+        cached = caches.cache_inputs(source)
+        made = listing(f"{name} {brief(x)}" for name, x in inputs.items() if name not in cached)
         notes = [f"No --input was given, so these are made up (seeded, random): {made}."]
         notes += of_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         return input_files.Given(inputs, notes=notes if inputs else []), result
+
+
+def _is_text_file(argument: str) -> bool:
+    """Whether an argument of `--input` is a text file, and not NAME=TEXT."""
+    return argument.lower().endswith(".txt") and ("=" not in argument or os.path.isfile(argument))
 
 
 dims = click.option(
@@ -213,9 +263,7 @@ dims = click.option(
     metavar="NAME=N",
     help="The size of a dynamic dimension.",
 )
-feeding = group(
-    "feeding",
-    InputOptions,
+_FEEDING = (
     click.option(
         "--input",
         "-i",
@@ -235,6 +283,22 @@ feeding = group(
     ),
     click.option("--std", callback=_numbers, metavar="R,G,B", help="What to divide images by."),
     click.option("--bgr", is_flag=True, help="Give images as blue, green, red."),
+    click.option(
+        "--tokenizer",
+        metavar="FILE",
+        help="A tokenizer.json, for text. By default, the one beside the model.",
+    ),
+)
+feeding = group("feeding", InputOptions, *_FEEDING)
+# The same, for a command that can run a single text.
+prompting = group(
+    "feeding",
+    InputOptions,
+    *_FEEDING,
+    click.option(
+        "--text", "texts", multiple=True, metavar="TEXT", help="A text. Several make a batch."
+    ),
+    click.option("--chat", is_flag=True, help="Apply the model's chat template to each text."),
 )
 
 _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError, "top-class": TopClass}

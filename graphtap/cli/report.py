@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("path", metavar="MODEL")
 @options.output("The .html file to write.", required=True)
-@options.feeding
-@click.option("--text", metavar="TEXT", help="A text, instead of --input.")
+@options.prompting
 @data_options.reading
 @click.option(
     "--samples",
@@ -34,7 +33,6 @@ def command(
     path: str,
     out: Path,
     feeding: options.InputOptions,
-    text: str | None,
     reading: data_options.DataOptions,
     samples: int | None,
     differentiating: options.ObjectiveOptions,
@@ -44,11 +42,10 @@ def command(
     from graphtap.render.documents import Report
 
     Report.check_suffix(out)
-    if (reading.data is not None) + (text is not None) + bool(feeding.inputs) > 1:
+    if reading.data is not None and feeding.is_given:
         raise InputError("give one of `--input`, `--text` and `--data`.")
     if samples is not None and reading.data is None:
         raise InputError("`--samples` counts those of a data set. Give one with `--data`.")
-    from graphtap.analysis import examples
     from graphtap.analysis.report.contents import ReportContents
     from graphtap.analysis.report.running import run_data
     from graphtap.inputs.sizes import chosen_sizes
@@ -65,11 +62,10 @@ def command(
     example = None
     if data is not None:
         notes = run_data(contents, model, data, samples, str(reading.data), reading.skip_bad)
-    elif text is not None or examples.are_texts(feeding.inputs):
-        given = [*map(Path, feeding.inputs)] if text is None else [text]
-        example = examples.from_texts(model.source, given, reading.tokenizer)
+    elif feeding.prompts():
+        example = feeding.example(model)
         contents.run(example.inputs, differentiating.read_labels())
-        about = listing(feeding.inputs) if text is None else f"{text!r:.300}"
+        about = listing([*(f"{text!r:.300}" for text in feeding.texts), *feeding.inputs])
         notes = [f"Input: {about}", *example.notes]
     else:
         notes = _run_inputs(contents, model, feeding, differentiating)

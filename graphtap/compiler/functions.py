@@ -40,7 +40,8 @@ def patch_expressions(names: ModelNames, expressions: Expressions, patch: Any) -
             given = _called(given, _argument(expressions, name), f"the patch of {name!r}")
         if isinstance(given, Arithmetic):
             expressions.patches[name] = given.tree
-        found[name] = given
+        # A layer's last tensor may have another name in the other branch of a merged decoder.
+        found[name if names.source.branch is None else as_pattern(key)] = given
     return found
 
 
@@ -106,7 +107,8 @@ def _by_tensor(
     for pattern, how in sorted(((as_pattern(k), x) for k, x in reduce.items()), key=_specificity):
         if not callable(how):
             _checked(how)
-        found = {
+        found = set(names.selectors(pattern)) & set(selection.tensors)
+        found |= {
             t
             for name, t in selection.named.items()
             if isinstance(pattern, str) and wildcard(pattern)(name)

@@ -11,6 +11,7 @@ from typing import Any
 from graphtap.compiler.expressions import calls, formula, text
 from graphtap.compiler.expressions.calls import CallNode
 from graphtap.compiler.expressions.expression import Arithmetic, Expression, of_tensor
+from graphtap.compiler.selectors import MissingSelector, is_selector, selected, with_selectors
 from graphtap.errors import GraphtapError, InputError, NotFoundError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.layers.outline import Layer, TensorInfo
@@ -31,7 +32,21 @@ class ModelNames:
     def __contains__(self, name: object) -> bool:
         outline = self.outline
         tables: list[Container[str]] = [outline.values, outline.parameters, *self.index.tables]
-        return any(name in table for table in tables)
+        return any(name in table for table in tables) or self._is_selector(name)
+
+    def _is_selector(self, name: object) -> bool:
+        """Whether a name is like `hidden_states.3`, and matches nothing of the model's own."""
+        if not is_selector(name) or name in self.outline.values:
+            return False
+        try:
+            self.index.find(str(name))
+        except NotFoundError:
+            return True
+        return False
+
+    def selectors(self, name: object) -> list[str]:
+        """The tensors behind a name such as `hidden_states`. Empty for any other name."""
+        return selected(self.source, str(name)) if self._is_selector(name) else []
 
     def pattern(self, given: Any) -> Any:
         """As `as_pattern`, but it refuses a symbol whose name several tensors have."""
@@ -51,7 +66,7 @@ class ModelNames:
             return pattern
         if isinstance(pattern, str) and pattern in self.outline.parameters:
             return self.outline.parameters[pattern].name
-        found = self.index.find(pattern)
+        found = self.selectors(pattern) or self.index.find(pattern)
         if len(found) > 1:
             raise InputError(
                 f"{purpose} needs one tensor, and {pattern!r} stands for {listing(found)}."
@@ -60,8 +75,13 @@ class ModelNames:
 
     def expression(self, given: Any) -> Expression:
         """The expression for the one tensor that a pattern stands for."""
+        if self._is_selector(given):
+            return with_selectors(self.source, lambda source: _selector(source, given))
         name = self.tensor(given, "an expression")
-        if self.outline.values[name][0].graph is not self.outline.graph:
+        # The same name may be another tensor in the other branch of a merged decoder.
+        outline = (self.source.loaded or self.source).outline
+        values = outline.values.get(name)
+        if values is None or values[0].graph is not outline.graph:
             raise InputError(
                 f"{name!r} is inside a branch or loop, where only a function given as `patch` or "
                 "`reduce` can read it."
@@ -86,11 +106,20 @@ class ModelNames:
             return given.tree
         try:
             return self.tensor(given, purpose)
+        except MissingSelector:
+            raise
         except NotFoundError as missing:
             try:
                 return self.resolve(Expression(self.parse(given)), purpose)
             except GraphtapError as error:
                 raise (missing if _LIKE_A_PATTERN.fullmatch(given) else error) from None
+
+
+def _selector(source: Source, given: str) -> Expression:
+    first, *rest = selected(source, given)
+    if rest:
+        raise InputError(f"an expression needs one tensor, such as {first!r}, and not {given!r}.")
+    return of_tensor(source, first)
 
 
 def is_symbol(given: Any) -> bool:

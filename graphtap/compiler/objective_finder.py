@@ -10,6 +10,7 @@ from graphtap.compiler.expressions.expression import Expression, without_total
 from graphtap.compiler.expressions.extension import Expressions
 from graphtap.compiler.names import ModelNames, is_symbol
 from graphtap.compiler.objective import resolve_objective
+from graphtap.compiler.selectors import MissingSelector
 from graphtap.errors import GradientError, GraphtapError, InputError, NotFoundError, listing
 from graphtap.graph import facts
 from graphtap.graph.scores import holds_probabilities
@@ -48,6 +49,8 @@ class ObjectiveFinder:
 
         try:
             return resolve_objective(grad, self._names.outline.values, find)
+        except MissingSelector:
+            raise
         except (NotFoundError, InputError) as as_name:
             if not isinstance(grad, str) or self._expressions is None:
                 raise
@@ -89,10 +92,11 @@ class ObjectiveFinder:
             if found.dtype not in facts.FLOAT_TYPES:
                 raise GradientError(f"`{found}` is not floating-point, so it has no gradient.")
             return self._expressions.add(found)
-        value = outline.values[str(found)][0]
+        source = self._names.source
+        value = (outline.values.get(str(found)) or [source.values[str(found)]])[0]
         if not facts.is_float(value) or not facts.is_tensor(value):
             raise GradientError(f"{found!r} is not a floating-point tensor, so it has no gradient.")
-        if value.graph is not outline.graph:
+        if value.graph not in (outline.graph, source.standard.graph):
             raise GradientError(
                 f"{found!r} is inside a branch or loop, and an objective cannot be."
             )

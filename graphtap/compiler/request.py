@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,25 @@ from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective_finder import ObjectiveFinder
 from graphtap.compiler.options import TapOptions
 from graphtap.compiler.selecting import Selection
+from graphtap.compiler.selectors import branch_of, with_selectors
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.names import public_name
+from graphtap.graph.rewrites.branches import switch_of
 from graphtap.graph.topology import name_of
 from graphtap.plan import Edge, Objective, Patch, Plan
+
+
+def request_for(source: Source, options: TapOptions) -> Request:
+    """The request on the form of the model that it needs: with selectors, or one branch of it."""
+    request = with_selectors(source, lambda form: Request(form, options))
+    patched = request.options.patch if isinstance(request.options.patch, Mapping) else ()
+    is_shared = any(len(source.outline.values.get(name, ())) > 1 for name in patched)
+    if is_shared and request.source.branch is None and switch_of(source.standard.graph):
+        # Both branches of a merged decoder have the tensor, and a patch replaces only one.
+        return request_for(branch_of(source, False), options)
+    return request
 
 
 class Request:

@@ -8,6 +8,7 @@ from typing import Any
 from graphtap.compiler.expressions.expression import Arithmetic, Expression
 from graphtap.compiler.expressions.extension import Expressions
 from graphtap.compiler.names import ModelNames, as_pattern, is_symbol
+from graphtap.compiler.selectors import MissingSelector
 from graphtap.errors import GraphtapError, InputError, listing
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import wildcard
@@ -27,6 +28,7 @@ class Selection:
         # The tensor behind each result that has a name of its own.
         self.named: dict[str, str] = {}
         self._given: dict[str, Any] = {}
+        self._selector_aliases: dict[str, str] = {}
         for name, item in () if select is None else self._items(select):
             if name is None:
                 if not isinstance(item, str):
@@ -34,7 +36,12 @@ class Selection:
                         f"a pattern is text, or a list of texts, not {item!r:.80}. Layers, tensors "
                         "and expressions can be selected too."
                     )
-                self._patterns.append(str(item))
+                if tensors := names.selectors(item):
+                    for tensor in tensors:
+                        self._add(tensor, tensor)
+                    self._selector_aliases |= {item: tensors[0]} if len(tensors) == 1 else {}
+                else:
+                    self._patterns.append(str(item))
             else:
                 self._add(name, item)
         # An initializer is no node's output, so only its exact name selects it.
@@ -63,7 +70,8 @@ class Selection:
         # A layer's own path needs no search.
         inexact = (p for p in self._patterns if p not in outline.values and p not in outline.layers)
         found = {pattern: index.find(pattern) for pattern in inexact}
-        return {p: names[0] for p, names in found.items() if len(names) == 1}
+        single = {p: names[0] for p, names in found.items() if len(names) == 1}
+        return single | {p: name for p, name in self._selector_aliases.items() if p != name}
 
     def chose(self, path: str) -> bool:
         """Whether the selection names a layer, and not just a tensor that leaves it."""
@@ -104,6 +112,8 @@ class Selection:
             return isinstance(item, Arithmetic | str)
         try:
             self._names.resolve(item, "a result")
+        except MissingSelector:
+            raise
         except GraphtapError:
             if item.isidentifier():
                 return False

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets.preprocessing import PreprocessingSettings, is_tokenizer
+from graphtap.datasets.preprocessing import PreprocessingSettings
 from graphtap.datasets.sources import arrays, folders, label_tables, listings, tables
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.datasets.sources.labels import Labels, from_cells
@@ -21,8 +21,10 @@ from graphtap.formats.array_file import READ_SUFFIXES
 from graphtap.formats.files import head
 from graphtap.graph.facts import Array
 from graphtap.inputs import masks
+from graphtap.inputs.image_files import IMAGE_SUFFIXES
 from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.inputs.input_files import read_one
+from graphtap.inputs.text import is_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,12 +90,14 @@ def dataset(
     ids: Any = None,
     batch_size: int | None = None,
     preprocess: Any = None,
+    chat: bool = False,
 ) -> Dataset:
     """Open a data set: arrays, their file, a folder, a manifest, texts, or an iterable of batches.
 
     `labels` and `ids` hold an entry for each sample, or name a file, a column or an array of the
     source. `preprocess` is `imagenet`, `unit` or `raw`, a tokenizer or the path of its
-    `tokenizer.json`, or a function from one image, text or row to the model's input.
+    `tokenizer.json`, or a function from one image, text or row to the model's input. `chat`
+    applies the model's chat template to each text.
     """
     notes: list[str] = []
     if labels is None and _is_pair(source):
@@ -121,6 +125,10 @@ def dataset(
             raise InputError(
                 "an iterable's batches take a function as `preprocess`, or a tokenizer."
             )
+    if chat:
+        if settings.kind not in ("texts", "batches") or settings.function:
+            raise InputError("a chat template is for texts that go to a tokenizer.")
+        settings = replace(settings, chat=True)
     if isinstance(data.label_source.values, list) and masks.are_binary(data.label_source.values):
         settings = replace(settings, binary_masks=True)
         notes.append("The masks are black and white, so white is class 1.")
@@ -179,7 +187,7 @@ def _from_path(path: Path, labels: str | None, ids: str | None) -> Any:
     if path.suffix.lower() in tables.SUFFIXES:
         return listings.from_manifest(path, labels, ids)
     head(path, InputError)
-    if path.suffix.lower() in folders.IMAGE_SUFFIXES:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
         return listings.from_list([path])
     if path.suffix.lower() not in READ_SUFFIXES:
         kinds = listing(READ_SUFFIXES + tables.SUFFIXES, 12)

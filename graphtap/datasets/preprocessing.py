@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from graphtap.inputs.image_files import eight_bit, on_white, open_image
 from graphtap.inputs.image_recipe import Recipe
 from graphtap.inputs.input_files import read_one
 from graphtap.inputs.sample_axis import input_axis, stacked
+from graphtap.inputs.text import is_tokenizer
 
 _LABELS_NOT_REDUCED = (
     "The processor's do_reduce_labels is not followed: masks are read as they are, so their "
@@ -41,17 +41,12 @@ class PreprocessingSettings:
     # Sizes for the dynamic dimensions of images.
     sizes: Mapping[str, int] = field(default_factory=dict)
     binary_masks: bool = False
+    chat: bool = False
 
     @property
     def function(self) -> Any:
         given = self.preprocess
         return given if callable(given) and not is_tokenizer(given) else None
-
-
-def is_tokenizer(given: Any) -> bool:
-    if isinstance(given, str | os.PathLike):
-        return os.fspath(given).lower().endswith(".json")
-    return hasattr(getattr(given, "backend_tokenizer", given), "encode_batch")
 
 
 class _Unreadable(InputError):
@@ -114,6 +109,8 @@ class Preprocessor:
         elif settings.kind in ("texts", "batches"):
             if isinstance(items, list) and not self._takes_strings:
                 found = self._tokenizer.identity()
+                if settings.chat:
+                    found = found, self._tokenizer.encode(["?"], as_chat=True)[0].ids
         elif (
             settings.preprocess
             or settings.kind == "images"
@@ -185,7 +182,7 @@ class Preprocessor:
     def _texts(self, texts: Sequence[str]) -> Mapping[str, Any]:
         if self._takes_strings:
             return feeds.by_name(self._source, np.array(texts, object), self._needed)
-        return self._tokenizer(texts)
+        return self._tokenizer.arrays(self._tokenizer.encode(texts, self.settings.chat))
 
     @functools.cached_property
     def _tokenizer(self) -> text.TextFitter:

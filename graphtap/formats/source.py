@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,14 @@ class Source:
     oracle: Oracle | None = field(default=None, kw_only=True)
     # The inputs of `standard` that a tap's expressions added.
     placeholders: tuple[str, ...] = field(default=(), kw_only=True)
+    # Further tensors of `standard` that users can name, by group, such as `hidden_states`.
+    selectors: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
+    # The loaded model, if this is one of its forms with `selectors`.
+    loaded: Source | None = field(default=None, kw_only=True)
+    # The value of the flag, if this is one branch of a merged decoder.
+    branch: bool | None = field(default=None, kw_only=True)
+    # What other modules have worked out about the model, each under a key of its own.
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def fitted_to(self, inputs: Any) -> Source:
         """The model as it is for these inputs. `gt.load(model, inputs)` and every run apply it."""

@@ -61,8 +61,7 @@ def attended_values(graph: ir.Graph, kinds: Mapping[ir.Value, Kind]) -> dict[ir.
     found: dict[ir.Node, ir.Value] = {}
     for node in topology.all_nodes(graph):
         if node.op_type in operators.ATTENTION:
-            inputs = topology.inputs_of(node)
-            found[node] = (data(inputs[:3]) or inputs)[-1]
+            found[node] = (data(node.inputs[:3]) or topology.inputs_of(node))[-1]
         elif node.op_type in _PRODUCTS and len(operands := data(node.inputs)) > 1:
             for match in patterns.matches(_WRITTEN_OUT, node.outputs[0]):
                 if len(data(match.node("scores").inputs)) > 1:

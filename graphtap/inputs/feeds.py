@@ -16,6 +16,9 @@ from graphtap.graph import facts
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.shapes import dims
 from graphtap.graph.topology import name_of
+from graphtap.inputs.caches import cache_inputs
+from graphtap.inputs.decoder_inputs import completed
+from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.sample_axis import input_axis
 
 
@@ -40,7 +43,9 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 def expected(source: Source) -> str:
     """A sentence that lists the inputs of a model, for errors."""
-    inputs = [f"{value.name} {signature(value)}" for value in source.inputs]
+    folded = cache_inputs(source)[1:]
+    inputs = [f"{x.name} {signature(x)}" for x in source.inputs if x.name not in folded]
+    inputs += [f"{len(folded)} more caches"] if folded else []
     return f"{source.name} takes {listing(inputs, 12) or 'no inputs'}."
 
 
@@ -134,7 +139,15 @@ def by_name(source: Source, given: Any, needed: Sequence[str]) -> dict[str, Any]
         return dict(zip(names, given, strict=False))
     if len(names) == 1 or len(needed) == 1:
         return {(names if len(names) == 1 else needed)[0]: given}
+    if (decoder := decoder_of(source)) is not None:
+        return {decoder.data: given}
     raise InputError(f"give the inputs by name.\n{expected(source)}")
+
+
+def filled_in(source: Source, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, and for a decoder the caches, masks and positions that follow from it."""
+    decoder = decoder_of(source)
+    return dict(given) if decoder is None else completed(source, decoder, given)
 
 
 def fit_inputs(
@@ -142,15 +155,12 @@ def fit_inputs(
 ) -> Inputs:
     """Validate and cast the `needed` inputs, and drop the others.
 
-    A fixed batch of 1 may be given several samples. With `any_batch`, a fixed batch of any size may
-    be given any number.
+    What a decoder lacks is `filled_in`. A fixed batch of 1 may be given several samples. With
+    `any_batch`, a fixed batch of any size may be given any number.
     """
-    optional = {n for n in needed if isinstance(source.values[n].type, ir.OptionalType)}
-    missing = [name for name in needed if given.get(name) is None and name not in optional]
-    if missing:
-        raise InputError(
-            f"no value was given for {listing(map(repr, missing))}.\n{expected(source)}"
-        )
+    if any(given.get(name) is None for name in needed):
+        given = filled_in(source, given)
+        _check_given(source, given, needed)
     inputs = Inputs()
     for name in needed:
         if given.get(name) is not None:
@@ -170,6 +180,18 @@ def fit_inputs(
         assert isinstance(size, int)
         inputs.split = BatchSplit(inputs.arrays[name].shape[axis], size)
     return inputs
+
+
+def _check_given(source: Source, given: Mapping[str, Any], needed: Sequence[str]) -> None:
+    optional = {n for n in needed if isinstance(source.values[n].type, ir.OptionalType)}
+    missing = [name for name in needed if given.get(name) is None and name not in optional]
+    if missing and (decoder := decoder_of(source)) is not None:
+        # The others may follow from these.
+        missing = [name for name in missing if name not in decoder.filled] or missing
+    if missing:
+        raise InputError(
+            f"no value was given for {listing(map(repr, missing))}.\n{expected(source)}"
+        )
 
 
 def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch: bool) -> Any:
@@ -193,9 +215,7 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
         )
     if shape is None:
         return array
-    wrong = InputError(
-        f"{what} has shape {list(array.shape)}, which does not fit {signature(value)}."
-    )
+    given_shape = array.shape
     if array.ndim == len(shape) - 1:
         axis = input_axis(source, name)
         if isinstance(shape[axis], dims.Sym) or shape[axis] == 1:
@@ -203,15 +223,21 @@ def _fit(source: Source, value: ir.Value, given: Any, inputs: Inputs, any_batch:
     elif not shape and array.shape == (1,):
         array = array.reshape(())
     if array.ndim != len(shape):
-        raise wrong
+        raise _misfit(value, given_shape)
     for axis, (dim, size) in enumerate(zip(shape, array.shape, strict=True)):
         if isinstance(dim, dims.Sym):
             inputs.names_agree &= inputs.sizes.setdefault(str(dim), size) == size
         elif dim != size:
             if not (size and (any_batch or dim == 1) and axis == source.axes.batch(value)):
-                raise wrong
+                raise _misfit(value, given_shape)
             inputs.mismatched_batch[name] = axis
     return array
+
+
+def _misfit(value: ir.Value, shape: Sequence[int]) -> InputError:
+    return InputError(
+        f"input {value.name!r} has shape {list(shape)}, which does not fit {signature(value)}."
+    )
 
 
 def _needs_no_change(array: DeviceArray, value: ir.Value) -> bool:

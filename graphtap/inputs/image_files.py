@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 
 # Pillow knows more, some of which it hands to other programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
+    # These cannot be read, but leaving them out would drop samples in silence.
+    *(".heic", ".heif"),
+)
 # What Pillow's readers raise on a damaged file.
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, struct.error)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from graphtap.graph import facts, operators
-from graphtap.graph.shapes import dims
+from graphtap.graph.shapes import dims, shape_rules
 from graphtap.graph.shapes.dims import Dim
 from graphtap.graph.shapes.solver import Constraint
 
@@ -48,6 +48,9 @@ def constraints_of(node: ir.Node) -> Iterator[Constraint]:
 
 def equal_sizes(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
     """Pairs of sizes that a node needs to be equal."""
+    if node.op_type == "GroupQueryAttention" and (size := shape_rules.head_size(node)) is not None:
+        pasts = filter(None, map(operators.past_of, node.outputs))
+        yield from ((shape[-1], size) for shape in map(facts.shape_of, pasts) if shape)
     operands = (*operators.operands(node)[:2], *node.outputs[:1])
     shapes = [facts.shape_of(value) for value in operands]
     if len(shapes) < 3 or not (x := shapes[0]) or not (w := shapes[1]):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,11 +17,14 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.padding.mask import Mask, RealIf
-from graphtap.inputs import feeds
+from graphtap.inputs import chat, feeds
 from graphtap.inputs.companion_files import beside, optional_settings
+from graphtap.inputs.decoders import Decoder, decoder_of
 from graphtap.inputs.input_uses import mask_entries, mask_in
 from graphtap.inputs.sample_axis import input_axis
 
+T = TypeVar("T")
+_SETTINGS_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 FILE = "tokenizer.json"
 _PADS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 # The classes of transformers that pad on the left unless their files say otherwise.
@@ -35,6 +39,12 @@ _ROLES = (
 )
 
 
+def is_tokenizer(given: Any) -> bool:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given).lower().endswith(".json")
+    return hasattr(getattr(given, "backend_tokenizer", given), "encode_batch")
+
+
 def find_tokenizer(source: Source) -> Path:
     found = beside(source, FILE)
     if found is None:
@@ -45,7 +55,33 @@ def find_tokenizer(source: Source) -> Path:
     return found.absolute()
 
 
-def _load(given: Any) -> Any:
+def tokenizer_beside(source: Source, given: Any = None) -> Any:
+    """The tokenizer that was given, or else the model's own if it can be read, or else None."""
+    if given is not None:
+        return plain_tokenizer(source, given)
+    with contextlib.suppress(InputError):
+        return plain_tokenizer(source, find_tokenizer(source))
+    return None
+
+
+def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Each token as the text that it stands for, with its leading space. Else as its number."""
+
+    def text(number: int) -> str:
+        known = tokenizer is not None and number >= 0
+        piece = tokenizer.id_to_token(number) if known else None
+        if piece is None:
+            return str(number)
+        decoded = tokenizer.decode([number], skip_special_tokens=False)
+        # A token may be a part of a character.
+        if "\ufffd" in decoded:
+            return str(piece)
+        return f" {decoded}" if piece.startswith("▁") and decoded[:1] != " " else decoded or piece
+
+    return [text(int(number)) for number in ids]
+
+
+def load_tokenizer(given: Any) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError as cause:
@@ -66,8 +102,7 @@ def _settings(given: Any) -> dict[str, Any]:
         keys = ("model_max_length", "padding_side", "truncation_side", "pad_token")
         return {key: getattr(given, key, None) for key in keys}
     model, tokens, own = (
-        optional_settings(Path(given).with_name(name))
-        for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json")
+        optional_settings(Path(given).with_name(name)) for name in _SETTINGS_FILES
     )
     pad = own.get("pad_token") or tokens.get("pad_token")
     return {
@@ -120,13 +155,17 @@ class TextFitter:
 
     def __init__(self, source: Source, needed: Sequence[str], given: Any) -> None:
         inputs = {topology.name_of(value): value for value in source.standard.graph.inputs}
+        self._given = Path(given) if isinstance(given, str | os.PathLike) else given
+        if (decoder := decoder_of(source)) is not None and decoder.caches:
+            needed = _made_from_text(decoder, needed)
+            inputs = {name: inputs[name] for name in needed}
         masks = {name: mask_in(source, value) for name, value in inputs.items()}
         self._masks = {name: mask for name, mask in masks.items() if mask is not None}
         self._fields = {name: _role(source, name, masks[name]) for name in needed}
         ids = [name for name, field in self._fields.items() if field == "ids"]
         if len(ids) > 1:
             raise InputError(f"cannot tell which input takes the tokens.\n{feeds.expected(source)}")
-        self.tokenizer = tokenizer = _load(given)
+        self.tokenizer = tokenizer = load_tokenizer(given)
         fixed = _fixed_length(source, (ids or needed)[0])
         # Without a mask, the model would take padding for text.
         masked = bool(self._masks) or "attention_mask" in map(_field, inputs)
@@ -140,6 +179,8 @@ class TextFitter:
         if any(mask.real_if is RealIf.WITHIN_LENGTH for mask in self._masks.values()):
             # A length can only say that the first tokens are real.
             padding["direction"] = "right"
+        elif decoder is not None and (decoder.caches or decoder.padding_side == "right"):
+            padding["direction"] = decoder.padding_side
         tokenizer.enable_padding(**{**padding, "length": fixed, "pad_to_multiple_of": None})
         kept = f"cut to their last {limit}" if cut == "left" else f"cut at {limit}"
         self.about = "Texts are tokenised" + (f", and {kept} tokens." if limit else ".")
@@ -155,10 +196,12 @@ class TextFitter:
         return (self.tokenizer.to_str(), unusual) if unusual else self.tokenizer.to_str()
 
     def __call__(self, texts: Sequence[str]) -> dict[str, list[Array]]:
-        try:
-            encodings = self.tokenizer.encode_batch(list(texts))
-        except Exception as cause:
-            raise InputError(f"the tokenizer failed: {cause}") from cause
+        return self.arrays(self.encode(texts))
+
+    def encode(self, prompts: Sequence[Any], as_chat: bool = False) -> list[Any]:
+        return encode(self.tokenizer, self._given, prompts, as_chat)
+
+    def arrays(self, encodings: Sequence[Any]) -> dict[str, list[Array]]:
         return {
             name: [self._array(encoding, name, field) for encoding in encodings]
             for name, field in self._fields.items()
@@ -174,6 +217,58 @@ class TextFitter:
         else:
             array = np.array(getattr(encoding, field), np.int64)
         return array.compress(mask) if self._unpadded else array
+
+
+def fitter_for(source: Source, needed: Sequence[str], given: Any = None) -> TextFitter:
+    """A fitter with this tokenizer, or the model's own."""
+    given = find_tokenizer(source) if given is None else given
+    return _kept(source, given, tuple(needed), lambda: TextFitter(source, needed, given))
+
+
+def plain_tokenizer(source: Source, given: Any) -> Any:
+    """A tokenizer that neither pads nor truncates."""
+
+    def load() -> Any:
+        tokenizer = load_tokenizer(given)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+    return _kept(source, given, None, load)
+
+
+def _kept(source: Source, tokenizer: Any, purpose: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gives from a tokenizer. Its files are read again only if they change."""
+    if not isinstance(tokenizer, str | os.PathLike) or not os.path.isfile(tokenizer):
+        return make()
+    path = Path(tokenizer).absolute()
+    files = (path, *map(path.with_name, _SETTINGS_FILES))
+    key = (path, purpose, *(file.stat().st_mtime_ns for file in files if file.is_file()))
+    if key not in source.memo:
+        source.memo[key] = make()
+    found: T = source.memo[key]
+    return found
+
+
+def encode(
+    tokenizer: Any, origin: Any, prompts: Sequence[Any], as_chat: bool, special: bool = True
+) -> list[Any]:
+    """The encodings of texts or conversations. `origin` is what the tokenizer was loaded from."""
+    if as_chat or any(map(chat.is_conversation, prompts)):
+        # The template writes the special tokens itself.
+        prompts, special = chat.rendered(prompts, origin), False
+    try:
+        return list(tokenizer.encode_batch(list(prompts), add_special_tokens=special))
+    except Exception as cause:
+        raise InputError(f"the tokenizer failed: {cause}") from cause
+
+
+def _made_from_text(decoder: Decoder, needed: Sequence[str]) -> list[str]:
+    """The inputs that the tokenizer must give. The others follow from those."""
+    mask = decoder.mask
+    plain = [mask.name] if mask is not None and facts.rank_of(mask.value) == 2 else []
+    own = [name for name in needed if name not in decoder.filled]
+    return list(dict.fromkeys([decoder.data, *own, *plain]))
 
 
 def _field(name: str) -> str | None:
@@ -192,7 +287,10 @@ def _role(source: Source, name: str, mask: Mask | None) -> str:
     elif shape is not None and len(shape) != 2:
         field = None
     if field is None:
-        raise InputError(f"input {name!r} cannot be made from text.\n{feeds.expected(source)}")
+        hint = " Give the encoder's output for it." if name.startswith("encoder") else ""
+        raise InputError(
+            f"input {name!r} cannot be made from text.{hint}\n{feeds.expected(source)}"
+        )
     return field
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from markupsafe import Markup
 
-from graphtap.analysis import examples
 from graphtap.analysis.report import running
 from graphtap.analysis.report.contents import ReportContents
 from graphtap.analysis.structure.compute import usual_sizes
@@ -18,7 +17,7 @@ from graphtap.analysis.structure.tree import Tree
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.datasets.sources import tables
 from graphtap.errors import InputError, listing
-from graphtap.inputs import sizes, synthetic
+from graphtap.inputs import examples, sizes, synthetic
 from graphtap.model import load
 from graphtap.render import html, picture
 from graphtap.render.report import ReportLayout, headline

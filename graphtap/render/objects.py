@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -62,13 +62,18 @@ def _tree(item: Model | Collection | Tensors | Result | Run, most: int | None = 
     if isinstance(item, Tensors):
         return _tensors("Tensors", item)
     sections = {name: getattr(item, name, None) for name in ("values", "grads", "outputs")}
-    shown = [_tensors(title, tensors, most) for title, tensors in sections.items() if tensors]
+    folded = {"outputs": item.context.caches} if isinstance(item, Result) else {}
+    shown = [_tensors(title, x, most, folded.get(title, ())) for title, x in sections.items() if x]
     return Line(repr(item).partition("\n")[0], below=(*shown, *map(Line, item.notes)))
 
 
-def _tensors(title: str, tensors: Mapping[str, Any], most: int | None = None) -> Line:
-    lines = [Line(name, brief(tensors[name])) for name in list(tensors)[:most]]
-    lines += [Line(f"and {len(tensors) - len(lines)} more")] if len(tensors) > len(lines) else []
+def _tensors(
+    title: str, tensors: Mapping[str, Any], most: int | None = None, caches: Container[str] = ()
+) -> Line:
+    own = [name for name in tensors if name not in caches]
+    lines = [Line(name, brief(tensors[name])) for name in own[:most]]
+    lines += [Line(f"and {len(own) - len(lines)} more")] if len(own) > len(lines) else []
+    lines += [Line(f"and {len(tensors) - len(own)} caches")] if len(tensors) > len(own) else []
     return Line(f"{title} ({len(tensors)})", below=tuple(lines))
 
 

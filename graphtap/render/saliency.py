@@ -54,10 +54,16 @@ def lines(found: Explanation) -> list[str]:
         if heat.ndim == 1:
             names = found.tokens[sample] if found.tokens else range(len(heat))
             order = np.argsort(-np.abs(heat[: len(names)]), kind="stable")[:6]
-            rows.append(f"  strongest: {listing(f'{names[i]} {heat[i]:+.3g}' for i in order)}")
+            strongest = (f"{_visible(str(names[i]))} {heat[i]:+.3g}" for i in order)
+            rows.append(f"  strongest: {listing(strongest)}")
     if len(found.map) > _MOST_SAMPLES:
         rows.append(f"These are the first {_MOST_SAMPLES} of {len(found.map):,} samples.")
     return [safe(row) for row in (*rows, *found.notes)]
+
+
+def _visible(token: str) -> str:
+    """A token without the spaces around it. One that is nothing else goes in quotes."""
+    return token.strip(" ") if token.strip() else repr(token)
 
 
 def check_suffix(path: Path) -> None:
@@ -151,7 +157,7 @@ def _tokens(found: Explanation, sample: int) -> Iterator[tuple[str, str, str]]:
     for word, share in zip(words, _shares(found.map[sample]), strict=False):
         paper = f"#{coloured((share + 1) / 2, SIGNED).tobytes().hex()}"
         # Byte-level and SentencePiece tokenizers write the space before a word as a letter.
-        yield word.lstrip("Ġ▁") or word, paper, "white" if abs(share) > 0.7 else INK
+        yield _visible(word.lstrip("Ġ▁") or word), paper, "white" if abs(share) > 0.7 else INK
 
 
 def _panel(found: Explanation, sample: int) -> Image.Image:

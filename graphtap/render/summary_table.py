@@ -13,6 +13,7 @@ from typing import Any
 from graphtap.analysis.structure.summary import LayerSummary, Summary, TensorSummary
 from graphtap.errors import byte_size, listing
 from graphtap.render import words
+from graphtap.render.repeated_layers import folded
 from graphtap.render.terminal import number, safe, table
 
 HEADER = ("layer", "type", "output", "parameters", "MACs", "activations")
@@ -34,16 +35,19 @@ def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
     layers = list(summary.layers.values())
     if summary.is_selection or len(layers) <= _MOST_ROWS:
         return [*layers], ""
+    count, layers = len(layers), folded(layers)
     levels = Counter(layer.depth for layer in layers)
     depth = 1
-    while sum(levels[d] for d in range(depth + 2)) <= _MOST_ROWS:
+    while depth < max(levels) and sum(levels[d] for d in range(depth + 2)) <= _MOST_ROWS:
         depth += 1
     rows: list[LayerSummary | None] = [layer for layer in layers if layer.depth <= depth]
     if len(rows) > _MOST_ROWS + _LAST_ROWS:
         rows[_MOST_ROWS - _LAST_ROWS : -_LAST_ROWS] = [None]
     kept = sum(row is not None for row in rows)
-    more = f"{kept} of {len(layers):,} layers are shown. --depth {max(levels)} shows all."
-    return rows, more if kept < len(layers) else ""
+    every = f"--depth {max(levels)} shows all."
+    if summed := next((row for row in rows if row and row.path not in summary.layers), None):
+        return rows, f"A row such as {summed.path} adds up equal layers. {every}"
+    return rows, f"{kept} of {count:,} layers are shown. {every}" if kept < count else ""
 
 
 def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
@@ -58,11 +62,12 @@ def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
             above.pop()
         name = layer.path.removeprefix(above[-1].path) if above else layer.path
         macs, memory = layer.macs, layer.activation_bytes
+        outputs = [output for output in layer.outputs if not output.is_cache]
         rows.append(
             [
                 "  " * len(above) + name,
                 layer.type,
-                listing((words.shape(output.shape) for output in layer.outputs), 2),
+                listing((words.shape(output.shape) for output in outputs or layer.outputs), 2),
                 f"{layer.parameter_count:,}" if layer.parameter_count else "",
                 words.at_least(words.count(macs), macs, layer.macs_exact),
                 words.at_least(byte_size(memory), memory, layer.activation_bytes_exact),
@@ -74,7 +79,15 @@ def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
 
 
 def _tensors(tensors: Sequence[TensorSummary]) -> str:
-    return listing(f"{t.name} {t.dtype or ''} {words.shape(t.shape)}" for t in tensors) or "none"
+    def text(tensor: TensorSummary) -> str:
+        return f"{tensor.name} {tensor.dtype or ''} {words.shape(tensor.shape)}"
+
+    caches = [tensor for tensor in tensors if tensor.is_cache]
+    if len(caches) < 2:
+        return listing(map(text, tensors)) or "none"
+    own = listing(text(tensor) for tensor in tensors if not tensor.is_cache)
+    cached = f"{len(caches)} caches such as {text(caches[0])}"
+    return f"{own}, and {cached}" if own else cached
 
 
 def totals(summary: Summary) -> dict[str, str]:
@@ -119,6 +132,7 @@ def parameter_lines(summary: Summary, width: int | None = None) -> list[str]:
 def _public(item: Any, *more: str) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(item) if not field.name.startswith("_")]
     names = [name for name in names if name != "seconds" or item.seconds is not None]
+    names = [name for name in names if name != "is_cache" or item.is_cache]
     return {name: _plain(getattr(item, name)) for name in (*names, *more)}
 
 

@@ -40,18 +40,20 @@ def _cells(row: Row) -> list[str]:
 
 def value_lines(rows: Sequence[Row]) -> list[str]:
     """A line such as `margin = 1.25` for each result that is small enough to be shown whole."""
-    return [f"{row.tensor} = {_text(row.array.tolist())}" for row in rows if row.array is not None]
+    return [
+        f"{row.tensor} = {value_text(row.array.tolist())}" for row in rows if row.array is not None
+    ]
 
 
-def _text(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_text, value))}]"
+        return f"[{', '.join(map(value_text, value))}]"
     return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
 
-def _json(value: Any) -> Any:
+def value_json(value: Any) -> Any:
     if isinstance(value, list):
-        return list(map(_json, value))
+        return list(map(value_json, value))
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     return value if isinstance(value, int | str) else str(value)
@@ -83,7 +85,7 @@ def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
             "shape": list(row.shape),
             "dtype": row.dtype,
             **numbers(row.value),
-            **({} if row.array is None else {"value": _json(row.array.tolist())}),
+            **({} if row.array is None else {"value": value_json(row.array.tolist())}),
             **({"channels": row.channels, "dead_channels": list(row.dead)} if row.channels else {}),
             **(
                 {"grad": {**numbers(row.grad), "trouble": gradient_trouble(row)}}

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from graphtap.errors import InputError
 from graphtap.formats.files import check_writable, real_path
 from graphtap.formats.source import Source
 from graphtap.graph import operators, topology
-from graphtap.inputs import feeds
 from graphtap.runs import cluster, job_locks
 from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard, tensors_of
 from graphtap.runs.batch_runner import BatchRunner
@@ -27,6 +26,7 @@ from graphtap.runs.outputs import check_outputs
 from graphtap.runs.runner import Runner
 from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store import shards, writing
+from graphtap.runs.store.describing import manifest_of
 from graphtap.runs.store.manifest import Manifest
 from graphtap.runs.store.reading import Run
 from graphtap.runs.store.shards import Entry
@@ -252,37 +252,17 @@ class _Job:
         return store
 
     def _manifest(self) -> Manifest:
-        runner, reader, count = self._runner, self._reader, self._data.count
-        plan = fingerprints.record_fields(runner.plan)
-        values, grads = (
-            list(dict.fromkeys(name for _, name in pairs))
-            for pairs in (runner.names.values, runner.names.grads)
-        )
-        names = set(values)
-        arrays = _arrays(runner.patches), _arrays(runner.cotangents)
-        keys = runner.expression_keys
-        expressions = [keys, runner.options.placeholders] if keys else []
-        return Manifest(
-            runner.source.name,
-            {
-                "model": fingerprints.of_graph(runner.source.model.graph),
-                "plan": fingerprints.digest(plan, *arrays, *expressions),
-                "samples": reader.fingerprint() or self._first.fingerprint(),
-                "preprocessing": reader.prepare.fingerprint(self._first),
-            },
-            reader.batch_size if count else None,
-            self._dtype,
-            count,
-            reader.batch_count if count else None,
-            runner.plan.reduce,
-            list(self._data.classes),
-            {"values": values, "grads": grads},
-            {
-                path: list(layer.outputs)
-                for path, layer in runner.names.layers.items()
-                if not names.isdisjoint(layer.outputs)
-            },
-            aliases=dict(runner.names.context.aliases),
+        reader, count = self._reader, self._data.count
+        of_data = {
+            "samples": reader.fingerprint() or self._first.fingerprint(),
+            "preprocessing": reader.prepare.fingerprint(self._first),
+        }
+        return replace(
+            manifest_of(self._runner, of_data, self._dtype),
+            batch_size=reader.batch_size if count else None,
+            samples=count,
+            batches=reader.batch_count if count else None,
+            classes=list(self._data.classes),
         )
 
 
@@ -300,10 +280,6 @@ def _batch_wide_notes(source: Source) -> list[str]:
         "This model quantises dynamically, so a sample's numbers depend on the rest of its "
         "batch. With a batch size of 1 they do not."
     ]
-
-
-def _arrays(given: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: feeds.as_array(getattr(value, "channels", value), n) for n, value in given.items()}
 
 
 def _size(found: Mapping[Key, Entry]) -> int:

@@ -17,7 +17,11 @@ from graphtap.runs.store import manifest, shards, writing
 
 # The files that say how to prepare inputs: those beside a tokenizer, and those beside a model.
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-_COMPANIONS = (*_SETTINGS, "tokenizer.json", "preprocessor_config.json", "processor_config.json")
+_COMPANIONS = (
+    *_SETTINGS,
+    *("tokenizer.json", "preprocessor_config.json", "processor_config.json"),
+    *("genai_config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+)
 
 
 def check_outputs(

@@ -15,6 +15,7 @@ from graphtap.graph import topology
 from graphtap.graph.layers.outline import Layer
 from graphtap.graph.layers.selection import as_patterns
 from graphtap.graph.names import public_name
+from graphtap.inputs.caches import cache_outputs
 from graphtap.results import Collection, Context, Result
 from graphtap.support.notes import warnings_first
 
@@ -115,6 +116,7 @@ class ResultNames:
             self._request.source.files,
             fused=outline.fused,
             aliases=self._aliases(),
+            caches=frozenset(cache_outputs(self._request.source)),
         )
 
     def _aliases(self) -> dict[str, str]:

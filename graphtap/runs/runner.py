@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,17 @@ from graphtap.compiler.expressions.expression import Arithmetic
 from graphtap.compiler.expressions.mixing import mixing_expression
 from graphtap.compiler.options import TapOptions
 from graphtap.compiler.program import Feeds, Program
-from graphtap.compiler.request import Request
+from graphtap.compiler.request import request_for
+from graphtap.compiler.selectors import branch_of
 from graphtap.datasets.fingerprints import of_graph
 from graphtap.engines import Runtime, compile_plan
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
+from graphtap.graph.derivative_nodes import derivatives_in
+from graphtap.graph.rewrites.branches import switch_of
 from graphtap.graph.shapes.footprint import Footprint, bytes_of
+from graphtap.graph.topology import name_of
 from graphtap.inputs import feeds, targets
 from graphtap.inputs.sample_axis import sample_count
 from graphtap.plan import Patch, Plan, ZeroChannels
@@ -37,17 +41,23 @@ from graphtap.support.notes import NoteKind, without_kind
 class Runner:
     """The implementation of a `Tap`, and the interface that data-set runs and analyses use."""
 
-    def __init__(self, source: Source, runtime: Runtime, options: TapOptions) -> None:
+    def __init__(
+        self, source: Source, runtime: Runtime, options: TapOptions, is_twin: bool = False
+    ) -> None:
+        """`is_twin` says that the options were written for another graph of the same model."""
         if options.per_sample:
             runtime.require("runs_onnx", "per_sample")
-        self._request = request = Request(source, options)
-        _check_one_model(source, [*request.expressions.given, *request.expressions.trees])
+        self._request = request = request_for(source, options)
+        if not is_twin:
+            _check_one_model(
+                source.loaded or source, [*request.expressions.given, *request.expressions.trees]
+            )
         # The model as it was loaded, and the same with this tap's expressions.
-        self.loaded, self.source = source, request.source
+        self.loaded, self.source = source.loaded or source, request.source
         self.runtime, self.options = runtime, _with_own_arrays(request.options)
         self.names = ResultNames(request)
         self._compiling = ForkSafeLock()
-        self._for_other_shapes: dict[int, Runner] = {}
+        self._twins: dict[int, Runner] = {}
         grad, patches = self.options.grad, self._by_tensor(self.options.patch, "patch")
         # The arrays that a call uses unless it brings its own, by tensor name.
         self.cotangents = self._by_tensor(grad if isinstance(grad, Mapping) else None, "grad")
@@ -70,6 +80,20 @@ class Runner:
         """A hash of each of the tap's expressions."""
         return [tree.key for tree in self._request.expressions.trees]
 
+    @functools.cached_property
+    def has_gradients(self) -> bool:
+        return self.plan.objective is not None or bool(derivatives_in(self.source.standard.graph))
+
+    def on(self, source: Source) -> Runner:
+        """The same tap on another graph of this model. It is compiled once."""
+        with self._compiling:
+            if id(source) not in self._twins:
+                options = replace(self.options, placeholders=None)
+                self._twins[id(source)] = Runner(source, self.runtime, options, is_twin=True)
+            twin = self._twins[id(source)]
+        bound = self.options.placeholders
+        return twin.with_placeholders(bound) if bound else twin
+
     def with_placeholders(self, arrays: Mapping[str, Any]) -> Runner:
         """The same tap, with arrays for some placeholders that every call then gets."""
         if not isinstance(arrays, Mapping) or not arrays.keys() <= set(self.source.placeholders):
@@ -91,19 +115,23 @@ class Runner:
         any_batch: bool = False,
         samples_first: bool = False,
         keep_on_device: bool = False,
+        state: Collection[str] | None = None,
     ) -> Result:
         """Run one batch, as a call of the tap does.
 
         With `any_batch`, a fixed batch takes any number of samples. With `samples_first`, the
-        labels are a data set's, and not yet laid out like the tensor that the loss reads.
+        labels are a data set's, and not yet laid out like the tensor that the loss reads. With
+        `state`, the run is a step: it gives every output, and those named may stay on the device.
         """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
         source = self.source
         if self.options.placeholders:
             given = feeds.by_name(source, given, self.inputs) | dict(self.options.placeholders)
-        if (other := self.loaded.fitted_to(given)) is not self.loaded:
-            return self._runner_of(other).run(
+        if self._switch is not None:
+            given = feeds.filled_in(self.loaded, feeds.by_name(source, given, self.inputs))
+        if (other := self._other_graph(given)) is not None:
+            return self.on(other).run(
                 given,
                 labels,
                 grad=grad,
@@ -111,17 +139,22 @@ class Runner:
                 any_batch=any_batch,
                 samples_first=samples_first,
                 keep_on_device=keep_on_device,
+                state=state,
             )
         named = feeds.by_name(source, given, self.program.inputs)
         patches = self._overridden(self.patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}
         plan = self._runnable(self._with_patches(patches))
+        if state is not None and not plan.outputs:
+            plan = replace(plan, outputs=tuple(map(name_of, source.model.graph.outputs)))
         program = self._compiled(plan)
         inputs = feeds.fit_inputs(source, named, program.inputs, any_batch)
         if patches:
             arrays = [(n, a) for n, a in patches.items() if not isinstance(a, ZeroChannels)]
             targets.count_samples(source, inputs, [*named.items(), *arrays], any_batch)
         run = Feeds(inputs.arrays, keep_on_device=keep_on_device)
+        if state and inputs.split is None:
+            run.kept_outputs = state
         if samples_first:
             labels = targets.in_tensor_layout(source, plan.objective, labels)
         run.labels, soft = targets.fit_labels(source, plan.objective, labels, inputs)
@@ -169,13 +202,19 @@ class Runner:
         index = self._sample_index
         return plan if index is None else replace(plan, objective=index.objective)
 
-    def _runner_of(self, source: Source) -> Runner:
-        with self._compiling:
-            if id(source) not in self._for_other_shapes:
-                self._for_other_shapes[id(source)] = Runner(
-                    source, self.runtime, replace(self.options, placeholders=None)
-                )
-            return self._for_other_shapes[id(source)]
+    @functools.cached_property
+    def _switch(self) -> str | None:
+        """The flag of a merged decoder, if this tap runs just one of its branches."""
+        flag = None if self.source.branch is None else switch_of(self.loaded.standard.graph)
+        return None if flag is None else flag.name
+
+    def _other_graph(self, given: Any) -> Source | None:
+        """The graph that these inputs need, if it is not this tap's own."""
+        if self._switch is not None and given.get(self._switch) is not None:
+            flag = bool(feeds.as_array(given[self._switch], self._switch).all())
+            return None if flag == self.source.branch else branch_of(self.loaded, flag)
+        fitted = self.loaded.fitted_to(given)
+        return None if fitted is self.loaded else fitted
 
     def _compiled(self, plan: Plan) -> Program:
         """The program for a variant of the plan, as for labels that are probabilities."""
@@ -261,9 +300,14 @@ def _with_own_arrays(options: TapOptions) -> TapOptions:
 
 def _check_one_model(source: Source, trees: Iterable[CallNode]) -> None:
     """Refuse an expression of another model, whose names would be taken for this one's."""
-    others = {id(other): other for tree in trees for other in tree.sources if other is not source}
+    others = {
+        id(other): other
+        for tree in trees
+        for other in tree.sources
+        if (other.loaded or other) is not source
+    }
     for other in others.values():
-        if of_graph(other.model.graph) != of_graph(source.model.graph):
+        if of_graph((other.loaded or other).model.graph) != of_graph(source.model.graph):
             raise InputError(
                 f"an expression reads another model, {other.name}, and a tap runs one. Pass that "
                 "model's values through a `gt.placeholder`."

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphtap as gt
-from graphtap.analysis import examples
+from graphtap.inputs import examples
 from tests.runs.helpers import X, batches, photos, save_image, text_model
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis import examples
 from graphtap.analysis.report import fused_attention, thumbnails
 from graphtap.analysis.report.thumbnails import Tiles
 from graphtap.analysis.statistics import units, unpadding
@@ -21,7 +20,7 @@ from graphtap.analysis.structure.tree import Tree
 from graphtap.errors import GraphtapError
 from graphtap.graph import attention, facts
 from graphtap.graph.facts import Array
-from graphtap.inputs import feeds
+from graphtap.inputs import examples, feeds
 from graphtap.inputs.image_recipe import Recipe
 from graphtap.model import Model, load
 from graphtap.plan import CrossEntropy, MeanSquaredError

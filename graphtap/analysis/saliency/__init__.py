@@ -14,12 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis import examples
 from graphtap.analysis.saliency import methods
 from graphtap.analysis.saliency.explainer import Explainer
+from graphtap.compiler.names import ModelNames
+from graphtap.compiler.selectors import branch_of, with_selectors
 from graphtap.errors import GradientError, InputError, listing
+from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
-from graphtap.model import load
+from graphtap.inputs import examples
+from graphtap.inputs.decoders import decoder_of
+from graphtap.model import Model, load
 from graphtap.support import display
 
 METHODS = ("gradcam", "gradient", "integrated")
@@ -78,20 +82,21 @@ def explain(
     steps: int | None = None,
     baseline: Any = None,
     preprocess: Any = None,
+    chat: bool = False,
 ) -> Explanation:
     """The saliency of a class's score, for arrays, images or texts.
 
     `target` is a class's number or name, or one for each sample, or a tensor, or an expression
-    whose sum is explained; by default, the top class. `method` is `gradcam`, the default for
-    images, `gradient`, or `integrated`, the default for the rest. `layer` is for Grad-CAM; `steps`
-    and `baseline` are for integrated gradients. `preprocess` is `imagenet`, `unit`, `raw` or a
-    tokenizer.
+    whose sum is explained; by default, the top class. A decoder's classes are its next tokens.
+    `method` is `gradcam`, the default for images, `gradient`, or `integrated`, the default for the
+    rest. `layer` is for Grad-CAM; `steps` and `baseline` are for integrated gradients. `preprocess`
+    is `imagenet`, `unit`, `raw` or a tokenizer. `chat` applies the model's chat template.
     """
     method = _method(method, layer, steps, baseline)
     arrays = inputs if hasattr(inputs, "shape") or isinstance(inputs, dict) else None
     loaded = load(model, arrays)
-    example = examples.example(loaded.source, inputs, preprocess)
-    explainer = Explainer(load(loaded, example.inputs), example, target)
+    example = examples.example(loaded.source, inputs, preprocess, chat)
+    explainer = _explainer(load(loaded, example.inputs), example, target, layer)
     if method == "gradcam" or (method is None and explainer.colour_axis is not None):
         layer = explainer.layer(layer)
         if layer is None and method is not None:
@@ -137,6 +142,21 @@ def explain(
         tuple(dict.fromkeys([*explainer.notes, *explainer.target.notes, *found.notes])),
         (*loaded.source.files, *example.files),
     )
+
+
+def _explainer(model: Model, example: examples.Example, target: Any, layer: Any) -> Explainer:
+    """An explainer on the branch that a merged decoder takes, with the selectors that are named."""
+    source, decoder = model.source, decoder_of(model.source)
+    if decoder is not None and decoder.switch is not None:
+        source = branch_of(source, bool(np.all(example.inputs.get(decoder.switch, False))))
+
+    def on(form: Source) -> Explainer:
+        ModelNames(form).selectors(layer)
+        return Explainer(
+            model if form is model.source else Model(form, model.runtime), example, target
+        )
+
+    return with_selectors(source, on)
 
 
 def _method(method: str | None, layer: str | None, steps: int | None, baseline: Any) -> str | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis import examples
 from graphtap.analysis.saliency import targets
 from graphtap.analysis.saliency.score_graph import ScoreGraph
 from graphtap.compiler.expressions import calls
@@ -16,8 +15,11 @@ from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.subgraph import nodes_behind
-from graphtap.inputs import feeds
+from graphtap.inputs import examples, feeds
+from graphtap.inputs.decoder_inputs import last_real
+from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.sample_axis import traced_layout
+from graphtap.inputs.text import token_texts
 from graphtap.model import Model
 from graphtap.results import Result
 from graphtap.runs.sample_probe import measured_layout
@@ -32,7 +34,7 @@ class Explainer:
     """
 
     def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
-        source, self.target = targets.resolve(model.source, target)
+        source, self.target = targets.resolve(model.source, target, example.tokenizer)
         self.source = source
         self._model, self.example = model, example
         self._measured_axes: dict[str, int | None] = {}
@@ -54,6 +56,23 @@ class Explainer:
         self.colour_axis = examples.image_axis(source, self.input, self.samples[0])
         self.is_text = self.start != self.input and self.samples.ndim == 2
         self._weights: Array | None = None
+        self._is_decoder = decoder_of(source) is not None
+        if self.target.positions is not None:
+            self.target.positions = last_real(self._real_tokens())
+
+    def _real_tokens(self) -> Array:
+        """Samples × tokens, which is False at padding."""
+        shape, real = self.samples.shape[:2], None
+        if (decoder := decoder_of(self.source)) is not None:
+            shape = np.shape(self.inputs[decoder.data])[:2]
+            if decoder.mask is not None and decoder.mask.name in self.inputs:
+                real = decoder.mask.real(self.inputs[decoder.mask.name], shape[1])
+        else:
+            masks = self.source.axes.padding.real_tokens(
+                self.source.values[self.input], self.inputs
+            )
+            real = next((mask for mask in reversed(masks.values()) if mask.shape == shape), None)
+        return np.ones(shape, bool) if real is None else real
 
     def layer(self, given: str | None) -> str | None:
         source = self._model.source
@@ -147,6 +166,11 @@ class Explainer:
         elif self.target.classes is None:
             yield from [f"part of {self.target.tensor}"] * self.count
         for number in self.target.classes or ():
+            if self.target.positions is not None:
+                tokenizer = self.example.tokenizer
+                text = f"{token_texts(tokenizer, [number])[0]!r} (id {number})"
+                yield f"next token {text if tokenizer else number}"
+                continue
             name = self.target.names.get(number)
             yield f"{name} (class {number})" if name else f"class {number}"
 
@@ -160,15 +184,13 @@ class Explainer:
         """The tokens of each text, and `heat` with any padding moved to the end, as zeros."""
         if not self.is_text or heat.shape != self.samples.shape:
             return None, heat
-        kept = np.ones(heat.shape, bool)
-        masks = self.source.axes.padding.real_tokens(self.source.values[self.input], self.inputs)
-        for real in masks.values():
-            if real.shape == kept.shape:
-                kept = real
+        kept = self._real_tokens()
         order = np.argsort(~kept, axis=1, kind="stable")
         tokenizer = self.example.tokenizer
-        words = [
-            [(tokenizer and tokenizer.id_to_token(i)) or str(i) for i in row[keep].tolist()]
-            for row, keep in zip(self.samples.astype(np.int64), kept, strict=True)
-        ]
+        pairs = zip(self.samples.astype(np.int64), kept, strict=True)
+        rows = [row[keep].tolist() for row, keep in pairs]
+        if self._is_decoder:
+            words = [token_texts(tokenizer, row) for row in rows]
+        else:
+            words = [[(tokenizer and tokenizer.id_to_token(i)) or str(i) for i in r] for r in rows]
         return words, np.take_along_axis(np.where(kept, heat, 0), order, 1)

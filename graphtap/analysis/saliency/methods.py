@@ -164,9 +164,7 @@ def _baseline(explainer: Explainer, given: Any) -> Array:
     """The baseline input: by default zeros, or for a text the padding token for each word."""
     x, example = explainer.inputs[explainer.input], explainer.example
     if given is None:
-        padding = (
-            example.tokenizer.padding["pad_id"] if explainer.is_text and example.tokenizer else 0
-        )
+        padding = example.pad_id if explainer.is_text else 0
         kept = np.zeros(x.shape, bool)
         if example.added is not None and example.added.shape == explainer.samples.shape:
             explainer.by_sample(explainer.input, kept)[:] = example.added

@@ -16,6 +16,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.subgraph import nodes_behind
+from graphtap.inputs.decoders import decoder_of
 
 # Class, distillation and register tokens, which come before the patches.
 _MOST_EXTRA_TOKENS = 16
@@ -35,7 +36,7 @@ class ScoreGraph:
     def explained(self, arrays: Mapping[str, Any]) -> tuple[str, str]:
         """The main input, and the tensor that stands for it: itself, or its tokens' embeddings."""
         read = {value for node in self._nodes for value in topology.reads(node)}
-        found = []
+        found, decoder = [], decoder_of(self._source)
         for value in self._source.standard.graph.inputs:
             name = topology.name_of(value)
             if value not in read or not isinstance(arrays.get(name), np.ndarray):
@@ -43,7 +44,8 @@ class ScoreGraph:
             start, rows = (value, 0) if facts.is_float(value) else self._converted(value)
             if start is not None:
                 secondary = any(word in name.lower() for word in ("mask", "past", "state", "cache"))
-                rank = (not secondary, arrays[name].ndim == 4, rows, arrays[name].size)
+                is_tokens = decoder is not None and name == decoder.data
+                rank = (is_tokens, not secondary, arrays[name].ndim == 4, rows, arrays[name].size)
                 found.append((rank, name, topology.name_of(start)))
         if not found:
             raise GradientError(

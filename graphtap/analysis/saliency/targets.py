@@ -17,12 +17,15 @@ from graphtap.compiler.expressions.expression import Expression
 from graphtap.compiler.expressions.extension import Expressions
 from graphtap.compiler.names import ModelNames, as_pattern
 from graphtap.compiler.objective_finder import ObjectiveFinder
-from graphtap.errors import GraphtapError, InputError, NotFoundError, nearest
+from graphtap.compiler.selectors import MissingSelector
+from graphtap.errors import GraphtapError, InputError, NotFoundError, listing, nearest
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities
 from graphtap.inputs.companion_files import beside
+from graphtap.inputs.decoders import decoder_of
+from graphtap.inputs.text import token_texts
 from graphtap.plan import Index, Sum, TopClass
 
 # Text with one of these was more likely meant as an expression than as the name of a class.
@@ -46,6 +49,8 @@ class Target:
     notes: list[str] = field(default_factory=list)
     # The expression that computes `tensor`, if the model has no such tensor.
     expression: Expression | None = None
+    # For a decoder's next token: the place of each sample's last token, which alone is explained.
+    positions: Array | None = None
 
     @property
     def key(self) -> Any:
@@ -66,6 +71,11 @@ class Target:
             return found
         rows, chosen = (self._by_class(array, batch) for array in (scores, found))
         count, size = rows.shape[:2]
+        places: Any = ()
+        if self.positions is not None and rows.ndim == 3:
+            # An exporter may have kept only the last token's logits.
+            places = (np.minimum(self.positions, rows.shape[2] - 1),)
+            rows = np.moveaxis(rows, 2, 1)[np.arange(count), *places]
         totals = rows.astype(np.float64).reshape(count, size, -1).sum(-1)
         classes = self.classes or totals.argmax(1).tolist()
         if len(classes) not in (1, count):
@@ -75,7 +85,7 @@ class Target:
                 f"{self.tensor!r} has the classes 0 to {size - 1}, so there is no class {wrong[0]}."
             )
         self.classes = classes * (count // len(classes))
-        chosen[np.arange(count), self.classes] = 1
+        chosen[np.arange(count), self.classes, *places] = 1
         if (positions := rows[0, 0].size) > 1:
             self.notes.append(
                 f"{self.tensor!r} has scores at {positions:,} places, which are summed. A target "
@@ -94,12 +104,16 @@ class Target:
         return view[:, None] if axis is None else view
 
 
-def resolve(source: Source, given: Any) -> tuple[Source, Target]:
+def resolve(source: Source, given: Any, tokenizer: Any = None) -> tuple[Source, Target]:
     """The target that the user gave, and the source with the target's tensor in it."""
     names, found = ModelNames(source), as_pattern(given)
+    if (target := _next_token(names, found, tokenizer)) is not None:
+        return source, target
     if not isinstance(found, Expression):
         try:
             return source, _of_model(source, found)
+        except MissingSelector:
+            raise
         except (NotFoundError, InputError) as as_name:
             if not isinstance(found, str):
                 raise
@@ -117,6 +131,44 @@ def resolve(source: Source, given: Any) -> tuple[Source, Target]:
     return extended, Target(tensor, index=(...,), expression=found)
 
 
+def _next_token(names: ModelNames, given: Any, tokenizer: Any) -> Target | None:
+    """The target for a decoder's next token: the likeliest, or one by its number or its text."""
+    decoder = decoder_of(names.source)
+    if decoder is None or decoder.logits is None or isinstance(given, Expression):
+        return None
+    # The positions are set once the inputs are known.
+    target = Target(decoder.logits, -1, positions=np.zeros(0, int))
+    if given is None or (isinstance(given, str) and given == decoder.logits):
+        return target
+    target.classes = []
+    for item in [given] if isinstance(given, str) else np.ravel(np.array(given, object)).tolist():
+        if hasattr(item, "__index__"):
+            target.classes.append(operator.index(item))
+        elif not isinstance(item, str) or item in names or tokenizer is None:
+            return None
+        elif (token := _one_token(tokenizer, item)) is not None:
+            target.classes.append(token)
+        elif re.search(r"[\[(`*]", item):
+            return None
+        else:
+            parts = token_texts(tokenizer, tokenizer.encode(item, add_special_tokens=False).ids)
+            raise InputError(
+                f"a target is one token, and {item!r:.60} is {listing(map(repr, parts)) or 'none'}."
+            )
+    return target
+
+
+def _one_token(tokenizer: Any, text: str) -> int | None:
+    """The token that is this text, or else the one that is this word after a space."""
+    for spelling in (text, f" {text}"):
+        encoding = tokenizer.encode(spelling, add_special_tokens=False)
+        ids = [n for n, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real]
+        # An unknown word is one token too, which does not read like it.
+        if len(ids) == 1 and token_texts(tokenizer, ids)[0].strip() == text.strip():
+            return int(ids[0])
+    return None
+
+
 def _of_model(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
     request, names = ObjectiveFinder(ModelNames(source)), _class_names(source)
@@ -127,6 +179,8 @@ def _of_model(source: Source, given: Any) -> Target:
     if isinstance(given, str) and given.casefold() not in numbers:
         try:
             objective = request.objective(given)
+        except MissingSelector:
+            raise
         except NotFoundError:
             known = [*numbers, *map(topology.name_of, source.model.graph.outputs)]
             raise NotFoundError(

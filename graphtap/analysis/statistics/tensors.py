@@ -16,13 +16,15 @@ from graphtap.formats.source import Source
 from graphtap.graph import attention
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import kinds
+from graphtap.graph.layers.selection import wildcard
+from graphtap.inputs.caches import cache_inputs, cache_outputs
 from graphtap.results import Result
 from graphtap.tap import Tap
 
 # The operator of a tensor that an expression computes.
 COMPUTED = "expression"
 # A named result with at most this many elements is shown whole.
-_MOST_SHOWN = 8
+MOST_SHOWN = 8
 _VALUE_CHECKS = ("NaN", "infinity")
 _GRADIENT_CHECKS = [name for name, check in CHECKS.items() if check.backward]
 
@@ -134,7 +136,7 @@ def rows(tap: Tap, result: Result, inputs: Mapping[str, Any] | None = None) -> l
         row.statistics.add_values(unpadding.of_run(source, tensor, value, masks))
         grads = unpadding.of_run(source, tensor, result.grads.get(name), masks)
         row.statistics.grads.add(grads.parts)
-        is_small = isinstance(value, np.ndarray) and 0 < value.size <= _MOST_SHOWN
+        is_small = isinstance(value, np.ndarray) and 0 < value.size <= MOST_SHOWN
         found.append(replace(row, array=value) if is_small and name in tapped.named else row)
     return tapped.finished(found, unpadded=bool(inputs))
 
@@ -173,7 +175,8 @@ def described(tapped: TapTensors, result: Result) -> list[tuple[Row, Any]]:
         tensor = tapped.tensor(name)
         value = result.values[name] if name in result.values else weights[name].numpy()
         if tensor not in outline.values:
-            layer, operator, kind = "", COMPUTED, "data"
+            groups = (g for g, own in tapped.source.selectors.items() if tensor in own)
+            layer, operator, kind = "", next(groups, COMPUTED), "data"
         else:
             own = outline.values[tensor][0]
             info = outline.describe(own)
@@ -189,6 +192,15 @@ def described(tapped: TapTensors, result: Result) -> list[tuple[Row, Any]]:
 def unfolded(every: list[Row], keep: Collection[str]) -> list[Row]:
     """The rows without constants and shape arithmetic, unless in `keep` or if no others exist."""
     return [row for row in every if row.kind in ("data", "weight") or row.tensor in keep] or every
+
+
+def unnamed_caches(source: Source, every: list[Row], patterns: Collection[str]) -> set[str]:
+    """The caches among the rows, unless no others exist, or a pattern asks for them by name."""
+    caches = {*cache_inputs(source), *cache_outputs(source)}
+    tests = [wildcard(pattern) for pattern in patterns if pattern.strip("*")]
+    found = {row.tensor for row in every if row.tensor in caches}
+    found = {name for name in found if not any(test(name) for test in tests)}
+    return found if len(found) < len(every) else set()
 
 
 def first_fault(every: list[Row]) -> Row | None:

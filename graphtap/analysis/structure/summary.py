@@ -25,6 +25,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.layers.parameters import Parameter, folded_from
 from graphtap.graph.layers.selection import Index, Patterns, as_patterns
 from graphtap.graph.names import public_name
+from graphtap.inputs.caches import cache_inputs, cache_outputs
 from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.inputs.synthetic import dry_run, usual_run
@@ -44,6 +45,8 @@ class TensorSummary:
     name: str
     dtype: str | None
     shape: Sizes | None
+    # Whether it only carries a decoder's keys or values from one step to the next.
+    is_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -168,7 +171,7 @@ def summarise(
     products, memory = compute.Compute(source, run), compute.activation_memory(source, run)
     weights = {path: _weight(source, p) for path, p in source.outline.parameters.items()}
 
-    copies = _copies(source)
+    copies, caches = _copies(source), {*cache_inputs(source), *cache_outputs(source)}
 
     def counted(paths: Iterable[str]) -> list[ParameterSummary]:
         return [weights[path] for path in {copies.get(path, path) for path in paths}]
@@ -178,7 +181,8 @@ def summarise(
         shape = compute.shape_at(resolved.get(topology.name_of(value), value), sizes)
         if shape is not None and facts.is_sequence(value):
             shape = (None, *shape)
-        return TensorSummary(public_name(value), "string" if dtype == "object" else dtype, shape)
+        name = public_name(value)
+        return TensorSummary(name, "string" if dtype == "object" else dtype, shape, name in caches)
 
     def row(module: Module) -> LayerSummary:
         layer = module.layer

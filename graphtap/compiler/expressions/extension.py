@@ -14,6 +14,7 @@ import onnx_ir as ir
 from graphtap.compiler.expressions import calls
 from graphtap.compiler.expressions.calls import CallNode, KeepingBuilder
 from graphtap.compiler.expressions.functions.operands import shown
+from graphtap.compiler.selectors import is_selector, selected
 from graphtap.errors import InputError, NotFoundError
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
@@ -60,6 +61,8 @@ class Expressions:
 
     def _existing(self, name: str) -> str:
         if name not in self.source.values:
+            if is_selector(name):
+                selected(self.source, name)
             raise NotFoundError(f"{self.source.name} has no tensor {name!r}.")
         return name
 

@@ -10,13 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphtap.errors import InputError
+from graphtap.inputs.image_files import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
-    # These cannot be read, but leaving them out would drop samples in silence.
-    *(".heic", ".heif"),
-)
 _JUNK = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 
 

@@ -101,6 +101,9 @@ class Inference:
             self._control_flow(node)
         elif node.domain not in ("", "ai.onnx.ml"):
             self._from_schema_or_oracle(node)
+            if node.op_type == "GroupQueryAttention":
+                for value, shape in zip(node.outputs[1:], shape_rules.caches(node), strict=False):
+                    set_facts(value, shape)
         else:
             self._standard(node)
 

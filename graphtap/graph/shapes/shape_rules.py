@@ -375,3 +375,23 @@ def _resize(node: ir.Node) -> Shape:
     for axis, size in zip(axes, sizes, strict=True):
         shape[axis] = size
     return tuple(shape)
+
+
+def head_size(node: ir.Node) -> Dim | None:
+    """The size of each head of a GroupQueryAttention, whose query may hold the keys and values."""
+    shape = shape_of(_need(node.inputs[0]))
+    heads, shared = attribute(node, "num_heads"), attribute(node, "kv_num_heads")
+    if not shape or not heads or not shared or attribute(node, "kv_cache_bit_width"):
+        return None
+    return dims.divide_exactly(shape[-1], heads if input_at(node, 1) else heads + 2 * shared)
+
+
+def caches(node: ir.Node) -> list[Shape]:
+    """The shapes of the keys and values that a GroupQueryAttention gives, if they can be told."""
+    query, size, past = shape_of(_need(node.inputs[0])), head_size(node), input_at(node, 3)
+    if not query or size is None or attribute(node, "sliding_window_cache"):
+        return []
+    kept = 0 if past is None else (shape_of(past) or _unknowns(4))[-2]
+    total = (argument(node, 6) or [None])[0]
+    length = dims.unknown() if total is None else dims.maximum(total, kept)
+    return [(query[0], attribute(node, "kv_num_heads"), length, size)] * 2

@@ -1,0 +1,211 @@
+"""The names `hidden_states`, `attentions` and `cross_attentions`, which any transformer answers to.
+
+They are tensors of a copy of the model, which is made only when a name is not the model's own.
+Each lies on the way to the outputs, so a patch of it takes effect, and its gradient is whole.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from graphtap.errors import GradientError, GraphtapError, ModelError, NotFoundError
+from graphtap.formats.source import Source
+from graphtap.graph import attention, facts, operators, topology
+from graphtap.graph.builder import Builder, Tensor
+from graphtap.graph.kinds import kinds
+from graphtap.graph.layers.selection import wildcard
+from graphtap.graph.residual_stream import SKIP_NORMS, ResidualStream
+from graphtap.graph.rewrites.branches import inline_branch, switch_of
+from graphtap.graph.rewrites.upgrade import upgrade
+from graphtap.graph.shapes.axes import Axes
+
+T = TypeVar("T")
+HIDDEN_STATES, ATTENTIONS, CROSS_ATTENTIONS = "hidden_states", "attentions", "cross_attentions"
+_SELECTOR = re.compile(rf"({HIDDEN_STATES}|{ATTENTIONS}|{CROSS_ATTENTIONS})(\.[-\d*?]+|\*)?")
+
+
+class MissingSelector(NotFoundError):
+    """A name is one of this module's, and the source that was asked does not have it yet."""
+
+
+class MissingAttentions(MissingSelector):
+    """The name is that of attention probabilities, for which fused operators are written out."""
+
+
+def is_selector(name: object) -> bool:
+    return isinstance(name, str) and _SELECTOR.fullmatch(name) is not None
+
+
+def selected(source: Source, name: str) -> list[str]:
+    """The tensors that a selector stands for: a group, a number in it, or a wildcard."""
+    group, _, number = name.removesuffix("*").partition(".")
+    tensors = source.selectors.get(group, ())
+    numbered = {f"{group}.{i}": tensor for i, tensor in enumerate(tensors)}
+    if re.fullmatch(r"-\d{1,9}", number):
+        name = f"{group}.{len(tensors) + int(number)}"
+    matches = wildcard(f"{name}*" if name == group else name)
+    if found := [tensor for key, tensor in numbered.items() if matches(key)]:
+        return found
+    kind = MissingSelector if group == HIDDEN_STATES else MissingAttentions
+    if tensors:
+        raise kind(f"{source.name} has {group}.0 to {group}.{len(tensors) - 1}, and no {number}.")
+    lacks = "no such attention"
+    if group == HIDDEN_STATES:
+        lacks = "no single chain of transformer blocks"
+    raise kind(
+        f"{name!r} is no tensor of {source.name}, in which graphtap finds {lacks}. "
+        f"`graphtap summary {source.name}` lists its layers."
+    )
+
+
+def with_selectors(source: Source, use: Callable[[Source], T]) -> T:
+    """The result of `use` on the model, or on the form of it that has the selectors it asks for."""
+    try:
+        return use(source)
+    except MissingSelector as missing:
+        has_attentions = isinstance(missing, MissingAttentions)
+        group = ATTENTIONS if has_attentions else HIDDEN_STATES
+        if group in source.selectors or source.native is not None:
+            raise
+    return with_selectors(_extended(source, has_attentions), use)
+
+
+def branch_of(source: Source, flag: bool) -> Source:
+    """One branch of a merged decoder, as a model without an If."""
+    loaded = source.loaded or source
+    if (branch_of, flag) not in loaded.memo:
+        model = loaded.standard.clone()
+        inline_branch(model.graph, flag)
+        loaded.memo[branch_of, flag] = replace(loaded.with_graph(model), loaded=loaded, branch=flag)
+    found: Source = loaded.memo[branch_of, flag]
+    return found
+
+
+def _extended(source: Source, has_attentions: bool) -> Source:
+    loaded = source.loaded or source
+    base = (
+        loaded
+        if switch_of(loaded.standard.graph) is None
+        else branch_of(loaded, bool(source.branch))
+    )
+    if (_extended, has_attentions) not in base.memo:
+        model = base.standard.clone()
+        selectors = _add_selectors(model, base.name, has_attentions)
+        extended = replace(base, standard=model, selectors=selectors, loaded=loaded)
+        extended.outline = base.outline
+        base.memo[_extended, has_attentions] = extended
+    found: Source = base.memo[_extended, has_attentions]
+    return found
+
+
+def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str, list[str]]:
+    graph = model.graph
+    if has_attentions:
+        from graphtap import autodiff
+
+        upgrade(model, autodiff.GRADIENT_OPSET)
+    kind = kinds(graph)
+    stream = ResidualStream(graph, kind)
+    stacks, b = stream.stacks(), Builder(graph)
+    found: dict[str, list[str]] = {HIDDEN_STATES: []}
+    maps = attention.attentions(graph, kind, Axes(graph).batch) if has_attentions else {}
+
+    def add(group: str, value: ir.Value, heads: int | None = None) -> None:
+        with b.naming(wanted := f"{group}.{len(found[group])}"):
+            found[group].append(_named(b, value, wanted, heads))
+
+    # With several stacks, as an encoder's and a decoder's, one numbering would mislead.
+    for value in stacks[0] if len(stacks) == 1 else ():
+        add(HIDDEN_STATES, value)
+    if has_attentions:
+        found |= {ATTENTIONS: [], CROSS_ATTENTIONS: []}
+        crossing = {sublayer.attention for sublayer in stream.sublayers if sublayer.is_cross}
+        for node, each in maps.items():
+            if node.graph is graph:
+                group = CROSS_ATTENTIONS if node in crossing else ATTENTIONS
+                is_fused = node.op_type in operators.ATTENTION
+                add(group, _written_out(b, node, name) if is_fused else node.outputs[0], each.heads)
+    graph.sort()
+    return found
+
+
+def _named(b: Builder, value: ir.Value, wanted: str, heads: int | None) -> str:
+    """Put a tensor of this name between `value` and its readers."""
+    node = value.producer()
+    if node is not None and node.op_type in SKIP_NORMS and value.index():
+        named = _sum_before(b, node)
+    else:
+        readers, x = list(value.uses()), b[value]
+        if heads and x.rank == 3:
+            # The samples and the heads share an axis.
+            named = x.reshape([x.size(0) // heads, heads, x.size(1), x.size(2)])
+            passed = named.reshape_like(x)
+        else:
+            named = passed = b[b.node("Identity", 1, x).outputs[0]]
+        for reader, index in readers:
+            reader.replace_input_with(index, passed.value)
+        if node is not None and node.op_type in operators.FUSED_EMBEDDINGS and value.index():
+            _normalise_again(b, node, named)
+        if value.is_graph_output() and node is not None:
+            _take_over(b, value, passed)
+    named.value.name = b.name(wanted)
+    return topology.name_of(named.value)
+
+
+def _take_over(b: Builder, old: ir.Value, new: Tensor) -> None:
+    """Give the name of `old`, and its place among the outputs, to a copy of `new`."""
+    copy, name = b.node("Identity", 1, new).outputs[0], topology.name_of(old)
+    old.name, copy.name = b.name(name), name
+    b.root.outputs[:] = [copy if output is old else output for output in b.root.outputs]
+
+
+def _sum_before(b: Builder, norm: ir.Node) -> Tensor:
+    """Take the sum out of a fused normalisation. It then adds zeros, and gives the same bits."""
+    place = 3 if "Simplified" in norm.op_type else 4
+    x, skip = (b[value] for value in topology.inputs_of(norm)[:2])
+    total = x + skip
+    if (bias := facts.input_at(norm, place)) is not None:
+        total = total + b[bias]
+        norm.replace_input_with(place, None)
+    facts.copy_facts(x.value, total.value)
+    norm.replace_input_with(0, total.value)
+    norm.replace_input_with(1, total.zeros_like().value)
+    return total
+
+
+def _normalise_again(b: Builder, embedding: ir.Node, total: Tensor) -> None:
+    """Compute a fused embedding's normalised output from `total`, which stands for its sum."""
+    old, weights = embedding.outputs[0], [b[x] for x in embedding.inputs[5:7] if x is not None]
+    new = b.op(
+        "SkipLayerNormalization",
+        *(total, total.zeros_like(), *weights),
+        domain=embedding.domain,
+        epsilon=facts.attribute(embedding, "epsilon"),
+    )
+    facts.copy_facts(old, new.value)
+    old.replace_all_uses_with(new.value)
+
+
+def _written_out(b: Builder, node: ir.Node, model: str) -> ir.Value:
+    """Replace a fused attention by plain operators, and return its probabilities."""
+    from graphtap.autodiff.registry import STAND_INS
+    from graphtap.autodiff.steps import op_of
+
+    last, title = b.graph[-1], f"the {node.op_type} node {node.name!r} of {model}"
+    try:
+        with b.naming(topology.name_of(node), topology.name_of(node)):
+            results = STAND_INS[node.domain, node.op_type](op_of(b, node, ()))
+            # The last product is that of the probabilities and the values.
+            product = next(n for n in reversed(b.graph) if n.op_type == "MatMul" or n is last)
+            given = [results] if isinstance(results, Tensor) else list(results or ())
+            pairs = zip(given, node.outputs, strict=False)
+            b.replace(node, [y.cast(old.dtype or y.dtype) for y, old in pairs if y is not None])
+    except (GradientError, KeyError) as cause:
+        why = f": {cause}" if isinstance(cause, GraphtapError) else "."
+        raise ModelError(f"the probabilities inside {title} cannot be rebuilt{why}") from cause
+    return topology.inputs_of(product)[0]
