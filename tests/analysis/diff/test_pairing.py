@@ -76,6 +76,12 @@ def test_a_wrong_layer_is_found_between_long_recordings():
     assert [culprit.node for culprit in found.culprits] == ["port/p70"]
 
 
+def test_identical_layers_are_told_apart_by_name_in_a_recording():
+    recorded = large_graphs.recorded(large_graphs.graph("identical", 150))
+    found = gt.diff(recorded, large_graphs.graph("identical", 150, wrong=20), large_graphs.X)
+    assert [culprit.node for culprit in found.culprits] == ["p20"]
+
+
 def test_many_renamed_outputs_are_paired_by_their_values():
     a, b = large_graphs.graph("wide", 150), large_graphs.graph("wide", 150, wrong=7)
     for model, prefix, order in ((a, "", range(50)), (b, "port/", range(49, -1, -1))):

@@ -78,9 +78,14 @@ class Activations:
     def original(self, name: str) -> str:
         """The group of a tensor or, for a cast or quantised copy, the group that it copies."""
         group = self.group[name]
-        while group in self.copies:
-            group = self.copies[group]
-        return group
+        return self._originals[group] if group in self.copies else group
+
+    @functools.cached_property
+    def _originals(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for copy, source in self.copies.items():
+            found[copy] = found.get(source, source)
+        return found
 
     @property
     def computed(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer, natural
 from graphtap.results import Result
 
+_MANY_REPEATS = 8
 _SYNONYMS = {"dense": "linear", "normalization": "norm", "pooling": "pool", "average": "avg"}
 
 
@@ -57,15 +59,16 @@ class Recording(Activations):
 
     def merge_repeats(self) -> None:
         """Move each tensor into the group of an earlier one with the same elements, if any."""
-        firsts: dict[bytes, str] = {}
         values, previous = self.values, list[str]()
+        digests = {name: digest for name, value in values.items() if (digest := _digest(value))}
+        # What makes up much of a recording was computed again and again, by identical layers.
+        counts, many = Counter(digests.values()), max(_MANY_REPEATS, len(values) / _MANY_REPEATS)
+        firsts: dict[bytes, str] = {}
         self.values, self.dataflow = {}, nx.DiGraph()
         vars(self).pop("members", None)
         for name, value in values.items():
-            first = name
-            if is_float(value) and value.size > 1 and value.min() < value.max():
-                elements = np.sort(wide(value), axis=None).tobytes()
-                first = firsts.setdefault(hashlib.sha256(elements).digest(), name)
+            is_view = name in digests and counts[digests[name]] <= many
+            first = firsts.setdefault(digests[name], name) if is_view else name
             if first == name:
                 self.add(name, value, self.producers[name], previous)
                 previous = [name] if self.ordered else []
@@ -89,6 +92,13 @@ class Recording(Activations):
         paths = () if layer is None or layer.children or layer.path == ROOT else layer.parameters
         getters: Mapping[str, Any] = known.getters
         return {path: np.asarray(getters[path]()) for path in paths if path in known}
+
+
+def _digest(value: Any) -> bytes | None:
+    """A hash of a tensor's elements in any order, unless they are all equal."""
+    if not (is_float(value) and value.size > 1 and value.min() < value.max()):
+        return None
+    return hashlib.sha256(np.sort(wide(value), axis=None).tobytes()).digest()
 
 
 def _layer_kind(layer_type: str) -> str:
