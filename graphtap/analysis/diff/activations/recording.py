@@ -17,7 +17,7 @@ from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer, natural
 from graphtap.results import Result
 
-_MANY_REPEATS = 8
+_OFTEN = 8
 _SYNONYMS = {"dense": "linear", "normalization": "norm", "pooling": "pool", "average": "avg"}
 
 
@@ -61,14 +61,14 @@ class Recording(Activations):
         """Move each tensor into the group of an earlier one with the same elements, if any."""
         values, previous = self.values, list[str]()
         digests = {name: digest for name, value in values.items() if (digest := _digest(value))}
-        # What makes up much of a recording was computed again and again, by identical layers.
-        counts, many = Counter(digests.values()), max(_MANY_REPEATS, len(values) / _MANY_REPEATS)
+        # If most tensors recur often, identical layers computed them, and their order matters.
+        if sum(n for n in Counter(digests.values()).values() if n > _OFTEN) > len(values) / 2:
+            return
         firsts: dict[bytes, str] = {}
         self.values, self.dataflow = {}, nx.DiGraph()
         vars(self).pop("members", None)
         for name, value in values.items():
-            is_view = name in digests and counts[digests[name]] <= many
-            first = firsts.setdefault(digests[name], name) if is_view else name
+            first = firsts.setdefault(digests[name], name) if name in digests else name
             if first == name:
                 self.add(name, value, self.producers[name], previous)
                 previous = [name] if self.ordered else []
