@@ -185,6 +185,24 @@ def test_the_attribute_is_named_where_b_writes_attention_out(port, node, cause):
     assert cause in culprit.cause
 
 
+def test_a_rotary_embedding_is_held_to_one_that_is_written_out():
+    body = f"""{H} g = Reshape (h, split) l, r = Split <axis = -1, num_outputs = 2> (g) n = Neg (r)
+        t = Concat <axis = -1> (n, l) c = Mul (g, cosines) s = Mul (t, sines) o = Add (c, s)
+        f = Reshape (o, joined) y = MatMul (f, w3)"""
+    angles = np.tile(ANGLES, 2)[:, None].astype(np.float32)
+    shapes = {"split": np.array([0, 0, 2, 4]), "joined": np.array([0, 0, 8])}
+    a = model(body, cosines=np.cos(angles), sines=np.sin(angles), **shapes)
+    assert gt.diff(a, fused("Rotary", ""), X).match
+    [culprit] = gt.diff(a, fused("Rotary", "interleaved = 1"), X).culprits
+    assert (culprit.node, culprit.cause) == ("f", "interleaved is 1, not 0")
+
+
+def test_the_heads_of_the_standard_attention_are_named():
+    body = f"{QKV} f = Attention <q_num_heads = 4, kv_num_heads = 4> (q, k, v) y = MatMul (f, w3)"
+    [culprit] = gt.diff(written_out(), model(body, opset=23), X).culprits
+    assert culprit.cause == "q_num_heads is 4, not 2; kv_num_heads is 4, not 2"
+
+
 def network(channels_last=False, flatten_module=True, change=None):
     """A recording of a small CNN. `change` is a layer's name, and a function of its weight."""
     torch = pytest.importorskip("torch")
