@@ -141,6 +141,12 @@ def test_a_drift_that_no_piece_shows_leaves_no_folder(tmp_path):
     assert not (tmp_path / "b").exists()
 
 
+def test_a_wrong_sequence_is_reported_without_a_repro(tmp_path):
+    a, b = (model(f"y = SplitToSequence <axis = {axis}> (x)") for axis in (0, 1))
+    assert "is a sequence" in gt.diff(a, b, X, repro=tmp_path).notes[-1]
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.parametrize("name", [".", "mine.txt", "missing/bug"])
 def test_a_folder_that_cannot_be_used_is_refused_and_left_as_it_is(name, tmp_path):
     (tmp_path / "mine.txt").write_text("mine")

@@ -40,17 +40,19 @@ class Piece:
     ) -> Piece:
         """The `nodes` that compute `end`. Other activations that they need come from `values`."""
         values = {**run.feeds, **values}
+        if not nodes:
+            raise ModelError(f"no node computes {end!r}.")
         given = {run.tensors[name] for name in values if run.tensors[name].producer() not in nodes}
         model = excerpt(run.tapped.source.standard, [run.tensors[end]], given)
         run.tapped.source.verify(model.graph)
         inputs = {}
         for value in model.graph.inputs:
             value.name = name = name_of(value).removeprefix(GIVEN)
-            inputs[name] = run.encoded(name, values[name])
+            inputs[name] = _tensor(name, run.encoded(name, values[name]))
             value.shape = ir.Shape(np.shape(inputs[name]))
         if end in run.tapped.grids:
             _dequantise_output(model.graph, run.tapped.grids[end].scale, run.tapped.grids[end].zero)
-        model.graph.outputs[0].shape = ir.Shape([None] * np.ndim(values[end]))
+        model.graph.outputs[0].shape = ir.Shape([None] * _tensor(end, values[end]).ndim)
         for node in topology.all_nodes(model.graph):
             # Exporters keep stack traces here, with the paths and the code of the model's author.
             node.metadata_props.clear()
@@ -99,10 +101,14 @@ def _dequantise_output(graph: ir.Graph, scale: Array, zero: Array) -> None:
     graph.outputs[0] = node.outputs[0]
 
 
-def write_tensor(path: Path, name: str, value: Any) -> None:
+def _tensor(name: str, value: Any) -> Array:
     if not isinstance(value, np.ndarray):
-        raise ModelError(f"{name!r} is not a tensor.")
-    if value.nbytes >= reading.PROTOBUF_LIMIT:
+        raise ModelError(f"{name!r} is a sequence or a map, and only tensors are written.")
+    return value
+
+
+def write_tensor(path: Path, name: str, value: Any) -> None:
+    if _tensor(name, value).nbytes >= reading.PROTOBUF_LIMIT:
         raise ModelError(f"{name!r} has {byte_size(value.nbytes)}, and a .pb file holds 2 GB.")
     path.write_bytes(onnx.numpy_helper.from_array(value, name).SerializeToString())
 
