@@ -1,6 +1,7 @@
 """Gradient cases for a device, and their comparison with the CPU. It imports no framework."""
 
 import collections
+import copy
 import functools
 import warnings
 from dataclasses import dataclass, field
@@ -110,6 +111,15 @@ def architecture(name):
     return Case(name, "", parse(text, 20, weights), feeds, list(feeds), {}, None)
 
 
+def at_tested_opset(model):
+    """A copy of the model, at `OPSET` or older if its operators exist there."""
+    model = copy.deepcopy(model)
+    opset = model.opset_import[0]
+    exists = all(node.domain or onnx.defs.has(node.op_type, OPSET) for node in model.graph.node)
+    opset.version = min(opset.version, OPSET if exists else NEWEST_OPSET)
+    return model
+
+
 @functools.cache
 def rule_cases():
     """ONNX's node cases that have a float32 gradient, by name, with their settings as constants."""
@@ -121,20 +131,18 @@ def rule_cases():
             continue
         if all(case.feeds[name].dtype == np.float32 for name in case.wrt):
             case.model, case.feeds = _declared(case.model, case.feeds, case.wrt, constants=True)
-            opset = case.model.opset_import[0]
-            exists = all(onnx.defs.has(node.op_type, OPSET) for node in case.model.graph.node)
-            opset.version = min(opset.version, OPSET if exists else NEWEST_OPSET)
+            case.model = at_tested_opset(case.model)
             found[case.name.removeprefix("test_")] = case
     return found
 
 
-def sample(count):
-    """At most `count` of each operator's rule cases, evenly spaced in the order of their names."""
-    names = collections.defaultdict(list)
-    for name, case in sorted(rule_cases().items()):
+def sample(count, cases=None):
+    """At most `count` of each operator's cases, evenly spaced in the order of their names."""
+    cases, names = cases or rule_cases(), collections.defaultdict(list)
+    for name, case in sorted(cases.items()):
         names[case.operator].append(name)
     spaced = (own[i * len(own) // count] for own in names.values() for i in range(count))
-    return {name: rule_cases()[name] for name in spaced}
+    return {name: cases[name] for name in spaced}
 
 
 @dataclass

@@ -30,6 +30,7 @@ _SHORTCOMINGS = {
         "test_a_ufunc_on_each_type_and_on_special_values[tan]",
     ],
     ("onnxruntime", "fails on empty tensors"): [
+        "test_a_faulty_form_matches_the_cpu[openvino-MatMul of no rows",
         "test_broadcasting[shapes4",
         "test_einsum[ij,jk->ik-shapes19]",
         "test_matmul[[(0, 2, 3),",
@@ -38,6 +39,7 @@ _SHORTCOMINGS = {
         "test_normalisations[LayerNormalization-inputs3",
     ],
     ("onnxruntime", "cannot run this form of the operator"): [
+        "test_a_faulty_form_matches_the_cpu[openvino-DFT real inverse",
         "test_a_formula_gives_what_numpy_gives[np.einsum('bIj->jI', x)",
         "test_normalisations[LayerNormalization-inputs2",
     ],

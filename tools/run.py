@@ -23,6 +23,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PARALLEL = ["-q", "-n", "auto", "--maxprocesses", "4"]
 OPENVINO = "onnxruntime-openvino==1.24.1"
+OPENVINO_PLUGIN = "onnxruntime-ep-openvino==1.8.1"
 # The packages that `floors` holds at their lower bounds, and the tests that it runs.
 AT_FLOOR = ("ml_dtypes", "onnx", "onnx-ir", "onnxruntime", "safetensors")
 CORE_TESTS = [
@@ -93,6 +94,7 @@ def test(arguments: list[str]) -> None:
         return
     _test_mxnet()
     _test_openvino()
+    _test_openvino_plugin(python)
 
 
 def floors(arguments: list[str]) -> None:
@@ -118,6 +120,19 @@ def _test_openvino() -> None:
     )
     required = {**os.environ, "GRAPHTAP_TEST_DEVICES": "openvino"}
     run(python, "-m", "pytest", *PARALLEL, "-m", "openvino", "tests/devices", env=required)
+
+
+def _test_openvino_plugin(python: Path) -> None:
+    """It lies outside the environment, so that the other tests are the same on every CPU."""
+    if "GenuineIntel" not in Path("/proc/cpuinfo").read_text(encoding="utf-8"):
+        print("OpenVINO's plug-in offers no device on this CPU, so its tests were skipped.")
+        return
+    folder = ROOT / "build" / OPENVINO_PLUGIN.replace("==", "-")
+    if not folder.exists():
+        run(python, "-m", "pip", "--quiet", "install", "--no-deps", "-t", folder, OPENVINO_PLUGIN)
+    found = {**os.environ, "GRAPHTAP_TEST_DEVICES": "openvino", "PYTHONPATH": str(folder)}
+    files = ["tests/devices/test_adapting.py", "tests/devices/test_taps.py"]
+    run(python, "-m", "pytest", *PARALLEL, "-m", "openvino", *files, env=found)
 
 
 def _test_mxnet() -> None:

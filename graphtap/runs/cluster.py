@@ -26,7 +26,7 @@ from graphtap.datasets import prefetch
 from graphtap.datasets.preprocessing import PreprocessingSettings, Preprocessor
 from graphtap.datasets.samples import Chunk
 from graphtap.engines import Runtime
-from graphtap.errors import GraphtapError, InputError
+from graphtap.errors import DeviceError, GraphtapError, InputError
 from graphtap.plan import Plan
 from graphtap.results import Context, Result
 from graphtap.runs.batch import SECTIONS, Batch
@@ -37,6 +37,8 @@ from graphtap.runs.sample_probe import TensorLayouts
 from graphtap.runs.store.shards import Writer
 from graphtap.runs.worker import FinishedBatch, Worker
 
+# The key, in Dask's configuration, of a device for the workers that the client need not have.
+WORKER_DEVICE = "graphtap.worker-device"
 _SHARED = "Workers need the model, the data and the store under the same paths as the client."
 
 
@@ -71,6 +73,8 @@ class _WorkerSpec:
     has_masks: bool
     writer: Writer | None
     needs: Collection[str]
+    # Whether the configuration names the workers' device.
+    has_own_device: bool
 
     def worker(self, runtime: Runtime) -> Worker:
         if self.writer is not None and not self.writer.folder.is_dir():
@@ -93,7 +97,10 @@ def _worker_spec(
     worker: Worker, needs: Collection[str], threads: int | None, held: contextlib.ExitStack
 ) -> _WorkerSpec:
     """What to send to the workers. A temporary copy of the model lasts until `held` is closed."""
+    import dask.config
+
     runner, prepare = worker.compute.runner, worker.prepare
+    device = dask.config.get(WORKER_DEVICE, None)
 
     def scratch() -> Path:
         # It lies in the store, if the workers share one.
@@ -105,13 +112,14 @@ def _worker_spec(
         portable(runner.loaded, runner.runtime, scratch),
         runner.options,
         runner.plan,
-        replace(runner.runtime, threads=threads),
+        replace(runner.runtime, threads=threads, device=device or runner.runtime.device),
         prepare.portable(),
         prepare.skip_bad,
         worker.compute.finder.known,
         worker.compute.has_masks,
         worker.writer,
         needs,
+        device is not None,
     )
 
 
@@ -122,24 +130,43 @@ class _WorkerState:
         self._name, self._spec = name, spec
         self._lock = threading.Lock()
         self._worker: Worker | None = None
+        self._notes: list[str] = []
         self.held = contextlib.ExitStack()
 
     def __call__(self, chunk: Chunk) -> tuple[FinishedBatch, dict[str, Any] | None]:
         with self._lock:
             if self._worker is None:
                 self._worker = self._spec.worker(placed(self._spec.runtime, self._name, self.held))
+                self._notes = (
+                    [] if self._spec.has_own_device else idle_gpu_notes(self._spec.runtime)
+                )
         ready = self._worker.read(chunk)
         # A worker's threads decode side by side, and take turns at the model.
         with self._lock:
             done = self._worker.run(*ready)
         sent = None if done.batch is None else _packed(done.batch, self._spec.needs)
-        return replace(done, batch=None), sent
+        return replace(done, batch=None, notes=[*done.notes, *self._notes]), sent
 
 
 def placed(runtime: Runtime, run: str, held: contextlib.ExitStack) -> Runtime:
     """For `cuda` with no number, `runtime` on a GPU of its own until `held` is closed."""
     count = _gpu_count() if runtime.device == "cuda" else 0
     return replace(runtime, device=f"cuda:{_claim_slot(run, held) % count}") if count else runtime
+
+
+def idle_gpu_notes(runtime: Runtime) -> list[str]:
+    """A note if this worker runs on its CPU, and could use a GPU."""
+    if runtime.place != "cpu":
+        return []
+    try:
+        runtime.abilities.check(replace(runtime, device="cuda"))
+    except DeviceError:
+        return []
+    note = (
+        "The workers have GPUs, and run on their CPUs. To use the GPUs, pass `--device cuda`, or "
+        "on a client without CUDA set DASK_GRAPHTAP__WORKER_DEVICE=cuda."
+    )
+    return [note] if _gpu_count() else []
 
 
 def _gpu_count() -> int:

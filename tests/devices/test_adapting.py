@@ -3,15 +3,18 @@
 Some tests turn a workaround off, and so fail once a provider has mended its fault.
 """
 
+import re
+
 import numpy as np
+import onnxruntime
 import pytest
 
 import graphtap as gt
-from graphtap.engines.onnxruntime.adapting import openvino as for_openvino
+from graphtap.engines.onnxruntime.adapting import openvino_forms
 from graphtap.engines.onnxruntime.adapting import webgpu as for_webgpu
 from graphtap.engines.onnxruntime.providers import CPU
-from harness.device_cases import RIGHT, WITH_CPU, architecture, compare, rule_cases
-from harness.finite_differences import one_node
+from harness.device_cases import RIGHT, WITH_CPU, architecture, compare
+from harness.finite_differences import _declared, one_node
 from harness.node_cases import Case
 from harness.onnx_models import parse, randn, relative_error
 from tests.devices.conftest import usable
@@ -22,7 +25,7 @@ POOLS = parse("""g (float[N,2,4,4] x) => (float[N,2,1,1] y) {
     [second] y, j = MaxPool <kernel_shape=[2,2], strides=[2,2]> (p) }""")
 UNRANKED = parse("g (float[] x) => (float[] y) { h = Tanh (x)  y = Mul (h, x) }")
 X = randn(2, 2, 4, 4)
-# The shapes of a node's inputs, and its attributes.
+# A node's inputs and attributes. A tuple is the shape of a variable, and any other a constant.
 FORMS = {
     "ConvTranspose grouped": ([(2, 4, 3, 3), (4, 1, 2, 2)], {"group": 2, "strides": [2, 2]}),
     "ConvTranspose 3-D": ([(1, 2, 2, 2, 2), (2, 2, 2, 2, 2)], {"strides": [2, 2, 2]}),
@@ -33,7 +36,53 @@ FORMS = {
         [(1, 2, 6, 5)],
         {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
     ),
+    "AveragePool dilated": (
+        [(1, 2, 6, 5)],
+        {"kernel_shape": [2, 3], "dilations": [2, 1], "auto_pad": "SAME_UPPER"},
+    ),
+    "MaxPool padded": (
+        [(1, 1, 4)],
+        {"kernel_shape": [3], "auto_pad": "SAME_LOWER", "ceil_mode": 1},
+    ),
+    "Slice backwards": ([(3, 4), [-2], [-99], [1], [-1]], {}),
+    "Slice flipped": ([(3, 4), [-1], [-3], [1], [-1]], {}),
+    "Resize antialiased": (
+        [(3, 3), None, [0.3, 1.7]],
+        {"mode": "cubic", "antialias": 1, "coordinate_transformation_mode": "align_corners"},
+    ),
+    "Resize to one row": (
+        [(4, 9), None, None, [1, 5]],
+        {"mode": "linear", "antialias": 1, "coordinate_transformation_mode": "align_corners"},
+    ),
+    "Resize channels last": ([(2, 4, 3, 2), None, None, [2, 5, 8, 2]], {"mode": "linear"}),
+    "MatMul empty": ([(2, 0), (0, 4)], {}),
+    "MatMul of no rows": ([(2, 0, 3), (2, 3, 4)], {}),
+    "Gather empty": ([(2, 0, 4), [1, 1]], {"axis": 2}),
+    "Einsum broadcast": ([(2, 3), (1, 1)], {"equation": "ij,ij->i"}),
+    "ReduceL2 no axes": ([(2, 3)], {"noop_with_empty_axes": 1}),
+    "DFT real inverse": ([(2, 3, 2), 3, 1], {"inverse": 1, "onesided": 1}),
+    "STFT": ([(2, 15, 2), 5, (6,)], {"onesided": 0}),
+    "LSTM coupled": ([(2, 1, 3), (1, 8, 3), (1, 8, 2)], {"hidden_size": 2, "input_forget": 1}),
+    "GRU": ([(2, 1, 3), (1, 6, 3), (1, 6, 2)], {"hidden_size": 2, "activations": ["Elu", "Tanh"]}),
+    "RoiAlign": ([(2, 2, 5, 6), [[0.3, 0.4, 3.1, 3.7]], [1]], {"output_width": 3}),
+    "Max of one": ([(2, 5)], {}),
+    "MultiHeadAttention": (
+        [(2, 2, 4), (2, 3, 4), (2, 3, 6)],
+        {"num_heads": 2, "unidirectional": 1, "domain": "com.microsoft"},
+    ),
 }
+FREE_SIZES = (
+    "Resize antialiased",
+    "MatMul of no rows",
+    "Einsum broadcast",
+    "RoiAlign",
+    "Max of one",
+)
+
+
+def constant(x):
+    array = None if x is None else np.array(x)
+    return np.float32(array) if array is not None and array.dtype == float else array
 
 
 @pytest.fixture(params=[pytest.param("openvino", marks=pytest.mark.openvino)])
@@ -43,11 +92,34 @@ def openvino(request):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_faulty_form_matches_the_cpu(device, form):
-    (shapes, attributes), operator = FORMS[form], form.split()[0]
-    inputs = [randn(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    model, feeds = one_node(operator, *inputs, **attributes)
-    found = compare(Case(form, operator, model, feeds, list(feeds), {}, None), device)
+    (given, attributes), operator = FORMS[form], form.split()[0]
+    inputs = [
+        randn(*x, seed=i) if isinstance(x, tuple) else constant(x) for i, x in enumerate(given)
+    ]
+    wrt = [f"x{i}" for i, x in enumerate(given) if isinstance(x, tuple)]
+    shapes = "dynamic" if form in FREE_SIZES else "static"
+    model, feeds = _declared(*one_node(operator, *inputs, **attributes), wrt, shapes, True)
+    found = compare(Case(form, operator, model, feeds, wrt, {}, None), device)
     assert found.outcome in (RIGHT, WITH_CPU), found.detail
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_the_gradient_of_a_square_linear_layer(device, transposed):
+    w, x, dy = randn(8, 8), randn(4, 8, seed=1), randn(4, 8, seed=2)
+    text = f"g (float[N,8] x) => (float[N,8] y) {{ y = Gemm <transB={transposed}> (x, w) }}"
+    found = gt.extract(parse(text, 20, {"w": w}), x, "x", grad={"y": dy}, **device)
+    np.testing.assert_allclose(found.grads["x"], dy @ (w if transposed else w.T), atol=1e-5)
+
+
+def test_a_product_over_no_selected_rows_is_zero(device):
+    model = parse("""g (float[N,3] x, bool[N] keep, float[3,2] w) => (float y) {
+        rows = Compress <axis=0> (x, keep)  h = MatMul (rows, w)
+        y = ReduceSum <keepdims=0> (h) }""")
+    tap = gt.load(model, check_device=False, **device).tap("w", grad="y")
+    for keep in ([True, False], [False, False]):
+        feeds = {"x": randn(2, 3), "keep": np.array(keep), "w": randn(3, 2)}
+        expected = np.outer(feeds["x"][keep].sum(0), [1, 1])
+        np.testing.assert_allclose(tap(feeds).grads["w"], expected, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("error:Do not trust")
@@ -74,6 +146,7 @@ def test_a_node_that_fails_in_a_run_moves_to_the_cpu_with_its_like(webgpu, monke
         [note] = [note for note in found.notes if "the CPU takes over" in note]
         assert "first" in note
         assert "second" in note
+        assert any("runs on the CPU" in note and "2 MaxPool" in note for note in found.notes)
 
 
 def test_a_bad_input_moves_nothing_to_the_cpu(webgpu):
@@ -86,11 +159,18 @@ def test_a_bad_input_moves_nothing_to_the_cpu(webgpu):
 
 
 def test_a_node_that_is_refused_by_name_moves_to_the_cpu(openvino, monkeypatch):
-
-    monkeypatch.setattr(for_openvino, "_is_faulty", lambda node: False)
-    found = compare(rule_cases()["gridsample"], openvino)
-    assert found.outcome == WITH_CPU
-    assert "failed on GridSample_0, so the CPU takes over" in found.detail
+    monkeypatch.setattr(openvino_forms, "is_faulty", lambda *arguments: False)
+    # OpenVINO's own build refuses the first node, and its plug-in the second.
+    model = parse(
+        """g (float[1,1,2,2] x, float[1,2,2,2] grid, int64[A] axes)
+        => (float[1,1,2,2] h, float[] y) {
+        [warp] h = GridSample <mode="linear"> (x, grid)  [sum] y = ReduceSum (x, axes) }""",
+        20,
+    )
+    feeds = {"x": randn(1, 1, 2, 2), "grid": randn(1, 2, 2, 2), "axes": np.array([2])}
+    found = gt.extract(model, feeds, ["h", "y"], **openvino)
+    np.testing.assert_allclose(found.values["y"], feeds["x"].sum(2, keepdims=True), atol=1e-6)
+    assert re.search("failed on (warp|sum), so the CPU takes over", " ".join(found.notes))
 
 
 def test_inputs_of_unknown_rank_match_the_cpu(device):
@@ -99,13 +179,16 @@ def test_inputs_of_unknown_rank_match_the_cpu(device):
 
 
 def test_a_refusal_that_names_no_node_suggests_the_cpu(openvino, monkeypatch):
-    monkeypatch.setattr(for_openvino, "_readers_of_unknown_ranks", lambda graph: set())
+    def refuse(*arguments, **options):
+        raise RuntimeError("Output names mismatch")
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(gt.ModelError, match="try `--device cpu`"):
         gt.load(UNRANKED, **openvino).tap("x", grad={"y": X})(X)
 
 
 def test_the_check_reports_what_openvino_gets_wrong_unaided(openvino, monkeypatch):
-    monkeypatch.setattr(for_openvino, "_is_faulty", lambda node: False)
+    monkeypatch.setattr(openvino_forms, "is_faulty", lambda *arguments: False)
     case = architecture("strided_cnn")
     with pytest.warns(RuntimeWarning, match="part at the gradient at 'x'"):
         gt.load(case.model, **openvino).tap("x", grad="y")(case.feeds)

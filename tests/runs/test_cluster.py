@@ -9,12 +9,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import onnxruntime
 import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime.providers import CPU, CUDA
 from graphtap.formats.onnx import writing
 from graphtap.runs import cluster, portable
 from harness.onnx_models import run_plain
@@ -150,6 +152,32 @@ def test_workers_on_one_machine_take_one_gpu_each(monkeypatch):
         assert [device(rest), device(rest)] == ["cuda:0", "cuda:0"]
         for asked in ("cpu", "cuda:3", "webgpu"):
             assert cluster.placed(Runtime(device=asked), name, rest).device == asked
+
+
+def test_workers_take_a_device_that_the_client_does_not_use(client):
+    dask = pytest.importorskip("dask")
+    tap = gt.load(CNN).tap("logits")
+    environment = dask.config.collect_env({"DASK_GRAPHTAP__WORKER_DEVICE": "cuda:99"})
+    with dask.config.set(environment), pytest.raises(gt.DeviceError, match=r"CUDA|cuda:99"):
+        tap.run(DATA, out="run", scheduler=client)
+    with dask.config.set({"graphtap.worker-device": "cpu"}):
+        run = tap.run(DATA, out="run", scheduler=client)
+    assert_allclose(run.values["logits"], run_plain(CNN, {"image": X})["logits"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("device", "build", "gpus", "noted"),
+    [
+        ("cpu", CUDA, "0", True),
+        ("cpu", CUDA, "", False),
+        ("cpu", CPU, "0", False),
+        ("cuda", CUDA, "0", False),
+    ],
+)
+def test_a_worker_notes_a_gpu_that_it_leaves_idle(monkeypatch, device, build, gpus, noted):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [build, CPU])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    assert bool(cluster.idle_gpu_notes(Runtime(device=device))) == noted
 
 
 def test_a_model_too_large_for_a_message_reaches_the_workers(client, monkeypatch):

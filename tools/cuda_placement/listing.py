@@ -21,7 +21,7 @@ for path in sys.argv[1:]:
     for title, options in TAPS.items():
         tap = model.tap(**options)
         providers = list(tap.placement.values())
-        notes = of_kind(tap.runner.program.notes, NoteKind.FALLBACK)
+        notes = of_kind(tap.runner.program.device_notes, NoteKind.FALLBACK)
         fallen_back |= bool(notes)
         print(
             f"  {title}: {providers.count(CUDA):,} of {len(providers):,} nodes on CUDA.",

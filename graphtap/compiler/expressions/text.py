@@ -27,6 +27,7 @@ _LONGEST = 10_000
 # The characters that an error shows on each side of its place.
 _CONTEXT = 50
 _PLACEHOLDER = re.compile(r"""\bplaceholder\s*\(\s*(?:name\s*=\s*)?(["'])(?P<name>.+?)\1""")
+_UNQUOTED_PATH = re.compile(r"[\w.]+(?:/[\w.]+)+")
 _TOKEN = re.compile(
     rf"""`(?P<quoted>[^`]*)`|"[^"]*"|'[^']*'|(?<![\w.])(?P<name>{PLAIN_NAME.pattern})"""
 )
@@ -69,7 +70,7 @@ def parse(text: str, known: Container[str], find: Callable[[str], Expression]) -
     try:
         result = parser.parse()
     except GraphtapError as error:
-        raise type(error)(f"{error}{parser.pointer()}") from None
+        raise type(error)(f"{error}{parser.quoting_hint()}{parser.pointer()}") from None
     except (SyntaxError, ValueError, RecursionError, MemoryError) as cause:
         why = cause.msg if isinstance(cause, SyntaxError) else str(cause) or "it is too deep"
         raise ExpressionError(
@@ -125,11 +126,23 @@ class _Parser:
         self._origins += [(i, i + 1) for i in range(done, len(self._text))]
         self._code = re.sub(r"[\r\n]", " ", "".join([*parts, self._text[done:]]))
 
+    def _failed_part(self) -> tuple[int, int]:
+        """Its start and end in the text; the whole text's, if no part is known."""
+        if self._fault is None or not self._origins:
+            return 0, len(self._text)
+        return self._origins[self._fault[0]][0], self._origins[self._fault[1] - 1][1]
+
+    def quoting_hint(self) -> str:
+        """A further line for an error, if the part that failed may be a piece of a path."""
+        start, end = self._failed_part()
+        for path in _UNQUOTED_PATH.finditer(self._text):
+            if path.start() <= start and end <= path.end():
+                return f"\nA slash divides. If it is part of a name, use backticks: `{path[0]}`."
+        return ""
+
     def pointer(self) -> str:
         """Two further lines for an error: the text, and carets below the part that failed."""
-        if self._fault is None or not self._origins:
-            return ""
-        start, end = self._origins[self._fault[0]][0], self._origins[self._fault[1] - 1][1]
+        start, end = self._failed_part()
         if end - start == len(self._text):
             return ""
         first, end = max(start - _CONTEXT, 0), min(end, start + _CONTEXT)

@@ -82,6 +82,9 @@ def _differences(
         sizes = [_size(part) for x in theirs.values() for part in _arrays(x) if _is_float(part)]
         floor = _NEGLIGIBLE * float(np.median(sizes)) if sizes and limit == of_gradients else 0
         for name, wanted in theirs.items():
+            if limit == _NARROW[1] and len(theirs) > 1 and _is_one_number(wanted):
+                # A scalar's gradient is a sum over a whole tensor, whose terms may cancel.
+                continue
             parts, wanted_parts = _arrays(ours.get(name)), _arrays(wanted)
             pairs = zip(parts, wanted_parts, strict=False)
             error = max((_error(a, b, floor) for a, b in pairs), default=0.0)
@@ -96,6 +99,10 @@ def _arrays(value: Any) -> list[Array]:
         items = value.values() if isinstance(value, Mapping) else value
         return [array for item in items for array in _arrays(item)]
     return [] if value is None else [np.asarray(value)]
+
+
+def _is_one_number(value: Any) -> bool:
+    return sum(array.size for array in _arrays(value)) == 1
 
 
 def _is_float(array: Array) -> bool:

@@ -7,15 +7,11 @@ import re
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from graphtap.errors import DeviceError, listing
-from graphtap.graph import facts, topology
+from graphtap.errors import DeviceError
 
 INSTALL_CUDA = '`pip install "onnxruntime-gpu[cuda,cudnn]"`'
 SWAP = f"`pip uninstall -y onnxruntime onnxruntime-gpu`, then {INSTALL_CUDA}"
-# From this version, every form in `_miscomputed` is known to be right.
-_MENDED = (1, 32)
 
 
 def disable_telemetry() -> None:
@@ -60,35 +56,6 @@ def safe_output(output: Any, fed: Any) -> Any:
     if isinstance(fed, np.ndarray) and isinstance(output, np.ndarray) and not output.flags.owndata:
         return np.array(fed, order="C")
     return output
-
-
-def version_notes(graph: ir.Graph) -> list[str]:
-    """A note on the nodes that an old runtime may compute wrongly, with no error."""
-    installed = import_runtime().__version__
-    if tuple(map(int, installed.split(".")[:2])) >= _MENDED:
-        return []
-    opset = graph.opset_imports[""]
-    nodes = [
-        f"{node.op_type} node {node.name!r}"
-        for node in topology.all_nodes(graph)
-        if node.domain == "" and _miscomputed(node, opset)
-    ]
-    note = (
-        f"onnxruntime {installed} may give wrong values for {listing(nodes)}. "
-        f"Upgrade to {_MENDED[0]}.{_MENDED[1]} or later."
-    )
-    return [note] if nodes else []
-
-
-def _miscomputed(node: ir.Node, opset: int) -> bool:
-    if node.op_type == "AveragePool" and opset < 19:
-        # A last window that passes the padding is divided by the whole kernel's size.
-        return all(facts.attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
-    if node.op_type in ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceSumSquare"):
-        # Over no axes, these copy their input.
-        axes = facts.argument(node, 1, "axes", [])
-        return bool(facts.attribute(node, "noop_with_empty_axes")) and not axes
-    return False
 
 
 def plain_message(error: Exception) -> str:

@@ -13,8 +13,8 @@ import onnx_ir as ir
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import rewrite
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import cross_check, placement
-from graphtap.engines.onnxruntime.library import too_old, version_notes
+from graphtap.engines.onnxruntime import cross_check, placement, versions
+from graphtap.engines.onnxruntime.library import too_old
 from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.qualified import is_qualified
 from graphtap.engines.onnxruntime.session import Session
@@ -41,8 +41,9 @@ class OnnxProgram:
         self.inputs = self._rewritten.inputs
         self._lock = ForkSafeLock()
         self._open()
-        doubts = version_notes(self._rewritten.model.graph)
-        self.notes = [*self._rewritten.notes, *self._device_notes(), *doubts]
+        self.notes = [*self._rewritten.notes, *versions.notes(self._rewritten.model.graph)]
+        # The notes on the device, with the number of moves to the CPU that they allow for.
+        self._placed: tuple[int, list[str]] | None = None
         # What the comparison with the CPU found, or None while it is still to be made.
         self._check_notes: list[str] | None = None
         if not runtime.check_device or is_qualified(provider, self._rewritten.model.graph):
@@ -71,9 +72,17 @@ class OnnxProgram:
         graph = self._rewritten.model.graph
         return placement.placement(graph, assigned, self._provider.name)
 
-    def _device_notes(self) -> list[str]:
+    @property
+    def device_notes(self) -> list[str]:
+        """The notes on where the nodes run now. Each result has them, since a run may move one."""
         if self._provider.name == CPU:
             return []
+        moves = list(self._session.notes)
+        if self._placed is None or self._placed[0] != len(moves):
+            self._placed = len(moves), self._placement_notes()
+        return [*self._placed[1], *moves]
+
+    def _placement_notes(self) -> list[str]:
         software = "WebGPU runs on a software adapter, so on the CPU: its speed is not a GPU's."
         graph = self._rewritten.model.graph
         fallen = placement.fallback_notes(graph, self._assigned or {}, self._provider.name)
@@ -99,10 +108,11 @@ class OnnxProgram:
                 "only plain tensors of NumPy's number types, outside branches and loops, can stay "
                 f"on the device. Select others than {listing(dict.fromkeys(self._host_only))}."
             )
+        doubts = versions.check_feeds(self._rewritten.model.graph, given)
         fetched = self._rewritten.read(self._session.run(given, self._kept(feeds)))
         if fetched.loss is not None:
             fetched.loss = np.asarray(fetched.loss)
-        fetched.notes = [*self._checked(given, fetched), *self._session.notes]
+        fetched.notes = [*self._checked(given, fetched), *self.device_notes, *doubts]
         return fetched
 
     def _kept(self, feeds: Feeds) -> bool | set[str]:

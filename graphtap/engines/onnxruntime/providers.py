@@ -30,6 +30,8 @@ _KNOWN_PLUGINS = {
         "`pip uninstall -y onnxruntime`, then `pip install onnxruntime-openvino`.",
     ),
 }
+# Where a CPU has bfloat16 units, OpenVINO would use them for a float32 graph.
+_FLOAT32 = {"load_config": '{"CPU": {"INFERENCE_PRECISION_HINT": "f32"}}'}
 # The providers that compute float32 as float32, unless an option says otherwise.
 _FULL_PRECISION = {CPU, CUDA, TENSORRT, WEBGPU, "DmlExecutionProvider", "ROCMExecutionProvider"}
 
@@ -97,7 +99,9 @@ def _provider(wanted: str, runtime: Runtime, available: list[str]) -> Provider:
     plugin = found.get(among([*found]) or "")
     if plugin is not None and plugin.devices:
         device = _plugin_device(plugin, runtime, own.pop("device_type", None))
-        return Provider(plugin.name, _precision(plugin.name, runtime) | own, device)
+        is_intel_cpu = (plugin.name, plugins.hardware_type(device)) == (OPENVINO, "CPU")
+        usual = _FLOAT32 if is_intel_cpu and "precision" not in own else {}
+        return Provider(plugin.name, _precision(plugin.name, runtime) | usual | own, device)
     if name := among(available) or (None if plugin else among([CUDA])):
         return Provider(name, _built_in(name, runtime, available).options | own)
     if name := plugin.name if plugin else among([*_KNOWN_PLUGINS]):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +16,12 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.adapting import openvino, webgpu
+from graphtap.engines.onnxruntime import cuda
+from graphtap.engines.onnxruntime.adapting import forms, openvino, openvino_forms, webgpu
 from graphtap.engines.onnxruntime.adapting.blame import blamed
 from graphtap.engines.onnxruntime.device_array import DeviceArray
+from graphtap.engines.onnxruntime.failures import OUT_OF_MEMORY, Failures
 from graphtap.engines.onnxruntime.library import (
-    INSTALL_CUDA,
     borrows_weights,
     import_runtime,
     plain_message,
@@ -29,17 +29,15 @@ from graphtap.engines.onnxruntime.library import (
 )
 from graphtap.engines.onnxruntime.providers import (
     CPU,
-    CUDA,
     OPENVINO,
-    TENSORRT,
     WEBGPU,
     Provider,
     providers,
 )
-from graphtap.errors import DeviceError, GraphtapError, ModelError, listing
+from graphtap.errors import GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
-from graphtap.graph import operators, topology
+from graphtap.graph import topology
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
 from graphtap.support.forks import never_free_in_children
@@ -47,10 +45,6 @@ from graphtap.support.memory import release, trim_heap
 from graphtap.support.notes import Note, NoteKind
 
 _SILENT = 4
-_TRY_CPU = "The CPU may run it: try `--device cpu`, without `--provider`."
-_OUT_OF_MEMORY = re.compile("Failed to allocate|bad_alloc")
-_CUDA_FAILURE = re.compile(r"CUDA failure|CUBLAS failure|cudnn|libcu", re.IGNORECASE)
-_MISSING_LIBRARY = re.compile(r"libcu|cudnn\b.*(unavailable|not available|load)", re.IGNORECASE)
 
 
 def _session_options(runtime: Runtime, optimise: bool) -> Any:
@@ -106,25 +100,45 @@ class Session:
     ) -> None:
         self.name = name
         self._runtime, self._configure = runtime, configure
-        self._providers = for_graph(providers(runtime), runtime, model.graph)
+        self._providers = cuda.for_graph(providers(runtime), runtime, model.graph)
+        cuda.prepare(self._providers, runtime)
+        self._failures = Failures(name, runtime, self._providers)
         self.provider = self._providers[0]
         self.notes: list[str] = []
         wanted = self.provider.name
         self._output_names = list(map(topology.name_of, model.graph.outputs))
-        if any(provider.name == CUDA for provider in self._providers):
-            _preload_cuda()
-        if wanted == TENSORRT and not runtime.tf32:
-            # TensorRT's provider has no option for TF32, and its builder reads this variable.
-            os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
         self._optimise = optimise
         # The model is kept only where it may be opened again.
         self._model = model if wanted in (WEBGPU, OPENVINO) else None
         self._quiet = import_runtime().RunOptions()
         self._quiet.log_severity_level = _SILENT
+        # The shapes of the last empty feeds, which need no more nodes on the CPU.
+        self._checked_shapes: dict[str, tuple[int, ...]] = {}
+        on_cpu = self._on_empty_tensors({})
         try:
-            self._opened = self._start(model, frozenset())
+            self._opened = self._start(model, on_cpu)
         except ModelError as refusal:
-            self._with_fallback(frozenset(), refusal, lambda _: None)
+            self._with_fallback(on_cpu, refusal, lambda _: None)
+
+    def _on_empty_tensors(self, feeds: Mapping[str, Any]) -> frozenset[str]:
+        model = self._model
+        return frozenset() if model is None else forms.on_empty_tensors(model.graph, feeds)
+
+    def _opened_for(self, feeds: Mapping[str, Any]) -> _Opened:
+        """A session in which the CPU has the nodes that these feeds give empty tensors."""
+        opened = self._opened
+        empty = forms.empty_feeds(feeds)
+        if self._model is None or not empty or empty == self._checked_shapes:
+            return opened
+        if names := self._on_empty_tensors(feeds) - opened.on_cpu:
+            try:
+                self._opened = self._start(self._model, opened.on_cpu | names)
+            except ModelError as refusal:
+                self._with_fallback(opened.on_cpu | names, refusal, lambda _: None)
+            note = f"The CPU takes over {listing(sorted(names), 3)}, for their empty tensors."
+            self.notes.append(Note(note, NoteKind.FALLBACK))
+        self._checked_shapes = empty
+        return self._opened
 
     def _with_fallback(
         self, on_cpu: frozenset[str], error: GraphtapError, use: Callable[[_Opened], _Result]
@@ -134,13 +148,17 @@ class Session:
         Only that session is kept, so a bad input, which fails on the CPU too, changes nothing.
         """
         notes = []
-        while self._model is not None and not _OUT_OF_MEMORY.search(str(error)):
-            text = _whole_message(error.__cause__ or error)
-            names = [name for name in blamed(self._model.graph, text) if name not in on_cpu]
+        while self._model is not None and not OUT_OF_MEMORY.search(str(error)):
+            cause = error.__cause__ or error
+            text = _whole_message(cause)
+            names = [name for name in self._blamed(cause) if name not in on_cpu]
+            failed = f"{self.provider.name} failed on {listing(names, 3)}"
+            if not names and self.provider.name == OPENVINO:
+                names = [n for n in openvino_forms.uncommon(self._model.graph) if n not in on_cpu]
+                failed = f"{OPENVINO} failed, perhaps on one of {listing(names, 3)}"
             if not names:
                 break
             on_cpu |= {*names}
-            failed = f"{self.provider.name} failed on {listing(names, 3)}"
             note = f"{failed}, so the CPU takes over there. Its error ends: {text.strip()[-200:]}"
             notes.append(Note(note, NoteKind.FALLBACK))
             try:
@@ -154,11 +172,14 @@ class Session:
                 return result
         raise error
 
+    def _blamed(self, cause: BaseException) -> list[str]:
+        return [] if self._model is None else blamed(self._model.graph, _whole_message(cause))
+
     def _start(self, model: ir.Model, on_cpu: frozenset[str]) -> _Opened:
         provider, wanted, optimise = self.provider, self.provider.name, self._optimise
         interface = openvino.Interface()
         if wanted == OPENVINO:
-            model, interface = openvino.adapted(model, on_cpu)
+            model, interface = openvino.adapted(model, on_cpu, provider.device is not None)
         if wanted == WEBGPU:
             provider = webgpu.adapted(provider, model.graph, on_cpu)
         self._lent: dict[str, Any] = {}
@@ -185,10 +206,7 @@ class Session:
         trim_heap()
         # The runtime falls back to the CPU with no more than a line in its log.
         if wanted not in session.get_providers():
-            raise DeviceError(
-                f"{wanted} did not start on {self._runtime.device}: its driver or libraries are "
-                f"missing or of another version, or there is no such device. {self._advice()}"
-            )
+            raise self._failures.not_started()
         return _Opened(
             session, [output.name for output in session.get_outputs()], on_cpu, interface
         )
@@ -222,7 +240,7 @@ class Session:
             if optimise:
                 # Some fusions fail on a graph that exposes what they would remove.
                 return self._open(first, model, folder, False)
-            raise self._refusal(cause) from cause
+            raise self._failures.on_opening(cause) from cause
 
     def assignment(self) -> dict[str, str] | None:
         """The provider of each node, by the runtime's names. None before onnxruntime 1.24."""
@@ -235,41 +253,12 @@ class Session:
         """The file of the profile, for a session that was configured to record one."""
         return Path(self._opened.session.end_profiling())
 
-    def _advice(self) -> str:
-        if any(provider.name == CUDA for provider in self._providers):
-            return f"Check `nvidia-smi`, and run {INSTALL_CUDA}."
-        return "`graphtap devices` lists what can be used."
-
-    def _refusal(self, cause: Exception) -> GraphtapError:
-        text, version = plain_message(cause), import_runtime().__version__
-        if match := re.search(r"Opset (\d+) is under development.*?till opset (\d+)", text):
-            return ModelError(
-                f"{self.name} uses opset {match[1]}, and ONNX Runtime {version} stops at opset "
-                f"{match[2]}. Upgrade onnxruntime, or export the model with an older opset."
-            )
-        unknown = r"(\S*:\S+?)\(-?\d+\) is not a registered|No Op registered for (\S+)"
-        if match := re.search(unknown, text):
-            return ModelError(
-                f"{self.name} uses the operator {(match[1] or match[2]).lstrip(':')}, which ONNX "
-                f"Runtime {version} does not know at this opset. If it comes from a library, pass "
-                "`--custom-ops LIB` (`custom_ops=` in Python)."
-            )
-        if self.provider.name == CPU:
-            newer = ". A newer onnxruntime may have it." if "an implementation" in text else ""
-            return ModelError(f"ONNX Runtime {version} cannot open {self.name}: {text}{newer}")
-        if _CUDA_FAILURE.search(text) or re.search("adapter|provider option", text, re.IGNORECASE):
-            return self._unusable(text)
-        return ModelError(f"{self.provider.name} cannot open {self.name}: {text} {_TRY_CPU}")
-
-    def _unusable(self, why: str) -> DeviceError:
-        return DeviceError(f"{self._runtime.place} cannot be used: {why} {self._advice()}")
-
     def run(
         self, feeds: Mapping[str, Any], keep_on_device: bool | set[str] = False
     ) -> dict[str, Any]:
         """The outputs by name. `keep_on_device` is for all of them, or names some."""
         kept = set(self._output_names) if keep_on_device is True else keep_on_device or set()
-        opened, run = self._opened, functools.partial(self._run, feeds, kept)
+        opened, run = self._opened_for(feeds), functools.partial(self._run, feeds, kept)
         try:
             results = run(opened)
         except ModelError as failure:
@@ -285,21 +274,9 @@ class Session:
                 given = {name: _to_runtime(value) for name, value in given.items()}
                 results = opened.session.run(opened.outputs, given, self._quiet)
         except Exception as cause:
-            raise self._failure(feeds, cause) from cause
+            raise self._failures.on_running(cause, feeds, bool(self._blamed(cause))) from cause
         results = list(map(safe_output, results, map(feeds.get, opened.outputs)))
         return opened.interface.results(results)
-
-    def _failure(self, feeds: Mapping[str, Any], cause: Exception) -> GraphtapError:
-        shapes = [f"{k} {list(v.shape)}" for k, v in feeds.items() if hasattr(v, "shape")]
-        text, name = plain_message(cause), self.provider.name
-        # The runtime loads cuDNN only when the first convolution needs it.
-        if name != CPU and _MISSING_LIBRARY.search(text):
-            return self._unusable(text)
-        if _OUT_OF_MEMORY.search(text):
-            text += " Memory ran out: select fewer tensors, reduce them, or use a smaller batch."
-        elif name != CPU and not (self._model is not None and blamed(self._model.graph, text)):
-            text += f" It ran on {name}. {_TRY_CPU}"
-        return ModelError(f"{self.name} failed on {listing(shapes) or 'its inputs'}: {text}")
 
     def _run_bound(self, feeds: Mapping[str, Any], kept: set[str], opened: _Opened) -> list[Any]:
         session = opened.session
@@ -335,37 +312,13 @@ class Session:
         """The type and number of the device that holds the session's tensors."""
         if self.provider.name == WEBGPU:
             return "webgpu", 0
-        on_cuda = any(provider.name == CUDA for provider in self._providers)
+        on_cuda = cuda.is_among(self._providers)
         return ("cuda", self._runtime.gpu or 0) if on_cuda else ("cpu", 0)
 
 
 def _whole_message(error: BaseException) -> str:
     """The runtime's message in plain words and uncut: OpenVINO names the node near the end."""
     return " ".join(plain_message(Exception(line)) for line in str(error).splitlines())
-
-
-def for_graph(chosen: list[Provider], runtime: Runtime, graph: ir.Graph) -> list[Provider]:
-    """The providers, with TF32 allowed if the graph has no float32 product that it could round.
-
-    With `use_tf32=0`, CUDA's convolutions go without tensor cores whatever their type.
-    """
-    if all(provider.name != CUDA for provider in chosen) or "use_tf32" in dict(
-        runtime.provider_options
-    ):
-        return chosen
-    products = [node for node in topology.all_nodes(graph) if node.op_type in operators.PRODUCTS]
-    types = {value.dtype for node in products for value in topology.inputs_of(node)[:1]}
-    if not types or not types <= {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}:
-        return chosen
-    return [
-        replace(p, options=p.options | {"use_tf32": "1"}) if p.name == CUDA else p for p in chosen
-    ]
-
-
-@functools.cache
-def _preload_cuda() -> None:
-    """Find the CUDA libraries that pip installed, which are not on the loader's path."""
-    import_runtime().preload_dlls()
 
 
 def _copied_to_runtime(array: Any) -> Any:

@@ -93,3 +93,10 @@ def test_a_star_in_a_named_result_is_a_product_even_if_it_matches_a_tensor():
 
 def test_a_mask_prints_as_its_formula(cnn):
     assert str(cnn["logits"][cnn["logits"] > 0]) == "logits[logits > 0]"
+
+
+@pytest.mark.parametrize(("text", "hinted"), [("2 * x/a/Relu", True), ("x / missing", False)])
+def test_an_unquoted_path_gets_a_hint_on_backticks(text, hinted):
+    with pytest.raises(gt.GraphtapError) as error:
+        MODEL.tap({"result": text})
+    assert ("use backticks: `x/a/Relu`" in str(error.value)) == hinted

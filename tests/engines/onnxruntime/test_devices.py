@@ -10,7 +10,8 @@ from click.testing import CliRunner
 import graphtap as gt
 from graphtap.cli import main
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import plugins, providers, session
+from graphtap.engines.onnxruntime import cuda, plugins, providers, session
+from graphtap.engines.onnxruntime.failures import Failures
 from graphtap.engines.onnxruntime.providers import CPU, CUDA, OPENVINO, TENSORRT, WEBGPU
 from harness.onnx_models import CNN, parse
 
@@ -60,7 +61,7 @@ def test_a_float16_model_keeps_its_tensor_cores(claims_cuda, body, allowed):
     kind = "float16" if allowed == "1" else "float"
     model = gt.load(parse(f"g (float16[1,1,2,2] x) => ({kind}[] y) {{ {body} }}"))
     runtime = Runtime(device="cuda")
-    found = session.for_graph(providers.providers(runtime), runtime, model.source.standard.graph)
+    found = cuda.for_graph(providers.providers(runtime), runtime, model.source.standard.graph)
     assert found[0].options["use_tf32"] == allowed
 
 
@@ -85,7 +86,8 @@ def test_device_type_chooses_among_the_devices_of_a_plug_in(monkeypatch, asked, 
     plug_in(monkeypatch, OPENVINO, "NPU", "CPU", "GPU", "GPU")
     options = (("device_type", asked),) if asked else ()
     first, last = providers.providers(Runtime(provider="OpenVINO", provider_options=options))
-    assert (first.device.place, first.options, last.name) == (place, {}, CPU)
+    assert (first.device.place, last.name) == (place, CPU)
+    assert list(first.options) == ([] if asked else ["load_config"])
     assert first.may_round == (asked is not None)
 
 
@@ -137,8 +139,32 @@ def test_a_missing_cudnn_is_a_device_error(cnn, monkeypatch):
         raise RuntimeError("cuDNN is unavailable: failed to load libcudnn.so.9")
 
     opened = session.Session(cnn.source.standard, Runtime(), "cnn")
-    opened.provider = providers.Provider(CUDA, {})
-    monkeypatch.setattr(opened, "_providers", [opened.provider])
+    on_cuda = Failures("cnn", Runtime(device="cuda"), [providers.Provider(CUDA, {})])
+    monkeypatch.setattr(opened, "_failures", on_cuda)
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
     with pytest.raises(gt.DeviceError, match=r"libcudnn.*\[cuda,cudnn\]"):
         opened.run({})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_missing_libraries_are_named_and_leave_the_json_whole(monkeypatch):
+    def preload_dlls():
+        print("Failed to load libcublas.so.13: no such file\nPlease install CUDA.")
+
+    def opened(self, model, options, chosen, **more):
+        if chosen[0][0] == TENSORRT:
+            raise RuntimeError("Please install TensorRT libraries as mentioned in the GPU page")
+        real(self, model, options, [CPU], **more)
+
+    real = onnxruntime.InferenceSession.__init__
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", opened)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload_dlls)
+    monkeypatch.setattr(cuda, "load_libraries", cuda.load_libraries.__wrapped__)
+    monkeypatch.setattr(plugins, "installed", list)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    rows = json.loads(CliRunner().invoke(main, ["devices", "--json"]).stdout)
+    details = {row["provider"]: row["detail"] for row in rows}
+    assert "did not load: libcublas.so.13." in details[CUDA]
+    with pytest.raises(gt.DeviceError, match=r"TensorRT cannot be used.*LD_LIBRARY_PATH"):
+        gt.load(CNN, provider="tensorrt").tap()

@@ -10,8 +10,12 @@ from graphtap.engines.onnxruntime.placement import assigned_nodes
 from graphtap.engines.onnxruntime.providers import CPU
 from graphtap.graph import facts, topology
 
-# The runtime's words for a node that fails in a run, and OpenVINO's for one that it cannot read.
-_NODE = re.compile(r"in \S+ node '(.*?)':|<Node\(\w+\): (.*?)>'")
+# The runtime's words for a node that fails in a run, and OpenVINO's for one that it cannot read,
+# check or run. Its plug-in calls a node by the name of an output.
+_NODE = re.compile(
+    r"in \S+ node '(.*?)':|<Node\(\w+\): (.*?)>'|node '\w+::\w+ (\S+) \(|node with name '(.*?)'"
+    r"|Operation name: (\S+)"
+)
 _OPERATORS = re.compile(r"does not support the following ONNX operations: ([\w., ]+)")
 _SETTINGS = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRING)
 
@@ -19,14 +23,20 @@ _SETTINGS = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRIN
 def blamed(graph: ir.Graph, message: str) -> list[str]:
     """The names of the nodes that have the form of one that the message names."""
     # For a node in a branch or a loop, the innermost comes last.
-    named = ["".join(groups) for groups in _NODE.findall(message)][-1:]
-    forms = set(map(_form, assigned_nodes(graph, dict.fromkeys(named, CPU))))
+    named = ["".join(groups) for groups in _NODE.findall(message)]
+    found = (nodes for name in reversed(named) if (nodes := _nodes_named(graph, name)))
+    forms = set(map(_form, next(found, [])))
     operators = re.findall(r"\w+", " ".join(_OPERATORS.findall(message)))
     return [
         topology.name_of(node)
         for node in topology.all_nodes(graph)
         if node.op_type in operators or _form(node) in forms
     ]
+
+
+def _nodes_named(graph: ir.Graph, name: str) -> list[ir.Node]:
+    makers = (n for n in topology.all_nodes(graph) if any(v.name == name for v in n.outputs))
+    return [*assigned_nodes(graph, {name: CPU})] or [*makers]
 
 
 def _form(node: ir.Node) -> tuple[object, ...]:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.graph import facts, topology
+from graphtap.engines.onnxruntime.adapting import openvino_forms
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.topology import name_of
@@ -17,6 +18,7 @@ from graphtap.graph.topology import name_of
 # OpenVINO's provider takes no node of a nested graph with this name. In any other it takes some,
 # and then fails on the tensors that they read from the outer graph.
 _SKIPPED_GRAPH = "tf2onnx"
+_CLASSICAL = "ai.onnx.ml"
 
 
 @dataclass(frozen=True)
@@ -45,19 +47,23 @@ class Interface:
         return results
 
 
-def adapted(model: ir.Model, on_cpu: Collection[str]) -> tuple[ir.Model, Interface]:
+def adapted(
+    model: ir.Model, on_cpu: Collection[str], is_plugin: bool
+) -> tuple[ir.Model, Interface]:
     """A clone that suits OpenVINO. `on_cpu` names more nodes to leave to the CPU."""
     model = model.clone()
     b = Builder(model.graph)
     places = _merge_repeated_outputs(b.root)
     ranks = _rank_broadcast_inputs(b.root)
-    moved = _copy_outputs_that_are_not_computed(b) | _readers_of_unknown_ranks(b.root)
+    moved = _copy_outputs_that_are_not_computed(b) | _readers_of_unknown_ranks(b.root, is_plugin)
     _declare_ranks(b.root)
+    _transpose_shared_square_weights(b)
 
     def is_for_cpu(node: ir.Node) -> bool:
         # OpenVINO takes a branch or a loop whole, whatever is in it.
         nested = (inner for graph in topology.subgraphs(node) for inner in graph)
-        return node.name in on_cpu or _is_faulty(node) or any(map(is_for_cpu, nested))
+        own = node.name in on_cpu or openvino_forms.is_faulty(node, is_plugin)
+        return own or any(map(is_for_cpu, nested))
 
     _leave_to_cpu(b, [node for node in b.root if node in moved or is_for_cpu(node)])
     for graph in topology.owners(b.root):
@@ -83,19 +89,19 @@ def _merge_repeated_outputs(graph: ir.Graph) -> list[int]:
 
 
 def _copy_outputs_that_are_not_computed(b: Builder) -> set[ir.Node]:
-    """OpenVINO refuses an input or a constant as an output. Returns the copies of constants.
+    """OpenVINO refuses an input or a constant as an output. Returns the copies for the CPU.
 
-    Those are for the CPU to make, in a branch, since the runtime would fold them away.
+    The runtime would fold away those of constants, and OpenVINO fails on an empty input.
     """
-    of_constants = set()
+    for_cpu = set()
     for place, value in enumerate(b.root.outputs):
         producer = value.producer()
         if producer is None or producer.op_type == "Constant":
             copy = b.node("Identity", 1, b[value])
             b.root.outputs[place] = copy.outputs[0]
-            if not value.is_graph_input():
-                of_constants.add(copy)
-    return of_constants
+            if not value.is_graph_input() or 0 in (facts.shape_of(value) or ()):
+                for_cpu.add(copy)
+    return for_cpu
 
 
 def _rank_broadcast_inputs(graph: ir.Graph) -> dict[str, int]:
@@ -108,8 +114,22 @@ def _rank_broadcast_inputs(graph: ir.Graph) -> dict[str, int]:
             match facts.shape_of(target):
                 case (int(rank),) if data is value:
                     ranks[name_of(value)] = rank
-                    value.shape = ir.Shape([None] * rank)
+                    value.shape = readers[0].outputs[0].shape = ir.Shape([None] * rank)
     return ranks
+
+
+def _transpose_shared_square_weights(b: Builder) -> None:
+    """Give a Gemm that transposes a square weight a transposed copy, if another node reads it too.
+
+    OpenVINO packs such a weight once for both, so a square linear layer's gradient is wrong.
+    """
+    for node in list(topology.all_nodes(b.root)):
+        if node.op_type == "Gemm" and facts.attribute(node, "transB"):
+            weight = topology.inputs_of(node)[1]
+            stored = facts.stored_tensor(weight)
+            if stored is not None and stored.shape[0] == stored.shape[1] and len(weight.uses()) > 1:
+                node.replace_input_with(1, b.const(stored.numpy().T.copy(), stored.dtype).value)
+                del node.attributes["transB"]
 
 
 def _declare_ranks(graph: ir.Graph) -> None:
@@ -120,9 +140,15 @@ def _declare_ranks(graph: ir.Graph) -> None:
             value.shape = ir.Shape([None] * rank)
 
 
-def _readers_of_unknown_ranks(graph: ir.Graph) -> set[ir.Node]:
-    """The nodes that an unknown rank reaches from an input or a sequence, until it is known."""
+def _readers_of_unknown_ranks(graph: ir.Graph, is_plugin: bool) -> set[ir.Node]:
+    """The nodes that an unknown rank reaches from an input or a sequence, until it is known.
+
+    The plug-in takes any tensor of unknown rank from the CPU for a scalar.
+    """
     unranked = {value for value in graph.inputs if value.shape is None}
+    if is_plugin:
+        results = (value for node in graph for value in node.outputs if value.shape is None)
+        unranked |= {value for value in results if facts.rank_of(value) is None}
     readers = set()
     for node in graph:
         if node.op_type == "SequenceAt" or unranked.intersection(topology.reads(node)):
@@ -131,34 +157,11 @@ def _readers_of_unknown_ranks(graph: ir.Graph) -> set[ir.Node]:
     return readers
 
 
-def _is_faulty(node: ir.Node) -> bool:
-    match node.op_type:
-        case "Dropout":
-            # It removes the node, and loses the name of the output.
-            return True
-        case "GridSample":
-            # It knows the modes only by the names that they had before opset 20.
-            return topology.graph_of(node).opset_imports[""] >= 20
-        case "LayerNormalization":
-            return len(node.outputs) > 1
-        case "ConvTranspose":
-            # It is wrong, without an error, on `output_shape`, and on the two that take one
-            # gradient back into both branches of a residual block.
-            readers = [reader.op_type for reader in topology.inputs_of(node)[0].consumers()]
-            return "output_shape" in node.attributes or readers.count("ConvTranspose") > 1
-        case "AveragePool":
-            # It counts the part of a window that is beyond the padding.
-            return all(facts.attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
-        case "MaxPool":
-            # It ignores the order of the indices.
-            return bool(facts.attribute(node, "storage_order"))
-    return False
-
-
 def _leave_to_cpu(b: Builder, nodes: list[ir.Node]) -> None:
     """Move each node into a branch that is always taken.
 
-    OpenVINO has no option for this. But it takes no If that returns text.
+    OpenVINO has no option for this. But its build of the runtime takes no If that returns text,
+    and its plug-in none that holds an operator of classical machine learning.
     """
     if not nodes:
         return
@@ -167,15 +170,18 @@ def _leave_to_cpu(b: Builder, nodes: list[ir.Node]) -> None:
     taken.const_value, taken.shape = ir.Tensor(np.array(True), name=taken.name), ir.Shape([])
     b.root.register_initializer(taken)
     b.root.inputs.append(taken)
+    b.root.opset_imports.setdefault(_CLASSICAL, 1)
     for node in nodes:
         if (branch := _move_into_branch(b, node, taken)) is not None:
-            _add_text_output(b, branch)
+            _add_text_output(b, branch, b[taken])
 
 
-def _add_text_output(b: Builder, branch: ir.Node) -> None:
+def _add_text_output(b: Builder, branch: ir.Node, taken: Tensor) -> None:
     for graph in topology.subgraphs(branch):
         with b.inside(graph):
-            b.output(b.op("Constant", value=ir.StringTensor([b""], shape=ir.Shape([1]))))
+            number = taken.cast(DataType.INT64)
+            table = {"cats_int64s": [0], "cats_strings": ["unused"]}
+            b.output(b.op("CategoryMapper", number, domain=_CLASSICAL, **table))
     branch.resize_outputs(len(branch.outputs) + 1)
     branch.outputs[-1].name = b.name("graphtap/text")
 
@@ -203,5 +209,10 @@ def _move_into_branch(b: Builder, node: ir.Node, taken: ir.Value) -> ir.Node | N
         inner.replace_all_uses_with(outer, replace_graph_outputs=True)
     b.root.remove(node)
     then.append(node)
+    if node.op_type in operators.WINDOWED:
+        # The runtime infers wrong sizes for some windows, and an If would hold the node to them.
+        with b.inside(then):
+            one = b[taken].cast(DataType.INT64)
+            results = [b.op("Reshape", b[x], b.op("Shape", b[x]) * one).value for x in results]
     then.outputs.extend(results)
     return branch
