@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.transformers.onnx_model import OnnxModel
@@ -71,6 +72,8 @@ def detector() -> None:
     from tools.benchmarks.detector import detector_file, found, pictures
 
     source, (images, shapes) = detector_file(), pictures(32, seed=1)
+    # In haze, the model is as unsure of many shapes as a real one is of real objects.
+    images = (images - 0.5) * np.linspace(0.55, 0.8, 32, dtype="f").reshape(-1, 1, 1, 1) + 0.5
     expected = run_plain(source, {"images": images})["output0"]
 
     def judge(target: Path) -> str:

@@ -1,11 +1,13 @@
 """Models against what ONNX Runtime's own quantiser makes of them."""
 
+import numpy as np
 import onnx
 import pytest
 from onnxruntime import quantization
 
 import graphtap as gt
-from harness.onnx_models import Calibration, randn, relative_error, run_plain
+from graphtap.render import diff as render
+from harness.onnx_models import Calibration, parse, randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import model
 
 X = randn(64, 8)
@@ -47,3 +49,58 @@ def test_leaving_the_first_listed_node_in_float_removes_most_of_the_error(how, w
     assert found.output_error == pytest.approx(relative_error(before, y), rel=1e-3)
     assert relative_error(after, y) < 0.4 * relative_error(before, y)
     assert gt.diff(b, b, X).match
+
+
+HEAD = """p = MatMul (x, w1) q = Sigmoid (p) boxes = Mul (q, size) c = MatMul (x, w3)
+    scores = Sigmoid (c) y = Concat <axis = 1> (boxes, scores)"""
+
+
+def saved(body, folder, columns=8, **weights):
+    a = model(body, 18, f"(float[N,8] x) => (float[N,{columns}] y)", **weights)
+    onnx.save(a, folder / "float.onnx")
+    return a, folder / "float.onnx"
+
+
+@pytest.mark.parametrize("how", ["QDQ", "QOperator"])
+def test_a_concat_that_ruins_the_scores_is_first_and_the_advice_mends_them(how, tmp_path):
+    a, path = saved(HEAD, tmp_path, 16, size=np.float32(640))
+    found = gt.diff(a, quantised(path, how), X, tolerance=0.05)
+    assert found.verdict.startswith("Drift: y[:, 8:16] differs by 100%")
+    assert found.culprits[0].node in ("y", "y_quant")
+    assert "exceeds the whole range of channels 8 to 15" in found.culprits[0].cause
+    assert found.advice.nodes == found.nodes_to_exclude[:1] == ["y"]
+    better = quantised(path, how, found.advice.nodes)
+    y, after = (run_plain(m, {"x": X}, optimise=False)["y"][:, 8:] for m in (a, better))
+    assert relative_error(after, y) == pytest.approx(found.advice.expected, rel=0.5)
+    assert relative_error(after, y) < 0.02
+    page = str(render.page(found))
+    assert page.split('id="advice">')[1].split("</pre>")[0].count("&#34;") == 2
+
+
+def test_a_tensor_is_left_in_float_only_with_its_consumers(tmp_path):
+    # One huge channel, which the next weight ignores, leaves no steps for the others.
+    first, second = randn(8, 8, seed=1), randn(8, 8, seed=2)
+    first[:, 0], second[0] = 1, 0
+    body = "a = MatMul (x, w1) m = Mul (a, gains) c = MatMul (m, w2) y = MatMul (c, w3)"
+    a, path = saved(body, tmp_path, w1=first, w2=second, gains=np.float32([100] + [1] * 7))
+    found = gt.diff(a, quantised(path, "QDQ"), X, tolerance=0.05)
+    assert set(found.advice.nodes) == {"m", "c"}
+    y, after = (run_plain(m, {"x": X})["y"] for m in (a, quantised(path, "QDQ", ["m", "c"])))
+    assert relative_error(after, y) < 0.05 < 0.5 < found.score
+
+
+def test_a_default_session_that_differs_is_judged_and_noted():
+    # The fused kernel quantises its input too, where the graph as written only has int8 weights.
+    text = """g (float[N,64] x) => (float[N,8] y) <float scale = {0.01}> {
+        d = DequantizeLinear (w, scale) y = MatMul (x, d) }"""
+    weight, x = np.int8(randn(64, 8) * 30), randn(4, 64) * np.float32([300] + [1] * 63)
+    weight[0] = 0
+    a = parse("g (float[N,64] x) => (y) { y = MatMul (x, w) }", 21, {"w": weight / np.float32(100)})
+    b = parse(text, 21, {"w": weight})
+    error = relative_error(run_plain(b, {"x": x})["y"], run_plain(a, {"x": x})["y"])
+    assert error > 0.05
+    found = gt.diff(a, b, x, tolerance=0.01)
+    assert found.score == pytest.approx(error, rel=1e-3)
+    assert found.output_error < 1e-5
+    assert "in a default session" in found.verdict and not found.match
+    assert "as written" in found.notes[0]

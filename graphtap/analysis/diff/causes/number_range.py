@@ -27,10 +27,6 @@ def limits(dtype: np.dtype[Any]) -> Any:
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def is_half(value: Any) -> bool:
-    return measure.is_float(value) and value.dtype.itemsize == 2
-
-
 def peak(x: Array) -> float:
     """The largest finite magnitude, without the huge negative numbers of a mask."""
     x = measure.comparable(x, x)[0]
@@ -49,12 +45,9 @@ def underflowed(x: Array, dtype: np.dtype[Any]) -> Array:
 
 def overflow(evidence: StepEvidence) -> Finding | None:
     """The finding for the first node of a step that makes an infinity of finite numbers."""
-    run, expected, actual = evidence.b.side, evidence.expected, evidence.actual
+    run, actual = evidence.b.side, evidence.actual
     if not isinstance(run, ModelRun):
-        spills = (
-            is_half(actual) and measure.is_float(expected) and overflows(expected, actual.dtype)
-        )
-        return Finding(_overflow_text(peak(expected), actual.dtype)) if spills else None
+        return None
     values = evidence.values[1]
     for node in evidence.b.nodes:
         for name in map(name_of, topology.outputs_of(node)):
@@ -67,6 +60,12 @@ def overflow(evidence: StepEvidence) -> Finding | None:
             ):
                 return Finding(_overflow_text(reached, made.dtype), node)
     return None
+
+
+def overflow_in_values(expected: Array, actual: Array) -> str | None:
+    """Says so if B's type cannot hold the right result."""
+    spills = overflows(expected, actual.dtype)
+    return _overflow_text(peak(expected), actual.dtype) if spills else None
 
 
 def _overflow_text(reached: float, dtype: np.dtype[Any]) -> str:

@@ -35,8 +35,16 @@ def describe(evidence: StepEvidence) -> Finding:
     integer = [node for node in work if is_quantised_op(node.op_type)]
     node = (integer or work or [n for n in nodes if is_quantised_op(n.op_type)] or nodes)[0]
     text = f"quantised {kind_of(node) if work else 'activation'}"
+    node = node if work else _quantised_producer(nodes[0]) or node
     reasons = [*_of_result(evidence, run), *_of_input(evidence, run), *_of_weight(evidence, run)]
     return Finding(f"{text}: {max(reasons)[1]}" if reasons else text, node)
+
+
+def _quantised_producer(quantiser: ir.Node) -> ir.Node | None:
+    """The node whose result a quantiser rounds, if it is a quantised one itself."""
+    node = topology.inputs_of(quantiser)[0].producer()
+    before = [] if node is None else [value.producer() for value in topology.inputs_of(node)]
+    return node if any(x and x.op_type == "DequantizeLinear" for x in before) else None
 
 
 # Each of these gives a reason, after the relative error that it accounts for.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff import measure
-from graphtap.analysis.diff.causes import weight_changes
+from graphtap.analysis.diff.causes import number_range, weight_changes
 from graphtap.graph.facts import Array
 
 # GELU's two forms are this close.
@@ -41,7 +41,7 @@ def describe(expected: Any, actual: Any) -> str | None:
         return f"gives the shape {list(actual.shape)}, not {list(expected.shape)}"
     gap = measure.difference(expected, actual)
     if not np.isfinite(gap).all():
-        return (
+        return number_range.overflow_in_values(expected, actual) or (
             "A has NaN or infinity here" if np.isfinite(actual).all() else "gives NaN or infinity"
         )
     factor, left = measure.gain(expected, actual)

@@ -74,15 +74,19 @@ def out_of_range(run: ModelRun, dtype: np.dtype[np.generic]) -> set[str]:
     return {name for name, x in floats if overflows(x, dtype, _MARGIN)}
 
 
+def masks_among(run: ModelRun, tensors: Iterable[str], dtype: np.dtype[np.generic]) -> list[str]:
+    """Those of A's tensors that hide positions with a number too low for a type."""
+    floats = (name for name in tensors if measure.is_float(run.values[name]))
+    lowest = -float(limits(dtype).max)
+    return [name for name in floats if measure.wide(run.values[name]).min(initial=0) < lowest]
+
+
 def with_later_ones(run: ModelRun, tensors: Iterable[str], dtype: np.dtype[np.generic]) -> set[str]:
     """Some tensors of A, and those after them that are as tiny, or hold the same mask."""
 
     def tiny(name: str) -> float:
         size = np.abs(measure.wide(run.values[name]))
         return float(np.mean((size > 0) & (size < float(limits(dtype).smallest_normal))))
-
-    def is_masked(name: str) -> bool:
-        return bool(measure.wide(run.values[name]).min() < -float(limits(dtype).max))
 
     def usable(name: str) -> bool:
         return measure.is_float(x := run.values.get(name)) and bool(x.size)
@@ -94,7 +98,9 @@ def with_later_ones(run: ModelRun, tensors: Iterable[str], dtype: np.dtype[np.ge
         for node in run.tensors[name].consumers():
             for later in filter(usable, map(name_of, node.outputs)):
                 is_tiny = share and tiny(later) >= share / 2
-                if later not in found and (is_tiny or (is_masked(name) and is_masked(later))):
+                if later not in found and (
+                    is_tiny or len(masks_among(run, (name, later), dtype)) == 2
+                ):
                     found.add(later)
                     pending.append((later, share))
     return found

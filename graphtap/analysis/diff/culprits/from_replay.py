@@ -63,12 +63,12 @@ class ReplayCulprits:
         )
         return inner, [reported[end.tensor] for end in ends]
 
-    def wrong_steps(self) -> HalfFaults:
+    def wrong_steps(self, output_error: float) -> HalfFaults:
         """The steps that are to blame."""
         wrong = self._beyond_noise()
         if self.reversed:
             return HalfFaults({step.pair.tensor: step for step in wrong})
-        return first_faults(self.replay, wrong)
+        return first_faults(self.replay, wrong, output_error)
 
     def fault(self, step: PairedStep, rounding_cause: str | None) -> Fault:
         """`rounding_cause` says how half precision spoils the step, if that is known."""
@@ -91,7 +91,8 @@ class ReplayCulprits:
             exclusions.for_quantiser(a, b),
         )
         if run is not None and is_narrowed and (overflow or rounding_cause):
-            nodes = a.nodes or run.tensors[a.tensor].consumers()
+            work = [node for node in a.nodes if node.op_type not in PASS_THROUGH]
+            nodes = work or a.nodes or run.tensors[a.tensor].consumers()
             found.wide_nodes = [run.tapped.producer(node).node for node in nodes]
         return found
 

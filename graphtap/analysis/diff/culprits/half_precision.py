@@ -18,11 +18,13 @@ from graphtap.analysis.diff.causes import number_range
 from graphtap.analysis.diff.causes.number_range import overflows, underflowed
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.local_errors.steps import PairedStep
-from graphtap.errors import ModelError
+from graphtap.errors import GraphtapError, ModelError
 from graphtap.graph.facts import HALF_TYPES, Array
 
 # Rounded inputs explain an error if they alone give this share of it.
 _EXPLAINED = 0.3
+# The share by which an underflow must move the outputs, if no local error shows it.
+_HARMFUL = 0.01
 _Rounding = Callable[[Array, np.dtype[Any]], Array]
 
 
@@ -43,7 +45,7 @@ def narrow_type(run: ModelRun, names: Iterable[str]) -> np.dtype[Any] | None:
     return next((dtype.numpy() for dtype in types if dtype in HALF_TYPES), None)
 
 
-def first_faults(replay: Replay, wrong: Iterable[PairedStep]) -> HalfFaults:
+def first_faults(replay: Replay, wrong: Iterable[PairedStep], output_error: float) -> HalfFaults:
     """The wrong steps, with each that only receives a fault replaced by the step that makes it."""
     found = HalfFaults({})
     narrowed: dict[str, dict[str, np.dtype[Any]]] = {}
@@ -71,7 +73,39 @@ def first_faults(replay: Replay, wrong: Iterable[PairedStep]) -> HalfFaults:
     for name in list(found.steps):
         if name not in found.causes and _underflows_by_itself(replay, name):
             _blame_underflow(replay, name, found)
+    if output_error > _HARMFUL and not found.steps:
+        for name in _harmful_underflows(replay, _HARMFUL / (10 if output_error > 1 else 1)):
+            _blame_underflow(replay, name, found)
     return found
+
+
+def _harmful_underflows(replay: Replay, least: float) -> list[str]:
+    """The tensors in which a few elements underflow, on which the outputs depend much.
+
+    Their local errors are tiny, as where the variance of one sample in a batch becomes zero.
+    """
+    reference, random = replay.reference, np.random.default_rng(0)
+    names = [name for name in replay.steps if _lost_share(replay, name)]
+    if not names or not isinstance(reference, ModelRun):
+        return []
+    outputs = {name: reference.values[name] for name in reference.outputs}
+    signs = {
+        name: random.choice([-1.0, 1.0], x.shape) / (measure.finite_norm(x) or 1)
+        for name, x in outputs.items()
+        if measure.is_float(x)
+    }
+    try:
+        grads = reference.gradients([replay.pairs[name].partner for name in names], signs)
+    except GraphtapError:
+        return []
+
+    def harm(name: str) -> float:
+        partner, dtype = replay.pairs[name].partner, narrow_type(replay.candidate, [name])
+        assert dtype is not None
+        x = reference.values[partner]
+        return measure.finite_norm(grads.get(partner, 0) * (_rounded_where_tiny(x, dtype) - x))
+
+    return [name for name in names if harm(name) > least]
 
 
 def _narrowed_sources(replay: Replay, step: PairedStep) -> dict[str, np.dtype[Any]]:

@@ -59,7 +59,8 @@ class CulpritSearch:
         self._add(ReplayCulprits(replay, sides.a, sides.b, padding), alone=False)
 
     def _add(self, found: ReplayCulprits, alone: bool) -> None:
-        wrong, scorer = found.wrong_steps(), self._judge.scorer
+        scorer = self._judge.scorer
+        wrong = found.wrong_steps(max((x.error for x in scorer.scores), default=0.0))
         for name in wrong.steps.keys() - self._faults.keys():
             self._faults[name] = found.fault(wrong.steps[name], wrong.causes.get(name))
         names = list(wrong.steps)
@@ -72,7 +73,8 @@ class CulpritSearch:
             self._weights[name] += weight
         if self._half is not None and isinstance(found.a, ModelRun) and not found.reversed:
             faults = [self._faults[name] for name in names if self._faults[name].wide_nodes]
-            starts = wrong.needs_wide | {fault.culprit.pair.reference for fault in faults}
+            results = (fault.culprit.pair.reference for fault in faults)
+            starts = wrong.needs_wide.union(exclusions.masks_among(found.a, results, self._half))
             self._needs_wide |= exclusions.out_of_range(found.a, self._half) if faults else set()
             self._needs_wide |= exclusions.with_later_ones(found.a, starts, self._half)
 
