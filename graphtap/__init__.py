@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphtap import callbacks as callbacks
     from graphtap import testing as testing
     from graphtap.analysis.diff import diff as diff
+    from graphtap.analysis.precision import quantize as quantize
     from graphtap.analysis.saliency import explain as explain
     from graphtap.analysis.structure.summary import summary as summary
     from graphtap.analysis.tuning import finetune as finetune
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from graphtap.compiler.expressions.expression import placeholder as placeholder
     from graphtap.datasets.dataset import Dataset as Dataset
     from graphtap.datasets.dataset import dataset as dataset
+    from graphtap.errors import BudgetError as BudgetError
     from graphtap.errors import DeviceError as DeviceError
     from graphtap.errors import GradientError as GradientError
     from graphtap.errors import GraphtapError as GraphtapError
@@ -51,6 +53,7 @@ make_mxnet_importable()
 # Each name is imported on first use, since importing onnx alone takes most of a second.
 _EXPORTS = {
     "analysis.diff": "diff",
+    "analysis.precision": "quantize",
     "analysis.saliency": "explain",
     "analysis.structure.summary": "summary",
     "analysis.tuning": "finetune rank",
@@ -59,7 +62,9 @@ _EXPORTS = {
     "compiler.expressions.expression": "grad jacobian placeholder",
     "datasets.dataset": "Dataset dataset",
     "runs.store.reading": "Run",
-    "errors": "DeviceError GradientError GraphtapError InputError ModelError NotFoundError",
+    "errors": (
+        "BudgetError DeviceError GradientError GraphtapError InputError ModelError NotFoundError"
+    ),
     "model": "Model extract load",
     "runs.opening": "open",
     "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",

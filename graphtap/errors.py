@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class GraphtapError(Exception):
@@ -24,6 +25,14 @@ class DeviceError(GraphtapError):
 
 class GradientError(GraphtapError):
     """A gradient cannot be computed."""
+
+
+class BudgetError(GraphtapError):
+    """No model meets the error budget. `quantization` is the record of the most accurate one."""
+
+    def __init__(self, message: str, quantization: Any = None) -> None:
+        super().__init__(message)
+        self.quantization = quantization
 
 
 class NotFoundError(GraphtapError, KeyError):

@@ -27,6 +27,7 @@ COMMANDS = (
     "explain",
     "report",
     "diff",
+    "quantize",
     "rank",
     "cut",
     "finetune",

@@ -61,7 +61,7 @@ reading = group(
         "--batch-size",
         type=click.IntRange(1),
         metavar="N",
-        help="Samples in a batch. By default 32 (8 for diff), or the model's fixed size.",
+        help="Samples in a batch. By default the model's fixed size, or 32; 8 to compare models.",
     ),
     click.option("--skip-bad", is_flag=True, help="Record unreadable samples, and go on."),
 )

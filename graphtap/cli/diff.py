@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from graphtap.cli import data_options, judging_options, options, output, paths
-from graphtap.errors import GraphtapError, InputError
+from graphtap.errors import InputError
 
 if TYPE_CHECKING:
     from graphtap.analysis.diff.activations.opening import OpenedSide
@@ -56,19 +55,7 @@ _loading_of_b = options.group(
 )
 
 
-class _DiffCommand(click.Command):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (GraphtapError, OSError, MemoryError, click.ClickException, click.exceptions.Exit):
-            raise
-        except Exception:
-            # Python ends with status 1 on a bug, and here that means drift.
-            traceback.print_exc()
-            raise click.exceptions.Exit(output.ERROR_STATUS) from None
-
-
-@click.command(cls=_DiffCommand)
+@click.command(cls=output.CommandWithVerdict)
 @click.argument("a")
 @click.argument("b")
 @options.feeding

@@ -5,14 +5,30 @@ from __future__ import annotations
 import json
 import shutil
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
+from graphtap.errors import GraphtapError
+
 ERROR_STATUS = 2
 # As a shell reports a command that Ctrl-C ended, and one whose reader has gone.
 INTERRUPTED_STATUS, CLOSED_PIPE_STATUS = 130, 141
+
+
+class CommandWithVerdict(click.Command):
+    """A command whose status 1 is an answer. Python ends with that status on a bug too."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (GraphtapError, OSError, MemoryError, click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:
+            traceback.print_exc()
+            raise click.exceptions.Exit(ERROR_STATUS) from None
 
 
 def width() -> int | None:

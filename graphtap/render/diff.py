@@ -19,7 +19,7 @@ from graphtap.render.terminal import safe, table
 from graphtap.render.words import several
 
 TOP = 5
-_MOST_NAMES = 8
+_MOST_NAMES, _LITTLE_GAIN = 8, 0.8
 _WHOLE_WORDS: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 _ROWS, _COLUMNS = 6, 64
 _TOTAL, _LOCAL, _CULPRIT = "·", "o", "X"
@@ -109,6 +109,11 @@ def _gain(found: Diff) -> str:
     if advice.expected is None or found.score is None:
         return f"{text}:"
     before, after = (format_value(x, found.metric) for x in (found.score, advice.expected))
+    if advice.expected > _LITTLE_GAIN * found.score:
+        return (
+            f"No few nodes carry the error: in a simulation, leaving {nodes} in float32 takes it "
+            f"from {before} to {after}. `graphtap quantize` searches further."
+        )
     return f"{text}. In a simulation, that takes the score from {before} to {after}:"
 
 
@@ -159,12 +164,17 @@ def _plot(found: Diff, most: int) -> list[str]:
     return [f"Error against depth:  {legend}", *rows, f"{'':6} +{'-' * columns}"]
 
 
-def _scores(found: Diff) -> Iterator[str]:
-    if len(found.scores) > 1:
-        values = (f"{x.name} {format_value(x.value, found.metric)}" for x in found.scores)
-        yield f"Scores by {found.metric}: {listing(values, 5)}."
-    for score in [score for score in found.scores if score.top1_agreement is not None][:3]:
+def score_lines(scores: Sequence[Score], metric: str) -> Iterator[str]:
+    """Each part's score if there are several, and the figures of those that hold classes."""
+    if len(scores) > 1:
+        values = (f"{x.name} {format_value(x.value, metric)}" for x in scores)
+        yield f"Scores by {metric}: {listing(values, 5)}."
+    for score in [score for score in scores if score.top1_agreement is not None][:3]:
         yield f"{score.name}: {_class_figures(score)}."
+
+
+def _scores(found: Diff) -> Iterator[str]:
+    yield from score_lines(found.scores, found.metric)
     if errors := [pair.total_error for pair in found.outputs if pair.tensor in found.caches]:
         yield f"Not judged: {several(len(errors), 'cache')}, up to {format_error(max(errors))} off."
 

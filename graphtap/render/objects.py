@@ -21,7 +21,12 @@ from graphtap.results import Collection, Result, Tensors, brief
 from graphtap.runs.store.reading import Run
 
 # The module whose `lines` print each of these. It is imported only then.
-_OWN_LINES = {"Summary": "summary_table", "Explanation": "saliency", "Diff": "diff"}
+_OWN_LINES = {
+    "Summary": "summary_table",
+    "Explanation": "saliency",
+    "Diff": "diff",
+    "Quantization": "quantization",
+}
 _MOST_TENSORS = 40
 
 

@@ -87,6 +87,12 @@ class Tally:
             within[topology.graph_of(owner)] += inner
         return Count(sum(within.values()), exact)
 
+    def of_node(self, node: ir.Node) -> int:
+        """The count of one node of the graph, with the nodes that are nested in it."""
+        inner = (x for graph in topology.subgraphs(node) for x in topology.all_nodes(graph))
+        counts = ((x, self._parts.get(origin_of(x), {})) for x in (node, *inner))
+        return sum(count or 0 for x, own in counts for y, count in own.items() if y.name == x.name)
+
     def _trips(self, graph: ir.Graph) -> dims.Dim:
         owner = self._owners.get(graph)
         if owner is None:

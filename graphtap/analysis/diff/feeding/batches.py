@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +17,7 @@ from graphtap.errors import InputError, listing
 from graphtap.inputs import feeds
 from graphtap.inputs.sample_axis import fixed_batch_size, padded_runs
 from graphtap.model import Model, load
+from graphtap.support.spool import Spool
 
 # Every tensor of a batch is held several times over.
 BATCH_SIZE = 8
@@ -43,8 +42,7 @@ class ComparedBatches(contextlib.ExitStack):
         self._runner, self._given = runner, given
         self._skipped: dict[Any, None] = {}
         self._reader: BatchReader | None = None
-        self._spool: Any = None
-        self._spooled = 0
+        self._spool: Spool[SampleBatch] | None = None
         a, b = runner.a, runner.b
         if not isinstance(given, Dataset):
             return
@@ -70,14 +68,12 @@ class ComparedBatches(contextlib.ExitStack):
             yield from self._read(self._reader)
         elif self._spool is None:
             # A generator gives its batches once, and a DataLoader may give others the next time.
-            self._spool = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            self._spool = self.enter_context(Spool[SampleBatch]())
             for batch in self._read(self._reader):
-                pickle.dump(batch, self._spool)
-                self._spooled += 1
+                self._spool.append(batch)
                 yield batch
         else:
-            self._spool.seek(0)
-            yield from (pickle.load(self._spool) for _ in range(self._spooled))
+            yield from self._spool
 
     def _read(self, reader: BatchReader) -> Iterator[SampleBatch]:
         for samples in reader.batches():

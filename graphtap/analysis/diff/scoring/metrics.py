@@ -114,3 +114,17 @@ class ClassScores:
         # A probability that has become zero would have all the weight.
         ratios = (q - p) / np.maximum(p, q)
         return np.asarray(ratios[..., 1] - ratios[..., 0] if self._binary else ratios[:, 0])
+
+    def probe(self, random: np.random.Generator) -> Array:
+        """Random rows whose dot product with a small change has its divergence as mean square."""
+        p, signs = (
+            np.exp(self._logs[0]),
+            random.choice([-(0.5**0.5), 0.5**0.5], self.reference.shape),
+        )
+        if self._binary:
+            spread = np.sqrt(p.prod(-1))
+            return np.asarray(signs * spread if self.kind is ScoreKind.LOGITS else signs / spread)
+        if self.kind is not ScoreKind.LOGITS:
+            return np.asarray(signs / np.sqrt(p[:, 0]))
+        weighted = signs * np.sqrt(p[:, 0])
+        return np.asarray(weighted - p[:, 0] * weighted.sum(1, keepdims=True))

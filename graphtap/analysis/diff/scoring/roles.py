@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,11 +171,11 @@ class Roles:
             kept &= self._classes_last(sides.real).any(-1)
         return ClassScores(a[kept], b[kept], self.kind), kept
 
-    def class_gradient(self, sides: Sides) -> Array:
-        """The gradient of the sum of the KL divergences, at the other side's scores."""
+    def laid_out(self, sides: Sides, rows: Callable[[ClassScores], Array]) -> Array:
+        """An array with a row for each real prediction, in the tensor's shape, and else zeros."""
         found = np.zeros(sides.reference.shape)
         if (classes := self.class_scores(sides)) is not None:
-            self._classes_last(found)[classes[1]] = classes[0].gradient
+            self._classes_last(found)[classes[1]] = rows(classes[0])
         return found
 
     def last_tokens(self, kept: Array) -> Array | None:

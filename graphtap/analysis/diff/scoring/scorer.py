@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.result import Score
@@ -53,12 +55,22 @@ class OutputScorer:
         """The worst score."""
         return max((score.value for score in self.scores), default=0.0)
 
+    def probes(self, batch: ScoredBatch, random: np.random.Generator) -> dict[str, Array]:
+        """Random cotangents at the tensors that are read, whose dot product with a small change
+        has the square of its error as its mean square; or for classes, its KL divergence."""
+        return self._pulled_back(batch, lambda tally, sides: tally.probe(sides, random))
+
     def cotangents(self, batch: ScoredBatch) -> dict[str, Array]:
         """This batch's share of the scores' gradient, at the other side's tensors that are read."""
+        return self._pulled_back(batch, ScoreTally.gradient)
+
+    def _pulled_back(
+        self, batch: ScoredBatch, seed: Callable[[ScoreTally, Sides], Array | None]
+    ) -> dict[str, Array]:
         found = {
-            name: batch.padding.restored(self.judged.source, name, gradient)
+            name: batch.padding.restored(self.judged.source, name, cotangent)
             for name, tally, sides in self._sides(batch)
-            if (gradient := tally.gradient(sides)) is not None
+            if (cotangent := seed(tally, sides)) is not None
         }
         return self.judged.pull_back(found, batch.other)
 

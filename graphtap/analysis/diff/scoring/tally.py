@@ -210,7 +210,7 @@ class ScoreTally:
             return None
         a, b, _ = sides.comparable
         if self._metric in (KL, TOP1):
-            return self.roles.class_gradient(sides) / (self._sums.means[_CHANGED].weight or 1)
+            return self.roles.laid_out(sides, lambda scores: scores.gradient) / self._predictions
         found = np.zeros(a.shape)
         if self._metric == COSINE:
             for part, cosines, weights in self._cosines(sides):
@@ -219,9 +219,24 @@ class ScoreTally:
                 found[part.index] += self.roles.from_samples(rows, part.take(a).shape)
             return found
         with np.errstate(all="ignore"):
-            return np.asarray((b - a) * self.error_weights(a.shape))
+            return np.asarray((b - a) * self._error_weights(a.shape))
 
-    def error_weights(self, shape: tuple[int, ...]) -> Array:
+    def probe(self, sides: Sides, random: np.random.Generator) -> Array | None:
+        """Random signs, weighted so that each part counts by its own scale."""
+        if not sides.are_floats or not self._sums.channels:
+            return None
+        if self._metric in (KL, TOP1) and sides.reference.size:
+            rows = self.roles.laid_out(sides, lambda scores: scores.probe(random))
+            return rows / math.sqrt(self._predictions)
+        shape = sides.reference.shape
+        signs = (2 * random.integers(0, 2, shape, np.int8) - 1) * sides.comparable[2]
+        return np.asarray(signs * np.sqrt(self._error_weights(shape)).astype(np.float32))
+
+    @property
+    def _predictions(self) -> float:
+        return self._sums.means[_CHANGED].weight or 1
+
+    def _error_weights(self, shape: tuple[int, ...]) -> Array:
         """What each element's squared difference adds to the sum of the parts' squared errors."""
         found = np.zeros([1] * len(shape))
         sums = self._sums.channels

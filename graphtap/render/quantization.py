@@ -1,0 +1,120 @@
+"""The record of a quantisation as one screen of text, as a page, and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from markupsafe import Markup
+
+from graphtap.analysis.diff.verdict import format_share, format_value
+from graphtap.analysis.precision.result import Quantization, WideNode
+from graphtap.errors import byte_size, listing
+from graphtap.render import html
+from graphtap.render.chart import chart
+from graphtap.render.diff import score_lines
+from graphtap.render.terminal import safe, table
+from graphtap.render.words import several
+
+# A terminal gets this many rows, and a file or a pipe all.
+_ROWS = 20
+# Times that are closer than this factor are the same, within noise.
+_NOISE = 1.05
+
+
+def lines(found: Quantization, width: int | None = None) -> list[str]:
+    sections = [
+        [safe(found.verdict)],
+        [safe(line) for line in _facts(found)],
+        _wide_table(found, width) if found.meets_budget else _measurements(found),
+        [safe(note) for note in found.notes],
+    ]
+    return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def _facts(found: Quantization) -> Iterator[str]:
+    yield (
+        f"Measured on {several(found.held_out_samples, 'held-out sample')}, in a default session "
+        f"on {found.device}; calibrated on {found.calibration_samples:,} others."
+    )
+    yield from score_lines(found.scores, found.metric)
+    before, after = found.sizes
+    share = after / (before or 1)
+    yield f"Size: {byte_size(after)}, {share:.0%} of the original's {byte_size(before)}."
+    if found.times is not None:
+        before_ms, after_ms = (f"{1000 * seconds:.3g} ms" for seconds in found.times)
+        ratio = found.times[0] / found.times[1]
+        verdict = f"{ratio:.1f} times as fast" if ratio > _NOISE else "no faster here"
+        yield f"Speed: {after_ms} for a batch, against the original's {before_ms}: {verdict}."
+    count = f"{found.narrow_products:,} of {several(found.products, 'product')}"
+    yield f"In {found.precision}: {count}, with {format_share(found.narrow_share)} of the MACs."
+    if found.remedies:
+        yield f"Remedies: {listing(found.remedies)}."
+
+
+def _share(node: WideNode) -> str:
+    return "" if node.only_output or not node.macs_share else f"{node.macs_share:.1%}"
+
+
+def _op(node: WideNode) -> str:
+    return f"{node.op}'s output" if node.only_output else node.op
+
+
+def _wide_table(found: Quantization, width: int | None) -> list[str]:
+    shown = found.wide if width is None else found.wide[:_ROWS]
+    if not shown:
+        return []
+    rows = [(node.node, _op(node), node.reason, _share(node)) for node in shown]
+    found_lines = table(
+        ("left in float32", "op", "why", "MACs"), rows, left=3, flexible=[0], width=width
+    )
+    rest = len(found.wide) - len(shown)
+    return found_lines + (
+        [f"and {rest:,} more. `--json` and `-o report.html` have all."] if rest else []
+    )
+
+
+def _measurements(found: Quantization) -> list[str]:
+    rows = [
+        (format_share(x.narrow_share), f"{x.wide_products:,}", format_value(x.error, found.metric))
+        for x in found.curve
+        if x.measured
+    ]
+    return table((f"MACs in {found.precision}", "products left wide", found.metric), rows, left=0)
+
+
+def page(found: Quantization) -> Markup:
+    curve = found.curve
+    labels = [
+        f"{several(x.wide_products, 'product')} wide, {format_share(x.narrow_share)} narrow"
+        for x in curve
+    ]
+    series: dict[str, list[float | None]] = {
+        "estimated": [None if x.measured else x.error for x in curve],
+        "measured": [x.error if x.measured else None for x in curve],
+        "budget": [found.max_error] * len(curve),
+    }
+    chosen = [i for i, x in enumerate(curve) if x.measured and x.error == found.error]
+    across = "more is left in float32, from left to right"
+    return html.render(
+        "quantization.html",
+        title=f"{found.model} in {found.precision}",
+        found=found,
+        facts=list(_facts(found)),
+        figure=chart(labels, series, log=True, across=across, marked=chosen, width=1100),
+        value=lambda error: format_value(error, found.metric),
+        share=format_share,
+        macs=_share,
+        op=_op,
+    )
+
+
+def record(found: Quantization) -> dict[str, Any]:
+    """The record as data for JSON, which has no infinity: an infinite error is the text `inf`."""
+
+    def plain(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: "inf" if value == math.inf else value for key, value in items}
+
+    return dataclasses.asdict(found, dict_factory=plain)
