@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.helpers.positions import product
-from graphtap.graph.builder import Ints, Tensor
+from graphtap.graph.builder import Tensor
+from graphtap.graph.tensor_methods import Ints
 
 
 def through_norm(

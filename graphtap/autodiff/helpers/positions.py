@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.registry import Op
-from graphtap.graph.builder import Ints, Tensor
+from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.tensor_methods import Ints
 
 
 def rank(x: Tensor) -> int | Tensor:

@@ -20,9 +20,10 @@ from graphtap.compiler.expressions.functions.operands import ExpressionError, We
 from graphtap.errors import GradientError, GraphtapError
 from graphtap.formats.source import Source
 from graphtap.graph import facts
-from graphtap.graph.builder import Builder, Operand, Tensor
+from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.shapes.dims import Shape
+from graphtap.graph.tensor_methods import Operand
 
 # The functions write operators as this opset and later ones define them.
 OPSET = 21
