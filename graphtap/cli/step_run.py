@@ -68,7 +68,6 @@ class SteppingOptions:
         out: Path | None,
     ) -> RunSummary:
         from graphtap.analysis.statistics import steps, totals
-        from graphtap.inputs.text import tokenizer_beside
         from graphtap.render import step_table
 
         prompts, given = feeding.prompts(), feeding.arrays(model, ())
@@ -83,6 +82,7 @@ class SteppingOptions:
             "overwrite": running.overwrite,
         }
         facts: dict[str, Any] = {}
+        tokenizer = None
         if data is None:
             chosen = {name: getattr(self, name) for name in _FOR_GENERATING}
             made = tap.generate(
@@ -93,14 +93,13 @@ class SteppingOptions:
                 **chosen,
                 **common,
             )
-            notes, texts = made.notes, made.text if made.is_batch or not made.text else [made.text]
-            facts = {"text": texts, "tokens": [row.tolist() for row in made.rows]}
-            lines = step_table.generated(made)
+            notes = made.notes
+            facts = {"text": made.text, "tokens": [row.tolist() for row in made.rows]}
+            lines, tokenizer = step_table.generated(made), made.tokenizer
         elif prompts:
             raise InputError("give `--data` or `--text`, not both.")
         else:
             notes, lines = tap.stream(_chunks(data, model), **common).notes, []
-        tokenizer = None if data else tokenizer_beside(model.source, feeding.tokenizer)
         facts["steps"] = step_table.records(table.rows, tokenizer)
         facts |= {"store": str(out)} if out else {}
         stored = [f"Stored {table.count:,} steps in {out}."] if out else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,13 +59,20 @@ class RewrittenModel:
     def feed(self, feeds: Feeds) -> dict[str, Any]:
         given = {
             **feeds.inputs,
-            **{UNPATCHED + name: array for name, array in feeds.inputs.items()},
+            **{UNPATCHED + name: feeds.inputs.get(name) for name in self._patched_inputs},
             **{name: feeds.patches[tensor] for tensor, name in self.patches.items()},
             **{name: feeds.cotangents[tensor] for tensor, name in self.cotangents.items()},
             **({self.labels: feeds.labels} if self.labels else {}),
         }
-        needed = map(topology.name_of, self.model.graph.inputs)
-        return {name: given[name] for name in needed if given.get(name) is not None}
+        return {name: given[name] for name in self._input_names if given.get(name) is not None}
+
+    @functools.cached_property
+    def _input_names(self) -> list[str]:
+        return list(map(topology.name_of, self.model.graph.inputs))
+
+    @functools.cached_property
+    def _patched_inputs(self) -> list[str]:
+        return [n.removeprefix(UNPATCHED) for n in self._input_names if n.startswith(UNPATCHED)]
 
     def save(self, path: Path) -> None:
         """Write the graph, with a rank declared for the labels, since ONNX's checker wants one."""

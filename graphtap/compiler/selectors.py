@@ -7,7 +7,7 @@ Each lies on the way to the outputs, so a patch of it takes effect, and its grad
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,8 +23,10 @@ from graphtap.graph.residual_stream import SKIP_NORMS, ResidualStream
 from graphtap.graph.rewrites.branches import inline_branch, switch_of
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.subgraph import made_from
 
 T = TypeVar("T")
+_Zeros = dict[Hashable, Tensor]
 HIDDEN_STATES, ATTENTIONS, CROSS_ATTENTIONS = "hidden_states", "attentions", "cross_attentions"
 _SELECTOR = re.compile(rf"({HIDDEN_STATES}|{ATTENTIONS}|{CROSS_ATTENTIONS})(\.[-\d*?]+|\*)?")
 
@@ -113,11 +115,12 @@ def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str
     stream = ResidualStream(graph, kind)
     stacks, b = stream.stacks(), Builder(graph)
     found: dict[str, list[str]] = {HIDDEN_STATES: []}
+    zeros: _Zeros = {}
     maps = attention.attentions(graph, kind, Axes(graph).batch) if has_attentions else {}
 
     def add(group: str, value: ir.Value, heads: int | None = None) -> None:
         with b.naming(wanted := f"{group}.{len(found[group])}"):
-            found[group].append(_named(b, value, wanted, heads))
+            found[group].append(_named(b, value, wanted, heads, zeros))
 
     # With several stacks, as an encoder's and a decoder's, one numbering would mislead.
     for value in stacks[0] if len(stacks) == 1 else ():
@@ -134,11 +137,11 @@ def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str
     return found
 
 
-def _named(b: Builder, value: ir.Value, wanted: str, heads: int | None) -> str:
+def _named(b: Builder, value: ir.Value, wanted: str, heads: int | None, zeros: _Zeros) -> str:
     """Put a tensor of this name between `value` and its readers."""
     node = value.producer()
     if node is not None and node.op_type in SKIP_NORMS and value.index():
-        named = _sum_before(b, node)
+        named = _sum_before(b, node, zeros)
     else:
         readers, x = list(value.uses()), b[value]
         if heads and x.rank == 3:
@@ -164,7 +167,7 @@ def _take_over(b: Builder, old: ir.Value, new: Tensor) -> None:
     b.root.outputs[:] = [copy if output is old else output for output in b.root.outputs]
 
 
-def _sum_before(b: Builder, norm: ir.Node) -> Tensor:
+def _sum_before(b: Builder, norm: ir.Node, zeros: _Zeros) -> Tensor:
     """Take the sum out of a fused normalisation. It then adds zeros, and gives the same bits."""
     place = 3 if "Simplified" in norm.op_type else 4
     x, skip = (b[value] for value in topology.inputs_of(norm)[:2])
@@ -174,7 +177,11 @@ def _sum_before(b: Builder, norm: ir.Node) -> Tensor:
         norm.replace_input_with(place, None)
     facts.copy_facts(x.value, total.value)
     norm.replace_input_with(0, total.value)
-    norm.replace_input_with(1, total.zeros_like().value)
+    # Tensors of one known shape share their zeros.
+    form = (total.dtype, total.dims or total.value)
+    if form not in zeros:
+        zeros[form] = total.zeros_like()
+    norm.replace_input_with(1, zeros[form].value)
     return total
 
 
@@ -197,6 +204,7 @@ def _written_out(b: Builder, node: ir.Node, model: str) -> ir.Value:
     from graphtap.autodiff.steps import op_of
 
     last, title = b.graph[-1], f"the {node.op_type} node {node.name!r} of {model}"
+    masks = _summed_masks(node)
     try:
         with b.naming(topology.name_of(node), topology.name_of(node)):
             results = STAND_INS[node.domain, node.op_type](op_of(b, node, ()))
@@ -208,4 +216,30 @@ def _written_out(b: Builder, node: ir.Node, model: str) -> ir.Value:
     except (GradientError, KeyError) as cause:
         why = f": {cause}" if isinstance(cause, GraphtapError) else "."
         raise ModelError(f"the probabilities inside {title} cannot be rebuilt{why}") from cause
-    return topology.inputs_of(product)[0]
+    probabilities = b[topology.inputs_of(product)[0]]
+    if masks:
+        # This operator keeps each sample's keys without gaps. Users see them in the mask's order.
+        places = _gapless_places(b[masks[0]], probabilities)
+        probabilities = b.shaped_like(
+            probabilities.op("GatherElements", places, axis=3), probabilities
+        )
+        gapless = probabilities.zeros_like().op("ScatterElements", places, probabilities, axis=3)
+        product.replace_input_with(0, gapless.value)
+    return probabilities.value
+
+
+def _summed_masks(node: ir.Node) -> list[ir.Value]:
+    """The mask whose sums are the lengths that a GroupQueryAttention is given, if there is one."""
+    lengths = facts.input_at(node, 5) if node.op_type == "GroupQueryAttention" else None
+    behind = made_from([lengths] if lengths else [])
+    is_summed = any(n.op_type == "ReduceSum" for x in behind if (n := x.producer()) is not None)
+    return [x for x in behind if is_summed and x.is_graph_input() and facts.rank_of(x) == 2]
+
+
+def _gapless_places(mask: Tensor, probabilities: Tensor) -> Tensor:
+    """For each place of the mask, its place once the real tokens have moved to the front."""
+    b = mask.b
+    room = b.full([mask.size(0), probabilities.size(3) - mask.size(1)], 0, facts.DataType.INT64)
+    real = b.concat([mask.cast(facts.DataType.INT64), room], 1)
+    before, after = real.op("CumSum", 1), (1 - real).op("CumSum", 1) + real.sum([1], keepdims=True)
+    return (b.where(real > 0, before, after) - 1).unsqueeze([1, 2]).expand(probabilities.shape)

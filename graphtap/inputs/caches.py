@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from graphtap.formats.source import Source
 from graphtap.graph import attention, facts, operators, topology
+from graphtap.graph.names import public_name
 from graphtap.graph.shapes import dims
 from graphtap.graph.topology import name_of
 from graphtap.inputs.companion_files import genai_settings
@@ -29,6 +30,12 @@ _BEFORE_PRODUCT = operators.PASS_THROUGH | operators.named("Expand Tile Slice Mu
 
 def cache_pairs(source: Source) -> dict[str, str]:
     """For each output that is a cache, the input that it feeds. Empty for other models."""
+    if cache_pairs not in source.memo:
+        source.memo[cache_pairs] = _pairs(source)
+    return dict(source.memo[cache_pairs])
+
+
+def _pairs(source: Source) -> dict[str, str]:
     graph = source.model.graph
     inputs, outputs = _tensors(graph.inputs), _tensors(graph.outputs)
     found: dict[str, str] = {}
@@ -53,6 +60,20 @@ def cache_inputs(source: Source) -> list[str]:
     paired = set(cache_pairs(source).values())
     inputs = _tensors(source.model.graph.inputs).items()
     return [name for name, x in inputs if name in paired or (paired and _is_named(_PAST, x))]
+
+
+def cache_tensors(source: Source) -> set[str]:
+    """The inputs and outputs that are caches, also inside the branches of a merged graph."""
+    outputs = cache_outputs(source)
+    found = outputs.union(cache_inputs(source))
+    for value in source.model.graph.outputs:
+        node = value.producer()
+        if value.name in outputs and node is not None and node.op_type == "If":
+            results = (
+                branch.outputs[node.outputs.index(value)] for branch in topology.subgraphs(node)
+            )
+            found.update(map(public_name, results))
+    return found
 
 
 def is_cross_attention(name: str) -> bool:

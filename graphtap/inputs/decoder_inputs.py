@@ -14,6 +14,7 @@ from graphtap.graph import facts
 from graphtap.graph.facts import Array
 from graphtap.graph.padding.mask import Mask
 from graphtap.graph.shapes.dims import Shape, Sym
+from graphtap.graph.topology import name_of
 from graphtap.inputs.caches import is_cross_attention
 from graphtap.inputs.companion_files import genai_settings
 from graphtap.inputs.decoders import Decoder
@@ -136,29 +137,33 @@ def _empty_caches(
     source: Source, decoder: Decoder, count: int, given: Mapping[str, Any]
 ) -> dict[str, Array]:
     """A cache of no tokens for each input. A state of a fixed size is zeros."""
-    found, states = {}, _shape(given.get(decoder.encoder_states or ""))
-    outputs = {name: output for output, name in decoder.pairs.items()}
-    for name in decoder.caches:
-        value, is_cross = source.values[name], is_cross_attention(name)
-        shape = facts.shape_of(value)
+    states = _shape(given.get(decoder.encoder_states or ""))
+    key = (_empty_caches, count, encoded := states[-2] if len(states) > 1 else 0)
+    if key not in source.memo:
         # Only a merged graph computes the encoder's keys and values, and ignores these.
-        if (
-            name in given
-            or shape is None
-            or value.dtype is None
-            or (is_cross and not decoder.switch)
-        ):
-            continue
-        batch, tokens = _batch_axis(source, name, shape), _token_axis(source, name)
-        if tokens is None and name in outputs and _grows(source, shape, outputs[name]):
-            raise InputError(
-                f"the cache {name!r} has a fixed length, so it cannot start empty. Export "
-                f"{source.name} with a dynamic past length, or give the caches as inputs."
-            )
-        sizes = {batch: count, tokens: states[-2] if is_cross and len(states) > 1 else 0}
-        own = [sizes[a] if a in sizes else _fixed_size(source, name, a) for a in range(len(shape))]
-        found[name] = np.zeros(own, value.dtype.numpy())
-    return found
+        names = (name for name in decoder.caches if decoder.switch or not is_cross_attention(name))
+        values = (source.values[name] for name in names)
+        source.memo[key] = {
+            name_of(x): (_empty_shape(source, decoder, name_of(x), count, encoded), x.dtype.numpy())
+            for x in values
+            if x.dtype is not None and facts.shape_of(x) is not None
+        }
+    return {name: np.zeros(*form) for name, form in source.memo[key].items() if name not in given}
+
+
+def _empty_shape(
+    source: Source, decoder: Decoder, name: str, count: int, encoded: int
+) -> list[int]:
+    shape = facts.shape_of(source.values[name]) or ()
+    batch, tokens = _batch_axis(source, name, shape), _token_axis(source, name)
+    outputs = (output for output, fed in decoder.pairs.items() if fed == name)
+    if tokens is None and any(_grows(source, shape, output) for output in outputs):
+        raise InputError(
+            f"the cache {name!r} has a fixed length, so it cannot start empty. Export "
+            f"{source.name} with a dynamic past length, or give the caches as inputs."
+        )
+    sizes = {batch: count, tokens: encoded if is_cross_attention(name) else 0}
+    return [sizes[a] if a in sizes else _fixed_size(source, name, a) for a in range(len(shape))]
 
 
 def _grows(source: Source, shape: Shape, output: str) -> bool:

@@ -162,14 +162,22 @@ def fit_inputs(
         given = filled_in(source, given)
         _check_given(source, given, needed)
     inputs = Inputs()
+    # A decoder's many caches are alike, and checking each would slow its steps down.
+    declarations, passed = _declarations(source), set()
     for name in needed:
-        if given.get(name) is not None:
-            try:
-                inputs.arrays[name] = _fit(
-                    source, source.values[name], given[name], inputs, any_batch
-                )
-            except InputError as error:
-                raise InputError(f"{error}\n{expected(source)}") from None
+        if (array := given.get(name)) is None:
+            continue
+        is_array = type(array) in (np.ndarray, DeviceArray)
+        form = (declarations.get(name, name), array.shape, array.dtype) if is_array else None
+        if form in passed:
+            inputs.arrays[name] = array
+            continue
+        try:
+            inputs.arrays[name] = _fit(source, source.values[name], array, inputs, any_batch)
+        except InputError as error:
+            raise InputError(f"{error}\n{expected(source)}") from None
+        if is_array and inputs.arrays[name] is array and name not in inputs.mismatched_batch:
+            passed.add(form)
     counts = {inputs.arrays[name].shape[axis] for name, axis in inputs.mismatched_batch.items()}
     if len(counts) > 1:
         raise InputError(
@@ -180,6 +188,18 @@ def fit_inputs(
         assert isinstance(size, int)
         inputs.split = BatchSplit(inputs.arrays[name].shape[axis], size)
     return inputs
+
+
+def _declarations(source: Source) -> dict[str, int]:
+    """A number for each input, which those of one type and shape share."""
+    if _declarations not in source.memo:
+        numbers: dict[Any, int] = {}
+        source.memo[_declarations] = {
+            name_of(x): numbers.setdefault((repr(x.type), facts.shape_of(x)), len(numbers))
+            for x in source.standard.graph.inputs
+        }
+    found: dict[str, int] = source.memo[_declarations]
+    return found
 
 
 def _check_given(source: Source, given: Mapping[str, Any], needed: Sequence[str]) -> None:

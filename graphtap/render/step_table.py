@@ -16,7 +16,7 @@ _FIRST_ROWS, _LAST_ROWS = 40, 8
 
 def generated(made: Generation) -> list[str]:
     """The new text, or its token ids. Several are in quotes, each on one line."""
-    texts = made.text if made.is_batch or made.text is None else [made.text]
+    texts = [made.text] if isinstance(made.text, str) else made.text
     if texts is None:
         return [" ".join(map(str, row)) for row in made.rows]
     return safe_lines(texts[0]).split("\n") if len(texts) == 1 else list(map(repr, texts))

@@ -19,9 +19,15 @@ from graphtap.plan import IGNORED_LABEL, CrossEntropy
 from graphtap.results import Result
 from graphtap.runs.runner import Runner
 from graphtap.runs.stepping import Stepper, zero_state
+from graphtap.support.notes import Note, NoteKind
 
 # Optimum's name for the graph that takes a past. That for the prompt lacks this.
 _WITH_PAST = "_with_past"
+
+_GAPLESS_CACHE = (
+    "Warning: this model's caches hold each prompt's tokens without a gap, so after the prompt "
+    "the mask does not fit them, nor do reductions and statistics of them."
+)
 
 
 class Decoding:
@@ -67,6 +73,9 @@ class Decoding:
         self._first_logits: Array | None = None
         self._is_causal = decoder_of(source) is not None or bool(pairs)
         self.inputs = self._inputs(is_first=True)
+        is_gapless = is_ragged and self._side == "right" and decoder.continues_padded
+        if is_gapless and pairs and caches.cache_tensors(source) & set(runner.plan.values):
+            self.notes.append(Note(_GAPLESS_CACHE, NoteKind.WARNING))
         if not pairs:
             self.notes.append(f"{source.name} takes no cache, so each step reads all tokens again.")
 
@@ -89,8 +98,9 @@ class Decoding:
     def _inputs(self, is_first: bool) -> dict[str, Any]:
         source = self._stepper.runner.loaded
         decoder = decoder_of(source) or self._decoder
-        names = {value.name for value in self._stepper.runner.source.inputs} | source.defaults
-        given = {name: x for name, x in self._own.items() if name in names}
+        # The graph for later steps does not take the encoder's output.
+        known = self._stepper.runner.source.values
+        given = {name: x for name, x in self._own.items() if name in known}
         given[decoder.data] = self._ids
         given |= decoder_inputs.of_real_tokens(source, decoder, self._real, self._ids.shape[1])
         if is_first:

@@ -16,6 +16,7 @@ from graphtap.inputs import feeds
 from graphtap.inputs.decoders import Decoder, as_decoder, decoder_of
 from graphtap.inputs.prompts import Vocabulary
 from graphtap.inputs.sample_axis import stacked
+from graphtap.inputs.text import token_texts
 from graphtap.plan import IGNORED_LABEL, CrossEntropy
 from graphtap.results import Result
 from graphtap.runs.decoding import Decoding
@@ -43,10 +44,16 @@ class Generation:
     steps: list[Result]
     run: Run | None
     notes: list[str]
-    # The new tokens of each prompt, and the logits of each kept step as samples × vocabulary.
+    # The rest is for graphtap's own modules: the new tokens of each prompt, and the logits of each
+    # kept step as samples × vocabulary.
     rows: list[Array] = field(default_factory=list)
     step_logits: list[Array] = field(default_factory=list)
     is_batch: bool = False
+    tokenizer: Any = None
+
+    def decode(self, ids: Any) -> list[str]:
+        """The text of each of some tokens, such as those that a logit lens gives."""
+        return token_texts(self.tokenizer, np.ravel(ids).tolist())
 
     @property
     def logits(self) -> Any:
@@ -173,6 +180,7 @@ def generate(
         rows,
         kept,
         is_batch,
+        vocabulary.tokenizer,
     )
 
 

@@ -116,12 +116,14 @@ class Runner:
         samples_first: bool = False,
         keep_on_device: bool = False,
         state: Collection[str] | None = None,
+        is_later_step: bool = False,
     ) -> Result:
         """Run one batch, as a call of the tap does.
 
         With `any_batch`, a fixed batch takes any number of samples. With `samples_first`, the
         labels are a data set's, and not yet laid out like the tensor that the loss reads. With
         `state`, the run is a step: it gives every output, and those named may stay on the device.
+        With `is_later_step`, the first step's estimate of the memory stands.
         """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
@@ -140,6 +142,7 @@ class Runner:
                 samples_first=samples_first,
                 keep_on_device=keep_on_device,
                 state=state,
+                is_later_step=is_later_step,
             )
         named = feeds.by_name(source, given, self.program.inputs)
         patches = self._overridden(self.patches, patch, "patch")
@@ -165,7 +168,8 @@ class Runner:
             run.cotangents[name] = targets.fit_like(source, name, value, inputs, "cotangent")
         for name, value in patches.items():
             run.patches[name] = targets.fit_patch(source, name, value, inputs, plan.channel_axis)
-        self._check_memory(inputs)
+        if not is_later_step:
+            self._check_memory(inputs)
         program = self._compiled(replace(plan, soft_labels=soft, trust_names=inputs.names_agree))
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]

@@ -25,7 +25,7 @@ from graphtap.runs.store import shards, writing
 from graphtap.runs.store.describing import manifest_of
 from graphtap.runs.store.reading import Run
 from graphtap.runs.store.writing import Store
-from graphtap.support.notes import warnings_first
+from graphtap.support.notes import NoteKind, warnings_first, without_kind
 
 
 @dataclass
@@ -101,7 +101,8 @@ class StepOutputs:
         A generation's `tokens` are the batch's labels, and their `logits` its predictions.
         """
         info = self._info
-        self.notes += [note for note in result.notes if note not in self.notes]
+        notes = without_kind(result.notes, NoteKind.ONE_BATCH)
+        self.notes += [note for note in notes if note not in self.notes]
         if self.keeps:
             self.steps.append(result)
         if self._is_watched:

@@ -96,22 +96,26 @@ class Stepper:
     ) -> None:
         self.runner, self.pairs = runner, dict(pairs)
         self.state: dict[str, Any] = {}
+        self._has_advanced = False
         # The outputs that a step's result goes without. Each would grow with every step.
         self._hidden = {*pairs, *hidden}
 
     def run(self, inputs: Mapping[str, Any], labels: Any = None) -> Result:
         """Run a step from the current state, which stays as it is. The result has every output."""
-        return self.runner.run({**inputs, **self.state}, labels, state=self.pairs)
+        return self.runner.run(
+            {**inputs, **self.state}, labels, state=self.pairs, is_later_step=self._has_advanced
+        )
 
     def advance(self, result: Result) -> Result:
         """Take the next state from a step's result, and return that result as users see it."""
-        self.state |= {name: result.outputs[output] for output, name in self.pairs.items()}
-        shown = set(self.runner.plan.outputs) - self._hidden
+        outputs, self._has_advanced = result.outputs, True
+        self.state |= {name: outputs.get(output) for output, name in self.pairs.items()}
+        shown = [name for name in self.runner.plan.outputs if name not in self._hidden]
         notes = [GRADIENT_NOTE] if self.pairs and self.runner.has_gradients else []
         return Result(
             result.values,
             result.grads,
-            {name: y for name, y in result.outputs.items() if name in shown},
+            {name: outputs[name] for name in shown if name in outputs},
             notes=[*result.notes, *notes],
             loss=result.loss,
             context=result.context,

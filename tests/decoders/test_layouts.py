@@ -44,6 +44,10 @@ def check_batches(own):
         hidden = own.expected([*prompt, *made.tokens[row][:-1]]).hidden_states[1][0, -4:]
         assert_close([step.values["hidden_states.1"][row] for step in made.steps], hidden)
         assert_close(called.values["hidden_states.1"][row], hidden[0])
+    tap = own.model.tap("attentions.1", reduce="mean")
+    padded, alone = (tap.generate(prompt, 3, stop=()).steps for prompt in (PROMPTS, PROMPTS[1:2]))
+    for a, b in zip(padded, alone, strict=True):
+        assert_close(a.values["attentions.1"][1], b.values["attentions.1"][0])
 
 
 def check_steering(own):

@@ -17,7 +17,7 @@ from graphtap.graph import attention
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import kinds
 from graphtap.graph.layers.selection import wildcard
-from graphtap.inputs.caches import cache_inputs, cache_outputs
+from graphtap.inputs.caches import cache_tensors
 from graphtap.results import Result
 from graphtap.tap import Tap
 
@@ -196,7 +196,7 @@ def unfolded(every: list[Row], keep: Collection[str]) -> list[Row]:
 
 def unnamed_caches(source: Source, every: list[Row], patterns: Collection[str]) -> set[str]:
     """The caches among the rows, unless no others exist, or a pattern asks for them by name."""
-    caches = {*cache_inputs(source), *cache_outputs(source)}
+    caches = cache_tensors(source)
     tests = [wildcard(pattern) for pattern in patterns if pattern.strip("*")]
     found = {row.tensor for row in every if row.tensor in caches}
     found = {name for name in found if not any(test(name) for test in tests)}

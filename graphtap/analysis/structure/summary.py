@@ -25,7 +25,7 @@ from graphtap.graph import facts, operators, topology
 from graphtap.graph.layers.parameters import Parameter, folded_from
 from graphtap.graph.layers.selection import Index, Patterns, as_patterns
 from graphtap.graph.names import public_name
-from graphtap.inputs.caches import cache_inputs, cache_outputs
+from graphtap.inputs.caches import cache_tensors
 from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.inputs.synthetic import dry_run, usual_run
@@ -171,7 +171,7 @@ def summarise(
     products, memory = compute.Compute(source, run), compute.activation_memory(source, run)
     weights = {path: _weight(source, p) for path, p in source.outline.parameters.items()}
 
-    copies, caches = _copies(source), {*cache_inputs(source), *cache_outputs(source)}
+    copies, caches = _copies(source), cache_tensors(source)
 
     def counted(paths: Iterable[str]) -> list[ParameterSummary]:
         return [weights[path] for path in {copies.get(path, path) for path in paths}]

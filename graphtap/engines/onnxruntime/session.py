@@ -329,7 +329,9 @@ def _copied_to_runtime(array: Any) -> Any:
 
 
 def _to_runtime(value: Any) -> Any:
-    if not isinstance(value, np.ndarray) or is_native(dtype := ir.DataType.from_numpy(value.dtype)):
+    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin == 1:
+        return value
+    if is_native(dtype := ir.DataType.from_numpy(value.dtype)):
         return value
     # The runtime reads the shape from the array, and only as many bytes as the packed type needs.
     bits = np.zeros(value.shape, f"u{value.itemsize}")

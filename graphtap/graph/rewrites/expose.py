@@ -59,6 +59,8 @@ class Probe:
 
     def read(self, outputs: Mapping[str, Any]) -> Any:
         """The value, or `ABSENT` if it was never computed."""
+        if not (self.steps or self.stacked or self.lengths) and self.narrow is None:
+            return outputs[self.output]
         controls = [step.control.records(outputs) for step in self.steps]
         return _assemble(list(zip(self.steps, controls, strict=True)), self.records(outputs))
 
