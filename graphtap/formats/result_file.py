@@ -13,6 +13,7 @@ from graphtap.formats.encoding import Encoder, decode
 from graphtap.formats.files import check_writable
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import Layer
+from graphtap.support.notes import Note, NoteKind, of_kind
 
 FORMAT, VERSION = "graphtap-result", 1
 GRAD = "grad:"
@@ -71,6 +72,8 @@ def write(stored: Stored, path: Path, sources: Iterable[Path] = ()) -> None:
     }
     if aliases := {alias: name for alias, name in stored.aliases.items() if name in present}:
         header["aliases"] = aliases
+    if on_modes := of_kind(stored.notes, NoteKind.MODE):
+        header["mode_notes"] = on_modes
     if stored.parameters:
         header["parameters"] = [
             [path, encoder.encode(weight, encoder.key(f"parameter:{path}"))]
@@ -113,11 +116,12 @@ def read(path: Path) -> Stored:
                 f"{path} has format version {header['version']}, and this graphtap reads up to "
                 f"{VERSION}. Upgrade graphtap."
             )
+        on_modes = {text: Note(text, NoteKind.MODE) for text in header.get("mode_notes", [])}
         return Stored(
             section(header["values"]),
             section(header["grads"], GRAD),
             section(header["outputs"]),
-            list(map(str, header["notes"])),
+            [on_modes.get(text, text) for text in map(str, header["notes"])],
             decode(header["loss"], arrays),
             header["reduce"],
             {layer.path: layer for layer in (_layer(*fields) for fields in header["layers"])},

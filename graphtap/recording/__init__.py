@@ -26,13 +26,17 @@ def record(
     labels: Any = None,
     grad_parameters: Patterns | None = None,
     weights: Any = None,
+    training: bool | None = None,
     **keywords: Any,
 ) -> Result:
-    """Run a PyTorch, Keras, Flax or MLX model once, for inference, and keep every layer's tensors.
+    """Run a PyTorch, Keras, Flax or MLX model once, and keep every layer's tensors.
 
     `inputs` and `keywords` are the model's own arguments, and may be NumPy arrays. `weights` is a
     Linen module's variables. For PyTorch, `grad`, `labels` and `grad_parameters` are as for a tap,
     and `grad` can also be a function from the model's output to a tensor, whose sum it takes.
+
+    The run is for inference, and a note says where that changed the model's mode. `training=True`
+    records the model as it is, and tells one that has no mode of its own to train.
     """
     adapter = frameworks.adapt(model, weights)
     grad = None if grad is False else grad
@@ -44,6 +48,10 @@ def record(
     if grad is not None and adapter.framework != "PyTorch":
         other = "" if adapter.framework == "MLX" else " Use `gt.load(model, x).tap(grad=...)`."
         raise GradientError(f"`record` gives gradients only for PyTorch models.{other}")
+    if training is not None:
+        adapter.training = bool(training)
+        if "training" in adapter.signature().parameters:
+            keywords["training"] = training
     given = adapter.arguments(inputs, keywords)
     if grad is None:
         recorder = Recorder(adapter, given)
@@ -74,7 +82,7 @@ def _result(
         values,
         grads,
         {name: values[name] for name in layers[ROOT].outputs},
-        notes=naming.notes() + recorder.notes,
+        notes=[*recorder.mode_notes(), *naming.notes(), *recorder.notes],
         loss=recorder.loss,
         context=Context(layers, parameters=weights, index=index, keeps_parameters=True),
         sent_back=sent_back,

@@ -96,12 +96,14 @@ class GradientRecorder(Recorder):
         return copy
 
     def run(self) -> None:
+        random_state = _random_state()
         super().run()
         written = [path for path, copy, writes in self._aliases if write_count(copy) != writes]
         self._copies.clear()
         if not written:
             return
         # Such a write did not reach the argument. That matters only if it is read again.
+        _set_random_state(*random_state)
         plain = self.adapter.outputs(self.given)
         for tensor, mark in zip(plain.values(), self.trace.calls[0].outputs, strict=True):
             a, b = (x.astype(np.float64) for x in (self.adapter.numpy(tensor), self.arrays[mark]))
@@ -215,6 +217,17 @@ def _softmax_producer(tensor: Any) -> SoftmaxProducer | None:
     # Only this saved attribute has the axis. Autograd gives a negative one as an unsigned number.
     axis = internal_attribute("torch", maker, "_saved_dim")
     return SoftmaxProducer(op, (axis + 2**63) % 2**64 - 2**63)
+
+
+def _random_state() -> tuple[Any, list[Any]]:
+    """What a second run needs in order to drop the same units as the first."""
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return torch.get_rng_state(), on_gpus
+
+
+def _set_random_state(on_cpu: Any, on_gpus: list[Any]) -> None:
+    torch.set_rng_state(on_cpu)
+    torch.cuda.set_rng_state_all(on_gpus)
 
 
 def _share_memory(a: Any, b: Any) -> bool:

@@ -55,6 +55,9 @@ class Recorder:
         self._seen[id(marked)] = marked, number
         return marked
 
+    def mode_notes(self) -> list[str]:
+        return self.adapter.mode_notes(self.given, self.trace)
+
     def passed_on(self, tensor: Any, number: int) -> Any:
         return tensor
 

@@ -27,13 +27,14 @@ _TOTAL, _LOCAL, _CULPRIT = "·", "o", "X"
 
 def lines(found: Diff, width: int | None = None, top: int = TOP) -> list[str]:
     """The verdict, then the worst culprits, the plot and what was paired."""
+    notes = [note for note in found.notes if note not in found.verdict]
     sections = [
         [safe(found.verdict), safe(f"A: {found.a}   B: {found.b}")],
         [safe(line) for line in _scores(found)],
         _culprits(found.culprits, width, top),
         _advice(found),
         _plot(found, min(_COLUMNS, max((width or 80) - 8, 20))),
-        [safe(line) for line in (*_pairing(found), *_first_notes(found.notes))],
+        [safe(line) for line in (*_pairing(found), *_first_notes(notes))],
     ]
     return [line for section in sections if section for line in ("", *section)][1:]
 

@@ -17,6 +17,8 @@ class NoteKind(enum.Enum):
     ASSUMED_SHAPE = enum.auto()
     # Names the work that runs on the CPU in place of the device.
     FALLBACK = enum.auto()
+    # Says that a training mode was turned off or left on. A diff's verdict repeats it.
+    MODE = enum.auto()
     # Says that the numbers may be wrong, and so comes before all others.
     WARNING = enum.auto()
 

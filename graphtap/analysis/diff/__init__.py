@@ -39,7 +39,12 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from graphtap.analysis.diff.activations.opening import fused_model, in_true_precision, open_side
+from graphtap.analysis.diff.activations.opening import (
+    fused_model,
+    in_true_precision,
+    mode_notes,
+    open_side,
+)
 from graphtap.analysis.diff.activations.randomness import seeded_alike
 from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.comparison import Comparison, DiffOptions
@@ -92,6 +97,7 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     a, b = open_side(a, "A", example), open_side(b, "B", example)
     if folder is not None and isinstance(a, Recording) and isinstance(b, Recording):
         raise InputError("a repro is cut from a model, and both sides are recordings.")
+    modes = {"A": mode_notes(a), "B": mode_notes(b)}
     a, b = seeded_alike(a, b)
     unfused = b if options.fused else None
     b = fused_model(b) if options.fused else b
@@ -104,6 +110,9 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
         if folder is not None:
             comparison.write_repro(folder, result, unfused)
     result.notes = list(dict.fromkeys([*notes, *result.notes, *name_map.notes_on(names)]))
+    for note in dict.fromkeys([*modes["A"], *modes["B"]]):
+        result.verdict += f" In {' and '.join(x for x in modes if note in modes[x])}: {note}"
+        result.notes += [] if note in result.notes else [note]
     return result
 
 

@@ -3,7 +3,8 @@
 An `Adapter` (`adapter.py`) runs one model, and reports each call of a layer to a `Trace`
 (`trace.py`, which defines the *marks* that identify the tensors entering and leaving layers).
 There is one adapter in each of `pytorch.py`, `exported_program.py`, `keras.py`, `flax.py` and
-`mlx.py`. `safe_loading.py` opens their files. `graphtap.recording` needs no more than this.
+`mlx.py`. `safe_loading.py` opens their files, and `modes.py` tells where training mode matters.
+`graphtap.recording` needs no more than this.
 
 To load a model as a graph, `export.py` hands such a run to one of the `exporters.py`, with a node
 for each mark. `marked_graph.py` uses those nodes to name the tensors and layers, and removes them.

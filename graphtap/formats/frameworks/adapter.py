@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.formats.frameworks import containers
+from graphtap.formats.frameworks import containers, modes
 from graphtap.formats.frameworks.error_messages import one_line
 from graphtap.formats.frameworks.exporters import SEQUENCE, DynamicAxes, Exporter
 from graphtap.formats.frameworks.trace import LayerInfo, Trace
@@ -27,6 +27,8 @@ class ModelArguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: list[str]
+    # The keyword arguments that were added to turn off a mode in which the model trains by default.
+    overridden: Sequence[str] = ()
 
 
 class Adapter(abc.ABC):
@@ -41,6 +43,8 @@ class Adapter(abc.ABC):
     def __init__(self, model: Any) -> None:
         self.model, self.name = model, type(model).__name__
         self.type = self.name
+        # Whether runs leave the model in its mode. A model that has none is then told to train.
+        self.training = False
 
     @abc.abstractmethod
     def is_tensor(self, item: Any) -> bool: ...
@@ -64,7 +68,22 @@ class Adapter(abc.ABC):
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
     ) -> Any:
-        """Call the model for inference, with `state` in the place of its weights and buffers."""
+        """Call the model, with `state` in the place of its weights and buffers."""
+
+    def training_layers(self) -> list[str]:
+        """The paths of the layers that are in training mode, and work differently in it."""
+        return []
+
+    def mode_notes(self, given: ModelArguments, trace: Trace) -> list[str]:
+        """Notes on the mode of a run, where that matters to the layers that it called."""
+        called = {*(call.layer.path for call in trace.calls), *trace.hidden}
+        # What TorchScript or a transformation hides may have run too.
+        hidden = tuple(f"{path}." for path in trace.hidden)
+        paths = [p for p in self.training_layers() if p in called or p.startswith(hidden)]
+        layers = [path or "its own code" for path in paths]
+        if self.training:
+            return modes.left_on(self.name, layers)
+        return modes.turned_off(self.name, layers, given.overridden)
 
     def exporter(self) -> Exporter:
         raise ModelError(
@@ -107,7 +126,7 @@ class Adapter(abc.ABC):
         signature = self.signature()
         if (named := lone_dict(inputs)) is not None:
             with contextlib.suppress(TypeError):
-                signature.bind(**{**self.inference(named), **named, **keywords})
+                signature.bind(**{**self.mode_arguments(named), **named, **keywords})
                 inputs, keywords = (), {**named, **keywords}
         args, kwargs = self.native((inputs, dict(keywords)))
         plain = [
@@ -119,7 +138,13 @@ class Adapter(abc.ABC):
         rank = {name: index for index, name in enumerate(signature.parameters)}
         kwargs = dict(sorted(kwargs.items(), key=lambda item: rank.get(item[0], len(rank))))
         labels = [*plain, *["input"] * len(args)][: len(args)]
-        kwargs = {**kwargs, **self.inference([*labels, *kwargs])}
+        added = self.mode_arguments([*labels, *kwargs])
+        overridden = [
+            f"`{name}={value}`"
+            for name, value in added.items()
+            if signature.parameters[name].default is (not value)
+        ]
+        kwargs = {**kwargs, **added}
         given = [*zip(labels, args, strict=True), *kwargs.items()]
         unique = Namer()
         names = [
@@ -127,10 +152,10 @@ class Adapter(abc.ABC):
             for key, container in given
             for n, _ in containers.named(container, self.is_tensor, key)
         ]
-        return ModelArguments(args, kwargs, names)
+        return ModelArguments(args, kwargs, names, overridden)
 
-    def inference(self, given: Iterable[str]) -> dict[str, Any]:
-        """Keyword arguments that turn training off, beside those that were given."""
+    def mode_arguments(self, given: Iterable[str]) -> dict[str, Any]:
+        """Keyword arguments that set the mode, beside those that were given."""
         return {}
 
     def native(self, container: Any) -> Any:

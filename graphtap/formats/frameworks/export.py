@@ -201,7 +201,7 @@ class CheckedExport:
             notes.append(f"These weights are never read, and are left out: {listing(unused)}.")
         model.producer_name, model.producer_version = "graphtap", None
         source = reading.read_proto(ir.to_proto(model), adapter.name, None, self._oracle)
-        source.notes += notes
+        source.notes += [*adapter.mode_notes(self._given, traces[-1]), *notes]
         for array, axes in zip(self._arrays, dynamic, strict=True):
             source.sizes |= {n: array.shape[axis] for axis, n in axes.items() if n != BATCH}
         return source

@@ -44,6 +44,10 @@ class ExportedProgramAdapter(PyTorch):
         weights = set(self._signature.parameters)
         return {path: tensor for path, tensor in self._stored.items() if path not in weights}
 
+    def training_layers(self) -> list[str]:
+        """A program has its mode fixed, so none is ever changed."""
+        return []
+
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         yield

@@ -47,9 +47,9 @@ class _Flax(Adapter):
     def tensor(self, array: Array) -> Any:
         return jnp.array(array)
 
-    def inference(self, given: Iterable[str]) -> dict[str, Any]:
+    def mode_arguments(self, given: Iterable[str]) -> dict[str, Any]:
         taken = self.signature().parameters.keys() - set(given)
-        return {name: value for name, value in _INFERENCE.items() if name in taken}
+        return {name: flag != self.training for name, flag in _INFERENCE.items() if name in taken}
 
     def outputs(self, given: ModelArguments) -> Mapping[str, Any]:
         return jax_outputs(self, given)
@@ -75,11 +75,20 @@ class Nnx(_Flax):
     def buffers(self) -> dict[str, Any]:
         return {p: jnp.asarray(v.get_value()) for p, v in self._state(self.model, False).items()}
 
+    def training_layers(self) -> list[str]:
+        def trains(module: Any) -> bool:
+            flags = [vars(module).get(name) for name in ("deterministic", "use_running_average")]
+            rates = [vars(module).get(name) for name in ("rate", "dropout_rate")]
+            return False in flags and 0 not in rates
+
+        return [_dotted(path) for path, module in nnx.iter_modules(self.model) if trains(module)]
+
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
     ) -> Any:
         model = nnx.clone(self.model)
-        model.eval()
+        if not self.training:
+            model.eval()
         variables = {**self._state(model, True), **self._state(model, False)}
         for path, tensor in state.items():
             variables[path].set_value(tensor)
@@ -134,4 +143,9 @@ class Linen(_Flax):
 
         values = {self._keys[path]: value for path, value in {**self._values, **state}.items()}
         with jax_reachability(trace), linen.intercept_methods(intercept):
-            return self.model.apply(traverse_util.unflatten_dict(values), *args, **kwargs)
+            variables = traverse_util.unflatten_dict(values)
+            if not self.training or "mutable" in kwargs:
+                return self.model.apply(variables, *args, **kwargs)
+            # Linen refuses to train without a key for dropout, and a place for new statistics.
+            kwargs = {"rngs": jax.random.key(0), "mutable": True, **kwargs}
+            return self.model.apply(variables, *args, **kwargs)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -86,6 +86,21 @@ class Keras(Adapter):
 
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.model.call)
+
+    def mode_arguments(self, given: Iterable[str]) -> dict[str, Any]:
+        takes = "training" in self.signature().parameters and "training" not in given
+        return {"training": self.training} if takes else {}
+
+    def training_layers(self) -> list[str]:
+        """A Keras layer has no mode of its own: it trains only if its call says so."""
+
+        def trains(layer: Any) -> bool:
+            if isinstance(layer, keras.layers.BatchNormalization):
+                return bool(layer.trainable)
+            rates = (getattr(layer, name, 0) for name in ("rate", "dropout", "stddev"))
+            return any(isinstance(rate, float) and rate for rate in rates)
+
+        return [path for path, layer in self._layers().items() if self.training and trains(layer)]
 
     def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
         if self._declared:
@@ -169,8 +184,8 @@ class Keras(Adapter):
             args = (keras.tree.pack_sequence_as(self.model.input, args[0]),)
         elif self._declared:
             args = (args[0][0] if len(args[0]) == 1 else args[0],)
-        if "training" in self.signature().parameters:
-            kwargs = {"training": False, **kwargs}
+        if self.training or "training" in self.signature().parameters:
+            kwargs = {"training": self.training, **kwargs}
         trace.carry = _carry_mask
         mapping = [(variables[path], tensor) for path, tensor in state.items()]
         # The scope also keeps a stateful layer's updates away from the model.

@@ -11,6 +11,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
+from graphtap.formats.frameworks import modes
 from graphtap.formats.frameworks.adapter import Adapter, settings_of
 from graphtap.formats.frameworks.interception import intercepting
 from graphtap.formats.frameworks.internals import internal_attribute
@@ -37,13 +38,20 @@ class Mlx(Adapter):
     def parameters(self) -> dict[str, Any]:
         return dict(tree_flatten(self.model.parameters()))
 
+    def training_layers(self) -> list[str]:
+        modules = reversed(self.model.named_modules())
+        return [path for path, module in modules if module.training and modes.mode_matters(module)]
+
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
     ) -> Any:
         modules = self.model.named_modules()
         layers = [(m, LayerInfo(p, type(m).__name__, settings_of(m))) for p, m in modules if p]
         with contextlib.ExitStack() as stack:
-            for _, module in modules:
+            if self.training:
+                # Batch normalisation replaces its statistics.
+                stack.callback(self.model.update, self.model.parameters())
+            for _, module in () if self.training else modules:
                 mode = internal_attribute("mlx", module, "_training")
                 stack.callback(setattr, module, "_training", mode)
                 # `eval` sets all children alike, so it could not restore a mix of modes.

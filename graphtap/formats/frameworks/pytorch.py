@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from graphtap.errors import ModelError
-from graphtap.formats.frameworks import containers
+from graphtap.formats.frameworks import containers, modes
 from graphtap.formats.frameworks.adapter import Adapter, settings_of
 from graphtap.formats.frameworks.exporters import Exporter, exporter_for
 from graphtap.formats.frameworks.internals import internal_attribute
@@ -69,6 +69,10 @@ class PyTorch(Adapter):
     def buffers(self) -> dict[str, Any]:
         return dict(self.model.named_buffers())
 
+    def training_layers(self) -> list[str]:
+        modules = self.model.named_modules()
+        return [path for path, module in modules if module.training and _mode_matters(module)]
+
     def signature(self) -> inspect.Signature:
         try:
             return inspect.signature(self.model.forward)
@@ -112,7 +116,7 @@ class PyTorch(Adapter):
     ) -> Any:
         self._swap(state)
         with contextlib.ExitStack() as stack:
-            self._for_inference(stack)
+            self._set_modes(stack)
             for path, module in self.model.named_modules():
                 if isinstance(module, torch.jit.ScriptModule):
                     trace.hidden.update({path: None} if path else {})
@@ -120,8 +124,11 @@ class PyTorch(Adapter):
                     _watch(module, _info(path, module), trace, stack)
             return self.model(*args, **kwargs)
 
-    def _for_inference(self, stack: contextlib.ExitStack) -> None:
-        for module in self.model.modules():
+    def _set_modes(self, stack: contextlib.ExitStack) -> None:
+        if self.training:
+            # Batch normalisation would update its statistics.
+            stack.enter_context(self.unchanged())
+        for module in () if self.training else self.model.modules():
             stack.callback(setattr, module, "training", module.training)
             # `eval` can be overridden to do more, such as merging weights, which would last.
             module.training = False
@@ -133,6 +140,13 @@ class PyTorch(Adapter):
             stack.enter_context(torch.set_grad_enabled(self.differentiable))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _mode_matters(module: Any) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        # A trace has its mode fixed, and a script reads it from the module.
+        return 'name="training"' in str(getattr(module, "graph", ""))
+    return modes.mode_matters(module)
 
 
 def _info(path: str, module: Any) -> LayerInfo:

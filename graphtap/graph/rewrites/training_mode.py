@@ -8,6 +8,7 @@ from graphtap.errors import listing
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import attribute
 from graphtap.graph.topology import name_of
+from graphtap.support.notes import Note, NoteKind
 
 
 def for_inference(model: ir.Model) -> tuple[ir.Model, list[str]]:
@@ -16,7 +17,7 @@ def for_inference(model: ir.Model) -> tuple[ir.Model, list[str]]:
     # A graph that reads the new running statistics is a training step, and is meant to be one.
     kept = [name_of(node) for node in training if _gives_statistics(node)]
     changed = [name_of(node) for node in training if not _gives_statistics(node)]
-    notes = []
+    notes: list[str] = []
     if kept:
         notes.append(
             f"Training mode stays on at {listing(kept, 3)}, since the model reads the updated "
@@ -28,11 +29,11 @@ def for_inference(model: ir.Model) -> tuple[ir.Model, list[str]]:
     for node in list(topology.all_nodes(model.graph)):
         if node.name in changed:
             _turn_off(node)
-    notes.append(
+    note = (
         f"Training mode is turned off at {listing(changed, 3)}: dropout drops nothing, and batch "
         "normalisation uses its stored statistics."
     )
-    return model, notes
+    return model, [*notes, Note(note, NoteKind.MODE)]
 
 
 def _is_training(node: ir.Node) -> bool:

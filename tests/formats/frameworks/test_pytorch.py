@@ -72,7 +72,8 @@ def test_a_resnets_five_views_equal_pytorchs_key_for_key(way, resnet):
     assert all(relative_error(result.grads[path], g) < 1e-4 for path, g in grads.items())
     logits = torch.tensor(expected["forward_output"]["model"])
     assert result.loss.sum() == pytest.approx(cross_entropy(logits).item(), rel=1e-5)
-    assert not result.notes
+    (note,) = result.notes
+    assert "turned off at layer1.1.bn1, layer1.1.bn2, dropout," in note
 
 
 def test_the_tree_shows_each_layer_unfused_and_the_batch_is_dynamic(resnet):

@@ -17,6 +17,7 @@ from graphtap.model import Model, load
 from graphtap.results import Result, open_file
 from graphtap.runs.store import manifest
 from graphtap.runs.store.reading import Run
+from graphtap.support.notes import NoteKind, of_kind
 
 OpenedSide = Model | Recording
 
@@ -57,6 +58,11 @@ def open_side(given: Any, letter: str, example: Any = None) -> OpenedSide:
     if not side.values:
         raise InputError(f"{name} holds no floating-point tensors to compare.")
     return side
+
+
+def mode_notes(side: OpenedSide) -> list[str]:
+    """What a side says of a training mode that was turned off or left on."""
+    return of_kind(side.source.notes, NoteKind.MODE) if isinstance(side, Model) else side.mode_notes
 
 
 def in_true_precision(a: OpenedSide, b: OpenedSide) -> tuple[list[OpenedSide], list[str]]:

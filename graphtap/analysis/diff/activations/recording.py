@@ -16,6 +16,7 @@ from graphtap.analysis.diff.measure import error, is_float, wide
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.outline import ROOT, Layer, natural
 from graphtap.results import Result
+from graphtap.support.notes import NoteKind, of_kind
 
 _OFTEN = 8
 _SYNONYMS = {"dense": "linear", "normalization": "norm", "pooling": "pool", "average": "avg"}
@@ -28,6 +29,7 @@ class Recording(Activations):
         super().__init__(name, ordered=ordered)
         context = self._context = result.context
         self.reduce = context.reduce
+        self.mode_notes = of_kind(result.notes, NoteKind.MODE)
         self.given = {**result.values, **result.outputs}
         # The innermost layer that a tensor leaves is the one that made it.
         layers = sorted(context.layers.values(), key=lambda x: (x.path != ROOT, x.path.count(".")))
