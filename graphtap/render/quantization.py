@@ -44,7 +44,9 @@ def _facts(found: Quantization) -> Iterator[str]:
     share = after / (before or 1)
     yield f"Size: {byte_size(after)}, {share:.0%} of the original's {byte_size(before)}."
     if found.times is not None:
-        before_ms, after_ms = (f"{1000 * seconds:.3g} ms" for seconds in found.times)
+        before_ms, after_ms = (
+            f"{1000 * seconds:,.{0 if seconds >= 0.1 else 2}f} ms" for seconds in found.times
+        )
         ratio = found.times[0] / found.times[1]
         verdict = f"{ratio:.1f} times as fast" if ratio > _NOISE else "no faster here"
         yield f"Speed: {after_ms} for a batch, against the original's {before_ms}: {verdict}."

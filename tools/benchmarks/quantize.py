@@ -4,7 +4,8 @@
 
 Both tools get the same samples and the same budget. Each file is then judged on other samples, in a
 plain session: int8 on the CPU, and float16 on WebGPU. The error is that of the worst of the parts
-listed here. The peers need `pip install nncf "nvidia-modelopt[onnx]"`.
+listed here. Every session has one thread, and times are CPU seconds, so that other work on the
+machine does not move them. The peers need `pip install nncf "nvidia-modelopt[onnx]"`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import threadpoolctl
 from huggingface_hub import hf_hub_download
 
 import graphtap as gt
@@ -179,19 +181,13 @@ def compare(name: str, case: Case, tools: dict[str, Callable]) -> None:
     expected = _outputs(case.file(), unseen)
     for tool, convert in tools.items():
         with tempfile.TemporaryDirectory() as folder:
-            target, start, cpu = (
-                Path(folder, "small.onnx"),
-                time.perf_counter(),
-                time.process_time(),
-            )
+            target, start = Path(folder, "small.onnx"), time.process_time()
             try:
                 evaluations = convert(case, samples, target)
             except gt.BudgetError as error:
                 print(f"| {name} | {tool} | {error} |", flush=True)
                 continue
-            times = (
-                f"{time.perf_counter() - start:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
-            )
+            times = f"{time.process_time() - start:.0f} s"
             if case.to == "int8":
                 found = _outputs(target, unseen)
             else:
@@ -206,6 +202,19 @@ def compare(name: str, case: Case, tools: dict[str, Callable]) -> None:
             )
 
 
+def use_one_thread() -> None:
+    """The peers open sessions of their own, and take no option for their threads."""
+    opening = onnxruntime.InferenceSession.__init__
+
+    def open_with_one(self, model, sess_options=None, *arguments, **named):
+        options = sess_options or onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        opening(self, model, options, *arguments, **named)
+
+    onnxruntime.InferenceSession.__init__ = open_with_one
+    threadpoolctl.threadpool_limits(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(CASES))
@@ -217,6 +226,7 @@ def main() -> None:
     # NNCF sends no telemetry where this is set.
     os.environ["NNCF_CI"] = "1"
     logging.disable(logging.WARNING)
+    use_one_thread()
     print(hardware())
     print("| Model | Tool | Budget | Error | MACs | Products | Size | Time | Evaluations |")
     for name in options.names or CASES:

@@ -12,13 +12,14 @@ from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.causes.weight_changes import percent
 from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision import preparation
+from graphtap.analysis.precision.int8.biases import bias_of
 from graphtap.analysis.precision.int8.pieces import cpu_saturates
-from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, plan_for
+from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, output_axis, plan_for
 from graphtap.analysis.precision.result import WideNode
 from graphtap.analysis.precision.sensitivity import Probe, Sensitivity
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice, Job, Strategy
 from graphtap.errors import ModelError
-from graphtap.graph import facts, operators, topology
+from graphtap.graph import operators, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import kinds
@@ -59,7 +60,7 @@ class Int8(Strategy):
         self.readers = Counter(name for unit in self.products for name in unit.inputs)
         # Summed harms: of a tensor's rounding for all consumers, for its products, and of weights.
         self.shared_harm, self.product_harm = (defaultdict[str, float](float) for _ in "ab")
-        self._weight_harm = defaultdict[str, float](float)
+        self.weight_harm = defaultdict[str, float](float)
         self._sensitivity: Sensitivity | None = None
         # For each input of products, the tensor that has their share of its gradient.
         self.product_inputs: dict[str, str] = {}
@@ -91,6 +92,7 @@ class Int8(Strategy):
         rounding = (x for x in self.units if x.kind in (UnitKind.PRODUCT, UnitKind.COMPUTING))
         tensors = [*self.product_inputs.values(), *(name for x in rounding for name in x.outputs)]
         weights = [name for unit in self.units for name, _ in _weights(unit)]
+        weights += [name_of(bias) for unit in self.products if (bias := bias_of(unit.node))]
         source = self.source.with_graph(model)
         return Sensitivity(source, self.job.evaluator, list(dict.fromkeys(tensors)), weights)
 
@@ -101,13 +103,17 @@ class Int8(Strategy):
             for unit in self.units:
                 for name, weight in _weights(unit):
                     if name in probe.grads:
-                        noise = probe.grads[name] * self._weight_steps(unit.node, weight)
-                        self._weight_harm[unit.name] += measure.finite_norm(noise) ** 2 / 12
+                        harm = self.rounding_harm(unit.node, weight, probe.grads[name])
+                        self.weight_harm[unit.name] += harm
         self.notes += [note for note in sensitivity.notes if note not in self.notes]
 
     def add_probe(self, probe: Probe) -> None:
         """Count the harm of rounding the activations."""
         raise NotImplementedError
+
+    def rounding_harm(self, node: ir.Node, weight: Array, gradient: Array) -> float:
+        """The harm of a weight's rounding, taken as even noise within each step."""
+        return measure.finite_norm(gradient * self._weight_steps(node, weight)) ** 2 / 12
 
     def _weight_steps(self, node: ir.Node, weight: Array) -> Array:
         """The distance between a weight's integers, in a shape that broadcasts to it."""
@@ -139,7 +145,7 @@ class Int8(Strategy):
         )
         cost = sum(self._costs.values())
         for unit in plan.units:
-            harm += self._weight_harm.get(unit.name, 0.0)
+            harm += self.weight_harm.get(unit.name, 0.0)
             cost -= self._costs[unit.name] * (1 - _UNFUSED * ((OUTPUT, unit.name) in choice))
         return harm * self.scale, cost
 
@@ -178,18 +184,11 @@ class Int8(Strategy):
 
     def _most_harmful(self, unit: Unit) -> str:
         harms = {
-            "rounding its weight": self._weight_harm.get(unit.name, 0.0),
+            "rounding its weight": self.weight_harm.get(unit.name, 0.0),
             "rounding its input": sum(self.product_harm.get(name, 0.0) for name in unit.inputs),
             "rounding its result": sum(self.shared_harm.get(name, 0.0) for name in unit.outputs),
         }
         return max(harms, key=harms.__getitem__)
-
-
-def output_axis(node: ir.Node) -> int:
-    """The axis of a product's weight that has its output channels."""
-    if node.op_type in ("ConvTranspose", "LSTM"):
-        return 1
-    return 0 if node.op_type == "Conv" or facts.attribute(node, "transB") else -1
 
 
 def _weights(unit: Unit) -> list[tuple[str, Array]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,16 +12,17 @@ import onnx_ir as ir
 from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision import preparation
 from graphtap.analysis.precision.calibration import Range, calibrate
+from graphtap.analysis.precision.int8 import biases
 from graphtap.analysis.precision.int8.base import Int8
 from graphtap.analysis.precision.int8.clipping import GradientHistogram
 from graphtap.analysis.precision.int8.pieces import Pieces, Splicer, static_pieces
-from graphtap.analysis.precision.int8.units import Unit, UnitKind, plan_for
+from graphtap.analysis.precision.int8.units import Unit, UnitKind, keep_wide, plan_for
 from graphtap.analysis.precision.preparation import weight_of
 from graphtap.analysis.precision.sensitivity import Probe, by_sample
 from graphtap.analysis.precision.strategy import Choice, Job
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.names import namer_for
 from graphtap.graph.rewrites.weights import set_contents
@@ -50,6 +52,8 @@ class StaticInt8(Int8):
         self._for_products: dict[str, GradientHistogram] = {}
         # For each product, the sum of its input's mean over channels, and the number of batches.
         self._means: dict[str, tuple[Array, int]] = {}
+        # The harm of each weight's rounding, once its bias is corrected.
+        self._corrected_harm = defaultdict[str, float](float)
         self._biases: dict[str, dict[str, Array]] = {}
         self._pieces = self._write()
 
@@ -83,11 +87,18 @@ class StaticInt8(Int8):
                 count(self._for_products, name, tapped)
         for unit in self.products:
             x = probe.values[self.product_inputs[unit.inputs[0]]]
-            if _bias_of(unit.node) is not None and x.size:
-                axis = 1 if unit.node.op_type == "Conv" else x.ndim - 1
-                total, batches = self._means.get(unit.name, (np.zeros(1), 0))
-                mean = x.mean(tuple(other for other in range(x.ndim) if other != axis))
-                self._means[unit.name] = total + mean, batches + 1
+            if (bias := biases.bias_of(unit.node)) is not None and x.size:
+                self._add_for_correction(unit.node, x, name_of(bias), probe)
+
+    def _add_for_correction(self, node: ir.Node, x: Array, bias: str, probe: Probe) -> None:
+        name, weight = name_of(node), weight_of(node, 1)
+        total, batches = self._means.get(name, (np.zeros(1, np.float32), 0))
+        total, batches = self._means[name] = total + biases.channel_means(node, x), batches + 1
+        keys = name_of(topology.inputs_of(node)[1]), bias
+        if weight is not None and all(key in probe.grads for key in keys):
+            own, of_bias = (probe.grads[key] for key in keys)
+            gradient = biases.corrected_gradient(node, own, of_bias, total / batches)
+            self._corrected_harm[name] += self.rounding_harm(node, weight, gradient)
 
     def score(self, batches: Iterable[SampleBatch]) -> None:
         super().score(batches)
@@ -100,6 +111,7 @@ class StaticInt8(Int8):
         ):
             for name, histogram in own.items():
                 harms[name] = float(histogram.harms([self._ranges[self._grids[name]]])[0])
+        self.weight_harm |= {name: self._corrected_harm[name] for name in self._biases}
 
     def apply_remedies(self) -> float | None:
         before, clipped = self.harm_and_cost(frozenset())[0], 0
@@ -120,17 +132,8 @@ class StaticInt8(Int8):
     def _corrected_bias(self, unit: Unit) -> dict[str, Array]:
         """The bias less what the rounding of the weight adds to the mean of each output channel."""
         node, (total, batches) = unit.node, self._means[unit.name]
-        error, mean = (
-            self._pieces.dequantised_weight(unit.name) - weight_of(node, 1),
-            total / batches,
-        )
-        if node.op_type == "Conv":
-            groups = facts.attribute(node, "group", 1)
-            by_group = error.reshape(groups, len(error) // groups, error.shape[1], -1).sum(3)
-            shift = np.einsum("goi,gi->go", by_group, mean.reshape(groups, -1)).ravel()
-        else:
-            shift = mean @ (error.T if facts.attribute(node, "transB") else error)
-        bias = _bias_of(node)
+        error = self._pieces.dequantised_weight(unit.name) - weight_of(node, 1)
+        shift, bias = biases.mean_shift(node, error, total / batches), biases.bias_of(node)
         assert bias is not None and bias.const_value is not None
         return {name_of(bias): (bias.const_value.numpy() - shift).astype(np.float32)}
 
@@ -164,6 +167,7 @@ class StaticInt8(Int8):
             for name, bias in self._biases.get(unit.name, {}).items():
                 if node.op_type == "MatMul":
                     set_contents(splicer.values[name], bias)
+        keep_wide(model.graph)
         model.graph.sort()
         preparation.without_dead_nodes(model.graph)
         return self.source.with_graph(model)
@@ -171,21 +175,3 @@ class StaticInt8(Int8):
 
 def _constants(unit: Unit) -> bool:
     return any(value.is_initializer() for value in topology.inputs_of(unit.node))
-
-
-def _bias_of(node: ir.Node) -> ir.Value | None:
-    """The vector that only this product adds to each of its output channels, if it has one."""
-    weight, bias = weight_of(node, 1), facts.input_at(node, 2)
-    is_plain = all(facts.attribute(node, name, 1.0) == 1 for name in ("alpha", "beta"))
-    if weight is None or not is_plain or facts.attribute(node, "transA"):
-        return None
-    if node.op_type == "MatMul" and not node.outputs[0].is_graph_output():
-        after = [x for x in node.outputs[0].consumers() if x.op_type == "Add"]
-        sole = after if len(node.outputs[0].uses()) == 1 else []
-        bias = next(
-            (x for add in sole for x in topology.inputs_of(add) if x.is_initializer()), None
-        )
-    if bias is None or len(bias.uses()) > 1 or node.op_type == "ConvTranspose":
-        return None
-    first = node.op_type == "Conv" or facts.attribute(node, "transB")
-    return bias if facts.shape_of(bias) == (weight.shape[0 if first else -1],) else None

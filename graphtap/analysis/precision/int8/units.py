@@ -17,8 +17,10 @@ import onnx_ir as ir
 from graphtap.analysis.precision.preparation import weight_of
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice
 from graphtap.graph import facts, operators, topology
+from graphtap.graph.builder import Builder
 from graphtap.graph.facts import DataType
 from graphtap.graph.kinds import Kind
+from graphtap.graph.names import namer_for
 from graphtap.graph.topology import name_of
 
 _STATIC_PRODUCTS = operators.named("Conv ConvTranspose Gemm MatMul")
@@ -184,3 +186,41 @@ def plan_for(units: Sequence[Unit], choice: Choice) -> IntegerPlan:
 
 def _product_inputs(units: Sequence[Unit]) -> Iterator[str]:
     return (name for unit in units if unit.kind is UnitKind.PRODUCT for name in unit.inputs)
+
+
+def output_axis(node: ir.Node) -> int:
+    """The axis of a product's weight that has its output channels."""
+    if node.op_type in ("ConvTranspose", "LSTM"):
+        return 1
+    return 0 if node.op_type == "Conv" or facts.attribute(node, "transB") else -1
+
+
+def keep_wide(graph: ir.Graph) -> None:
+    """Stop the runtime from quantising the products that were left in float32.
+
+    It does so, with one scale for the whole weight, to any that lies between a DequantizeLinear and
+    a QuantizeLinear. A Sum of one tensor is a copy that it neither removes nor looks through.
+    """
+    b, free = Builder(graph), namer_for(graph)
+    for node in [x for x in graph if x.op_type in ("Conv", "ConvTranspose", "Gemm")]:
+        x = topology.inputs_of(node)[0]
+        if weight_of(node, 1) is not None and _is_dequantised(x) and _is_quantised(node.outputs[0]):
+            copy = b.node("Sum", 1, b[x])
+            copy.name = free(f"{node.name}/float_input")
+            copy.metadata_props.update(node.metadata_props)
+            node.replace_input_with(0, copy.outputs[0])
+
+
+def _is_dequantised(value: ir.Value) -> bool:
+    while (node := value.producer()) is not None and node.op_type in (*_MOVING, "Identity"):
+        value = topology.inputs_of(node)[0]
+    return node is not None and node.op_type == "DequantizeLinear"
+
+
+def _is_quantised(value: ir.Value) -> bool:
+    skipped = {*_MOVING, "Clip", "Identity", "Relu"}
+    return any(
+        node.op_type == "QuantizeLinear"
+        or (node.op_type in skipped and _is_quantised(node.outputs[0]))
+        for node in value.consumers()
+    )
