@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphtap.cli import data_options, judging_options, options, output, paths
+from graphtap.cli import data_options, judging_options, options, output, paths, step_run
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ _loading_of_b = options.group(
 @click.command(cls=output.CommandWithVerdict)
 @click.argument("a")
 @click.argument("b")
-@options.feeding
+@options.prompting
+@step_run.generate
 @data_options.reading
 @click.option("--map", "names", metavar="FILE", help="B's name for names of A, as JSON or by line.")
 @click.option("--fused", is_flag=True, help="Take B as ONNX Runtime fuses it.")
@@ -83,6 +84,7 @@ def command(
     a: str,
     b: str,
     feeding: options.InputOptions,
+    generate: int | None,
     reading: data_options.DataOptions,
     loading: options.LoadOptions,
     of_b: _LoadingOfB,
@@ -98,7 +100,7 @@ def command(
     """Name the node where B, a port or a quantised form of A, goes wrong.
 
     Each is a model, or an .npz or .safetensors file of activations. The exit status is 0 for a
-    match, 1 for drift and 2 for an error.
+    match, 1 for drift and 2 for an error. With --generate, decoder B follows A's tokens.
     """
     from graphtap.analysis.diff import DiffOptions, compare
     from graphtap.model import Model
@@ -107,11 +109,13 @@ def command(
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"cannot write {out}: its name must end in .html. --json prints JSON.")
     sides = _open(a, "A", loading, feeding, b), _open(b, "B", of_b.loading(loading), feeding, a)
-    inputs, notes = _inputs(sides, feeding, reading)
+    inputs, notes = _inputs(sides, feeding, reading, generate is not None)
     sources = [side.source for side in sides if isinstance(side, Model)]
     paths.check([out], sources, None if reading.data is None else inputs)
     on, metric = list(judging.on) or None, judging.metric
     asked = DiffOptions(names, fused, tolerance, on, metric, feeding.dims, reading.skip_bad, repro)
+    if generate is not None:
+        asked = replace(asked, generate=generate, chat=feeding.chat, tokenizer=feeding.tokenizer)
     result = compare(*sides, inputs, asked)
     result.notes += notes
     if out is not None:
@@ -148,16 +152,19 @@ def _inputs(
     sides: tuple[OpenedSide, OpenedSide],
     feeding: options.InputOptions,
     reading: data_options.DataOptions,
+    generates: bool,
 ) -> tuple[Any, list[str]]:
     from graphtap.model import Model
 
     models = [side for side in sides if isinstance(side, Model)]
-    if not feeding.inputs and reading.data is None:
+    if not (feeding.is_given or feeding.chat) and reading.data is None:
         return None, []
     if not models:
         raise InputError("two recordings are compared as they are, so they take no inputs.")
     if reading.data is not None:
         return reading.open(models[0], feeding), []
+    if generates:
+        return step_run.prompts_by_name(models[0], feeding)
     failures = []
     for model in models:
         try:

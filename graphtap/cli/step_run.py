@@ -108,6 +108,17 @@ class SteppingOptions:
         return RunSummary(notes, facts, summed.rows(), summed.loss, lines)
 
 
+def prompts_by_name(model: Model, feeding: options.InputOptions) -> tuple[Any, list[str]]:
+    """A decoder's inputs, with the texts in place of its token ids; and notes on them."""
+    from graphtap.runs.generation import language_model
+
+    given, texts = feeding.arrays(model, ()), feeding.prompts()
+    name = language_model(model.source).data
+    if texts and name in given.inputs:
+        raise InputError(f"give `--text` or the input {name!r}, not both.")
+    return given.inputs | ({name: texts} if texts else {}), given.notes
+
+
 def _flags(given: dict[str, Any]) -> str:
     return listing(f"--{name.replace('_', '-')}" for name, x in given.items() if x is not None)
 

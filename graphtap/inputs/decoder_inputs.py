@@ -52,7 +52,7 @@ def completed(source: Source, decoder: Decoder, given: Mapping[str, Any]) -> dic
     states = _shape(found.get(decoder.encoder_states or ""))
     if decoder.encoder_mask is not None and len(states) in (2, 3):
         every = np.ones((1, *states[:-1])[-2:], bool)
-        found.setdefault(decoder.encoder_mask.name, _mask(decoder.encoder_mask, every, None))
+        found.setdefault(decoder.encoder_mask.name, as_mask(decoder.encoder_mask, every, None))
     return found
 
 
@@ -61,7 +61,7 @@ def of_real_tokens(source: Source, decoder: Decoder, real: Array, new: int) -> d
 
     `real` is samples × tokens, those of the cache first, and is False at padding.
     """
-    found = {} if decoder.mask is None else {decoder.mask.name: _mask(decoder.mask, real, new)}
+    found = {} if decoder.mask is None else {decoder.mask.name: as_mask(decoder.mask, real, new)}
     start = real.shape[1] - new
     for name in decoder.positions:
         if facts.rank_of(source.values[name]) == 1:
@@ -105,7 +105,7 @@ def _shape(given: Any) -> tuple[int, ...]:
         return ()
 
 
-def _mask(mask: Mask, real: Array, queries: int | None) -> Array:
+def as_mask(mask: Mask, real: Array, queries: int | None) -> Array:
     """A mask in the model's convention. One with a row for each of `queries` is causal too."""
     shape = facts.shape_of(mask.value) or ()
     if len(shape) == 4:

@@ -116,10 +116,10 @@ def is_file(source: Source, item: Any) -> bool:
     """
     if not isinstance(item, str) or not item.lower().endswith(_FILES):
         return isinstance(item, os.PathLike)
-    return _takes_no_text(source) or len(item.split()) == 1 or os.path.isfile(item)
+    return takes_no_text(source) or len(item.split()) == 1 or os.path.isfile(item)
 
 
-def _takes_no_text(source: Source) -> bool:
+def takes_no_text(source: Source) -> bool:
     inputs = source.standard.graph.inputs
     return all(facts.is_float(x) or x.dtype == facts.DataType.UINT8 for x in inputs)
 
@@ -130,7 +130,7 @@ def are_texts(arguments: Sequence[str]) -> bool:
 
 def with_tokenizer(source: Source, found: Example, given: Any) -> Example:
     """The example with what a decoder lacks, and with the tokenizer that shows its ids as text."""
-    tokenizer = None if _takes_no_text(source) else text.tokenizer_beside(source, given)
+    tokenizer = None if takes_no_text(source) else text.tokenizer_beside(source, given)
     padding = (
         None if given is None else text.fitter_for(source, _names(source), given).tokenizer.padding
     )
@@ -155,7 +155,7 @@ def from_texts(
 ) -> Example:
     """An example from texts, conversations or the paths of texts, beside any `others` inputs."""
     (texts, notes), others = read_texts(given), others or {}
-    if _takes_no_text(source):
+    if takes_no_text(source):
         first = given[0] if isinstance(given[0], Path) else f"{given[0]!r:.60}"
         raise InputError(
             f"{first} is not an image file, and the model takes no text.\n{feeds.expected(source)}"

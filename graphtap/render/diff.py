@@ -13,7 +13,7 @@ from markupsafe import Markup
 from graphtap.analysis.diff import Culprit, Diff, Pair, Score
 from graphtap.analysis.diff.verdict import format_error, format_share, format_value
 from graphtap.errors import listing
-from graphtap.render import html
+from graphtap.render import generated_diff, html
 from graphtap.render.chart import chart
 from graphtap.render.terminal import safe, table
 from graphtap.render.words import several
@@ -30,6 +30,7 @@ def lines(found: Diff, width: int | None = None, top: int = TOP) -> list[str]:
     notes = [note for note in found.notes if note not in found.verdict]
     sections = [
         [safe(found.verdict), safe(f"A: {found.a}   B: {found.b}")],
+        generated_diff.lines(found.generation, width, top),
         [safe(line) for line in _scores(found)],
         _culprits(found.culprits, width, top),
         _advice(found),
@@ -175,7 +176,8 @@ def score_lines(scores: Sequence[Score], metric: str) -> Iterator[str]:
 
 
 def _scores(found: Diff) -> Iterator[str]:
-    yield from score_lines(found.scores, found.metric)
+    if found.generation is None or found.on:
+        yield from score_lines(found.scores, found.metric)
     if errors := [pair.total_error for pair in found.outputs if pair.tensor in found.caches]:
         yield f"Not judged: {several(len(errors), 'cache')}, up to {format_error(max(errors))} off."
 
@@ -213,6 +215,7 @@ def _context(found: Diff) -> dict[str, Any]:
     return {
         "found": found,
         "figure": figure,
+        "generated": found.generation and generated_diff.context(found.generation),
         "marked": marked,
         "local": local,
         "error": _error,
@@ -242,6 +245,7 @@ def record(found: Diff) -> dict[str, Any]:
         "score": plain(found.score),
         "scores": [{key: plain(x) for key, x in vars(score).items()} for score in found.scores],
         "advice": found.advice and {key: plain(x) for key, x in vars(found.advice).items()},
+        "generation": found.generation and generated_diff.record(found.generation),
         "culprits": list(map(culprit, found.culprits)),
         "pairs": [vars(pair) | errors(pair) for pair in found.pairs],
         "outputs": [vars(pair) | errors(pair) for pair in found.outputs],

@@ -58,7 +58,7 @@ class Decoding:
             )
         self._side = decoder.padding_side if pairs else "right"
         self._ids, self._real = decoder_inputs.padded(prompts, self._side, pad_token)
-        first = self._prompt_runner() if _needs_prompt_graph(source, decoder, self._ids) else runner
+        first = self._prompt_runner() if needs_prompt_graph(source, decoder, self._ids) else runner
         if first is not runner:
             given = caches.cache_outputs(first.loaded)
             pairs = {y: x for y in given if (x := caches.input_for(y, source)) is not None}
@@ -78,6 +78,11 @@ class Decoding:
             self.notes.append(Note(_GAPLESS_CACHE, NoteKind.WARNING))
         if not pairs:
             self.notes.append(f"{source.name} takes no cache, so each step reads all tokens again.")
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The caches that the step reads, beside its `inputs`."""
+        return self._stepper.state
 
     def _prompt_runner(self) -> Runner:
         """The same tap on the graph beside the model that starts a cache."""
@@ -168,7 +173,7 @@ class Decoding:
         return result
 
 
-def _needs_prompt_graph(source: Source, decoder: Decoder, ids: Array) -> bool:
+def needs_prompt_graph(source: Source, decoder: Decoder, ids: Array) -> bool:
     """Whether the model takes only one token, or an encoder's cache that it cannot compute."""
     if decoder.switch is not None or not decoder.pairs:
         return False

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.errors import InputError, listing
+from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
 from graphtap.inputs.decoders import Decoder, as_decoder, decoder_of
@@ -87,9 +88,8 @@ class GenerationOptions:
     preprocess: Any = None
 
 
-def language_model(runner: Runner) -> Decoder:
-    """The tap's model as a decoder that can generate."""
-    source = runner.loaded
+def language_model(source: Source) -> Decoder:
+    """The model as a decoder that can generate."""
     decoder = decoder_of(source) or as_decoder(source)
     if decoder is None or not decoder.takes_ids:
         raise InputError(
@@ -144,16 +144,13 @@ class _Continuations:
 def generate(
     runner: Runner, prompt: Any, options: GenerationOptions, to: StepOptions
 ) -> Generation:
-    decoder = language_model(runner)
+    decoder = language_model(runner.loaded)
     vocabulary = Vocabulary(runner.loaded, decoder, options.preprocess)
-    others = _as_dict(options.inputs)
-    prompts, is_batch = vocabulary.prompts(_unmasked(decoder, prompt, others), options.chat)
-    if len(prompts) == 1 and (count := _encoded_samples(decoder, others)) > 1:
-        prompts, is_batch = prompts * count, True
-    new, pairs = (
-        _Continuations(prompts, options, vocabulary),
-        state_pairs(runner.loaded, options.state),
+    prompts, is_batch, others = read_prompts(
+        vocabulary, decoder, prompt, options.inputs, options.chat
     )
+    new = _Continuations(prompts, options, vocabulary)
+    pairs = state_pairs(runner.loaded, options.state)
     decoding = Decoding(runner, decoder, prompts, others, pairs, vocabulary.pad_token)
     kept = []
     with StepOutputs(runner, to, "generate", [new.identity, others, pairs]) as outputs:
@@ -182,6 +179,17 @@ def generate(
         is_batch,
         vocabulary.tokenizer,
     )
+
+
+def read_prompts(
+    vocabulary: Vocabulary, decoder: Decoder, prompt: Any, inputs: Any, chat: bool
+) -> tuple[list[Array], bool, dict[str, Any]]:
+    """The token ids of each prompt, whether they are a batch, and the model's other inputs."""
+    others = _as_dict(inputs)
+    prompts, is_batch = vocabulary.prompts(_unmasked(decoder, prompt, others), chat)
+    if len(prompts) == 1 and (count := _encoded_samples(decoder, others)) > 1:
+        return prompts * count, True, others
+    return prompts, is_batch, others
 
 
 def _as_dict(inputs: Any) -> dict[str, Any]:

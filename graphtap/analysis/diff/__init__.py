@@ -28,6 +28,7 @@ The data passes through these folders in order:
 6. `causes/` says what differs in each wrong step, starting from `explain.py`.
 7. `repro/` writes the smallest piece of both sides that still fails, if that is asked for.
 
+Decoders that generate go through `generated.py` first, which gives the scores and the batches.
 `verdict.py` then decides on a match, and `result.py` holds the outcome. `measure.py` defines the
 error between two arrays. Throughout, `ref` and `cand` name something of the reference and its
 counterpart in the candidate.
@@ -35,8 +36,10 @@ counterpart in the candidate.
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from graphtap.analysis.diff.activations.opening import (
@@ -49,7 +52,14 @@ from graphtap.analysis.diff.activations.randomness import seeded_alike
 from graphtap.analysis.diff.activations.recording import Recording
 from graphtap.analysis.diff.comparison import Comparison, DiffOptions
 from graphtap.analysis.diff.feeding.batches import ComparedBatches
-from graphtap.analysis.diff.feeding.comparison_runner import Batch, ComparisonRunner, named_inputs
+from graphtap.analysis.diff.feeding.comparison_runner import (
+    Batch,
+    ComparisonRunner,
+    first_model,
+    named_inputs,
+)
+from graphtap.analysis.diff.feeding.decoder_batches import is_prompt
+from graphtap.analysis.diff.generated import GeneratedSides
 from graphtap.analysis.diff.pairing import name_map
 from graphtap.analysis.diff.repro import folder as repro_folder
 from graphtap.analysis.diff.result import Advice, Culprit, Diff, Pair, Score
@@ -57,6 +67,8 @@ from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError
+from graphtap.inputs import examples
+from graphtap.inputs.chat import is_conversation
 
 __all__ = ["Advice", "Culprit", "Diff", "DiffOptions", "Pair", "Score", "compare", "diff"]
 
@@ -72,6 +84,8 @@ def diff(
     on: Any = None,
     metric: Metric = metrics.ERROR,
     repro: str | os.PathLike[str] | None = None,
+    generate: int | None = None,
+    chat: bool = False,
 ) -> Diff:
     """Compare `b` with the reference `a`.
 
@@ -85,16 +99,21 @@ def diff(
     "kl", "top1", or a function of A's array and B's. Lower is better.
 
     `repro` is a new or empty folder, for the smallest piece of both models that still fails.
+
+    `inputs` may be a text or texts, which `chat` puts in A's chat template. With `generate`,
+    decoder A adds up to that many tokens to each, B follows them, and those steps' logits are scored.
     """
-    return compare(a, b, inputs, DiffOptions(map, fused, tolerance, on, metric, repro=repro))
+    options = DiffOptions(map, fused, tolerance, on, metric, repro=repro)
+    return compare(a, b, inputs, replace(options, generate=generate, chat=chat))
 
 
 def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     names = name_map.read(options.names)
     folder = None if options.repro is None else repro_folder.checked(options.repro)
-    data = dataset(inputs) if _is_dataset(inputs) else None
-    example = inputs if data is None else None
+    example = None if _is_dataset(inputs) or is_conversation(inputs) else inputs
     a, b = open_side(a, "A", example), open_side(b, "B", example)
+    is_data = _is_dataset(inputs) and not is_prompt(inputs, a, b)
+    data = dataset(inputs, chat=options.chat) if is_data else None
     if folder is not None and isinstance(a, Recording) and isinstance(b, Recording):
         raise InputError("a repro is cut from a model, and both sides are recordings.")
     modes = {"A": mode_notes(a), "B": mode_notes(b)}
@@ -103,10 +122,20 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     b = fused_model(b) if options.fused else b
     (a, b), notes = in_true_precision(a, b)
     runner = ComparisonRunner(a, b, names)
-    given = data or _one_batch(runner, inputs, options.dims)
-    with ComparedBatches(runner, given, options.skip_bad) as batches:
-        comparison = Comparison(runner, batches, options)
-        result = comparison.result()
+    with contextlib.ExitStack() as stack:
+
+        def compared(given: Any) -> Comparison:
+            batches = stack.enter_context(ComparedBatches(runner, given, options.skip_bad))
+            return Comparison(runner, batches, options)
+
+        if options.generate is None:
+            comparison = compared(data or _one_batch(runner, inputs, options))
+            result = comparison.result()
+        else:
+            generated = GeneratedSides(a, b, options.metric, options.tokenizer)
+            generated.follow(data or inputs, options.generate, options.chat, options.skip_bad)
+            comparison, result = generated.search(compared)
+            notes += generated.notes
         if folder is not None:
             comparison.write_repro(folder, result, unfused)
     result.notes = list(dict.fromkeys([*notes, *result.notes, *name_map.notes_on(names)]))
@@ -116,12 +145,15 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     return result
 
 
-def _one_batch(runner: ComparisonRunner, inputs: Any, dims: Mapping[str, int]) -> Batch | None:
+def _one_batch(runner: ComparisonRunner, inputs: Any, options: DiffOptions) -> Batch | None:
     """The inputs by name: given, made up, or None where a recording has them."""
     recorded = [isinstance(side, Recording) for side in (runner.a, runner.b)]
-    if inputs is not None and not all(recorded):
+    if inputs is not None and (model := first_model(runner.a, runner.b)) is not None:
+        if options.chat or examples.needs_preparing(model.source, inputs):
+            prepared = examples.example(model.source, inputs, options.tokenizer, options.chat)
+            inputs, runner.notes = prepared.inputs, runner.notes + prepared.notes
         return named_inputs(runner.a, runner.b, inputs)
-    return None if any(recorded) else runner.synthetic_inputs(dims)
+    return None if any(recorded) else runner.synthetic_inputs(options.dims)
 
 
 def _is_dataset(inputs: Any) -> bool:

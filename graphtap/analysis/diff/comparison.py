@@ -22,15 +22,16 @@ from graphtap.analysis.diff.local_errors.repair import align_and_repair
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing.paired_sides import PairedSides
 from graphtap.analysis.diff.repro import folder as repro_folder
-from graphtap.analysis.diff.result import Diff
+from graphtap.analysis.diff.result import ComparedGeneration, Diff
 from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
+from graphtap.analysis.diff.scoring.scorer import OutputScorer
 from graphtap.errors import InputError, ModelError
 
 
 @dataclass
 class DiffOptions:
-    """The options of `diff`, and the command's two more: sizes for synthetic inputs, `skip_bad`."""
+    """The options of `diff`, and the command's own: `dims`, `skip_bad` and `tokenizer`."""
 
     names: Any = None
     fused: bool = False
@@ -40,6 +41,9 @@ class DiffOptions:
     dims: Mapping[str, int] = field(default_factory=dict)
     skip_bad: bool = False
     repro: Any = None
+    generate: int | None = None
+    chat: bool = False
+    tokenizer: Any = None
 
     def __post_init__(self) -> None:
         metrics.check(self.metric)
@@ -79,7 +83,8 @@ class Comparison:
     def _paired(self, batch: SampleBatch) -> PairedSides:
         return PairedSides(*self._runner.sides(batch.inputs), self._runner.names)
 
-    def result(self) -> Diff:
+    def result(self, generated: tuple[ComparedGeneration, OutputScorer] | None = None) -> Diff:
+        """`generated` tokens come with their scores, which decide unless there is an `on`."""
         sides, options, outputs = self.sides, self._options, self._outputs
         result = Diff(sides.a.name, sides.b.name, metric=metrics.name_of(options.metric))
         judged = self._judge.scorer.judged
@@ -101,6 +106,9 @@ class Comparison:
             judge = Judge(sides, [pair], None, options.metric)
             scorer, deployed = judge.scorer, None
             scorer.add(judge.batch_of(sides.a, sides.b, self._worst.padding))
+        if generated is not None:
+            result.generation = generated[0]
+            scorer, deployed = (scorer, deployed) if result.on else (generated[1], None)
         verdict.decide(result, sides.a, sides.b, scorer, deployed, options.tolerance)
         result.notes += [*self._batches.notes, *outputs.notes(self._effects_from_all)]
         result.notes += [*self._runner.notes, *sides.a.notes, *sides.b.notes]

@@ -78,6 +78,52 @@ class Advice:
     precision: str
 
 
+@dataclass(frozen=True)
+class ComparedToken:
+    """A `step` of generating from a `prompt`: the token that A chose, and the one that B would.
+
+    Both probabilities are of A's token. `token_b` is None if B's logits hold NaN, and the texts are
+    None without a tokenizer. The divergence is in nats.
+    """
+
+    prompt: int
+    step: int
+    token_a: int
+    token_b: int | None
+    text_a: str | None
+    text_b: str | None
+    probability_a: float
+    probability_b: float
+    kl_divergence: float
+
+
+@dataclass
+class ComparedGeneration:
+    """Two decoders along A's new `tokens`. `texts` is what those say, for each prompt."""
+
+    tokens: list[ComparedToken]
+    texts: list[str | None]
+
+    @property
+    def differences(self) -> list[ComparedToken]:
+        """The steps at which B would choose another token."""
+        return [token for token in self.tokens if token.token_a != token.token_b]
+
+    @property
+    def first_difference(self) -> ComparedToken | None:
+        """The earliest step of any prompt at which the two part."""
+        return min(self.differences, key=lambda token: token.step, default=None)
+
+    @property
+    def top1_agreement(self) -> float:
+        return 1 - len(self.differences) / len(self.tokens)
+
+    @property
+    def kl_divergence(self) -> float:
+        """The mean over the tokens."""
+        return sum(token.kl_divergence for token in self.tokens) / len(self.tokens)
+
+
 @dataclass(repr=False)
 class Diff(Shown):
     """The outcome of `gt.diff`. `a` and `b` are the names of the sides.
@@ -106,6 +152,8 @@ class Diff(Shown):
     caches: list[str] = field(default_factory=list)
     # The folder that a repro was written to.
     repro: str | None = None
+    # For decoders that were asked to generate.
+    generation: ComparedGeneration | None = None
 
     def __repr__(self) -> str:
         return f"Diff({self.a!r}, {self.b!r}: {self.verdict})"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from graphtap.analysis.diff import coverage, measure
 from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.causes.weight_changes import percent
-from graphtap.analysis.diff.result import Diff, Score
+from graphtap.analysis.diff.result import ComparedGeneration, Diff, Score
 from graphtap.analysis.diff.scoring.metrics import COSINE, ERROR, KL, TOP1
 from graphtap.analysis.diff.scoring.scorer import OutputScorer
 from graphtap.errors import listing
@@ -161,7 +161,22 @@ def _doubt(result: Diff, scorer: OutputScorer, limit: float) -> None:
         result.verdict += f" But {listing(thin, 2)}."
 
 
+def _parting(generation: ComparedGeneration) -> str:
+    if (first := generation.first_difference) is None:
+        return "B chooses every token that A does."
+    where = f"step {first.step}" + (f" of prompt {first.prompt}" if generation.texts[1:] else "")
+    a, b = format_token(first.token_a, first.text_a), format_token(first.token_b, first.text_b)
+    return f"They part at {where}: A chooses {a}, and B {b}."
+
+
+def format_token(number: int | None, text: str | None) -> str:
+    return "none (NaN)" if number is None else f"token {number}" if text is None else repr(text)
+
+
 def _changed_predictions(result: Diff) -> Iterator[str]:
+    if result.generation is not None:
+        yield _parting(result.generation)
+        return
     classes = [score for score in result.scores if score.top1_agreement is not None]
     worst: Score | None = min(classes, key=lambda x: x.top1_agreement or 0, default=None)
     if worst is None or worst.top1_agreement is None or worst.error == math.inf:

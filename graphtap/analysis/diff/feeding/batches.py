@@ -11,6 +11,7 @@ import numpy as np
 
 from graphtap.analysis.diff.activations.batch_padding import BatchPadding
 from graphtap.analysis.diff.feeding.comparison_runner import Batch, ComparisonRunner
+from graphtap.analysis.diff.feeding.decoder_batches import for_both
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.reader import BatchReader
 from graphtap.errors import InputError, listing
@@ -84,6 +85,7 @@ class ComparedBatches(contextlib.ExitStack):
 
     def _fitted(self, ids: list[Any] | None, given: Batch | None) -> Iterator[SampleBatch]:
         runner = self._runner
+        given = given and for_both(runner.a, runner.b, given)
         models = [side for side in (runner.a, runner.b) if isinstance(side, Model)]
         for index, model in enumerate(models if given is not None and len(models) == 2 else ()):
             assert given is not None
