@@ -101,7 +101,7 @@ def diff(
     `repro` is a new or empty folder, for the smallest piece of both models that still fails.
 
     `inputs` may be a text or texts, which `chat` puts in A's chat template. With `generate`,
-    decoder A adds up to that many tokens to each, B follows them, and those steps' logits are scored.
+    decoder A adds up to that many tokens to each, B follows them, and those logits are scored.
     """
     options = DiffOptions(map, fused, tolerance, on, metric, repro=repro)
     return compare(a, b, inputs, replace(options, generate=generate, chat=chat))

@@ -22,7 +22,7 @@ from graphtap.analysis.diff.local_errors.repair import align_and_repair
 from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.pairing.paired_sides import PairedSides
 from graphtap.analysis.diff.repro import folder as repro_folder
-from graphtap.analysis.diff.result import ComparedGeneration, Diff
+from graphtap.analysis.diff.result import Advice, ComparedGeneration, Diff
 from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
 from graphtap.analysis.diff.scoring.scorer import OutputScorer
@@ -108,7 +108,9 @@ class Comparison:
             scorer.add(judge.batch_of(sides.a, sides.b, self._worst.padding))
         if generated is not None:
             result.generation = generated[0]
-            scorer, deployed = (scorer, deployed) if result.on else (generated[1], None)
+        if generated is not None and not result.on:
+            result.advice = _scaled(result.advice, scorer.value, generated[1].value)
+            scorer, deployed = generated[1], None
         verdict.decide(result, sides.a, sides.b, scorer, deployed, options.tolerance)
         result.notes += [*self._batches.notes, *outputs.notes(self._effects_from_all)]
         result.notes += [*self._runner.notes, *sides.a.notes, *sides.b.notes]
@@ -153,3 +155,11 @@ class Comparison:
                 result.notes.append(f"The effects are from only some of the batches: {error}")
         search.fill(result, self._options.tolerance)
         return True
+
+
+def _scaled(advice: Advice | None, simulated: float, judged: float) -> Advice | None:
+    """The advice, whose simulation started from one score, with its gain applied to another."""
+    if advice is None or advice.expected is None:
+        return advice
+    is_known = 0 < simulated < math.inf
+    return replace(advice, expected=advice.expected * judged / simulated if is_known else None)

@@ -17,6 +17,7 @@ from graphtap.analysis.diff.local_errors.replay import Replay
 from graphtap.analysis.diff.result import Advice
 from graphtap.analysis.diff.scoring.scorer import ScoredBatch
 from graphtap.errors import GraphtapError
+from graphtap.graph import facts
 from graphtap.graph.builder import origin_of
 from graphtap.graph.rewrites.to_half import to_half
 from graphtap.graph.topology import all_nodes, name_of
@@ -69,7 +70,14 @@ def for_quantised(
     if not chosen:
         return None
     expected = None if inject is None else scale * scorer.value_of(inject(left))
-    return Advice(list(chosen), expected, "int8")
+    return Advice(list(chosen), expected, _integer_type(replay))
+
+
+def _integer_type(replay: Replay) -> str:
+    """The narrowest that the candidate packs its weights in, and else int8."""
+    nodes = all_nodes(replay.candidate.tapped.graph)
+    bits = (facts.attribute(node, "bits", 4) for node in nodes if node.op_type == "MatMulNBits")
+    return f"int{min(bits, default=8)}"
 
 
 def _best_step(
