@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from graphtap.plan import TopClass as TopClass
     from graphtap.plan import ZeroChannels as ZeroChannels
     from graphtap.recording import record as record
+    from graphtap.recording.probing import probe as probe
     from graphtap.render.documents import draw as draw
     from graphtap.render.documents import report as report
     from graphtap.results import Result as Result
@@ -69,6 +70,7 @@ _EXPORTS = {
     "runs.opening": "open",
     "plan": "CrossEntropy MeanSquaredError TopClass ZeroChannels",
     "recording": "record",
+    "recording.probing": "probe",
     "render.documents": "draw report",
     "results": "Result",
     "tap": "Tap",

@@ -20,6 +20,7 @@ from graphtap.datasets.fingerprints import digest
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic, check_writable, real_path, writing_to
 from graphtap.graph.facts import Array
+from graphtap.graph.layers.selection import Patterns
 from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL
 from graphtap.runs.batch import Batch, FileCallback, PictureCallback, RunInfo
@@ -29,7 +30,7 @@ from graphtap.runs.outputs import check_outputs
 if TYPE_CHECKING:
     from PIL import Image
 
-__all__ = ["SaveMasks", "SaveMetrics"]
+__all__ = ["SaveMasks", "SaveMetrics", "keras"]
 
 _COLUMNS = ["batch", "id", "label", "prediction", "confidence", "loss", "iou"]
 _TRAINING = ["phase", "epoch"]
@@ -37,6 +38,20 @@ _TRAINING = ["phase", "epoch"]
 _MISREAD = re.compile(r"\s*[-+=@'\t\r].*|0\d+|\d{16,}|[\d.]+[eE]\d+|\d+([-/:]\d+)+", re.DOTALL)
 _LONGEST_LIST = 64
 _OVERLAY = ".overlay.png"
+
+
+def keras(
+    *callbacks: Any, ids: Any = None, select: Patterns | None = None, phases: Patterns | None = None
+) -> Any:
+    """A Keras callback that gives `callbacks` each batch of `fit`, `evaluate` or `predict`.
+
+    `ids` is a list with one for each sample, the key of an input that holds them, a function of the
+    inputs, or a dict of those by phase. `select` chooses the layers whose outputs a batch has.
+    `phases` are those to watch, of "train", "validation", "test" and "predict"; by default, all.
+    """
+    from graphtap.runs.keras_fit.callback import BatchCallback
+
+    return BatchCallback(callbacks, ids, select, phases)
 
 
 class SaveMetrics(FileCallback):
@@ -199,7 +214,8 @@ class SaveMasks(PictureCallback):
                 self._picture(sample_id) if self._picture else _picture_of_input(batch, position)
             )
             stage = "" if batch.epoch is None else f"{batch.phase}-{batch.epoch}"
-            path = self.folder / stage / f"{self._name(sample_id)}{_OVERLAY}"
+            name = f"batch {batch.index}-{position}" if sample_id is None else self._name(sample_id)
+            path = self.folder / stage / f"{name}{_OVERLAY}"
             with writing_to(path.parent):
                 path.parent.mkdir(parents=True, exist_ok=True)
             # A resumed run may write it again, which also mends one that was cut short.

@@ -89,10 +89,14 @@ def test(arguments: list[str]) -> None:
     if arguments:
         return
     floors([])
+    _test_keras(python, "torch")
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        print("MXNet and OpenVINO have no usable wheels for this platform, so they were skipped.")
+        print("MXNet, OpenVINO and tensorflow-cpu have no wheels here, so they were skipped.")
         return
     _test_mxnet()
+    # TensorFlow would downgrade h5py, and Keras and transformers would import it in every test.
+    install = ["install", "--no-compile", "-e", ".", "tensorflow-cpu", "pytest", "pytest-xdist"]
+    _test_keras(environment(".venv-tensorflow", install) / "python", "tensorflow")
     _test_openvino()
     _test_openvino_plugin(python)
 
@@ -105,6 +109,12 @@ def floors(arguments: list[str]) -> None:
     install = ["install", "-e", ".", *pins, "pytest", "pytest-xdist", "hypothesis"]
     python = environment(".venv-floors", install) / "python"
     run(python, "-m", "pytest", *(arguments or [*PARALLEL, "-rfEs", *CORE_TESTS]))
+
+
+def _test_keras(python: Path, backend: str) -> None:
+    """The Keras callback on one more back end. The main run has tested it on JAX."""
+    chosen = {**os.environ, "KERAS_BACKEND": backend}
+    run(python, "-m", "pytest", *PARALLEL, "tests/with_keras", env=chosen)
 
 
 def _test_openvino() -> None:

@@ -62,7 +62,7 @@ def reductions(
 ) -> PlannedReductions:
     """Each selected tensor's reduction. Those that are functions go to `expressions`."""
     if not isinstance(reduce, Mapping) and not callable(reduce):
-        return PlannedReductions(_checked(reduce), (), reduce)
+        return PlannedReductions(checked_reduction(reduce), (), reduce)
     if isinstance(reduce, Mapping):
         chosen = reduce if isinstance(reduce, _ByTensor) else _by_tensor(names, selection, reduce)
     else:
@@ -78,12 +78,12 @@ def reductions(
         if isinstance(how, Arithmetic):
             expressions.reductions[name] = how.tree
         if how is not None:
-            each[name] = FUNCTION if isinstance(how, Arithmetic) else str(_checked(how))
+            each[name] = FUNCTION if isinstance(how, Arithmetic) else str(checked_reduction(how))
             plain[name] = how
     return PlannedReductions(MIXED if each else None, tuple(each.items()), plain)
 
 
-def _checked(how: Any) -> str | None:
+def checked_reduction(how: Any) -> str | None:
     if how is not None and (not isinstance(how, str) or how not in REDUCTIONS):
         raise InputError(f"there is no reduction {how!r}. There are: {listing(REDUCTIONS)}.")
     return how
@@ -104,9 +104,9 @@ def _by_tensor(
         hint="",
     )
     chosen: dict[str, Any] = {}
-    for pattern, how in sorted(((as_pattern(k), x) for k, x in reduce.items()), key=_specificity):
+    for pattern, how in sorted(((as_pattern(k), x) for k, x in reduce.items()), key=specificity):
         if not callable(how):
-            _checked(how)
+            checked_reduction(how)
         found = set(names.selectors(pattern)) & set(selection.tensors)
         found |= {
             t
@@ -122,7 +122,7 @@ def _by_tensor(
     return {name: chosen[name] for name in selection.tensors if name in chosen}
 
 
-def _specificity(item: tuple[Any, Any]) -> tuple[int, int]:
+def specificity(item: tuple[Any, Any]) -> tuple[int, int]:
     """Wildcards, by their number of fixed characters; then operators; then exact names."""
     pattern = str(item[0])
     if "*" in pattern or "?" in pattern:

@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from graphtap.errors import GradientError, InputError
 from graphtap.formats import frameworks
-from graphtap.formats.frameworks.adapter import Adapter
-from graphtap.formats.frameworks.tensor_names import TensorNames
-from graphtap.graph.layers.outline import ROOT, Layer
-from graphtap.graph.layers.selection import Index, Patterns
+from graphtap.graph.layers.selection import Patterns
 from graphtap.recording.recorder import Recorder
-from graphtap.results import Collection, Context, Result
+from graphtap.results import Result
 
 
 def record(
@@ -56,66 +49,12 @@ def record(
     if grad is None:
         recorder = Recorder(adapter, given)
         recorder.run()
-        return _result(adapter, recorder, recorder.naming())
+        return recorder.result()
     from graphtap.recording.gradients import GradientRecorder
 
     gradient_recorder = GradientRecorder(adapter, given)
     with gradient_recorder.tracking_gradients():
         gradient_recorder.run()
-        forward = _result(adapter, gradient_recorder, gradient_recorder.naming())
+        forward = gradient_recorder.result()
         gradient_recorder.backward(forward, grad, labels, grad_parameters)
-    return _result(adapter, gradient_recorder, gradient_recorder.naming(), forward.parameters)
-
-
-def _result(
-    adapter: Adapter, recorder: Recorder, naming: TensorNames, weights: Collection | None = None
-) -> Result:
-    if weights is None:
-        copies = {path: np.array(adapter.numpy(w)) for path, w in adapter.parameters().items()}
-        getters = {path: functools.partial(copies.__getitem__, path) for path in copies}
-        weights = Collection(getters, [_by_layer(copies)])
-    layers = _layers(recorder, naming, _by_layer(weights))
-    values = {naming.names[mark]: recorder.arrays[mark] for mark in sorted(naming.names)}
-    grads, sent_back = recorder.gradients(naming)
-    index = Index((), [{path: layer.outputs for path, layer in layers.items()}])
-    return Result(
-        values,
-        grads,
-        {name: values[name] for name in layers[ROOT].outputs},
-        notes=[*recorder.mode_notes(), *naming.notes(), *recorder.notes],
-        loss=recorder.loss,
-        context=Context(layers, parameters=weights, index=index, keeps_parameters=True),
-        sent_back=sent_back,
-    )
-
-
-def _by_layer(paths: Any) -> dict[str, list[str]]:
-    """The weights below each prefix of a path."""
-    found: dict[str, list[str]] = {}
-    for path in paths:
-        parts = path.split(".")
-        for prefix in (".".join(parts[:end]) for end in range(1, len(parts))):
-            found.setdefault(f"{ROOT}.{ROOT}" if prefix == ROOT else prefix, []).append(path)
-    return found | {ROOT: list(paths)}
-
-
-def _layers(
-    recorder: Recorder, naming: TensorNames, weights: Mapping[str, list[str]]
-) -> dict[str, Layer]:
-    parents: dict[str, str | None] = {}
-    for call in recorder.trace.calls:
-        parents.setdefault(naming.path(call), naming.path(call.parent) if call.parent else None)
-    children: dict[str | None, list[str]] = {}
-    for path, parent in parents.items():
-        children.setdefault(parent, []).append(path)
-    return {
-        path: Layer(
-            path,
-            layer.type,
-            tuple(layer.inputs),
-            tuple(layer.outputs),
-            parameters=tuple(weights.get(path, ())),
-            children=tuple(children.get(path, ())),
-        )
-        for path, layer in naming.layers().items()
-    }
+    return gradient_recorder.result(forward.parameters)

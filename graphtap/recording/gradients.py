@@ -20,12 +20,10 @@ from graphtap.formats.frameworks.adapter import Adapter, ModelArguments
 from graphtap.formats.frameworks.error_messages import one_line
 from graphtap.formats.frameworks.internals import internal_attribute
 from graphtap.formats.frameworks.pytorch import PyTorch
-from graphtap.formats.frameworks.tensor_names import TensorNames
 from graphtap.formats.frameworks.trace import Trace, write_count
-from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
 from graphtap.recording.objective import SoftmaxProducer, cotangents
-from graphtap.recording.recorder import Gradients, Recorder, same
+from graphtap.recording.recorder import Recorder
 from graphtap.results import Result
 
 # The places where a backward pass starts, and the cotangent at each.
@@ -54,7 +52,6 @@ class GradientRecorder(Recorder):
         # Edges of autograd's graph: after each mark, and before each mark of a newly seen argument.
         self._after: dict[int, Any] = {}
         self._before: dict[int, Any] = {}
-        self._found: dict[tuple[str, Any], Array] = {}
         self._leaves: dict[int, Any] = {}
         self._softmaxes: dict[int, SoftmaxProducer] = {}
         self._copies: dict[int, Any] = {}
@@ -135,10 +132,10 @@ class GradientRecorder(Recorder):
             ) from cause
         for (kind, key), gradient in zip(places, found, strict=True):
             if gradient is not None:
-                self._found[kind, key] = np.asarray(self.adapter.numpy(gradient), order="C")
+                self.found[kind, key] = np.asarray(self.adapter.numpy(gradient), order="C")
             else:
                 like = self.adapter.numpy(parameters[key]) if kind == "weight" else self.arrays[key]
-                self._found[kind, key] = np.zeros_like(like)
+                self.found[kind, key] = np.zeros_like(like)
 
     def _start_at_tensors(self, forward: Result, grad: Any, labels: Any) -> _Start:
         marks = {name: mark for mark, name in self.naming().names.items()}
@@ -179,32 +176,6 @@ class GradientRecorder(Recorder):
                 "tensor that is computed from the output, without `detach` or `argmax`."
             )
         return [score], [torch.ones_like(score)]
-
-    def _total_gradient(self, mark: int) -> Array | None:
-        """The gradient of a tensor from all its consumers, given the tensor's first mark."""
-        return self._found.get(("before", mark), self._found.get(("after", mark)))
-
-    def differs(self, number: int, naming: TensorNames) -> bool:
-        if number not in self.origins or number in self.trace.marks[number].inputs:
-            return False
-        own, met = (
-            self._total_gradient(number),
-            self._total_gradient(naming.first_mark[self.origins[number]]),
-        )
-        return own is not None and (met is None or not same(own, met))
-
-    def gradients(self, naming: TensorNames) -> Gradients:
-        wholes = {naming.names[mark]: self._total_gradient(mark) for mark in sorted(naming.names)}
-        grads = {name: gradient for name, gradient in wholes.items() if gradient is not None}
-        sent_back = {}
-        for mark, call in enumerate(self.trace.marks):
-            part, name = self._found.get(("after", mark)), naming.name(mark)
-            if part is not None and mark in call.inputs:
-                whole = grads.get(name)
-                shared = whole is not None and same(whole, part)
-                sent_back[naming.path(call), name] = grads[name] if shared else part
-        weights = {key: g for (kind, key), g in self._found.items() if kind == "weight"}
-        return grads | weights, sent_back
 
 
 def _softmax_producer(tensor: Any) -> SoftmaxProducer | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
+from graphtap.graph.scores import ScoreKind
 from graphtap.inputs.sample_axis import SampleLayout
 from graphtap.plan import Objective
 from graphtap.results import Result
@@ -115,6 +116,16 @@ class Shard:
         return range(self.number % self.count, batches, self.count)
 
 
+@dataclass(frozen=True)
+class DeclaredScores:
+    """What a framework says of a model's first output, where there is no graph to tell."""
+
+    kind: ScoreKind
+    # Counted in one sample's output.
+    class_axis: int
+    is_regression: bool | None
+
+
 @dataclass
 class RunInfo:
     """The state of a run, which `on_start` and `on_end` are given."""
@@ -138,6 +149,8 @@ class RunInfo:
     total_batches: int | None = field(default=None, repr=False)
     source: Source | None = field(default=None, repr=False)
     objective: Objective | None = field(default=None, repr=False)
+    # It is set with the first batch. The losses of such a run are the framework's own.
+    scores: DeclaredScores | None = field(default=None, repr=False)
     # Makes the picture of an image file that lines up with the model's input.
     picture: Callable[[str], Any] | None = field(default=None, repr=False)
 

@@ -152,19 +152,23 @@ class Scorer:
         source = info.source
         outputs = source.standard.graph.outputs if source else ()
         self._output = outputs[0] if outputs else None
-        self._kind = scores.score_kind(outputs[0]) if outputs else ScoreKind.LOGITS
+        self._graph_kind = scores.score_kind(outputs[0]) if outputs else ScoreKind.LOGITS
         self._is_regression: bool | None = None
         self._has_loss = isinstance(info.objective, CrossEntropy | MeanSquaredError)
 
+    @property
+    def _kind(self) -> ScoreKind:
+        return self._info.scores.kind if self._info.scores else self._graph_kind
+
     def __call__(self, batch: Batch) -> list[SampleMetrics]:
-        outputs = self.outputs(batch)
-        labels = [None] * len(outputs) if batch.labels is None else batch.labels
+        outputs, labels = self.outputs(batch), _first_labels(batch)
+        labels = [None] * len(outputs) if labels is None else labels
         if self._is_regression is None:
             self._is_regression = self._detect_regression(batch, np.asarray(outputs[0]))
         with np.errstate(all="ignore"):
             samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
             found = [self.of_sample(*_unpadded(*sample)) for sample in samples]
-        own = batch.objective_loss
+        own = batch.loss if self._info.scores else batch.objective_loss
         if batch.labels is not None and own is not None and len(own) == len(found):
             for sample_metrics, loss in zip(found, own, strict=True):
                 sample_metrics.loss = float(loss)
@@ -238,16 +242,18 @@ class Scorer:
 
     def _detect_regression(self, batch: Batch, output: Array) -> bool:
         """Whether the task is a regression. It is settled once, so all rows mean the same."""
-        objective = self._info.objective
+        objective, declared, labels = self._info.objective, self._info.scores, _first_labels(batch)
+        if declared and declared.is_regression is not None:
+            return declared.is_regression
         if self._has_loss:
             return isinstance(objective, MeanSquaredError)
         if self._kind is not ScoreKind.LOGITS or output.dtype.kind in "OUSiub":
             return False
-        if batch.labels is None:
+        if labels is None:
             return output.size == 1
         known = self._info.data.label_source.values
         if known is None or isinstance(known, list):
-            known = batch.labels[0][None] if isinstance(batch.labels, list) else batch.labels
+            known = labels[0][None] if isinstance(labels, list) else labels
         rows = np.asarray(known[: max(_LABELS_READ // max(np.size(known[0]), 1), 1)])
         if not _has_output_shape(rows[0], output):
             return False
@@ -292,6 +298,8 @@ class Scorer:
         source, value = self._info.source, self._output
         if sum(size > 1 for size in output.shape) < 2 and (label is None or label.size == 1):
             return int(np.argmax(output.shape))
+        if self._info.scores:
+            return self._info.scores.class_axis % output.ndim
         if source is None or value is None or facts.rank_of(value) != output.ndim + 1:
             return 0 if output.ndim > 2 else output.ndim - 1
         objective = self._info.objective
@@ -342,6 +350,11 @@ class Scorer:
             return found
         self.notes[f"{why}, so some metrics are left blank."] = None
         return found
+
+
+def _first_labels(batch: Batch) -> Any:
+    """The labels of the first output. A Keras model with several outputs has a dict of them."""
+    return batch.labels.get(batch.first_output) if isinstance(batch.labels, dict) else batch.labels
 
 
 def _add_iou_and_loss(found: SampleMetrics, label: Array, log_p: Array | None) -> None:

@@ -39,7 +39,7 @@ _BASES = {
 }
 
 
-def _kind(source: Any) -> str | None:
+def kind_of(source: Any) -> str | None:
     bases = type(source).__mro__
     for kind, (package, name) in _BASES.items():
         if any(base.__name__ == name and base.__module__.startswith(package) for base in bases):
@@ -50,7 +50,7 @@ def _kind(source: Any) -> str | None:
 def recognises(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return Path(source).suffix in _SUFFIXES
-    return _kind(source) is not None
+    return kind_of(source) is not None
 
 
 def adapt(source: Any, weights: Any = None) -> Adapter:
@@ -62,13 +62,13 @@ def adapt(source: Any, weights: Any = None) -> Adapter:
             f"{source!r:.60} is not a model of PyTorch, Keras, Flax or MLX. "
             "For an ONNX or MXNet model, use `gt.extract`."
         )
-    if weights is not None and _kind(source) != "linen":
+    if weights is not None and kind_of(source) != "linen":
         raise InputError("this model holds its weights. `weights` is for Flax Linen and MXNet.")
     if isinstance(source, str | os.PathLike):
         adapter = adapt(safe_loading.load(Path(source)))
         adapter.name = str(source)
         return adapter
-    match _kind(source):
+    match kind_of(source):
         case "keras":
             from graphtap.formats.frameworks.keras import Keras
 

@@ -129,30 +129,35 @@ class Adapter(abc.ABC):
                 signature.bind(**{**self.mode_arguments(named), **named, **keywords})
                 inputs, keywords = (), {**named, **keywords}
         args, kwargs = self.native((inputs, dict(keywords)))
-        plain = [
-            name
-            for name, p in signature.parameters.items()
-            if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
         # Layers list their tensors in the order of the signature, whatever the caller's.
         rank = {name: index for index, name in enumerate(signature.parameters)}
         kwargs = dict(sorted(kwargs.items(), key=lambda item: rank.get(item[0], len(rank))))
-        labels = [*plain, *["input"] * len(args)][: len(args)]
-        added = self.mode_arguments([*labels, *kwargs])
+        added = self.mode_arguments([*self._positional_names(len(args)), *kwargs])
         overridden = [
             f"`{name}={value}`"
             for name, value in added.items()
             if signature.parameters[name].default is (not value)
         ]
         kwargs = {**kwargs, **added}
-        given = [*zip(labels, args, strict=True), *kwargs.items()]
+        return ModelArguments(args, kwargs, self.input_names(args, kwargs), overridden)
+
+    def _positional_names(self, count: int) -> list[str]:
+        plain = [
+            name
+            for name, p in self.signature().parameters.items()
+            if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        return [*plain, *["input"] * count][:count]
+
+    def input_names(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+        """The name of each tensor among the arguments of a call."""
+        given = [*zip(self._positional_names(len(args)), args, strict=True), *kwargs.items()]
         unique = Namer()
-        names = [
+        return [
             unique(n)
             for key, container in given
             for n, _ in containers.named(container, self.is_tensor, key)
         ]
-        return ModelArguments(args, kwargs, names, overridden)
 
     def mode_arguments(self, given: Iterable[str]) -> dict[str, Any]:
         """Keyword arguments that set the mode, beside those that were given."""

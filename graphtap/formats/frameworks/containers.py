@@ -14,7 +14,7 @@ Swap: TypeAlias = tuple[Any, Any, Any, Any]
 _DEEPEST = 6
 
 
-def _items(container: Any) -> list[tuple[Any, Any]]:
+def items(container: Any) -> list[tuple[Any, Any]]:
     if isinstance(container, Mapping):
         return list(container.items())
     if isinstance(container, tuple | list):
@@ -36,7 +36,7 @@ def named(
         yield name, container
     elif depth < _DEEPEST:
         fields = getattr(container, "_fields", None)
-        for key, item in _items(container):
+        for key, item in items(container):
             label = fields[key] if fields else key
             inner = label if isinstance(label, str) else f"{name}_{label}"
             yield from named(item, is_tensor, inner, depth + 1)
@@ -60,7 +60,7 @@ def replaced(
     """
     if is_tensor(container):
         return change(container)
-    old = dict(_items(container) if depth < _DEEPEST else ())
+    old = dict(items(container) if depth < _DEEPEST else ())
     new = {key: replaced(item, is_tensor, change, swaps, depth + 1) for key, item in old.items()}
     changed = [key for key in old if new[key] is not old[key]]
     if not changed:
@@ -69,6 +69,12 @@ def replaced(
         for key in changed:
             container[key] = new[key]
             swaps.append((container, key, old[key], new[key]))
+        return container
+    if isinstance(container, dict):
+        # A subclass keeps its type: callers read transformers' outputs by attribute.
+        container = copy.copy(container)
+        for key in changed:
+            container[key] = new[key]
         return container
     if isinstance(container, Mapping):
         return new if isinstance(container, MutableMapping) else type(container)(new)  # type: ignore[call-arg]
@@ -82,5 +88,5 @@ def replaced(
 
 def undo(swaps: list[Swap]) -> None:
     for container, key, old, new in reversed(swaps):
-        if dict(_items(container)).get(key) is new:
+        if dict(items(container)).get(key) is new:
             container[key] = old

@@ -12,7 +12,7 @@ from typing import Any
 from graphtap.errors import ModelError
 
 # The newest release of each package that is known to have all of these parts.
-_KNOWN_GOOD = {"keras": "3.16", "mlx": "0.32", "torch": "2.13"}
+_KNOWN_GOOD = {"jax": "0.10", "keras": "3.16", "mlx": "0.32", "torch": "2.13"}
 
 
 def internal(path: str) -> Any:

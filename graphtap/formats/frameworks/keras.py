@@ -31,8 +31,12 @@ from graphtap.graph.names import Namer
 # The example's size for a dynamic axis. Most strides and windows divide it.
 _DYNAMIC_SIZE = 64
 _EXTRAS = {"jax": "keras", "torch": "torch", "tensorflow": "keras-tensorflow"}
-_get_mask = internal("keras.src.backend.common.masking.get_keras_mask")
-_set_mask = internal("keras.src.backend.common.masking.set_keras_mask")
+get_mask = internal("keras.src.backend.common.masking.get_keras_mask")
+set_mask = internal("keras.src.backend.common.masking.set_keras_mask")
+
+
+def is_keras_tensor(item: Any) -> bool:
+    return bool(keras.ops.is_tensor(item)) and not isinstance(item, np.ndarray)
 
 
 class Keras(Adapter):
@@ -44,10 +48,10 @@ class Keras(Adapter):
         if self._backend == "torch":
             require_write_counts()
         # A functional or sequential model has symbolic inputs.
-        self._declared = _declared_inputs(model)
+        self.declared_inputs = _declared_inputs(model)
 
     def is_tensor(self, item: Any) -> bool:
-        return bool(keras.ops.is_tensor(item)) and not isinstance(item, np.ndarray)
+        return is_keras_tensor(item)
 
     def tensor(self, array: Array) -> Any:
         wide = array.dtype == np.float64 and self.model.input_dtype != "float64"
@@ -56,7 +60,7 @@ class Keras(Adapter):
     def numpy(self, tensor: Any) -> Array:
         return np.asarray(keras.ops.convert_to_numpy(tensor))
 
-    def _layers(self) -> dict[str, Any]:
+    def layers(self) -> dict[str, Any]:
         """Each layer once, by its path: the names of the layers around it and its own."""
         seen, unique = {id(self.model)}, Namer()
 
@@ -73,8 +77,19 @@ class Keras(Adapter):
 
         return dict(walk(self.model, ""))
 
+    def called_layers(self) -> dict[str, Any]:
+        """The layers whose calls can be watched."""
+        layers = self.layers()
+        # A recurrent layer calls its cell in a loop, or not at all where it has a fused kernel.
+        loops = tuple(f"{p}." for p, layer in layers.items() if isinstance(layer, keras.layers.RNN))
+        return {
+            path: layer
+            for path, layer in layers.items()
+            if not (path.startswith(loops) or isinstance(layer, keras.layers.InputLayer))
+        }
+
     def _variables(self) -> dict[str, Any]:
-        owners = {"": self.model, **self._layers()}
+        owners = {"": self.model, **self.layers()}
         # A layer lists its children's weights too, so the deepest layer that lists one owns it.
         paths = sorted(owners, key=lambda path: (bool(path), path.count(".")))
         owner = {id(weight): path for path in paths for weight in owners[path].weights}
@@ -100,20 +115,20 @@ class Keras(Adapter):
             rates = (getattr(layer, name, 0) for name in ("rate", "dropout", "stddev"))
             return any(isinstance(rate, float) and rate for rate in rates)
 
-        return [path for path, layer in self._layers().items() if self.training and trains(layer)]
+        return [path for path, layer in self.layers().items() if self.training and trains(layer)]
 
     def arguments(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
-        if self._declared:
+        if self.declared_inputs:
             return self._for_declared(inputs, keywords)
         given = super().arguments(inputs, keywords)
-        if not all(layer.built for layer in (self.model, *self._layers().values())):
+        if not all(layer.built for layer in (self.model, *self.layers().values())):
             # Layers and weights exist only after the first call.
             with self.translating_errors(given):
                 self.model(*given.args, **given.kwargs)
         return given
 
     def _for_declared(self, inputs: tuple[Any, ...], keywords: Mapping[str, Any]) -> ModelArguments:
-        names, rest = list(self._declared), dict(keywords)
+        names, rest = list(self.declared_inputs), dict(keywords)
         if (by_name := lone_dict(inputs)) is not None:
             inputs, rest = (), {**by_name, **rest}
         flat = [*keras.tree.flatten(inputs), *(rest.pop(name) for name in names if name in rest)]
@@ -121,7 +136,7 @@ class Keras(Adapter):
             raise InputError(f"{self.name} takes {listing(names)}. Give one array for each.")
         tensors = [
             keras.ops.cast(self.native(item), spec.dtype)
-            for item, spec in zip(flat, self._declared.values(), strict=True)
+            for item, spec in zip(flat, self.declared_inputs.values(), strict=True)
         ]
         return ModelArguments((tensors,), self.native(rest), names + self._tensor_names(rest))
 
@@ -129,21 +144,21 @@ class Keras(Adapter):
         return [name for name, _ in containers.named(self.native(keywords), self.is_tensor, "")]
 
     def example(self, shapes: Mapping[str, Sequence[int]]) -> Any:
-        if not self._declared:
+        if not self.declared_inputs:
             return super().example(shapes)
         declared = {
             name: (
                 [size or (_DYNAMIC_SIZE if axis else 1) for axis, size in enumerate(x.shape)],
                 x.dtype,
             )
-            for name, x in self._declared.items()
+            for name, x in self.declared_inputs.items()
         }
         return synthetic_inputs(declared, shapes)
 
     def dynamic_axes(self, arrays: Sequence[Array]) -> DynamicAxes:
-        if not self._declared:
+        if not self.declared_inputs:
             return super().dynamic_axes(arrays)
-        dynamic = [_dynamic_axes(spec.shape) for spec in self._declared.values()]
+        dynamic = [_dynamic_axes(spec.shape) for spec in self.declared_inputs.values()]
         # Axes of one name are held to one size.
         sizes: dict[str, int] = {}
         for index, (axes, array) in enumerate(zip(dynamic, arrays, strict=False)):
@@ -154,9 +169,9 @@ class Keras(Adapter):
 
     def output_names(self, outputs: Any) -> list[str]:
         usual = super().output_names(outputs)
-        if not self._declared or isinstance(outputs, Mapping):
+        if not self.declared_inputs or isinstance(outputs, Mapping):
             return usual
-        paths = {id(layer): path for path, layer in self._layers().items()}
+        paths = {id(layer): path for path, layer in self.layers().items()}
         makers = [paths.get(id(_producer(y))) for y in self.model.outputs]
         unique = Namer()
         return [unique(path or name) for path, name in zip(makers, usual, strict=True)]
@@ -165,7 +180,7 @@ class Keras(Adapter):
         return jax_outputs(self, given) if self._backend == "jax" else super().outputs(given)
 
     def unchanged(self) -> contextlib.AbstractContextManager[Any]:
-        return restoring([self.model, *self._layers().values()])
+        return restoring([self.model, *self.layers().values()])
 
     def exporter(self) -> Exporter:
         if self._backend in _EXTRAS:
@@ -176,13 +191,11 @@ class Keras(Adapter):
     def run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace, state: Mapping[str, Any]
     ) -> Any:
-        variables, layers = self._variables(), self._layers()
-        # A recurrent layer calls its cell in a loop, or not at all where it has a fused kernel.
-        loops = tuple(f"{p}." for p, layer in layers.items() if isinstance(layer, keras.layers.RNN))
-        watched = [(x, _info(path, x)) for path, x in layers.items() if not path.startswith(loops)]
-        if self._declared and not isinstance(self.model, keras.Sequential):
+        variables = self._variables()
+        watched = [(layer, _info(path, layer)) for path, layer in self.called_layers().items()]
+        if self.declared_inputs and not isinstance(self.model, keras.Sequential):
             args = (keras.tree.pack_sequence_as(self.model.input, args[0]),)
-        elif self._declared:
+        elif self.declared_inputs:
             args = (args[0][0] if len(args[0]) == 1 else args[0],)
         if self.training or "training" in self.signature().parameters:
             kwargs = {"training": self.training, **kwargs}
@@ -235,5 +248,5 @@ def _info(path: str, layer: Any) -> LayerInfo:
 
 
 def _carry_mask(old: Any, new: Any) -> None:
-    if (mask := _get_mask(old)) is not None:
-        _set_mask(new, mask)
+    if (mask := get_mask(old)) is not None:
+        set_mask(new, mask)

@@ -121,7 +121,7 @@ class PyTorch(Adapter):
                 if isinstance(module, torch.jit.ScriptModule):
                     trace.hidden.update({path: None} if path else {})
                 elif path:
-                    _watch(module, _info(path, module), trace, stack)
+                    _watch(module, layer_info(path, module), trace, stack)
             return self.model(*args, **kwargs)
 
     def _set_modes(self, stack: contextlib.ExitStack) -> None:
@@ -149,7 +149,7 @@ def _mode_matters(module: Any) -> bool:
     return modes.mode_matters(module)
 
 
-def _info(path: str, module: Any) -> LayerInfo:
+def layer_info(path: str, module: Any) -> LayerInfo:
     return LayerInfo(path, type(module).__name__, settings_of(module))
 
 
