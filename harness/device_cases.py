@@ -17,6 +17,12 @@ from harness.finite_differences import NEWEST_OPSET, _declared, is_float
 from harness.node_cases import BODIES, Case, as_case
 from harness.onnx_models import parse, randn
 
+# The options of `gt.load` for each device.
+DEVICES = {
+    "webgpu": {"device": "webgpu"},
+    "openvino": {"provider": "openvino"},
+    "cuda": {"device": "cuda"},
+}
 RIGHT, WITH_CPU = "Right on the device", "Right, with nodes on the CPU"
 WRONG, FAILED, NO_REFERENCE = "Wrong", "An error", "The CPU does not run it"
 # As a share of a tensor's largest element, or of `SMALL` if that is less.

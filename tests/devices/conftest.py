@@ -10,12 +10,8 @@ import os
 import pytest
 
 from graphtap.engines.onnxruntime.devices import availability
+from harness.device_cases import DEVICES
 
-DEVICES = {
-    "webgpu": {"device": "webgpu"},
-    "openvino": {"provider": "openvino"},
-    "cuda": {"device": "cuda"},
-}
 MARKS = {"webgpu": pytest.mark.webgpu, "openvino": pytest.mark.openvino, "cuda": pytest.mark.gpu}
 
 

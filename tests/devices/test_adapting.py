@@ -10,9 +10,11 @@ import onnxruntime
 import pytest
 
 import graphtap as gt
+from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime.adapting import openvino as for_openvino
 from graphtap.engines.onnxruntime.adapting import openvino_forms
 from graphtap.engines.onnxruntime.adapting import webgpu as for_webgpu
-from graphtap.engines.onnxruntime.providers import CPU
+from graphtap.engines.onnxruntime.providers import CPU, providers
 from harness.device_cases import RIGHT, WITH_CPU, architecture, compare
 from harness.finite_differences import _declared, one_node
 from harness.node_cases import Case
@@ -111,6 +113,40 @@ def test_the_gradient_of_a_square_linear_layer(device, transposed):
     np.testing.assert_allclose(found.grads["x"], dy @ (w if transposed else w.T), atol=1e-5)
 
 
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("stored", [np.float32, np.float16])
+def test_the_gradient_of_a_strided_layer_with_a_square_kernel(device, operator, stored):
+    model = parse(
+        f"""g (float[N,8,H,W] x) => (float[N,8,A,B] y) {{
+        w = Cast <to=1> (stored)  y = {operator} <strides=[2,2]> (x, w) }}""",
+        weights={"stored": randn(8, 8, 2, 2, dtype=stored)},
+    )
+    found = compare(Case("", operator, model, {"x": randn(2, 8, 6, 6)}, ["x"], {}, None), device)
+    assert found.outcome in (RIGHT, WITH_CPU), found.detail
+
+
+def test_an_exposed_convolution_stays_on_the_device_beside_a_node_on_the_cpu(device):
+    if device.name == "openvino" and providers(Runtime(**device))[0].device is not None:
+        pytest.skip("OpenVINO's plug-in gets no copies of convolutions' results")
+    model = parse(
+        """g (float[N,2,4,4] x) => (float[N,2] y) {
+        [conv] c = Conv (x, w)  h = Relu (c)  t = Tanh (h)  [det] y = Det (t) }""",
+        weights={"w": randn(2, 2, 3, 3)},
+    )
+    placement = gt.load(model, **device).tap("c").placement
+    assert (placement["conv"], placement["det"]) == (device.provider, CPU)
+
+
+def test_a_selection_of_axes_sends_no_product_to_the_cpu(webgpu):
+    model = parse("""g (float[A,B] x, float[C,D] b, float[B,B] w) => (float[A,B] y) {
+        h = MatMul (x, w)  y = Add (h, b) }""")
+    placement = gt.load(model, **webgpu).tap("x", grad="y").placement
+    assert any("NonZero" in name for name in placement)
+    assert {x for name, x in placement.items() if name.endswith(("MatMul", "Gemm"))} == {
+        webgpu.provider
+    }
+
+
 def test_a_product_over_no_selected_rows_is_zero(device):
     model = parse("""g (float[N,3] x, bool[N] keep, float[3,2] w) => (float y) {
         rows = Compress <axis=0> (x, keep)  h = MatMul (rows, w)
@@ -189,6 +225,7 @@ def test_a_refusal_that_names_no_node_suggests_the_cpu(openvino, monkeypatch):
 
 def test_the_check_reports_what_openvino_gets_wrong_unaided(openvino, monkeypatch):
     monkeypatch.setattr(openvino_forms, "is_faulty", lambda *arguments: False)
+    monkeypatch.setattr(for_openvino, "_copy_shared_square_kernels", lambda builder: None)
     case = architecture("strided_cnn")
     with pytest.warns(RuntimeWarning, match="part at the gradient at 'x'"):
         gt.load(case.model, **openvino).tap("x", grad="y")(case.feeds)

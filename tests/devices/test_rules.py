@@ -7,8 +7,15 @@ import pytest
 from graphtap.engines.onnxruntime.providers import WEBGPU
 from graphtap.engines.onnxruntime.qualified import QUALIFIED
 from harness import device_cases
-from harness.device_cases import ARCHITECTURES, NO_REFERENCE, RIGHT, WITH_CPU, architecture, compare
-from tests.devices.conftest import DEVICES
+from harness.device_cases import (
+    ARCHITECTURES,
+    DEVICES,
+    NO_REFERENCE,
+    RIGHT,
+    WITH_CPU,
+    architecture,
+    compare,
+)
 
 PARTS = 4
 

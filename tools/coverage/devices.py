@@ -17,6 +17,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from harness.device_cases import (
+    DEVICES,
     FAILED,
     NO_REFERENCE,
     RIGHT,
@@ -29,11 +30,6 @@ from harness.device_cases import (
 )
 
 CRASHED = "The process crashed"
-DEVICES = {
-    "webgpu": {"device": "webgpu"},
-    "openvino": {"provider": "openvino"},
-    "cuda": {"device": "cuda"},
-}
 ROOT = Path(__file__).resolve().parents[2]
 RECORDED = ROOT / "build" / "drawn_cases.pickle"
 RULE_TESTS = (

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -16,12 +18,23 @@ from graphtap.graph import operators, topology
 from graphtap.graph.facts import Array, DataType
 from graphtap.support.notes import Note, NoteKind
 
-# The relative errors of values and of gradients that rounding explains. Gradients are allowed more:
-# where rounding flips a ReLU, a deep network's are 2% apart in float32, and 5% with TF32.
-_FULL, _NARROW = (1e-3, 5e-2), (5e-2, 0.25)
-# A tensor this much smaller than the usual one holds only rounding errors, as the gradient of an
-# attention key's bias does.
-_NEGLIGIBLE = 1e-3
+
+@dataclass(frozen=True)
+class _Limits:
+    """The relative errors that rounding explains."""
+
+    values: float
+    # Where rounding flips a ReLU, a deep network's are 2% apart in float32, and 5% with TF32.
+    gradients: float
+    # A gradient this much smaller than the usual one holds only rounding errors, as that of an
+    # attention key's bias does.
+    negligible: float
+
+
+_FULL, _NARROW = _Limits(1e-3, 5e-2, 1e-3), _Limits(5e-2, 0.25, 3e-2)
+# One code that rounds the other way flips more in each later layer. On the CPU, noise of 1e-5 in an
+# int8 MiniLM's first layer moves its later tensors by up to 12%.
+_QUANTISED = _Limits(0.3, 0.5, 3e-2)
 
 
 def notes(
@@ -43,9 +56,19 @@ def notes(
     except GraphtapError as cause:
         return [f"{unchecked}: {cause}"]
     limits = _NARROW if provider.may_round or _is_narrow(graph) else _FULL
-    apart = list(_differences(found, expected, limits, derivatives))
+    quantised = operators.is_quantised(graph)
+    apart = list(_differences(found, expected, limits, derivatives, quantised))
     if not apart:
         return []
+    if quantised:
+        largest, error = max(apart, key=lambda difference: difference[1])
+        apart = list(_differences(found, expected, _QUANTISED, derivatives, quantised))
+        if not apart:
+            return [
+                f"On the first batch, {provider.name} differs from the CPU by up to {error:.0%}, "
+                f"at {largest}. Rounding alone can do that in a quantised model, so the check "
+                "cannot tell whether the provider is right."
+            ]
     (first, error), others = apart[0], [what for what, _ in apart[1:]]
     size = f"by {error:.1%}" if np.isfinite(error) else "in shape, or in what is not finite"
     note = (
@@ -63,31 +86,31 @@ def _is_narrow(graph: ir.Graph) -> bool:
 
 
 def _differences(
-    found: Fetched, expected: Fetched, limits: tuple[float, float], derivatives: bool
+    found: Fetched, expected: Fetched, limits: _Limits, derivatives: bool, quantised: bool
 ) -> Iterator[tuple[str, float]]:
     """Each tensor beyond its limit, in the order of computing: forward, and then backward."""
-    of_values, of_gradients = limits[derivatives], limits[1]
     sections = [
-        ("{!r}", found.values | found.outputs, expected.values | expected.outputs, of_values),
-        ("the loss", {"": found.loss}, {"": expected.loss}, limits[0]),
-        ("the gradient at {!r}", found.grads, dict(reversed(expected.grads.items())), of_gradients),
+        ("{!r}", found.values | found.outputs, expected.values | expected.outputs, derivatives),
+        ("the loss", {"": found.loss}, {"": expected.loss}, False),
+        ("the gradient at {!r}", found.grads, dict(reversed(expected.grads.items())), True),
         (
             "the gradient of {!r}",
             found.weight_grads,
             dict(reversed(expected.weight_grads.items())),
-            of_gradients,
+            True,
         ),
     ]
-    for title, ours, theirs, limit in sections:
+    for title, ours, theirs, are_gradients in sections:
+        limit = limits.gradients if are_gradients else limits.values
         sizes = [_size(part) for x in theirs.values() for part in _arrays(x) if _is_float(part)]
-        floor = _NEGLIGIBLE * float(np.median(sizes)) if sizes and limit == of_gradients else 0
+        floor = limits.negligible * float(np.median(sizes)) if sizes and are_gradients else 0
         for name, wanted in theirs.items():
-            if limit == _NARROW[1] and len(theirs) > 1 and _is_one_number(wanted):
+            if are_gradients and limits != _FULL and len(theirs) > 1 and _is_one_number(wanted):
                 # A scalar's gradient is a sum over a whole tensor, whose terms may cancel.
                 continue
             parts, wanted_parts = _arrays(ours.get(name)), _arrays(wanted)
             pairs = zip(parts, wanted_parts, strict=False)
-            error = max((_error(a, b, floor) for a, b in pairs), default=0.0)
+            error = max((_error(a, b, floor, quantised) for a, b in pairs), default=0.0)
             if len(parts) != len(wanted_parts):
                 error = np.inf
             if error > limit:
@@ -109,6 +132,14 @@ def _is_float(array: Array) -> bool:
     return "float" in array.dtype.name
 
 
+def _overflows(array: Array) -> bool:
+    """Whether it has infinities, and elements near them, as an attention mask's gradient does."""
+    if not np.isinf(array).any():
+        return False
+    largest = np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0)
+    return bool(largest > float(ml_dtypes.finfo(array.dtype).max) / 16)
+
+
 def _size(array: Array) -> float:
     """The root mean square of the finite elements."""
     wide = array.astype(np.float64).ravel()
@@ -116,14 +147,19 @@ def _size(array: Array) -> float:
     return float(np.sqrt(wide @ wide / max(wide.size, 1)))
 
 
-def _error(found: Array, expected: Array, floor: float) -> float:
-    """The relative error; for integers and text, the share of elements that differ."""
+def _error(found: Array, expected: Array, floor: float, quantised: bool) -> float:
+    """The relative error; for indices and text, the share of elements that differ."""
     if found.shape != expected.shape:
         return np.inf
-    if not _is_float(expected):
+    # A quantised graph's codes and their sums are amounts, and its int64 tensors are indices.
+    is_amount = quantised and expected.dtype.kind in "iu" and expected.itemsize < 8
+    if not (_is_float(expected) or is_amount):
         return float(np.mean(found != expected)) if found.size else 0.0
     finite = np.isfinite(expected)
-    if not np.array_equal(np.isfinite(found), finite):
+    if _overflows(expected) and np.array_equal(np.isnan(found), np.isnan(expected)):
+        # Rounding decides which of its elements overflow.
+        finite = finite & np.isfinite(found)
+    elif not np.array_equal(np.isfinite(found), finite):
         return np.inf
     difference = found[finite].astype(np.float64) - expected[finite]
     return _size(difference) / max(_size(expected), floor, 1e-30)

@@ -57,7 +57,9 @@ def on_empty_tensors(graph: ir.Graph, feeds: Mapping[str, Any]) -> frozenset[str
     empty = {value for value in graph.inputs if value.shape is None and name_of(value) in names}
     unsized, found = set(empty), set()
     for node in topology.all_nodes(graph):
-        if node.op_type in operators.DATA_DEPENDENT_SIZE or unsized.intersection(node.inputs):
+        # A selection of axes, as a backward graph makes to undo broadcasting, empties nothing.
+        data = node.inputs[: 1 if node.op_type in operators.REDUCTIONS else None]
+        if node.op_type in operators.DATA_DEPENDENT_SIZE or unsized.intersection(data):
             unsized.update(node.outputs)
             if _sums_over_a_free_size(node) or empty.intersection(node.inputs):
                 found.add(name_of(node))

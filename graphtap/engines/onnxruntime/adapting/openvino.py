@@ -13,6 +13,7 @@ from graphtap.engines.onnxruntime.adapting import openvino_forms
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
+from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.topology import name_of
 
 # OpenVINO's provider takes no node of a nested graph with this name. In any other it takes some,
@@ -58,6 +59,10 @@ def adapted(
     moved = _copy_outputs_that_are_not_computed(b) | _readers_of_unknown_ranks(b.root, is_plugin)
     _declare_ranks(b.root)
     _transpose_shared_square_weights(b)
+    _copy_shared_square_kernels(b)
+    if not is_plugin:
+        _rename_constant_results(b)
+        _copy_results_of_convolutions(b)
 
     def is_for_cpu(node: ir.Node) -> bool:
         # OpenVINO takes a branch or a loop whole, whatever is in it.
@@ -130,6 +135,51 @@ def _transpose_shared_square_weights(b: Builder) -> None:
             if stored is not None and stored.shape[0] == stored.shape[1] and len(weight.uses()) > 1:
                 node.replace_input_with(1, b.const(stored.numpy().T.copy(), stored.dtype).value)
                 del node.attributes["transB"]
+
+
+def _copy_shared_square_kernels(b: Builder) -> None:
+    """Give a ConvTranspose its own copy of a shared kernel with as many outputs as inputs.
+
+    OpenVINO packs such a kernel once for it and for a Conv, as in a strided layer and its gradient.
+    """
+    kind_of = kinds(b.root)
+    for node in list(topology.all_nodes(b.root)):
+        if node.op_type != "ConvTranspose":
+            continue
+        weight, graph = topology.inputs_of(node)[1], topology.graph_of(node)
+        shape, groups = facts.shape_of(weight), facts.attribute(node, "group", 1)
+        is_square = shape is None or shape[0] == groups * shape[1]
+        if is_square and kind_of[weight] is Kind.CONSTANT and len(weight.uses()) > 1:
+            # These fold into a copy, also of a kernel that is cast or dequantised.
+            with b.inside(graph):
+                negated = b.node("Neg", 1, b[weight])
+                copy = b.node("Neg", 1, b[negated.outputs[0]])
+            graph.insert_before(node, [negated, copy])
+            node.replace_input_with(1, copy.outputs[0])
+
+
+def _rename_constant_results(b: Builder) -> None:
+    """OpenVINO cuts the name of a result that it has folded at the first slash, and loses it."""
+    kind_of = kinds(b.root)
+    for value in (value for node in b.root for value in topology.outputs_of(node)):
+        if kind_of[value] is not Kind.DATA and "/" in name_of(value):
+            value.name = b.name(name_of(value).replace("/", "."))
+
+
+def _copy_results_of_convolutions(b: Builder) -> None:
+    """Give each Conv one reader, so that its result does not leave OpenVINO's part of the graph.
+
+    Where it does, and the graph is split, the provider leaves that whole part to the CPU.
+    """
+    for node in [node for node in b.root if node.op_type == "Conv"]:
+        [result] = node.outputs
+        if result.is_graph_output() or len(result.uses()) > 1:
+            # The runtime would remove an Identity.
+            copy = b.node("Sum", 1, b[result])
+            b.root.insert_after(node, copy)
+            result.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
+            copy.replace_input_with(0, result)
+            result.name, copy.outputs[0].name = copy.outputs[0].name, result.name
 
 
 def _declare_ranks(graph: ir.Graph) -> None:

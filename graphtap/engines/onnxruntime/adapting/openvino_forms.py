@@ -42,10 +42,11 @@ def is_faulty(node: ir.Node, is_plugin: bool) -> bool:
         case "LayerNormalization":
             return len(node.outputs) > 1
         case "ConvTranspose":
-            # It is wrong, without an error, on `output_shape`, and on the two that take one
-            # gradient back into both branches of a residual block.
+            # It is wrong, without an error, on `output_shape`. The plug-in was also wrong on the
+            # two that take one gradient back into both branches of a residual block.
             readers = [reader.op_type for reader in topology.inputs_of(node)[0].consumers()]
-            return "output_shape" in node.attributes or readers.count("ConvTranspose") > 1
+            is_paired = is_plugin and readers.count("ConvTranspose") > 1
+            return "output_shape" in node.attributes or is_paired
         case "AveragePool" | "MaxPool":
             return _is_faulty_pool(node)
         case "SpaceToDepth":
