@@ -66,13 +66,14 @@ MODELS = {
 }
 
 
-def worst(found, expected, negligible=0.0):
+def worst(found, expected, narrow, negligible=0.0):
     """The largest relative error among the floating-point tensors, and that tensor's name.
 
     A tensor that overflows on the CPU is left out, as the gradient of an attention mask does.
-    So is a scalar, whose gradient is a sum of terms that may cancel.
+    So is a scalar in a float16 or int8 model, since the terms of its gradient may cancel.
     """
-    floats = {k: x for k, x in expected.items() if x.dtype.kind == "f" and x.size > 1}
+    fewest = 2 if narrow else 1
+    floats = {k: x for k, x in expected.items() if x.dtype.kind == "f" and x.size >= fewest}
     sizes = {k: np.linalg.norm(np.float64(x)) / x.size**0.5 for k, x in floats.items()}
     sizes = {name: size for name, size in sizes.items() if np.isfinite(size)}
     floor = negligible * np.median(list(sizes.values()))
@@ -89,11 +90,17 @@ def compare(path, feeds, device):
     tap = gt.load(path, **device).tap(**request)
     with warnings.catch_warnings(action="ignore"):
         found = tap(feeds)
-    errors = worst(found.values, expected.values), worst(found.grads, expected.grads, _NEGLIGIBLE)
+    narrow = any(x.dtype in (np.float16, np.uint8, np.int8) for x in expected.values.values())
+    errors = (
+        worst(found.values, expected.values, narrow),
+        worst(found.grads, expected.grads, narrow, _NEGLIGIBLE),
+    )
     print(*errors, *found.notes, sep="\n  ", file=sys.stderr)
     fallen = re.search(r"runs on the CPU, not on \w+: (.*?) \(", " ".join(found.notes))
     cells = [*(f"{error:.0e}" for error, _ in errors), fallen[1] if fallen else "None"]
-    return cells, bool(of_kind(found.notes, NoteKind.WARNING))
+    if of_kind(found.notes, NoteKind.WARNING):
+        return [*cells, "warns"], True
+    return [*cells, "cannot tell" if "cannot tell" in " ".join(found.notes) else "passes"], False
 
 
 def main():
@@ -108,7 +115,6 @@ def main():
     for name in args.models or MODELS:
         try:
             cells, warned = compare(*MODELS[name](), DEVICES[args.device])
-            cells.append("warns" if warned else "passes")
         except gt.GraphtapError as error:
             cells, warned = [str(error)], True
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

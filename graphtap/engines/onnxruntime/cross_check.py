@@ -137,7 +137,8 @@ def _overflows(array: Array) -> bool:
     if not np.isinf(array).any():
         return False
     largest = np.abs(array[np.isfinite(array)].astype(np.float64)).max(initial=0)
-    return bool(largest > float(ml_dtypes.finfo(array.dtype).max) / 16)
+    limits = ml_dtypes.finfo(array.dtype)  # type: ignore[no-untyped-call]
+    return bool(largest > float(limits.max) / 16)
 
 
 def _size(array: Array) -> float:

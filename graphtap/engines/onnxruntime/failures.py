@@ -65,7 +65,7 @@ class Failures:
             )
         if _NO_DEVICE.search(text):
             return self._unusable(text)
-        return ModelError(f"{provider} cannot open {self.name}: {text} {_TRY_CPU}")
+        return ModelError(f"{provider} cannot open {self.name}: {text.rstrip('.')}. {_TRY_CPU}")
 
     def on_running(
         self, cause: Exception, feeds: Mapping[str, Any], cpu_takes_over: bool

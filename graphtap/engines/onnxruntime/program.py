@@ -42,6 +42,12 @@ class OnnxProgram:
         self._lock = ForkSafeLock()
         self._open()
         self.notes = [*self._rewritten.notes, *versions.notes(self._rewritten.model.graph)]
+        if provider.name == CPU and runtime.provider_options:
+            ignored = listing(dict(runtime.provider_options))
+            self.notes.append(
+                f"This runs on the CPU, which ignores the provider options {ignored}. Give "
+                "`--device` or `--provider` too."
+            )
         # The notes on the device, with the number of moves to the CPU that they allow for.
         self._placed: tuple[int, list[str]] | None = None
         # What the comparison with the CPU found, or None while it is still to be made.

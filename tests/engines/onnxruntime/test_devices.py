@@ -13,7 +13,7 @@ from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import cuda, plugins, providers, session
 from graphtap.engines.onnxruntime.failures import Failures
 from graphtap.engines.onnxruntime.providers import CPU, CUDA, OPENVINO, TENSORRT, WEBGPU
-from harness.onnx_models import CNN, parse
+from harness.onnx_models import CNN, parse, randn
 
 HAS_CUDA = CUDA in onnxruntime.get_available_providers()
 
@@ -126,6 +126,11 @@ def test_the_command_lists_each_device_with_what_it_needs(monkeypatch):
     assert "damaged" in lines[2]
     rows = json.loads(CliRunner().invoke(main, ["devices", "--json"]).output)
     assert [row["provider"] for row in rows if row["usable"]] == [CPU]
+
+
+def test_provider_options_without_a_provider_are_noted():
+    found = gt.extract(CNN, randn(1, 3, 32, 32), provider_options={"device_type": "GPU"})
+    assert any("ignores the provider options device_type" in note for note in found.notes)
 
 
 def test_on_the_cpu_every_node_is_there(cnn):
