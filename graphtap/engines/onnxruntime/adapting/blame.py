@@ -14,9 +14,13 @@ from graphtap.graph import facts, topology
 # check or run. Its plug-in calls a node by the name of an output.
 _NODE = re.compile(
     r"in \S+ node '(.*?)':|<Node\(\w+\): (.*?)>'|node '\w+::\w+ (\S+) \(|node with name '(.*?)'"
-    r"|Operation name: (\S+)"
+    r"|Operation name: (\S+)|operation of type: \w+ name: (\S+?)(?:/WithoutBiases)?(?:\s|$)"
 )
-_OPERATORS = re.compile(r"does not support the following ONNX operations: ([\w., ]+)")
+# A tensor from the CPU that OpenVINO cannot take. Its readers must follow it there.
+_UNRANKED = re.compile(r"Parameter operation with dynamic rank\. Operation name: (\S+)")
+_OPERATORS = re.compile(
+    r"does not support the following ONNX operations: ([\w., ]+)|output number of (\w+) node"
+)
 _SETTINGS = (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRING)
 
 
@@ -26,11 +30,14 @@ def blamed(graph: ir.Graph, message: str) -> list[str]:
     named = ["".join(groups) for groups in _NODE.findall(message)]
     found = (nodes for name in reversed(named) if (nodes := _nodes_named(graph, name)))
     forms = set(map(_form, next(found, [])))
-    operators = re.findall(r"\w+", " ".join(_OPERATORS.findall(message)))
+    operators = re.findall(r"\w+", " ".join(map("".join, _OPERATORS.findall(message))))
+    unranked = _UNRANKED.findall(message)
     return [
         topology.name_of(node)
         for node in topology.all_nodes(graph)
-        if node.op_type in operators or _form(node) in forms
+        if node.op_type in operators
+        or _form(node) in forms
+        or any(value.name in unranked for value in topology.reads(node))
     ]
 
 
