@@ -98,18 +98,24 @@ def matmul_n_bits(op: Op) -> list[Tensor]:
         zeros = x.like(2 ** (bits - 1)).expand(scales.shape)
     elif zeros.dtype == DataType.UINT8:
         zeros = _unpacked(zeros, width, bits).cast(x.dtype)
-    # The block that each input feature belongs to.
-    groups = op.b.arange(depth) // op.attr("block_size") if groups is None else groups
-    levels = _unpacked(op[1], width, bits).slice(0, depth, 1).cast(x.dtype)
-    zeros, scales = (t.op("Gather", groups, axis=1) for t in (zeros.reshape([width, -1]), scales))
-    product = rows(x).op("Gemm", (levels - zeros) * scales, transB=1)
+    zeros, levels = zeros.reshape([width, -1]), _unpacked(op[1], width, bits).cast(x.dtype)
+    if groups is None:
+        # This runs in every backward pass, and broadcasting is much faster than gathering.
+        size = op.attr("block_size")
+        blocks = -(-depth // size)
+        zeros, scales = (t.slice(0, blocks, 1).unsqueeze([2]) for t in (zeros, scales))
+        weight = ((levels.reshape([width, blocks, size]) - zeros) * scales).reshape([width, -1])
+        weight = weight.slice(0, depth, 1) if depth % size else weight
+    else:
+        zeros, scales = (t.op("Gather", groups, axis=1) for t in (zeros, scales))
+        weight = (levels.slice(0, depth, 1) - zeros) * scales
+    product = rows(x).op("Gemm", weight, transB=1)
     return [_plus(product.reshape([x.op("Shape", end=-1), width]), op.optional(5))]
 
 
 def _unpacked(packed: Tensor, count: int, bits: int) -> Tensor:
     """`count` rows of the numbers in some bytes, where the first has the lowest bits."""
-    # BitShift and BitwiseAnd have no CUDA kernel.
-    shifts = 0.5 ** np.arange(0, 8, bits)[:, None]
-    shifted = (packed.reshape([1, -1]).cast(DataType.FLOAT) * shifts).op("Floor")
-    levels: Tensor = shifted - (shifted * 0.5**bits).op("Floor") * 2**bits
-    return levels.transpose([1, 0]).reshape([count, -1])
+    # A table with the numbers in each byte. BitShift and BitwiseAnd have no CUDA kernel.
+    table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits
+    numbers = packed.b.const(table.astype(np.float32))
+    return numbers.op("Gather", packed.cast(DataType.INT32)).reshape([count, -1])
