@@ -261,6 +261,28 @@ LAYER_NORM = _normalised(_X - op("ReduceMean", _X).named("mean"))
 _EXPONENTIALS = op("Exp", _X - op("ReduceMax", _X))
 SOFTMAX = _EXPONENTIALS / op("ReduceSum", _EXPONENTIALS)
 LOG_SOFTMAX = op("Log", op("Softmax", _X))
+# Activations as JAX spells them, with constants of any type.
+RELU6 = op("Min", op("Relu", _X), 6) | op("Clip", op("Relu", _X), 0, 6)
+_RAMP = op("Min", op("Relu", _X + 3), 6) / 6
+ANY_HARD_SIGMOID = HARD_SIGMOID | _RAMP
+ANY_HARD_SWISH = HARD_SWISH | _X * _RAMP
+_POSITIVE = any_op(["Greater", "GreaterOrEqual"], _X, Number(0))
+_EXPM1 = op("Exp", through(_X, ["Where"], 1)) - 1
+ELU = op("Where", _POSITIVE, _X, _EXPM1 * Number() | _EXPM1)
+SELU = ELU * Number()
+LEAKY_RELU = op("Where", _POSITIVE, _X, _X * Number())
+_LOG1P = op("Log", op("Exp", op("Neg", op("Abs", _X - 0 | _X))) + 1)
+SOFTPLUS = op("Where", Pattern(), Pattern(), op("Max", _X, 0) + _LOG1P)
+ANY_MISH = MISH | _X * op("Tanh", SOFTPLUS)
+_TANH_GATE = op("Tanh", (_X + _CUBE * Number()) * Number()) + 1
+_ERFC = op("Sub", 1, op("Erf", op("Neg", _X) * Number()))
+ANY_GELU = GELU | TANH_GELU | _X * (_TANH_GATE * 0.5) | (_X * 0.5) * _ERFC
+_BROADCASTS = ("Reshape", "Expand", "Unsqueeze", "Max", "Identity")
+_SHIFTED = _X - through(op("ReduceMax", _X), _BROADCASTS, 5)
+_SHIFTED_EXP = op("Exp", _SHIFTED)
+_SHIFTED_SUM = through(op("ReduceSum", _SHIFTED_EXP), _BROADCASTS, 3)
+SHIFTED_SOFTMAX = _SHIFTED_EXP / _SHIFTED_SUM
+SHIFTED_LOG_SOFTMAX = _SHIFTED - op("Log", _SHIFTED_SUM)
 SOFTMAX_PRODUCT = op("MatMul", op("Softmax", Pattern("logits")).named("weights"), Pattern("values"))
 # Any activation in which a bounded function of `x` multiplies `x`, as in all spellings of SiLU,
 # GELU, Mish and hard swish.

@@ -10,7 +10,7 @@ from typing import Any
 from markupsafe import Markup
 
 from graphtap.analysis.saliency import Explanation
-from graphtap.analysis.structure.summary import Summary
+from graphtap.analysis.structure.summary_records import Summary
 from graphtap.analysis.structure.tree import Tree
 from graphtap.graph.layers.parameters import Parameter
 from graphtap.model import Model
@@ -46,7 +46,7 @@ def as_html(item: object) -> str:
         return html.render(
             "notebook_table.html",
             header=summary_table.columns(item),
-            rows=summary_table.cells(layers),
+            rows=summary_table.cells(layers, summary_table.columns(item)),
             footer=summary_table.footer(item, more)[1:],
         )
     if isinstance(item, Explanation):

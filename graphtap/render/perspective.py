@@ -40,7 +40,7 @@ class _Block:
     @property
     def labels(self) -> list[str]:
         step = self.step
-        shape = words.shape(step.shape) if step.shape else ""
+        shape = words.shape(step.own_shape) if step.shape else ""
         return [] if step.family == "sign" else [shortened(step.label, 22), shape, step.detail]
 
     @property
@@ -266,4 +266,4 @@ class _Row:
 
 def _branch_text(branch: SideBranch) -> str:
     via = f" (through {branch.via})" if branch.via else ""
-    return f"{shortened(branch.end.label, 28)}: {words.shape(branch.end.shape)}{via}"
+    return f"{shortened(branch.end.label, 28)}: {words.shape(branch.end.own_shape)}{via}"

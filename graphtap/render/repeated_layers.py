@@ -7,7 +7,7 @@ import string
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from graphtap.analysis.structure.summary import LayerSummary
+from graphtap.analysis.structure.summary_records import LayerSummary
 from graphtap.analysis.structure.tree import stem
 
 _FEWEST = 3
@@ -52,4 +52,4 @@ def _summed(run: Sequence[Sequence[LayerSummary]]) -> list[LayerSummary]:
         )
         for same in zip(*run, strict=True)
     ]
-    return [replace(found[0], type=f"{len(run)} × {found[0].type}"), *found[1:]]
+    return [replace(found[0], type=f"{len(run)} × {found[0].type}".strip()), *found[1:]]

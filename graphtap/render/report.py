@@ -15,7 +15,8 @@ from graphtap.analysis.report.thumbnails import Tiles
 from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.checks import Alert
 from graphtap.analysis.structure.compute import Compute
-from graphtap.analysis.structure.summary import Summary, summarise
+from graphtap.analysis.structure.summary import summarise
+from graphtap.analysis.structure.summary_records import Summary
 from graphtap.analysis.structure.tree import UNNAMED, Module
 from graphtap.graph import topology
 from graphtap.graph.layers.outline import ROOT

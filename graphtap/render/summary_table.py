@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from graphtap.analysis.structure.summary import LayerSummary, Summary, TensorSummary
+from graphtap.analysis.structure.summary_records import LayerSummary, Summary, TensorSummary
 from graphtap.errors import byte_size, listing
 from graphtap.render import words
 from graphtap.render.repeated_layers import folded
@@ -23,6 +23,8 @@ _LAST_ROWS = 15
 
 
 def columns(summary: Summary) -> tuple[str, ...]:
+    if not summary.has_graph:
+        return ("weight", "dtype", "shape", "parameters")
     return HEADER if summary.seconds is None else (*HEADER, "time")
 
 
@@ -32,7 +34,7 @@ def _milliseconds(seconds: float) -> str:
 
 def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
     """The layers to show, with None for a gap, and a sentence on what is left out."""
-    layers = list(summary.layers.values())
+    layers = summary.rows
     if summary.is_selection or len(layers) <= _MOST_ROWS:
         return [*layers], ""
     count, layers = len(layers), folded(layers)
@@ -44,13 +46,20 @@ def shown(summary: Summary) -> tuple[list[LayerSummary | None], str]:
     if len(rows) > _MOST_ROWS + _LAST_ROWS:
         rows[_MOST_ROWS - _LAST_ROWS : -_LAST_ROWS] = [None]
     kept = sum(row is not None for row in rows)
-    every = f"--depth {max(levels)} shows all."
-    if summed := next((row for row in rows if row and row.path not in summary.layers), None):
+    every = f"{'--depth ' if summary.has_graph else 'depth='}{max(levels)} shows all."
+    paths = {row.path for row in summary.rows}
+    if summed := next((row for row in rows if row and row.path not in paths), None):
         return rows, f"A row such as {summed.path} adds up equal layers. {every}"
     return rows, f"{kept} of {count:,} layers are shown. {every}" if kept < count else ""
 
 
-def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
+def _type(layer: LayerSummary) -> str:
+    """The type, with the activation that a Keras layer has as a setting."""
+    activation = layer.settings.get("activation")
+    return f"{layer.type}+{activation}" if activation else layer.type
+
+
+def cells(layers: Sequence[LayerSummary | None], header: Sequence[str] = ()) -> list[list[str]]:
     """The cells of each layer's row. A layer is indented under its nearest listed ancestor."""
     rows, above = [], list[LayerSummary]()
     timed = any(layer is not None and layer.seconds is not None for layer in layers)
@@ -66,7 +75,7 @@ def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
         rows.append(
             [
                 "  " * len(above) + name,
-                layer.type,
+                _type(layer),
                 listing((words.shape(output.shape) for output in outputs or layer.outputs), 2),
                 f"{layer.parameter_count:,}" if layer.parameter_count else "",
                 words.at_least(words.count(macs), macs, layer.macs_exact),
@@ -75,7 +84,7 @@ def cells(layers: Sequence[LayerSummary | None]) -> list[list[str]]:
         )
         rows[-1] += [_milliseconds(layer.seconds) if layer.seconds else ""] if timed else []
         above.append(layer)
-    return rows
+    return [row[: len(header) or None] for row in rows]
 
 
 def _tensors(tensors: Sequence[TensorSummary]) -> str:
@@ -95,6 +104,8 @@ def totals(summary: Summary) -> dict[str, str]:
     weights = f"{summary.parameter_count:,} ({byte_size(summary.parameter_bytes)})"
     if summary.statistic_count:
         weights += f", of which {summary.statistic_count:,} are running statistics"
+    if not summary.has_graph:
+        return {"Parameters": weights}
     found = {
         "Inputs": _tensors(summary.inputs),
         "Outputs": _tensors(summary.outputs),
@@ -116,7 +127,9 @@ def footer(summary: Summary, *more: str) -> list[str]:
 
 def lines(summary: Summary, width: int | None = None) -> list[str]:
     layers, more = shown(summary)
-    rows = table(columns(summary), cells(layers), left=3, flexible=(0, 1), width=width)
+    rows = table(
+        columns(summary), cells(layers, columns(summary)), left=3, flexible=(0, 1), width=width
+    )
     return rows + footer(summary, more)
 
 

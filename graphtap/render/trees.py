@@ -49,7 +49,7 @@ def span(names: Sequence[str]) -> str:
 
 def layers(module: Module) -> Line:
     below: list[Line] = []
-    for run in folded(module.children):
+    for run in folded(module.parts):
         first = tuple(map(layers, run[0]))
         name = span([child.name for unit in run for child in unit])
         if not _worth_folding(first, len(run)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -29,7 +30,7 @@ _MOST_STEPS = 56
 class DrawnLayer:
     """A layer that is drawn, with the activations and normalisations that follow it.
 
-    `shape` is one sample's, with the channels first.
+    `shape` is one sample's, with the channels first. `own_shape` is in the model's layout.
     """
 
     family: str
@@ -37,6 +38,7 @@ class DrawnLayer:
     shape: Sizes
     detail: str = ""
     layers: tuple[str, ...] = ()
+    own_shape: Sizes = ()
     sources: list[DrawnLayer] = field(default_factory=list, repr=False)
     # For a step of the main line: what else reaches it, and what leaves it for an output.
     skips: list[SideBranch] = field(default_factory=list, repr=False)
@@ -69,6 +71,12 @@ def sample_shape(source: Source, name: str, sizes: Mapping[str, int]) -> dict[in
     return {a: size for a, size in enumerate(shape_at(value, sizes) or ()) if a != batch}
 
 
+def own_shape(tree: Tree, value: ir.Value, sizes: Mapping[str, int]) -> Sizes:
+    """One sample's shape as the model's author sees it."""
+    shape = tuple(sample_shape(tree.source, topology.name_of(value), sizes).values())
+    return (*shape[1:], *shape[:1]) if tree.is_transposed(value) else shape
+
+
 def is_convolutional(tree: Tree) -> bool:
     families = [tree.operations.family(node) for node in tree.root.work]
     nested = any(topology.subgraphs(node) for node in tree.root.work)
@@ -95,9 +103,11 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[DrawnLayer], list
         channel = source.axes.channel(source.values.get(name, value))
         return tuple(axes[axis] for axis in sorted(axes, key=lambda axis: axis != channel))
 
-    made = {
-        v: DrawnLayer("input", topology.name_of(v), shape(v), layers=(ROOT,)) for v in graph.inputs
-    }
+    def end(family: str, value: ir.Value, **fields: Any) -> DrawnLayer:
+        own = own_shape(tree, value, sizes)
+        return DrawnLayer(family, topology.name_of(value), shape(value), own_shape=own, **fields)
+
+    made = {value: end("input", value, layers=(ROOT,)) for value in graph.inputs}
     for node in graph:
         if not any(source.outline.kinds[value] is Kind.DATA for value in node.outputs):
             continue
@@ -106,13 +116,13 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[DrawnLayer], list
         if family in _DRAWN or len(sources) > 1 or topology.subgraphs(node):
             step = _step(tree, node, shape(node.outputs[0]))
             step.layers = (ROOT, *(frame.path for frame in source.outline.scopes[node]))
-            step.sources = sources
+            step.sources, step.own_shape = sources, own_shape(tree, node.outputs[0], sizes)
             if step.label == "×" and (gated := _gated(sources)) is not None:
                 step.family, step.label, step.sources = "attention", "SE", [gated]
             sources = [step]
         made.update(zip(node.outputs, itertools.cycle(sources), strict=False))
     ends = [
-        DrawnLayer("output", topology.name_of(value), shape(value), sources=[made[value]])
+        end("output", value, sources=[made[value]])
         for value in dict.fromkeys(graph.outputs)
         if value in made
     ]

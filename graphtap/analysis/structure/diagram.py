@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import networkx as nx
 import onnx_ir as ir
 
-from graphtap.analysis.structure.backbone import SIGNS, sample_shape
+from graphtap.analysis.structure.backbone import SIGNS, own_shape
 from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.operations import Settings, dominant_family
 from graphtap.analysis.structure.tree import Module, Tree, folded, stem
@@ -111,6 +111,12 @@ class _BlockGraph:
             name = weight.rpartition(".")[2]
             block = Block(node.op_type, family, name, module.path, settings, repeat=repeat)
             self._single(node, block)
+        for function in (part for part in module.parts if part not in module.children):
+            block = Block(function.type, function.family, "", module.path, function.settings)
+            block.repeat = repeat
+            self._block.update(dict.fromkeys(function.work, block))
+            self._minor.difference_update(function.work)
+            self._loose.update([block] if function.family == "activation" else [])
         for run in folded(module.children):
             if len(run) == 1 or not _is_chain(run):
                 for child in itertools.chain(*run):
@@ -204,8 +210,7 @@ class _BlockGraph:
             block.shape = max(shapes, key=lambda shape: math.prod(size or 1 for size in shape))
 
     def _shape(self, value: ir.Value) -> Sizes:
-        name = topology.name_of(value)
-        return tuple(sample_shape(self._tree.source, name, self._sizes).values()) if name else ()
+        return own_shape(self._tree, value, self._sizes) if value.name else ()
 
     def _ends(
         self, values: Sequence[ir.Value], family: str

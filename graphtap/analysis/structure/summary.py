@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.statistics.accumulator import Stats, stats
-from graphtap.analysis.structure import compute
-from graphtap.analysis.structure.compute import Sizes
-from graphtap.analysis.structure.operations import Settings
+from graphtap.analysis.structure import compute, weight_tree
+from graphtap.analysis.structure.summary_records import (
+    LayerSummary,
+    ParameterSummary,
+    Summary,
+    TensorSummary,
+)
 from graphtap.analysis.structure.timing import Timing, timing
 from graphtap.analysis.structure.tree import Module, Tree
+from graphtap.analysis.structure.weight_summary import summarise_weights
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
@@ -30,107 +34,6 @@ from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.inputs.synthetic import dry_run, usual_run
 from graphtap.model import load
-from graphtap.support.display import Shown
-
-_STATISTIC = re.compile(r"(running|moving)_(mean|var(iance)?)(_\d+)?$")
-
-
-@dataclass(frozen=True)
-class TensorSummary:
-    """The name, type and shape of a tensor.
-
-    `shape` has None for a size that only a run can tell, and is None if the rank is unknown.
-    """
-
-    name: str
-    dtype: str | None
-    shape: Sizes | None
-    # Whether it only carries a decoder's keys or values from one step to the next.
-    is_cache: bool = False
-
-
-@dataclass(frozen=True)
-class LayerSummary:
-    """The shapes, parameters and cost of one layer. Its figures include its children's.
-
-    Unless they are `exact`, `macs` and `activation_bytes` leave out what depends on the data.
-    """
-
-    path: str
-    depth: int
-    type: str
-    settings: Settings
-    outputs: tuple[TensorSummary, ...]
-    parameter_count: int
-    macs: int
-    macs_exact: bool
-    activation_bytes: int
-    activation_bytes_exact: bool
-    # The measured time, if it was asked for.
-    seconds: float | None = None
-
-
-@dataclass(frozen=True)
-class ParameterSummary:
-    """The type, shape and size of one weight. `mean` and `std` read its values."""
-
-    path: str
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    count: int
-    bytes: int
-    _weight: Parameter = field(repr=False, compare=False)
-
-    @functools.cached_property
-    def _stats(self) -> Stats | None:
-        found = stats(self._weight.numpy())
-        release(self._weight)
-        return found
-
-    @property
-    def mean(self) -> float:
-        return self._stats.mean if self._stats else math.nan
-
-    @property
-    def std(self) -> float:
-        return self._stats.std if self._stats else math.nan
-
-
-@dataclass(frozen=True, repr=False)
-class Summary(Shown):
-    """What `gt.summary` gives. `sizes` are those of the dynamic dimensions, for every figure.
-
-    `layers` and `parameters` hold what `depth` and `select` chose. The totals are the model's.
-    """
-
-    name: str
-    sizes: dict[str, int]
-    inputs: tuple[TensorSummary, ...]
-    outputs: tuple[TensorSummary, ...]
-    layers: dict[str, LayerSummary]
-    parameters: dict[str, ParameterSummary]
-    parameter_count: int
-    parameter_bytes: int
-    # The part of `parameter_count` that is running means and variances: buffers, to PyTorch.
-    statistic_count: int
-    macs: int
-    macs_exact: bool
-    activation_bytes: int
-    activation_bytes_exact: bool
-    notes: tuple[str, ...]
-    # Whether the layers were chosen. If not, printing picks a depth.
-    _chosen: bool
-    # The measured time of a plain run, if it was asked for.
-    seconds: float | None = None
-
-    @property
-    def is_selection(self) -> bool:
-        """Whether `depth` or `select` chose the layers."""
-        return self._chosen
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def summary(
@@ -146,12 +49,18 @@ def summary(
     `select` chooses layers by path, wildcard or `op:Conv`. `depth` counts levels from the root, or
     from those layers. `dims` sets dynamic dimensions by name; by default the batch is 1. With
     `time`, the model runs on made-up inputs on its device, and each layer has its `seconds`.
+
+    `model` can also be a tree of weights: Flax's variables, a `state_dict`, or any nested dict.
     """
-    loaded = load(model)
-    source = loaded.source
     for name, size in {"depth": depth or 0, **(dims or {})}.items():
         if not hasattr(size, "__index__") or size < 0:
             raise InputError(f"{name} is a whole number from 0, not {size!r:.80}.")
+    if weight_tree.is_weight_tree(model):
+        if dims or time:
+            raise InputError("`dims` and `time` need a model, and this is a tree of weights.")
+        return summarise_weights(model, depth, select)
+    loaded = load(model)
+    source = loaded.source
     run = usual_run(source, chosen_sizes(source, dims or {}))
     measured = timing(loaded, run.sizes, compute.Compute(source, run)) if time else None
     return summarise(Tree(source), run, depth, select, measured)
@@ -186,12 +95,17 @@ def summarise(
 
     def row(module: Module) -> LayerSummary:
         layer = module.layer
+        results = [source.outline.values[name][0] for name in layer.outputs]
+        outputs = [tensor(value) for value in results]
+        is_function = layer.path not in source.outline.layers
+        if is_function and tree.is_transposed(results[0]) and (shape := outputs[0].shape):
+            outputs = [replace(outputs[0], shape=(shape[0], *shape[2:], shape[1]))]
         return LayerSummary(
             layer.path,
             module.depth,
             module.type,
             module.settings,
-            tuple(tensor(source.outline.values[name][0]) for name in layer.outputs),
+            tuple(outputs),
             sum(weight.count for weight in counted(layer.parameters)),
             *products.total(layer.nodes),
             *memory.total(layer.nodes),
@@ -199,13 +113,14 @@ def summarise(
         )
 
     modules = list(_chosen(tree, depth, select))
+    rows = {module.path: row(module) for module in modules}
     held = {path for module in modules for path in module.layer.parameters}
     return Summary(
         source.name,
         dict(sizes),
         tuple(map(tensor, graph.inputs)),
         tuple(map(tensor, graph.outputs)),
-        {module.path: row(module) for module in modules},
+        {path: rows[path] for path in rows if path in source.outline.layers},
         {path: weight for path, weight in weights.items() if path in held or select is None},
         sum(weight.count for weight in counted(weights)),
         sum(weight.bytes for weight in counted(weights)),
@@ -215,11 +130,12 @@ def summarise(
         (*(measured.notes if measured else ()), *source.notes, *_sharing(tree, copies)),
         depth is not None or select is not None,
         None if measured is None else measured.seconds,
+        tuple(rows.values()),
     )
 
 
 def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[Module]:
-    modules = list(tree.root.walk())
+    modules = list(tree.root.walk(with_functions=True))
     if select is None:
         yield from [m for m in modules[1:] if depth is None or m.depth <= depth] or [tree.root]
         return
@@ -240,7 +156,7 @@ def _chosen(tree: Tree, depth: int | None, select: Patterns | None) -> Iterator[
         inner
         for module in modules
         if module.path in matched
-        for inner in module.walk()
+        for inner in module.walk(with_functions=True)
         if inner.depth - module.depth <= (int(module.path in opened) if depth is None else depth)
     }
     yield from (module for module in modules if module in wanted)
@@ -305,10 +221,17 @@ def _weight(source: Source, weight: Parameter) -> ParameterSummary:
             # Several weights are packed into each byte.
             count = facts.attribute(node, "K") * facts.attribute(node, "N")
     dtype, shape = tensor.dtype.numpy().name, tuple(tensor.shape.numpy())
-    return ParameterSummary(weight.path, weight.name, dtype, shape, count, tensor.nbytes, weight)
+    read = functools.partial(_read_stats, weight)
+    return ParameterSummary(weight.path, weight.name, dtype, shape, count, tensor.nbytes, read)
+
+
+def _read_stats(weight: Parameter) -> Stats | None:
+    found = stats(weight.numpy())
+    release(weight)
+    return found
 
 
 def _is_statistic(source: Source, weight: ParameterSummary) -> bool:
     uses = _uses(source, weight.name)
     by_place = all(node.op_type.startswith("BatchNorm") and index > 2 for node, index in uses)
-    return by_place or _STATISTIC.search(weight.path) is not None
+    return by_place or weight_tree.STATISTIC.search(weight.path) is not None

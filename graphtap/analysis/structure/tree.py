@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphtap.analysis.structure.functions import CalledFunction, called_functions
 from graphtap.analysis.structure.operations import Operations, Settings, dominant_family, scalar
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, patterns, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT, Layer
+from graphtap.graph.names import Namer, public_name
 
 # In a model without modules, a transformer's block is about this many layers at most.
 _LONGEST_UNIT = 160
@@ -32,7 +35,8 @@ class Module:
     """A layer in its place in the tree. `name` is its path within its parent.
 
     `work` holds its nodes that compute data, and `own` those of them that are in no child. Two
-    modules have one `form` if they differ in nothing but names and the values of weights.
+    modules have one `form` if they differ in nothing but names and the values of weights. `parts`
+    are its children and, in a live model, the pools and activations that it calls as functions.
     """
 
     layer: Layer = field(repr=False)
@@ -45,15 +49,16 @@ class Module:
     own: list[ir.Node] = field(repr=False)
     children: list[Module] = field(repr=False)
     form: int
+    parts: list[Module] = field(default_factory=list, repr=False)
 
     @property
     def path(self) -> str:
         return self.layer.path
 
-    def walk(self) -> Iterator[Module]:
+    def walk(self, with_functions: bool = False) -> Iterator[Module]:
         yield self
-        for child in self.children:
-            yield from child.walk()
+        for child in self.parts if with_functions else self.children:
+            yield from child.walk(with_functions)
 
 
 class Tree:
@@ -67,8 +72,22 @@ class Tree:
             for node in outline.scopes
             if any(outline.kinds[value] is Kind.DATA for value in node.outputs)
         }
+        self._places = {node: place for place, node in enumerate(self._work.values())}
         self._forms: dict[Hashable, int] = {}
         self.root = self._module(ROOT, "", 0)
+
+    def is_transposed(self, value: ir.Value) -> bool:
+        """Whether only the exporter has put a tensor's channels first, for ONNX's sake."""
+        return self._has_channels_last and self.source.axes.channel(value) == 1
+
+    @functools.cached_property
+    def _has_channels_last(self) -> bool:
+        """Whether this is a live model whose convolutions all give their channels last."""
+        declared = self._outline.declared.layers
+        convolutions = (m for m in self.root.walk() if m.family == "conv" and not m.children)
+        names = [name for m in convolutions if m.path in declared for name in m.layer.outputs]
+        values = [self.source.values[name] for name in names if name in self.source.values]
+        return bool(values) and all(self.source.axes.channel(v) not in (None, 1) for v in values)
 
     def _module(self, path: str, parent: str, depth: int) -> Module:
         layer = self._outline.layers[path]
@@ -100,7 +119,30 @@ class Tree:
             own,
             children,
             self._forms.setdefault(form, len(self._forms)),
+            self._parts(path, depth, own, children),
         )
+
+    def _parts(
+        self, path: str, depth: int, own: list[ir.Node], children: list[Module]
+    ) -> list[Module]:
+        parts, unique = list(children), Namer()
+        # A layer without children is itself the function, or the layer that has it as a setting.
+        if path not in self._outline.declared.layers or not (children or path == ROOT):
+            return parts
+        for call in called_functions(own, self.operations):
+            name = f"{unique(call.type.lower())}()"
+            function = self._function(call, f"{path}.{name}" if depth else name, name, depth + 1)
+            place = self._places[call.nodes[0]]
+            later = (i for i, p in enumerate(parts) if p.work and self._places[p.work[0]] > place)
+            parts.insert(next(later, len(parts)), function)
+        return parts
+
+    def _function(self, call: CalledFunction, path: str, name: str, depth: int) -> Module:
+        kind, family, settings, nodes = call
+        result = public_name(nodes[-1].outputs[0])
+        layer = Layer(path, kind, (), (result,), tuple(map(topology.name_of, nodes)))
+        form = self._forms.setdefault((kind, *settings.items()), len(self._forms))
+        return Module(layer, name, depth, kind, family, settings, nodes, nodes, [], form)
 
     def _describe(
         self, layer: Layer, own: list[ir.Node], children: list[Module]
