@@ -89,6 +89,10 @@ MODELS = {
     "an output that is used inside": lambda i: Net(
         lambda m, x: torch.mul(*m.inner(x)), inner=Net(two_results, **linears("a", "b"))
     ),
+    "an output that is used only inside": lambda i: Net(
+        lambda m, x: m.inner(x)[1], inner=Net(two_results, **linears("a", "b"))
+    ),
+    "a recurrent layer": lambda i: Net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(4, 2)),
     "two results": lambda i: Net(two_results, **linears("a", "b")),
     "a custom function": lambda i: nn.Sequential(
         nn.Linear(4, 4), Net(lambda m, x: Square.apply(x))

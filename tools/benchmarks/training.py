@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import gc
 import statistics
 import time
 import warnings
@@ -45,13 +46,14 @@ def probe(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     scale = 8 if arguments.device == "cuda" else 1
     cases = {
-        "microsoft/resnet-50": torch.randn(4 * scale, 3, 224, 224),
+        "microsoft/resnet-50": torch.randn(2 * scale, 3, 224, 224),
         "sentence-transformers/all-MiniLM-L6-v2": torch.randint(1000, 9000, (8 * scale, 128)),
     }
     for name, x in cases.items():
         print(f"{name}, a training step on {list(x.shape)}")
         model = transformers.AutoModel.from_pretrained(name).to(arguments.device).train()
         _probe_steps(model, x.to(arguments.device), arguments)
+        gc.collect()
 
 
 def _probe_steps(model, x, arguments: argparse.Namespace) -> None:
@@ -74,15 +76,19 @@ def _probe_steps(model, x, arguments: argparse.Namespace) -> None:
     probes = {
         "labml, forward": ModelProbe,
         "graphtap, forward": lambda net: gt.probe(net, add_backward_hooks=False),
-        "labml, with gradients": lambda net: ModelProbe(
-            _out_of_place(net), add_backward_hooks=True
-        ),
+        "labml, with gradients": lambda net: ModelProbe(net, add_backward_hooks=True),
         "graphtap, with gradients": gt.probe,
         "graphtap, reduced to means": lambda net: gt.probe(net, reduce="mean"),
     }
-    nets = {name: copy.deepcopy(model) for name in probes}
+    nets = {name: _out_of_place(copy.deepcopy(model)) for name in probes}
+    if type(model).__name__ == "ResNetModel":
+        probes["graphtap, with gradients, in place"] = gt.probe
+        nets["graphtap, with gradients, in place"] = copy.deepcopy(model)
     attached = {name: attach(nets[name]) for name, attach in probes.items()}
-    runs = {"plain": stepper(model), **{name: stepper(net) for name, net in nets.items()}}
+    runs = {
+        "plain": stepper(_out_of_place(model)),
+        **{name: stepper(net) for name, net in nets.items()},
+    }
     _report(runs, arguments.rounds, arguments.clock)
     ours, theirs = attached["graphtap, with gradients"], attached["labml, with gradients"]
     pairs = zip(model.parameters(), ours.model.parameters(), strict=True)

@@ -8,6 +8,8 @@ of what its nodes send there, and the gradient of an output is what later nodes 
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,13 +17,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import get_gradient_edge
 
-from graphtap.formats.frameworks.internals import internal, internal_attribute
+from graphtap.formats.frameworks.internals import internal
 from graphtap.recording.probing.reducing import TensorReduction
 from graphtap.recording.probing.values import base_of
 
 next_node_number = internal("torch.autograd._get_sequence_nr")
+_number = operator.methodcaller("_sequence_nr")
 # It is -1 outside a backward pass.
 backward_pass_id = internal("torch._C._current_graph_task_id")
 # The number of every node that accumulates a leaf's gradient.
@@ -63,18 +67,23 @@ class GraphPosition:
     __slots__ = ("_owners", "base", "edge", "size", "view")
 
     def __init__(self, tensor: Any) -> None:
-        own, base = get_gradient_edge(tensor), base_of(tensor)
-        # A node of a custom function lives only as long as such an object does.
-        self._owners = [own]
-        self.edge: _Edge = own.node, own.output_nr
-        self.base, self.size = self.edge, tensor.numel()
+        self._owners: list[Any] = []
+        self.edge = self.base = self._edge_of(tensor)
+        self.size, base = tensor.numel(), base_of(tensor)
         self.view: _View | None = None
         plain = base is not None and base.dtype == tensor.dtype and not tensor.is_nested
         if plain and base.grad_fn is not None:
-            self._owners.append(whole := get_gradient_edge(base))
-            self.base = whole.node, whole.output_nr
+            self.base = self._edge_of(base)
             offset = tensor.storage_offset() - base.storage_offset()
             self.view = _View(base.shape, base.stride(), tensor.shape, tensor.stride(), offset)
+
+    def _edge_of(self, tensor: Any) -> _Edge:
+        node = tensor.grad_fn
+        if node is None or isinstance(node, FunctionCtx):
+            # The node of a leaf, or of a custom function, lives only as long as this object does.
+            self._owners.append(edge := get_gradient_edge(tensor))
+            node = edge.node
+        return node, tensor.output_nr
 
 
 class GradientSum:
@@ -89,10 +98,10 @@ class GradientSum:
 
     def listen(self, terms: Sequence[_Term]) -> None:
         self._count = len(terms)
-        for term in terms:
-            hook = _Listener(weakref.ref(self), term.slot, term.negated, term.view)
-            handle = (term.node.register_hook if term.sent else term.node.register_prehook)(hook)
-            if not term.sent and _number(term.node) == _LEAF:
+        for node, slot, sent, negated, view in terms:
+            hook = functools.partial(_on_gradients, weakref.ref(self), slot, negated, view)
+            handle = node.register_hook(hook) if sent else node.register_prehook(hook)
+            if not sent and _number(node) == _LEAF:
                 # A leaf's node can outlive the pass.
                 weakref.finalize(self, handle.remove)
 
@@ -113,23 +122,26 @@ class GradientSum:
                 total = term if total is None else total + term
         if total is None:
             return self._reduced
+        if any(negated for _, negated, _ in self._terms) and not total.any():
+            # Nothing remains of the total, so no later node used the tensor.
+            return None
         return self._reduction(total) if self._reduction else total
 
 
-class _Listener(NamedTuple):
+def _on_gradients(
+    target: weakref.ref[GradientSum],
+    slot: int,
+    negated: bool,
+    view: _View | None,
+    gradients: Sequence[Any],
+    *_: Any,
+) -> None:
     """A hook on a node. Its reference is weak, so a loss that the user keeps holds no gradients."""
-
-    target: weakref.ref[GradientSum]
-    slot: int
-    negated: bool
-    view: _View | None
-
-    def __call__(self, gradients: Sequence[Any], *_: Any) -> None:
-        if (target := self.target()) is not None:
-            target.add(gradients[self.slot], self.negated, self.view)
+    if (found := target()) is not None:
+        found.add(gradients[slot], negated, view)
 
 
-@dataclass
+@dataclass(slots=True)
 class CallInGraph:
     """The range of node numbers of one call, and its tensors with the sums to fill for them."""
 
@@ -159,15 +171,11 @@ def listen(calls: Sequence[CallInGraph], start: int, leaving: Iterable[Any]) -> 
                 if output.edge == position.edge:
                     terms += arriving
                     unsure += [call.layer] if graph.is_shared_later(output, call) else []
-                elif (output.base, output.size) == (position.base, position.size):
+                elif output.view and (output.base, output.size) == (position.base, position.size):
                     # A later write to a view of the input passes this call's nodes by.
                     terms += graph.writes_to(position, call.end, _LEAF)
             gradient.listen(list(dict.fromkeys(terms)))
     return unsure
-
-
-def _number(node: Any) -> int:
-    return int(internal_attribute("torch", node, "_sequence_nr")())
 
 
 class _PassGraph:
@@ -178,16 +186,15 @@ class _PassGraph:
     ) -> None:
         self._start, self._exits = start, {position.edge for position in exits}
         self._consumers: dict[_Edge, list[tuple[int, Any, int]]] = defaultdict(list)
-        pending, seen = [position.edge[0] for position in ends], set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in seen:
-                continue
-            seen.add(node)
+        pending = list(dict.fromkeys(position.edge[0] for position in ends))
+        seen = {None, *pending}
+        for node in pending:
             if start <= (number := _number(node)) < _LEAF:
                 for slot, edge in enumerate(node.next_functions):
                     self._consumers[edge].append((number, node, slot))
-                    pending.append(edge[0])
+                    if edge[0] not in seen:
+                        seen.add(edge[0])
+                        pending.append(edge[0])
 
     def _uses(self, edge: _Edge, start: int, end: int) -> list[_Term]:
         return [_Term(node, slot) for n, node, slot in self._consumers[edge] if start <= n < end]
@@ -205,8 +212,11 @@ class _PassGraph:
     def arriving(self, output: GraphPosition, call: CallInGraph) -> list[_Term]:
         """The terms that an output gets from what comes after its call."""
         edge = output.edge
-        earlier, later = self._uses(edge, 0, call.end), self.sent_to(output, call.end, _LEAF)
+        earlier = self._uses(edge, 0, call.end)
         whole = not earlier and self._start <= _number(edge[0]) < _LEAF
+        if whole and output.view is None:
+            return [_Term(*edge, False)]
+        later = self.sent_to(output, call.end, _LEAF)
         if later and not whole and edge not in self._exits:
             return later
         if whole and edge in self._exits and self._is_only_view(output):

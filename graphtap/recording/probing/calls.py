@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import threading
@@ -19,7 +20,7 @@ from graphtap.recording.probing.reducing import LayerReductions
 from graphtap.recording.probing.values import HeldTensor, TensorHolder, is_tensor, read
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, repr=False)
 class ModuleCall:
     """One call of a module. `arguments` and `result` have a `HeldTensor` for each tensor.
 
@@ -76,6 +77,8 @@ def _filled(structure: Any, gradients: Iterator[Any]) -> Any:
     if not containers.leaves(structure, _is_held):
         return None
     parts = {key: _filled(item, gradients) for key, item in containers.items(structure)}
+    if all(part is None for part in parts.values()):
+        return None
     return tuple(parts.values()) if isinstance(structure, tuple | list) else parts
 
 
@@ -90,6 +93,7 @@ class _Running(threading.local):
         self.open: list[tuple[Any, ModuleCall, CallInGraph]] = []
         self.finished: list[CallInGraph] = []
         self.leaving: list[Any] = []
+        self.positions: dict[Hashable, GraphPosition] = {}
         # The frame of the outermost call, and the number of its first node.
         self.frame: FrameType | None = None
         self.start = 0
@@ -98,7 +102,8 @@ class _Running(threading.local):
 class LatestPass:
     """Collects the calls that the hooks report. `calls` has those of each layer, in order.
 
-    A pass is a call of the model. One of its parts, called alone, replaces only that part's calls.
+    A pass is a call of the model, which is the first of `layers`. One of its parts, called alone,
+    replaces only that part's calls.
     """
 
     def __init__(
@@ -158,39 +163,55 @@ class LatestPass:
         if backward.backward_pass_id() >= 0:
             return
         self._on_start()
-        for layer in (self._layers[inner] for inner in module.modules() if inner in self._layers):
+        inside = self._layers if module is next(iter(self._layers)) else module.modules()
+        for layer in (self._layers[inner] for inner in inside if inner in self._layers):
             self.unsure.pop(layer, None)
             for call in self.calls.pop(layer, ()):
                 self._holder.learn(call.places)
 
     def _end_pass(self) -> None:
-        vars(self._running).update(open=[], finished=[], leaving=[], frame=None)
+        vars(self._running).update(open=[], finished=[], leaving=[], positions={}, frame=None)
         self._holder.end_pass()
 
     def _kept(
         self, structure: Any, module: Any, call: ModuleCall, in_graph: CallInGraph, side: int
     ) -> Any:
         """The inputs or outputs of a call, with a `HeldTensor` in the place of each tensor."""
-        # The caller may write to what it gives the model, and to what it gets back.
-        copy = not self._running.open or (not side and vars(module).get("inplace") is True)
-        positions, held = (in_graph.inputs, in_graph.outputs)[side], call.held[side]
-
-        def keep(tensor: Any) -> HeldTensor:
-            reduction = self._reductions.of(call.layer, module, tensor)
-            place = (call.layer, side, len(held), module.training, call.differentiable)
-            if self._values:
-                held.append(self._holder.hold(tensor, call.layer, place, reduction, copy))
-                call.places.append((place, held[-1]))
-            else:
-                held.append(_NOTHING)
-            call.gradients[side].append(gradient := GradientSum(reduction))
-            if self._gradients and call.differentiable and tensor.requires_grad:
-                positions.append((GraphPosition(tensor), gradient))
-            return held[-1]
-
-        if type(structure) is tuple and len(structure) == 1 and is_tensor(structure[0]):
-            return (keep(structure[0]),)
+        if type(structure) is torch.Tensor:
+            return self._keep(module, call, in_graph, side, structure)
+        if type(structure) is tuple and len(structure) == 1 and type(structure[0]) is torch.Tensor:
+            return (self._keep(module, call, in_graph, side, structure[0]),)
+        keep = functools.partial(self._keep, module, call, in_graph, side)
         return containers.replaced(structure, is_tensor, keep)
+
+    def _keep(
+        self, module: Any, call: ModuleCall, in_graph: CallInGraph, side: int, tensor: Any
+    ) -> HeldTensor:
+        held, gradient, layer = _NOTHING, _NO_GRADIENT, call.layer
+        reduction = self._reductions.of(layer, module, tensor)
+        if self._values:
+            # The caller may write to what it gives the model, and to what it gets back.
+            copy = not self._running.open or (not side and vars(module).get("inplace") is True)
+            place = (layer, side, len(call.held[side]), module.training, call.differentiable)
+            held = self._holder.hold(tensor, layer, place, reduction, copy)
+            call.places.append((place, held))
+        if self._gradients and call.differentiable and tensor.requires_grad:
+            gradient = GradientSum(reduction)
+            (in_graph.outputs if side else in_graph.inputs).append(
+                (self._position(tensor), gradient)
+            )
+        call.held[side].append(held)
+        call.gradients[side].append(gradient)
+        return held
+
+    def _position(self, tensor: Any) -> GraphPosition:
+        """A tensor's position, which it has at the next layer too, unless it was written to."""
+        positions, edge = self._running.positions, (tensor.grad_fn, tensor.output_nr)
+        if edge[0] is None:
+            return GraphPosition(tensor)
+        if edge not in positions:
+            positions[edge] = GraphPosition(tensor)
+        return positions[edge]
 
     def _add_recomputed(self, again: ModuleCall) -> None:
         """Reentrant checkpointing builds a call's graph only when it repeats it, in `backward`."""
@@ -201,8 +222,8 @@ class LatestPass:
             calls[-1].gradients = again.gradients
 
 
-# Stands for each tensor where values are not kept.
-_NOTHING = HeldTensor(torch.empty(0), "")
+# These stand for a value that is not kept, and for the gradient of a tensor that has none.
+_NOTHING, _NO_GRADIENT = HeldTensor(torch.empty(0), ""), GradientSum(None)
 
 
 def _same_outputs(a: ModuleCall, b: ModuleCall) -> bool:

@@ -71,7 +71,9 @@ class ModuleProbe:
         self._in_training = [module for module in self._paths if module.training]
 
     def _writes_to_weights(self) -> list[int | None]:
-        return [write_count(weight) for weight in self._weights if not weight.is_inference()]
+        # A lazy layer's weight refuses every question but this one.
+        built = (w for w in self._weights if not torch.nn.parameter.is_lazy(w))
+        return [write_count(weight) for weight in built if not weight.is_inference()]
 
     def __enter__(self) -> ModuleProbe:
         return self

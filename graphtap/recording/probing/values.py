@@ -15,8 +15,7 @@ import torch
 
 from graphtap.errors import ModelError
 from graphtap.formats.frameworks import containers
-from graphtap.formats.frameworks.internals import internal_attribute
-from graphtap.formats.frameworks.trace import write_count
+from graphtap.formats.frameworks.internals import internal
 from graphtap.recording.probing.reducing import TensorReduction
 
 
@@ -24,13 +23,10 @@ def is_tensor(item: Any) -> bool:
     return isinstance(item, torch.Tensor)
 
 
-def base_of(tensor: Any) -> Any:
-    """The tensor that this one is a view of, or None."""
-    return internal_attribute("torch", tensor, "_base")
-
-
-def _writes(tensor: Any) -> int | None:
-    return None if tensor.is_inference() else write_count(tensor)
+# These run for every tensor of a pass. `internal` checks once that PyTorch still has them.
+# The tensor that one is a view of, or None.
+base_of = internal("torch.Tensor._base").__get__
+_version = internal("torch.Tensor._version").__get__
 
 
 class HeldTensor:
@@ -39,13 +35,21 @@ class HeldTensor:
     __slots__ = ("_copy", "_tensor", "_writes", "layer")
 
     def __init__(self, tensor: Any, layer: str) -> None:
-        self._tensor, self._writes, self.layer = tensor, _writes(tensor), layer
+        self._tensor, self.layer = tensor, layer
+        self._writes = None if tensor.is_inference() else _version(tensor)
         self._copy: Any = None
 
     @property
     def overwritten(self) -> bool:
         # Under `inference_mode`, writes are not counted.
-        return self._writes is None or write_count(self._tensor) != self._writes
+        return self._writes is None or _version(self._tensor) != self._writes
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether a write could go unseen, or come from an optimiser, after only some passes."""
+        owner = base_of(self._tensor)
+        owner = self._tensor if owner is None else owner
+        return self._writes is None or bool(owner.is_leaf and owner.requires_grad)
 
     def protect(self) -> None:
         if self._copy is None:
@@ -82,16 +86,16 @@ class TensorHolder:
         reduction: TensorReduction | None,
         copy: bool,
     ) -> HeldTensor:
-        key, writes = (id(tensor), reduction), _writes(tensor)
+        key, writes = (id(tensor), reduction), None if tensor.is_inference() else _version(tensor)
         known = self._recent.get(key)
         if known and known[0]() is tensor and writes is not None and known[1] == writes:
             held = known[2]
         else:
             held = HeldTensor(reduction(tensor) if reduction else tensor, layer)
             self._recent[key] = weakref.ref(tensor), writes, held
-        if writes is None or (
-            reduction is None and (copy or self._overwritten.get(place, True) or _is_weight(tensor))
-        ):
+            if held.is_exposed:
+                held.protect()
+        if reduction is None and (copy or self._overwritten.get(place, True)):
             held.protect()
         return held
 
@@ -104,13 +108,6 @@ class TensorHolder:
         self._recent.clear()
 
 
-def _is_weight(tensor: Any) -> bool:
-    """Whether an optimiser may write to the tensor, which it need not do after every pass."""
-    base = base_of(tensor)
-    owner = tensor if base is None else base
-    return bool(owner.is_leaf and owner.requires_grad)
-
-
-def read(structure: Any, kind: type = HeldTensor) -> Any:
-    """A structure with the value of each `kind` of holder in its place."""
-    return containers.replaced(structure, lambda x: isinstance(x, kind), lambda x: x.get())
+def read(structure: Any) -> Any:
+    """A structure with the value of each `HeldTensor` in its place."""
+    return containers.replaced(structure, lambda x: isinstance(x, HeldTensor), HeldTensor.get)
