@@ -31,11 +31,17 @@ def _seeded(kind, config):
     return model
 
 
-def llama():
+def llama(family="Llama", **settings):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     sizes = {"hidden_size": 24, "intermediate_size": 32, "max_position_embeddings": 48}
-    config = transformers.LlamaConfig(num_hidden_layers=LAYERS, **sizes, **heads, **TOKENS)
-    return _seeded(transformers.LlamaForCausalLM, config)
+    settings |= {"num_hidden_layers": LAYERS, **sizes, **heads, **TOKENS}
+    config = getattr(transformers, f"{family}Config")(**settings)
+    return _seeded(getattr(transformers, f"{family}ForCausalLM"), config)
+
+
+def mistral():
+    """A Llama that sees three tokens, for which onnxruntime-genai's caches have a fixed size."""
+    return llama("Mistral", sliding_window=3)
 
 
 def gpt2():
@@ -99,6 +105,8 @@ def write_genai(model, folder):
     angles = np.outer(steps, model.model.rotary_emb.inv_freq.numpy())
     tables = [weight("cos_cache", np.cos(angles)), weight("sin_cache", np.sin(angles))]
     heads = {"num_heads": config.num_attention_heads, "kv_num_heads": config.num_key_value_heads}
+    if window := getattr(config, "sliding_window", None):
+        heads |= {"local_window_size": window, "sliding_window_cache": 1}
     inputs = {
         "input_ids": (np.int64, ["batch_size", "sequence_length"]),
         "attention_mask": (np.int64, ["batch_size", "total_sequence_length"]),

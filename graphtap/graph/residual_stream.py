@@ -90,7 +90,8 @@ class ResidualStream:
         """The stream after a sum: where the next block starts, or else at its end."""
         while True:
             last = join.outputs[0]
-            for value in (*_copies_after(sum_of(join)), *self._normalised(join)):
+            ends = (*_copies_after(sum_of(join)), *self._normalised(join))
+            for value in (shaped for end in ends for shaped in _reshapes_after(end)):
                 if value in starts:
                     return value
                 if (later := next(filter(self._terms, value.consumers()), None)) is not None:
@@ -109,7 +110,7 @@ class ResidualStream:
 
     def _norm_of(self, given: ir.Value) -> ir.Value | None:
         """The result of a normalisation of a tensor, with its scale and shift."""
-        queue = deque((value, 0) for value in _copies_after(given))
+        queue = deque((x, 0) for value in _copies_after(given) for x in _reshapes_after(value))
         while queue:
             value, distance = queue.popleft()
             for node, index in value.uses():
@@ -172,3 +173,11 @@ def _copies_after(value: ir.Value | None) -> Iterator[ir.Value]:
         for node, index in value.uses():
             if node.op_type in _SAME_NUMBERS - {"DynamicQuantizeLinear"} and not index:
                 yield from _copies_after(node.outputs[0])
+
+
+def _reshapes_after(value: ir.Value) -> Iterator[ir.Value]:
+    """A tensor, and the same in other shapes. OPT merges samples and tokens inside each block."""
+    yield value
+    for node, index in value.uses():
+        if node.op_type == "Reshape" and not index:
+            yield from _reshapes_after(node.outputs[0])

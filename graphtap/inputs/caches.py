@@ -81,6 +81,17 @@ def is_cross_attention(name: str) -> bool:
     return _CROSS.search(name) is not None
 
 
+def windows(source: Source) -> dict[str, int]:
+    """The cache inputs that are buffers for a sliding window, each with the window's length."""
+    loaded = source.loaded or source
+    return {
+        name: facts.attribute(node, "local_window_size")
+        for name in cache_inputs(loaded)
+        for node in loaded.values[name].consumers()
+        if facts.attribute(node, "sliding_window_cache")
+    }
+
+
 def input_for(output: str, source: Source) -> str | None:
     """The input of `source` that a cache of this name feeds, which another graph may have given."""
     pairs = _by_name(_tensors(source.model.graph.inputs), {output: None})

@@ -22,6 +22,7 @@ from graphtap.inputs.input_uses import mask_entries
 from graphtap.inputs.sizes import required_sizes
 
 _LENGTH_NAME = re.compile("past|seq|len", re.IGNORECASE)
+WITHOUT_WINDOWS = "build the model with `--extra_options windowed_kv_cache=false`"
 
 
 def completed(source: Source, decoder: Decoder, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +38,11 @@ def completed(source: Source, decoder: Decoder, given: Mapping[str, Any]) -> dic
     growing = [name for name in decoder.caches if not is_cross_attention(name)]
     if not any(name in found for name in growing):
         found |= _empty_caches(source, decoder, count, found)
+    elif decoder.mask and decoder.mask.name not in found and decoder.windows.keys() >= {*growing}:
+        raise InputError(
+            f"the caches of {source.name} are sliding windows, which do not show how many tokens "
+            f"came before. Give {decoder.mask.name!r} with them."
+        )
     past = past_length(source, decoder, found)
     if decoder.switch is not None:
         flag = facts.shape_of(source.values[decoder.switch])
@@ -48,6 +54,11 @@ def completed(source: Source, decoder: Decoder, given: Mapping[str, Any]) -> dic
         if entries.ndim != facts.rank_of(mask.value):
             return found
         real = mask.real(entries)
+    if decoder.windows and (real.sum(1) < new).any():
+        raise InputError(
+            f"{source.name} has caches of a sliding window, with which ONNX Runtime takes no "
+            f"padded prompts. Give one prompt at a time (`--batch-size 1`), or {WITHOUT_WINDOWS}."
+        )
     found = of_real_tokens(source, decoder, real, new) | found
     states = _shape(found.get(decoder.encoder_states or ""))
     if decoder.encoder_mask is not None and len(states) in (2, 3):
@@ -89,7 +100,7 @@ def last_real(real: Array) -> Array:
 
 def past_length(source: Source, decoder: Decoder, inputs: Mapping[str, Any]) -> int:
     """The number of tokens in the caches among `inputs`."""
-    for name in decoder.caches:
+    for name in (name for name in decoder.caches if name not in decoder.windows):
         shape, declared = _shape(inputs.get(name)), facts.shape_of(source.values[name]) or ()
         axis = _token_axis(source, name)
         if axis is not None and len(shape) == len(declared) and not is_cross_attention(name):
@@ -162,7 +173,10 @@ def _empty_shape(
             f"the cache {name!r} has a fixed length, so it cannot start empty. Export "
             f"{source.name} with a dynamic past length, or give the caches as inputs."
         )
-    sizes = {batch: count, tokens: encoded if is_cross_attention(name) else 0}
+    sizes = {
+        batch: count,
+        tokens: encoded if is_cross_attention(name) else decoder.windows.get(name, 0),
+    }
     return [sizes[a] if a in sizes else _fixed_size(source, name, a) for a in range(len(shape))]
 
 

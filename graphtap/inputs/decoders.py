@@ -46,6 +46,8 @@ class Decoder:
     padding_side: str
     # Whether that still holds for the tokens that follow a padded prompt.
     continues_padded: bool
+    # The caches that hold only a sliding window, with its length. Their size counts no tokens.
+    windows: dict[str, int]
 
     @property
     def reads_encoder(self) -> bool:
@@ -106,6 +108,7 @@ def as_decoder(source: Source) -> Decoder | None:
         next(map(name_of, states), None),
         _mask_among(source, encoder),
         *_padding(source, data, mask, positions),
+        caches.windows(source),
     )
 
 

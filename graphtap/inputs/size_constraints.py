@@ -50,7 +50,11 @@ def equal_sizes(node: ir.Node) -> Iterator[tuple[Dim, Dim]]:
     """Pairs of sizes that a node needs to be equal."""
     if node.op_type == "GroupQueryAttention" and (size := shape_rules.head_size(node)) is not None:
         pasts = filter(None, map(operators.past_of, node.outputs))
-        yield from ((shape[-1], size) for shape in map(facts.shape_of, pasts) if shape)
+        for shape in filter(None, map(facts.shape_of, pasts)):
+            yield shape[-1], size
+            # The CPU takes more room than the window too, and CUDA does not.
+            if facts.attribute(node, "sliding_window_cache"):
+                yield shape[-2], facts.attribute(node, "local_window_size")
     operands = (*operators.operands(node)[:2], *node.outputs[:1])
     shapes = [facts.shape_of(value) for value in operands]
     if len(shapes) < 3 or not (x := shapes[0]) or not (w := shapes[1]):

@@ -12,6 +12,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.shapes import solver
 from graphtap.graph.shapes.dims import Sym
+from graphtap.inputs import caches
 from graphtap.inputs.size_constraints import constraints_of, equal_sizes
 
 # Where a fixed size holds for a range of inputs, as after a strided convolution, these are meant.
@@ -91,6 +92,7 @@ def _around(
     """The usual sizes for all that is not `fixed`, then other common ones. `times` are lengths."""
     dynamic = dynamic_dims(source)
     usual = {name: _usual(name, *where) for name, where in dynamic.items() if name not in fixed}
+    usual |= {name: 0 for name in _cache_lengths(source) if name in usual}
     usual |= {name: _LENGTH for name in times if name in usual}
     free = [name for name, size in usual.items() if size > 1 and not _terms(name, dynamic)]
     images = any(len(facts.shape_of(dynamic[name][0]) or ()) > 3 for name in free)
@@ -104,6 +106,16 @@ def _around(
                 if terms[-1] == "1" and "sequence_length" in sizes:
                     sizes[name] += sizes["sequence_length"] - 1
         yield sizes
+
+
+def _cache_lengths(source: Source) -> Iterator[str]:
+    """The dimensions that count the tokens in a decoder's caches, whatever their names."""
+    for name in (
+        name for name in caches.cache_inputs(source) if not caches.is_cross_attention(name)
+    ):
+        shape = facts.shape_of(source.values[name]) or ()
+        if len(shape) == 4 and [a for a in (1, 2, 3) if isinstance(shape[a], Sym)] == [2]:
+            yield str(shape[2])
 
 
 def _terms(name: str, known: Mapping[str, object]) -> list[str]:

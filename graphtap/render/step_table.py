@@ -15,11 +15,12 @@ _FIRST_ROWS, _LAST_ROWS = 40, 8
 
 
 def generated(made: Generation) -> list[str]:
-    """The new text, or its token ids. Several are in quotes, each on one line."""
+    """The new text, or its token ids. Several texts, or a blank one, are in quotes."""
     texts = [made.text] if isinstance(made.text, str) else made.text
     if texts is None:
         return [" ".join(map(str, row)) for row in made.rows]
-    return safe_lines(texts[0]).split("\n") if len(texts) == 1 else list(map(repr, texts))
+    is_plain = len(texts) == 1 and texts[0].strip()
+    return safe_lines(texts[0]).split("\n") if is_plain else list(map(repr, texts))
 
 
 def lines(rows: Sequence[StepRow], tokenizer: Any) -> list[str]:

@@ -10,9 +10,9 @@ import numpy as np
 from graphtap.errors import InputError, ModelError
 from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
-from graphtap.graph import facts
+from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
-from graphtap.graph.operators import is_quantised
+from graphtap.graph.operators import BATCH_WIDE, is_quantised
 from graphtap.inputs import caches, decoder_inputs, feeds
 from graphtap.inputs.decoders import Decoder, decoder_of
 from graphtap.plan import IGNORED_LABEL, CrossEntropy
@@ -27,6 +27,10 @@ _WITH_PAST = "_with_past"
 _GAPLESS_CACHE = (
     "Warning: this model's caches hold each prompt's tokens without a gap, so after the prompt "
     "the mask does not fit them, nor do reductions and statistics of them."
+)
+_ROUNDED_ACTIVATIONS = (
+    "This model rounds its activations to 8 bits as it runs. So a prompt's numbers in a batch are "
+    "a little off those that it gives alone, and its tokens may part from those."
 )
 
 
@@ -76,6 +80,8 @@ class Decoding:
         is_gapless = is_ragged and self._side == "right" and decoder.continues_padded
         if is_gapless and pairs and caches.cache_tensors(source) & set(runner.plan.values):
             self.notes.append(Note(_GAPLESS_CACHE, NoteKind.WARNING))
+        if len(prompts) > 1 and _rounds_activations(source):
+            self.notes.append(_ROUNDED_ACTIVATIONS)
         if not pairs:
             self.notes.append(f"{source.name} takes no cache, so each step reads all tokens again.")
 
@@ -171,6 +177,14 @@ class Decoding:
             self._ids, self._real = decoder_inputs.padded(self._rows, self._side, self._pad_token)
         self.inputs = self._inputs(is_first=False)
         return result
+
+
+def _rounds_activations(source: Source) -> bool:
+    return any(
+        node.op_type in BATCH_WIDE
+        or (node.op_type == "MatMulNBits" and facts.attribute(node, "accuracy_level", 0) == 4)
+        for node in topology.all_nodes(source.standard.graph)
+    )
 
 
 def needs_prompt_graph(source: Source, decoder: Decoder, ids: Array) -> bool:

@@ -17,6 +17,7 @@ def without_positions(model, folder):
 
 WRITERS = {
     "genai": (decoders.llama, decoders.write_genai),
+    "windowed": (decoders.mistral, decoders.write_genai),
     "optimum": (decoders.gpt2, decoders.write_optimum),
     "merged": (decoders.gpt2, decoders.write_merged),
     "dynamo": (decoders.llama, decoders.write_dynamo),

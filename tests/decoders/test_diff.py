@@ -82,7 +82,8 @@ def test_a_fault_in_the_branch_for_later_steps_is_found(exported):
     node = next(node for node in later.node if node.op_type == "Softmax")
     node.attribute[0].i = 1
     onnx.save(model, "b.onnx")
-    assert gt.diff(own.model, "b.onnx", "a b c").match
+    once = gt.diff(own.model, "b.onnx", "a b c")
+    assert once.match and "No step read a cache" in once.verdict
     found = gt.diff(own.model, "b.onnx", "a b c", generate=3)
     assert not found.match and node.name in found.culprits[0].node
     assert "both on A's cache" in found.notes[0]

@@ -98,6 +98,50 @@ def test_a_call_fills_in_what_follows_from_the_tokens(exported, layout):
         )
 
 
+def test_caches_of_a_sliding_window(exported):
+    own = exported("windowed")
+    for check in (check_generation, check_steering, check_gradients):
+        check(own)
+    tap = own.model.tap("attentions.0")
+    assert_close(tap("a b c d").outputs["logits"], own.expected(ids_of("a b c d")).logits)
+    assert gt.diff(own.model, own.model, "a b c d", generate=2).match
+    for run in (tap, tap.generate):
+        with pytest.raises(gt.InputError, match="takes no padded prompts"):
+            run(PROMPTS)
+    with pytest.raises(gt.InputError, match="only one side keeps its caches as sliding windows"):
+        gt.diff(own.model, exported("genai").model, "a")
+
+
+def test_a_windowed_cache_with_spare_room_is_continued_by_its_mask(exported):
+    own, ids = exported("windowed"), ids_of("a b c d e f g h i")
+    past = {name: np.zeros((1, 2, 5, 16), np.float32) for name in own.model.inputs if "." in name}
+    chunks = [{"input_ids": [ids[:4]], "attention_mask": [[1] * 4]}]
+    chunks += [{"input_ids": [[ids[n]]], "attention_mask": [[1] * (n + 1)]} for n in range(4, 9)]
+    for tap in (own.model.tap([]), own.model.tap("attentions")):
+        found = [step.outputs["logits"] for step in tap.stream(chunks, inputs=past).steps]
+        assert_close(np.concatenate(found, 1), own.expected(ids).logits)
+    with pytest.raises(gt.InputError, match="do not show how many tokens came before"):
+        tap({"input_ids": [[5]], **past})
+
+
+def test_only_a_batch_is_told_that_activations_are_rounded(genai):
+    model = onnx.load(genai.path)
+    model.graph.node[-1].output[0] = "wide"
+    model.graph.node.extend(
+        [
+            helper.make_node("DynamicQuantizeLinear", ["wide"], ["q", "scale", "zero"]),
+            helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["logits"]),
+        ]
+    )
+    tap = gt.load(model).tap([])
+    assert "rounds its activations" in " ".join(tap.generate([[5], [6]], 1).notes)
+    assert "rounds its activations" not in " ".join(tap.generate([5], 1).notes)
+
+
+def test_made_up_caches_are_empty_under_any_names(exported):
+    assert "224" not in str(gt.summary(exported("dynamo").model))
+
+
 def test_positions_follow_a_given_mask(exported):
     own, ids = exported("optimum"), ids_of("a b")
     given = {"input_ids": [[0, 0, *ids]], "attention_mask": [[0, 0, 1, 1]]}

@@ -11,6 +11,7 @@ from harness.architectures import export
 from harness.onnx_models import CNN, build, parse, randn, run_plain
 
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 20}
+GIVEN = {"attention_mask": torch.zeros(1, 1, 5, 5), "position_ids": torch.arange(5)[None]}
 
 
 class LastState(torch.nn.Module):
@@ -19,20 +20,20 @@ class LastState(torch.nn.Module):
         self.model = model
 
     def forward(self, ids):
-        return self.model(ids, attention_mask=torch.zeros(1, 1, 5, 5)).last_hidden_state
+        return self.model(ids, **GIVEN).last_hidden_state
 
 
-@pytest.mark.parametrize("family", ["Bert", "GPTNeoX", "Gemma2"])
-def test_post_norm_parallel_and_sandwiched_blocks(family):
+@pytest.mark.parametrize("family", ["Bert", "GPTNeoX", "Gemma2", "OPT"])
+def test_post_norm_parallel_sandwiched_and_reshaped_blocks(family):
     heads = {"num_key_value_heads": 1, "head_dim": 8} if family == "Gemma2" else {}
+    heads |= {"ffn_dim": 24} if family == "OPT" else {}
     config = getattr(transformers, f"{family}Config")(num_attention_heads=2, **SIZES, **heads)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     for weight in model.requires_grad_(False).parameters():
         weight += torch.randn_like(weight) * 0.2
     ids, wanted = torch.tensor([[3, 4, 5, 6, 7]]), ["hidden_states", "attentions"]
     export(LastState(model).eval(), ids, "model.onnx", "tracer")
-    mask = torch.zeros(1, 1, 5, 5)
-    expected = model(ids, attention_mask=mask, **{f"output_{group}": True for group in wanted})
+    expected = model(ids, **GIVEN, **{f"output_{group}": True for group in wanted})
     loaded = gt.load("model.onnx")
     found = loaded.tap(wanted)(ids).values
     named = {f"{group}.{i}": x for group in wanted for i, x in enumerate(expected[group])}

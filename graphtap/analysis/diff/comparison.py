@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphtap.analysis.diff import verdict
+from graphtap.analysis.diff.activations.base import Activations
 from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.opening import OpenedSide
 from graphtap.analysis.diff.culprits import from_recordings
@@ -27,6 +28,8 @@ from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
 from graphtap.analysis.diff.scoring.scorer import OutputScorer
 from graphtap.errors import InputError, ModelError
+from graphtap.inputs.decoder_inputs import past_length
+from graphtap.inputs.decoders import decoder_of
 
 
 @dataclass
@@ -112,6 +115,8 @@ class Comparison:
             result.advice = _scaled(result.advice, scorer.value, generated[1].value)
             scorer, deployed = generated[1], None
         verdict.decide(result, sides.a, sides.b, scorer, deployed, options.tolerance)
+        if result.match and generated is None and all(map(_has_empty_cache, (sides.a, sides.b))):
+            result.verdict += " No step read a cache: `--generate N` compares those too."
         result.notes += [*self._batches.notes, *outputs.notes(self._effects_from_all)]
         result.notes += [*self._runner.notes, *sides.a.notes, *sides.b.notes]
         return result
@@ -155,6 +160,14 @@ class Comparison:
                 result.notes.append(f"The effects are from only some of the batches: {error}")
         search.fill(result, self._options.tolerance)
         return True
+
+
+def _has_empty_cache(side: Activations) -> bool:
+    """Whether a side is a decoder that could generate, and ran only a prompt."""
+    if not isinstance(side, ModelRun) or (decoder := decoder_of(side.tapped.source)) is None:
+        return False
+    generates = bool(decoder.pairs and decoder.logits and decoder.takes_ids)
+    return generates and not past_length(side.tapped.source, decoder, side.feeds)
 
 
 def _scaled(advice: Advice | None, simulated: float, judged: float) -> Advice | None:

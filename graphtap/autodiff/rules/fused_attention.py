@@ -143,7 +143,7 @@ def rotary_embedding(op: Op) -> list[Tensor]:
 def group_query_attention(op: Op) -> list[Tensor]:
     refuse(
         op,
-        attributes=["sliding_window_cache", "kv_cache_bit_width"],
+        attributes=["kv_cache_bit_width"],
         inputs={12: "k_scale", 13: "v_scale", 14: "q_norm_weight", 16: "query_seqlens"},
     )
     b, x = op.b, attention_heads.as_rank(op[0], 3)
@@ -155,8 +155,16 @@ def group_query_attention(op: Op) -> list[Tensor]:
     offsets = b.where(prompt, 0, lengths - query.size(2))
     if op.attr("do_rotary"):
         query, key = _rotate_group(op, [query, key], prompt, offsets)
-    key = _cached(op.optional(3), key, offsets, longest)
-    value = _cached(op.optional(4), value, offsets, longest)
+    pasts, is_windowed = [op.optional(3), op.optional(4)], op.attr("sliding_window_cache")
+    if is_windowed:
+        pasts = [_rows_from(op[i], -_evicted(op, offsets), longest) for i in (3, 4)]
+    key, value = (
+        _cached(pasts[0], key, offsets, longest),
+        _cached(pasts[1], value, offsets, longest),
+    )
+    caches = [key, value]
+    if is_windowed:
+        caches = [_rows_from(cache, _evicted(op, lengths), op[3].size(2)) for cache in caches]
 
     raw = attention_heads.scores(wide(query), wide(key), op.attr("scale") or None)
     logits = attention_heads.capped(raw, op.attr("softcap", 0.0))
@@ -168,9 +176,24 @@ def group_query_attention(op: Op) -> list[Tensor]:
     weights = _softmax_with_sink(op, b.shaped_like(logits + bars, raw)) * live
     return [
         attention_heads.join_heads(weights @ attention_heads.repeat_kv(wide(value), query), x),
-        key,
-        value,
+        *caches,
     ]
+
+
+def _evicted(op: Op, tokens: Tensor) -> Tensor:
+    """How many of `tokens` have left a windowed cache. It drops several whenever it is full."""
+    capacity = op[3].size(2)
+    at_once = capacity - op.attr("local_window_size") + 1
+    evicted: Tensor = ((tokens - capacity).op("Max", 0) + at_once - 1) // at_once * at_once
+    return evicted
+
+
+def _rows_from(cache: Tensor, starts: Tensor, count: int | Tensor) -> Tensor:
+    """`count` tokens of each sample from its start on. Places outside the cache repeat its ends."""
+    places = cache.b.arange(count).unsqueeze(1)
+    sources = (places + starts).op("Max", 0).op("Min", cache.size(2) - 1)
+    shape = [cache.size(0), cache.size(1), places.size(0), cache.size(3)]
+    return cache.op("GatherElements", sources.expand(shape), axis=2)
 
 
 def _grouped_projections(op: Op, x: Tensor) -> list[Tensor]:

@@ -389,9 +389,10 @@ def head_size(node: ir.Node) -> Dim | None:
 def caches(node: ir.Node) -> list[Shape]:
     """The shapes of the keys and values that a GroupQueryAttention gives, if they can be told."""
     query, size, past = shape_of(_need(node.inputs[0])), head_size(node), input_at(node, 3)
-    if not query or size is None or attribute(node, "sliding_window_cache"):
+    if not query or size is None:
         return []
     kept = 0 if past is None else (shape_of(past) or _unknowns(4))[-2]
     total = (argument(node, 6) or [None])[0]
     length = dims.unknown() if total is None else dims.maximum(total, kept)
+    length = kept if attribute(node, "sliding_window_cache") else length
     return [(query[0], attribute(node, "kv_num_heads"), length, size)] * 2

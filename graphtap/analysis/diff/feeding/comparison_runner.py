@@ -21,7 +21,7 @@ from graphtap.analysis.diff.feeding.input_assignment import input_assignments, i
 from graphtap.analysis.diff.pairing import io_pairs
 from graphtap.analysis.diff.pairing.name_map import NameMap
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
-from graphtap.inputs import feeds, synthetic
+from graphtap.inputs import caches, feeds, synthetic
 from graphtap.inputs.sizes import chosen_sizes
 from graphtap.model import Model, load
 from graphtap.plan import MIXED
@@ -123,7 +123,10 @@ class ComparisonRunner:
             if best == 1:
                 break
         if inputs:
-            shown = listing(f"{name} {brief(value)}" for name, value in inputs.items())
+            cached = caches.cache_inputs(source)
+            shown = listing(
+                f"{name} {brief(x)}" for name, x in inputs.items() if name not in cached
+            )
             self.notes.append(f"No inputs were given, so these are made up (seeded): {shown}.")
         return inputs
 

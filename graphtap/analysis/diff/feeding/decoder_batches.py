@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.diff.activations.opening import OpenedSide
+from graphtap.errors import InputError
 from graphtap.formats.source import Source
 from graphtap.inputs import decoder_inputs, examples, feeds
 from graphtap.inputs.decoders import Decoder, as_decoder, decoder_of
@@ -36,6 +37,11 @@ def for_both(a: OpenedSide, b: OpenedSide, given: Mapping[str, Any]) -> dict[str
     first = next(((source, x) for source, x in roles if x.data in given), None)
     if first is None:
         return found
+    if len({bool(decoder.windows) for _, decoder in roles}) > 1:
+        raise InputError(
+            "only one side keeps its caches as sliding windows, so they cannot be compared. For "
+            f"that side, {decoder_inputs.WITHOUT_WINDOWS}."
+        )
     if len({decoder.padding_side for _, decoder in roles}) > 1:
         found = _padded_on_the_right(*first, found)
     for source, decoder in roles:
