@@ -123,7 +123,7 @@ class Runner:
         With `any_batch`, a fixed batch takes any number of samples. With `samples_first`, the
         labels are a data set's, and not yet laid out like the tensor that the loss reads. With
         `state`, the run is a step: it gives every output, and those named may stay on the device.
-        With `is_later_step`, the first step's estimate of the memory stands.
+        With `is_later_step`, the first step's check of the names and estimate of the memory stand.
         """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
@@ -144,7 +144,7 @@ class Runner:
                 state=state,
                 is_later_step=is_later_step,
             )
-        named = feeds.by_name(source, given, self.program.inputs)
+        named = given if is_later_step else feeds.by_name(source, given, self.program.inputs)
         patches = self._overridden(self.patches, patch, "patch")
         patches |= {name: value for name, value in named.items() if name in source.defaults}
         plan = self._runnable(self._with_patches(patches))

@@ -1,9 +1,9 @@
 """Generation with every hidden state tapped, beside a plain session's loop and transformers.
 
-    python -m tools.benchmarks.generation MODEL.onnx NAME [--rounds N]
+    python -m tools.benchmarks.generation MODEL.onnx NAME [--rounds N] [--one-thread]
 
 MODEL.onnx is a decoder with a cache and its tokenizer, and NAME its model on Hugging Face.
-docs/performance.md has the commands that export the measured ones.
+With `--one-thread`, the times are CPU time, which other work on the machine disturbs less.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ import argparse
 import statistics
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 import graphtap as gt
+from graphtap.model import Model
 from tools.benchmarks.measuring import check_same, hardware
 
 PROMPT, NEW_TOKENS = "The capital of France is", 20
@@ -41,14 +43,19 @@ def plain_loop(session: onnxruntime.InferenceSession, prompt: list[int], head_si
     return tokens[len(prompt) :]
 
 
-def main(path: Path, name: str, rounds: int) -> None:
+def main(path: Path, name: str, rounds: int, one_thread: bool) -> None:
     import torch
     import transformers
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, given = reference.config, transformers.AutoTokenizer.from_pretrained(name)(PROMPT)
     prompt, head_size = given["input_ids"], config.hidden_size // config.num_attention_heads
-    model, session = gt.load(path), onnxruntime.InferenceSession(path)
+    model, options, clock = gt.load(path), onnxruntime.SessionOptions(), time.perf_counter
+    if one_thread:
+        torch.set_num_threads(1)
+        model, clock = Model(model.source, replace(model.runtime, threads=1)), time.process_time
+        options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
     tap = model.tap("hidden_states")
     runs = {
         "graphtap": lambda: tap.generate(PROMPT, NEW_TOKENS, stop=()),
@@ -77,9 +84,9 @@ def main(path: Path, name: str, rounds: int) -> None:
         for who, run in runs.items():
             # Idle threads of the one before spin for a while.
             time.sleep(0.2)
-            start = time.perf_counter()
+            start = clock()
             run()
-            times[who].append(time.perf_counter() - start)
+            times[who].append(clock() - start)
     for who, seconds in times.items():
         ratio = statistics.median(np.divide(seconds, times["plain"]))
         fastest, median = min(seconds) * 1000, statistics.median(seconds) * 1000
@@ -91,5 +98,6 @@ if __name__ == "__main__":
     parser.add_argument("path", type=Path, metavar="MODEL.onnx")
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--one-thread", action="store_true")
     print(hardware())
     main(**vars(parser.parse_args()))
