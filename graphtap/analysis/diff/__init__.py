@@ -15,7 +15,8 @@ The data passes through these folders in order:
    recording (`recording.py`) or as a model. A model has its `If` nodes resolved (`branches.py`),
    is compiled (`tapped_model.py`) and is run (`model_run.py`).
 2. `feeding/` gives both sides the same inputs (`input_assignment.py`, `comparison_runner.py`), and
-   picks the batch on which their outputs differ most (`output_errors.py`).
+   picks the batch with the worst score (`output_errors.py`). `scoring/` gives the scores, and
+   `judge.py` hands it each side's tensors.
 3. `pairing/` measures the distance between tensors (`distances.py`) under every layout change
    (`layouts.py`). It pairs the tensors that the user names (`name_map.py`), the inputs and outputs
    (`io_pairs.py`), and then the rest (`alignment.py`, `matching.py`, `layout_choice.py`). No step
@@ -24,14 +25,15 @@ The data passes through these folders in order:
    steps (`steps.py`), corrects wrong pairs (`repair.py`, `relocation.py`), and estimates each
    step's rounding noise (`noise.py`).
 5. `culprits/` picks the wrong steps (`from_replay.py`, `from_recordings.py`), and ranks them by
-   their effect on the outputs (`effects.py`).
+   their effect on the scores (`effects.py`). It moves the blame for a float16 fault to where it
+   starts (`half_precision.py`), and says what to leave in float32 (`advice.py`).
 6. `causes/` says what differs in each wrong step, starting from `explain.py`.
 7. `repro/` writes the smallest piece of both sides that still fails, if that is asked for.
 
 Decoders that generate go through `generated.py` first, which gives the scores and the batches.
-`verdict.py` then decides on a match, and `result.py` holds the outcome. `measure.py` defines the
-error between two arrays. Throughout, `ref` and `cand` name something of the reference and its
-counterpart in the candidate.
+`comparison.py` drives these, `verdict.py` decides on a match, and `result.py` holds the outcome.
+`measure.py` defines the error between two arrays. Throughout, `ref` and `cand` name something of
+the reference and its counterpart in the candidate.
 """
 
 from __future__ import annotations

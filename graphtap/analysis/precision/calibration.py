@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
 import onnx_ir as ir
 
-from graphtap.analysis.diff.feeding.batches import SampleBatch
+from graphtap.analysis.precision.samples import SampleSplit
 from graphtap.engines.onnxruntime.library import import_runtime, plain_message
+from graphtap.engines.onnxruntime.providers import CPU
+from graphtap.engines.onnxruntime.session import session_options
 from graphtap.errors import ModelError
 from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
@@ -21,11 +23,11 @@ from graphtap.graph.rewrites.prune import prune
 Range = tuple[float, float]
 
 
-def calibrate(
-    source: Source, tensors: Sequence[str], batches: Iterable[SampleBatch]
-) -> dict[str, Range]:
-    """The range of each of some float32 tensors over all batches."""
-    import_runtime()
+def calibrate(source: Source, tensors: Sequence[str], samples: SampleSplit) -> dict[str, Range]:
+    """The range of each of some float32 tensors over the calibration samples."""
+    if not tensors:
+        return {}
+    ort, batches = import_runtime(), samples.calibration
     from onnxruntime import quantization
 
     model = source.standard.clone()
@@ -40,15 +42,19 @@ def calibrate(
     names = list(map(topology.name_of, graph.inputs))
     feeds = ({name: batch.inputs[name] for name in names} for batch in batches if batch.inputs)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "model.onnx")
+        path, augmented = Path(folder, "model.onnx"), str(Path(folder, "augmented.onnx"))
         writing.write(model, path)
         try:
-            calibrator = quantization.create_calibrator(
+            calibrator = quantization.MinMaxCalibrater(
                 path,
                 ["Size"],
-                augmented_model_path=str(Path(folder, "augmented.onnx")),
+                augmented,
                 use_external_data_format=len(writing.files(model, path)) > 1,
             )
+            calibrator.augment_graph()
+            # Its own session would be unoptimised, and would lack the user's operators.
+            options = session_options(samples.model.runtime, optimise=True)
+            calibrator.infer_session = ort.InferenceSession(augmented, options, [CPU])
             calibrator.collect_data(SimpleNamespace(get_next=lambda: next(feeds, None)))
             found = calibrator.compute_data()
         except (OSError, MemoryError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from graphtap.analysis.diff.result import Score
 from graphtap.analysis.diff.scoring.judged import JudgedTensors
 from graphtap.analysis.diff.scoring.metrics import Metric
 from graphtap.analysis.diff.scoring.scorer import OutputScorer, ScoredBatch
-from graphtap.analysis.precision.samples import SampleSplit
+from graphtap.analysis.precision.samples import SampleSplit, feeds_for
 from graphtap.engines import Runtime
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
@@ -28,7 +27,7 @@ from graphtap.tap import Tap
 
 # Other samples give a somewhat other error. The margin is two standard errors, within these shares.
 _LEAST_MARGIN, _MOST_MARGIN = 0.05, 0.4
-_TIMING_SECONDS, _MOST_ROUNDS = 1.0, 25
+_TIMING_SECONDS, _MOST_ROUNDS = 0.5, 25
 
 
 @dataclass
@@ -55,10 +54,7 @@ class Evaluator(contextlib.ExitStack):
         caches = cache_outputs(model.source)
         outputs = [name for name in model.outputs if name not in caches] or list(model.outputs)
         self.judged = JudgedTensors(model.source, outputs, on)
-        # CUDA is known to be as right as the CPU.
-        on_cuda = model.runtime.device_type == "cuda"
-        self.reference_runtime = model.runtime if on_cuda else model.runtime.on_cpu()
-        self._reference = self._tap(model.source, self.reference_runtime)
+        self._reference = self._tap(model.source, samples.reference_runtime)
         self._expected = self.enter_context(Spool[dict[str, Any]]())
         self.reference_scorer = OutputScorer(self.judged, metric)
 
@@ -83,9 +79,8 @@ class Evaluator(contextlib.ExitStack):
         return model.tap([name for name in inner if name not in model.inputs])
 
     def _values(self, tap: Tap, batch: SampleBatch) -> dict[str, Any]:
-        assert batch.inputs is not None
-        result = tap({name: batch.inputs[name] for name in tap.inputs})
-        every = {**batch.inputs, **result.values, **result.outputs}
+        result = tap(feeds_for(tap, batch))
+        every = {**(batch.inputs or {}), **result.values, **result.outputs}
         return {name: every[name] for name in self.judged.reads}
 
     def reference_batch(self, batch: SampleBatch) -> ScoredBatch:
@@ -111,10 +106,10 @@ class Evaluator(contextlib.ExitStack):
         """The median seconds for a batch, of the original and of `source`, run in turn."""
         runtime = replace(self.samples.model.runtime, fuses_quantised=True)
         taps = [Model(x, runtime).tap([]) for x in (self.samples.model.source, source)]
-        inputs: Mapping[str, Any] = self.samples.held_out[0].inputs or {}
+        batch = self.samples.held_out[0]
 
         def seconds(tap: Tap) -> float:
-            feeds, start = {name: inputs[name] for name in tap.inputs}, time.perf_counter()
+            feeds, start = feeds_for(tap, batch), time.perf_counter()
             tap(feeds)
             return time.perf_counter() - start
 

@@ -45,7 +45,7 @@ class Float16(Strategy):
         self._narrowable = {
             x: set(convertible(x, graph.opset_imports, DataType.FLOAT16)) for x in graph
         }
-        self._required = rules.index_arithmetic(graph) | rules.beyond_range(graph, self._ranges())
+        self._required = rules.beyond_range(graph, self._ranges()) | rules.index_arithmetic(graph)
         self._free = [
             node
             for node in graph
@@ -76,7 +76,7 @@ class Float16(Strategy):
             if value.dtype == DataType.FLOAT and value.const_value is not None:
                 array = value.const_value.numpy()
                 found[name] = float(array.min(initial=0)), float(array.max(initial=0))
-        ranges = calibrate(self.source, list(map(name_of, floats)), self.job.samples.calibration)
+        ranges = calibrate(self.source, list(map(name_of, floats)), self.job.samples)
         # An empty tensor's range runs from infinity down.
         return found | {name: ends for name, ends in ranges.items() if not ends[0] > ends[1]}
 

@@ -96,6 +96,17 @@ def unshare_weights(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
                 set_weight(node, index, array, free)
 
 
+def fold_gemm_factors(graph: ir.Graph) -> None:
+    """Move each Gemm's alpha and beta into its weights, since integer kernels have no beta."""
+    free = namer_for(graph)
+    for node in (node for node in graph if (node.domain, node.op_type) == ("", "Gemm")):
+        for index, name in ((1, "alpha"), (2, "beta")):
+            factor, weight = facts.attribute(node, name, 1.0), weight_of(node, index)
+            if factor != 1 and weight is not None:
+                set_weight(node, index, weight * np.float32(factor), free)
+                del node.attributes[name]
+
+
 def fold_into_convolutions(graph: ir.Graph, kept: Collection[str]) -> None:
     """Fold each normalisation, scale and shift of channels into the convolution before it.
 

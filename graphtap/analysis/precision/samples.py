@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Samples
+from graphtap.engines import Runtime
 from graphtap.errors import InputError, listing
 from graphtap.graph.shapes.footprint import sizes_of
 from graphtap.inputs import feeds
@@ -21,6 +23,7 @@ from graphtap.inputs.sample_axis import fixed_batch_size, padded_runs
 from graphtap.inputs.synthetic import dry_run
 from graphtap.model import Model, load
 from graphtap.support.spool import Spool
+from graphtap.tap import Tap
 
 FEWEST_SAMPLES = 6
 # More samples than this hardly move a range or a measured error.
@@ -30,6 +33,11 @@ _LARGEST_BATCH = 8
 _BATCH_MEMORY = 400 * 10**6
 # Every third batch is held out, and a standard error needs several.
 _EVERY, _FEWEST_BATCHES = 3, 12
+
+
+def feeds_for(tap: Tap, batch: SampleBatch) -> dict[str, Any]:
+    assert batch.inputs is not None
+    return {name: batch.inputs[name] for name in tap.inputs}
 
 
 class SampleSplit(contextlib.ExitStack):
@@ -73,6 +81,12 @@ class SampleSplit(contextlib.ExitStack):
                 f"the data has too few samples: {self.count}. Calibrating and measuring take at "
                 f"least {FEWEST_SAMPLES}, and about 100 give a figure to rely on."
             )
+
+    @property
+    def reference_runtime(self) -> Runtime:
+        """Where the float32 model runs. Only CUDA is known to be as right as the CPU."""
+        runtime = self.model.runtime
+        return runtime if runtime.device_type == "cuda" else runtime.on_cpu()
 
     @property
     def count(self) -> int:

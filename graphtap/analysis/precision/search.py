@@ -21,6 +21,8 @@ from graphtap.formats.source import Source
 _MOST_EVALUATIONS = 9
 # Each round aims at this share of the budget, and less after each miss.
 _AIM = 0.96
+# The first aims lower, since its measurement gets a margin.
+_FIRST_AIM = 0.88
 # Another round is worth its time only if it may save this share of the speed-up.
 _WORTHWHILE = 0.01
 # With fewer held-out samples, the figure is no more than a hint.
@@ -31,8 +33,6 @@ _FEW = 16
 class _Trial:
     choice: Choice
     measurement: Measurement
-    # The estimate, for a trial that was made before the remedies.
-    plain_harm: float | None = None
 
 
 class Search:
@@ -53,13 +53,13 @@ class Search:
 
     def run(self) -> tuple[Source, Quantization]:
         """The narrowest model that was measured within the budget, and its record."""
-        if not self._passes(self._try(frozenset())):
-            self._score(self._strategy.scored_samples)
-            self._trials[0].plain_harm = self._strategy.apply_remedies()
+        if self._strategy.scores_first or not self._passes(self._try(frozenset())):
+            self._score()
+            self._strategy.apply_remedies()
             self._selection = Selection(self._strategy)
             while (choice := self._next_choice()) is not None:
                 if not self._passes(self._try(choice)) and not self._has_passed:
-                    self._score(self._strategy.scored_samples // 2)
+                    self._score()
                     self._selection = Selection(self._strategy)
         assert self._best is not None
         trial, source = self._best
@@ -93,34 +93,33 @@ class Search:
             return False, self._strategy.harm_and_cost(trial.choice)[1]
         return True, trial.measurement.value
 
-    def _score(self, count: int) -> None:
+    def _score(self) -> None:
         def batches() -> Iterator[SampleBatch]:
             seen = 0
             for batch in self._unscored:
                 self._progress("scoring every tensor", 0.9 - 0.65 * 0.6 ** len(self._trials))
                 yield batch
-                if (seen := seen + len(batch.ids)) >= count:
+                if (seen := seen + len(batch.ids)) >= self._strategy.scored_samples:
                     break
 
         self._strategy.score(batches())
 
     def _harm(self, trial: _Trial) -> float:
-        own = trial.plain_harm
-        return self._strategy.harm_and_cost(trial.choice)[0] if own is None else own
+        return self._strategy.harm_and_cost(trial.choice)[0]
 
     def _next_choice(self) -> Choice | None:
-        assert self._selection is not None and self._best is not None
+        assert self._selection is not None
         left = _MOST_EVALUATIONS - len(self._trials)
         if left <= 0:
             return None
         # The last try is the most accurate model, which shows what budget can be met.
         target = 0.0 if left == 1 and not self._has_passed else self._target()
-        tried = {trial.choice for trial in self._trials if trial.plain_harm is None}
+        tried = {trial.choice for trial in self._trials}
         choice = self._selection.for_harm(target)
         while choice in tried and not self._has_passed and target:
             target = target / 2 if target > 1e-30 else 0.0
             choice = self._selection.for_harm(target)
-        if self._has_passed:
+        if self._best is not None and self._has_passed:
             costs = (self._strategy.harm_and_cost(x)[1] for x in (self._best[0].choice, choice))
             if next(costs) - next(costs) < _WORTHWHILE:
                 return None
@@ -132,8 +131,10 @@ class Search:
         points = [(harm, value) for harm, value in points if 0 < harm < math.inf]
         above = min((p for p in points if self._budget < p[1]), default=None)
         below = max((p for p in points if p[1] <= self._budget), default=None)
-        misses = sum(not self._passes(trial) for trial in self._trials[1:])
+        misses = sum(not self._passes(trial) for trial in self._trials if trial.choice)
         goal = self._budget * _AIM ** (1 if below else 1 + misses)
+        if not self._trials:
+            return float((_FIRST_AIM * self._budget) ** (1 / self._power))
         if above and below and below[0] < above[0]:
             if not below[1] or above[1] == math.inf:
                 return math.sqrt(below[0] * above[0])
@@ -165,8 +166,7 @@ class Search:
             device=samples.model.runtime.place,
             sizes=(stored_bytes(strategy.original.standard), stored_bytes(source.standard)),
             evaluations=len(self._trials),
-            remedies=strategy.standing_remedies
-            + ([] if trial is self._trials[0] else strategy.remedies),
+            remedies=strategy.remedies,
             notes=[*strategy.notes, *samples.notes],
         )
         record.verdict = self._verdict(record, trial)
@@ -182,8 +182,7 @@ class Search:
         if not record.meets_budget:
             return (
                 f"No {record.precision} model was found within {shown(self._budget)}. The best has "
-                f"{figure}, with {share}; with all that can be in {record.precision}, it is "
-                f"{shown(self._trials[0].measurement.value)}."
+                f"{figure}, with {share}."
             )
         text = f"Within the budget of {shown(self._budget)}: {figure}, with {share}."
         count = record.held_out_samples

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision.evaluation import Evaluator
+from graphtap.analysis.precision.samples import feeds_for
 from graphtap.errors import GradientError
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
@@ -33,23 +34,15 @@ class Probe:
 
 
 class Sensitivity:
-    """Takes the gradients at some tensors and weights of a float32 model.
+    """Takes the gradients at some tensors of a float32 model.
 
     With the cotangents' random signs, the mean of (gradient · error)² is the square of the score
     that the error would give. `scale` turns a sum of those over all probes into that square.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        evaluator: Evaluator,
-        tensors: Sequence[str],
-        weights: Iterable[str] = (),
-    ) -> None:
-        self._model, self._evaluator = Model(source, evaluator.reference_runtime), evaluator
+    def __init__(self, source: Source, evaluator: Evaluator, tensors: Sequence[str]) -> None:
+        self._model, self._evaluator = Model(source, evaluator.samples.reference_runtime), evaluator
         self._tensors, self._random = list(tensors), np.random.default_rng(0)
-        paths = {weight.name: path for path, weight in source.outline.parameters.items()}
-        self._weights = {name: paths[name] for name in weights if name in paths}
         self._tap: Tap | None = None
         self._stand_ins = _before_decisions(source, evaluator.judged.reads)
         self._stand_in_tap = self._model.tap(self._stand_ins) if self._stand_ins else None
@@ -61,26 +54,20 @@ class Sensitivity:
 
     def probes(self, batches: Iterable[SampleBatch]) -> Iterator[Probe]:
         for batch in batches:
-            assert batch.inputs is not None
             cotangents = self._cotangents(batch)
             tap = self._tap = self._tap or self._compile(cotangents)
-            feeds = {name: batch.inputs[name] for name in tap.inputs}
+            feeds = feeds_for(tap, batch)
             self.samples += len(batch.ids)
             if self.notes:
                 values = tap(feeds).values
                 yield Probe(values, {n: self._relative(x, batch) for n, x in values.items()}, batch)
                 continue
             result = tap(feeds, grad=cotangents)
-            keys = {name: name for name in self._tensors} | self._weights
-            grads = {name: result.grads[key] for name, key in keys.items() if key in result.grads}
-            yield Probe(result.values, grads, batch)
+            yield Probe(result.values, result.grads, batch)
 
     def _compile(self, cotangents: Mapping[str, Array]) -> Tap:
-        weights = list(self._weights.values()) or None
         try:
-            return self._model.tap(
-                self._tensors, grad=dict(cotangents), grad_parameters=weights, outputs=False
-            )
+            return self._model.tap(self._tensors, grad=dict(cotangents), outputs=False)
         except GradientError as error:
             self.notes.append(f"{NO_GRADIENT}: {error}")
             return self._model.tap(self._tensors, outputs=False)
@@ -88,8 +75,8 @@ class Sensitivity:
     def _cotangents(self, batch: SampleBatch) -> dict[str, Array]:
         evaluator = self._evaluator
         found = evaluator.reference_scorer.probes(evaluator.reference_batch(batch), self._random)
-        if self._stand_in_tap is not None and batch.inputs is not None:
-            values = self._stand_in_tap({n: batch.inputs[n] for n in self._stand_in_tap.inputs})
+        if self._stand_in_tap is not None:
+            values = self._stand_in_tap(feeds_for(self._stand_in_tap, batch))
             found |= {name: self._relative(values.values[name], batch) for name in self._stand_ins}
         return {name: x for name, x in found.items() if name not in self._model.inputs}
 

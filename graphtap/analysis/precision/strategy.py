@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -34,15 +34,17 @@ class Strategy(abc.ABC):
     """One way to narrow a model. `source` is the float32 graph that it starts from."""
 
     precision: str
-    # How many samples the first estimate of harm takes. Each later round adds half as many.
+    # How many samples the first estimate of harm takes. Each round that misses adds as many.
     scored_samples: int
+    # Whether its remedies need that estimate, before any model is built.
+    scores_first = False
 
     def __init__(self, job: Job, model: ir.Model) -> None:
         self.job, self.original = job, job.samples.model.source
-        self.source = self.original.with_graph(model)
+        # The working copy is verified, and a lazily narrowed weight would pass for a missing one.
+        self.source = replace(self.original.with_graph(model), verify=lambda graph: None)
         self.graph = model.graph
-        # What is done besides leaving nodes wide: from the start, and by `apply_remedies`.
-        self.standing_remedies: list[str] = []
+        # What is done besides leaving nodes wide.
         self.remedies: list[str] = []
         self.notes: list[str] = []
         compute = Compute(self.source, job.samples.sizes)
@@ -62,9 +64,8 @@ class Strategy(abc.ABC):
     def score(self, batches: Iterable[SampleBatch]) -> None:
         """Estimate the harms, or refine them with more samples."""
 
-    def apply_remedies(self) -> float | None:
-        """Use the first estimates to lessen the harm, and return what it was before, if so."""
-        return None
+    def apply_remedies(self) -> None:  # noqa: B027
+        """Use the first estimates to lessen the harm."""
 
     @abc.abstractmethod
     def moves(self) -> list[Choice]:

@@ -47,7 +47,8 @@ from graphtap.support.notes import Note, NoteKind
 _SILENT = 4
 
 
-def _session_options(runtime: Runtime, optimise: bool) -> Any:
+def session_options(runtime: Runtime, optimise: bool) -> Any:
+    """The runtime's options, with the threads and the custom operators that `runtime` gives."""
     ort = import_runtime()
     options = ort.SessionOptions()
     options.log_severity_level = _SILENT
@@ -212,7 +213,7 @@ class Session:
         )
 
     def _open(self, first: Provider, model: bytes | str, folder: str | None, optimise: bool) -> Any:
-        options = _session_options(self._runtime, optimise)
+        options = session_options(self._runtime, optimise)
         if self.provider.name != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if self._configure is not None:
@@ -344,7 +345,7 @@ def oracle(runtime: Runtime) -> Oracle:
     """Asks the runtime for the output types of operators that only it knows."""
 
     def ask(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-        options = _session_options(runtime, optimise=False)
+        options = session_options(runtime, optimise=False)
         options.intra_op_num_threads = 1
         try:
             session = import_runtime().InferenceSession(

@@ -79,7 +79,8 @@ def in_true_precision(a: OpenedSide, b: OpenedSide) -> tuple[list[OpenedSide], l
     which = f"the {listing(dict.fromkeys(types.values()))} of {' and '.join(types)}"
     note = (
         f"A CPU would compute {which} in float32, which hides overflows. So it was rounded after "
-        "every node, as on a GPU."
+        "every node, with sums in float32, as on CUDA. WebGPU sums in float16 and has larger "
+        "errors, so for it, give `--device-b webgpu`."
     )
     return sides, [note] if types else []
 

@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.causes.weight_changes import percent
 from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision import preparation
+from graphtap.analysis.precision.int8 import weight_scales
 from graphtap.analysis.precision.int8.biases import bias_of
 from graphtap.analysis.precision.int8.pieces import cpu_saturates
-from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, output_axis, plan_for
+from graphtap.analysis.precision.int8.smoothing import smooth
+from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, plan_for
+from graphtap.analysis.precision.int8.weight_scales import FULL, REDUCED
 from graphtap.analysis.precision.result import WideNode
 from graphtap.analysis.precision.sensitivity import Probe, Sensitivity
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice, Job, Strategy
@@ -33,20 +35,25 @@ _OPSET = 13
 _UNFUSED = 0.2
 # Shares of the whole speed-up: for a node that computes little, and for all tables of embeddings.
 _SMALL_NODE, _TABLES = 2e-4, 0.05
+# A small model has few elements in a sample, and is quick, so it is scored on more samples.
+_SCORED_MACS, _SCORED_SAMPLES = 10**9, (8, 128)
 
 
 class Int8(Strategy):
     precision = "int8"
-    scored_samples = 24
     dynamic: bool
 
     def __init__(self, job: Job) -> None:
         model = preparation.working_copy(job.samples.model)
         upgrade(model, _OPSET)
         preparation.fold_into_convolutions(model.graph, job.evaluator.judged.reads)
+        preparation.fold_gemm_factors(model.graph)
         found = find_units(model.graph, kinds(model.graph), self.dynamic)
         preparation.unshare_weights(model.graph, [unit.node for unit in found])
+        smoothed = smooth(model, found, job.samples)
         super().__init__(job, model)
+        found = find_units(model.graph, kinds(model.graph), self.dynamic)
+        self.remedies += [f"smoothed channels in {smoothed:,} tensors"] if smoothed else []
         self.units, self._able = plan_for(found, frozenset()).units, found
         self.products = [unit for unit in self.units if unit.kind is UnitKind.PRODUCT]
         if not self.products:
@@ -54,13 +61,15 @@ class Int8(Strategy):
                 f"{self.original.name} has nothing that int8 applies to: no convolution or matrix "
                 "product in float32, outside branches and loops."
             )
-        self.reduce_range = job.samples.model.runtime.place == "cpu" and cpu_saturates()
-        if self.reduce_range:
-            self.standing_remedies.append("7-bit weights, since this CPU's products would saturate")
+        self.scored_samples = int(np.clip(_SCORED_MACS // (self.total_macs or 1), *_SCORED_SAMPLES))
+        self.saturates = job.samples.model.runtime.place == "cpu" and cpu_saturates()
         self.readers = Counter(name for unit in self.products for name in unit.inputs)
         # Summed harms: of a tensor's rounding for all consumers, for its products, and of weights.
         self.shared_harm, self.product_harm = (defaultdict[str, float](float) for _ in "ab")
         self.weight_harm = defaultdict[str, float](float)
+        self.channel_harms: dict[str, Array] = {}
+        # For each unit with weights, its results and those of a copy whose weights are rounded.
+        self._twins: dict[str, list[tuple[str, str]]] = {}
         self._sensitivity: Sensitivity | None = None
         # For each input of products, the tensor that has their share of its gradient.
         self.product_inputs: dict[str, str] = {}
@@ -88,42 +97,53 @@ class Int8(Strategy):
                 self.product_inputs[name] = name_of(own)
                 for node, index in uses:
                     node.replace_input_with(index, own)
+        nodes = {name_of(node): node for node in model.graph}
+        for unit in self.units:
+            if weights := {index: self._rounded(unit.node, x) for index, x in _weights(unit)}:
+                self._twins[unit.name] = _twin(b, nodes[unit.name], weights)
         model.graph.sort()
         rounding = (x for x in self.units if x.kind in (UnitKind.PRODUCT, UnitKind.COMPUTING))
         tensors = [*self.product_inputs.values(), *(name for x in rounding for name in x.outputs)]
-        weights = [name for unit in self.units for name, _ in _weights(unit)]
-        weights += [name_of(bias) for unit in self.products if (bias := bias_of(unit.node))]
+        tensors += [name for pairs in self._twins.values() for pair in pairs for name in pair]
         source = self.source.with_graph(model)
-        return Sensitivity(source, self.job.evaluator, list(dict.fromkeys(tensors)), weights)
+        return Sensitivity(source, self.job.evaluator, list(dict.fromkeys(tensors)))
+
+    def _rounded(self, node: ir.Node, weight: Array) -> Array:
+        """The float32 numbers that a weight's integers will stand for, or very nearly."""
+        if node.op_type == "Gather" or (self.dynamic and node.op_type == "Conv"):
+            step = (weight.max(initial=0) - weight.min(initial=0)) / 255 or 1
+            return np.asarray(np.rint(weight / step) * step)
+        level = REDUCED if self.dynamic and self.saturates else FULL
+        return weight_scales.rounded(node, weight, weight_scales.scales(node, weight, level))
 
     def score(self, batches: Iterable[SampleBatch]) -> None:
         sensitivity = self._sensitivity = self._sensitivity or self._start_scoring()
         for probe in sensitivity.probes(batches):
             self.add_probe(probe)
             for unit in self.units:
-                for name, weight in _weights(unit):
-                    if name in probe.grads:
-                        harm = self.rounding_harm(unit.node, weight, probe.grads[name])
-                        self.weight_harm[unit.name] += harm
+                for own, twin in self._twins.get(unit.name, ()):
+                    if own in probe.grads and probe.grads[own].size:
+                        harms = self._channel_harms(unit, own, twin, probe)
+                        self.channel_harms[unit.name] = self.channel_harms.get(unit.name, 0) + harms
+        self.weight_harm |= {name: float(x.sum()) for name, x in self.channel_harms.items()}
         self.notes += [note for note in sensitivity.notes if note not in self.notes]
+
+    def _channel_harms(self, unit: Unit, own: str, twin: str, probe: Probe) -> Array:
+        """The harm of each output channel's rounded weights, summed over a batch's samples."""
+        gradient, error = probe.grads[own], probe.values[twin] - probe.values[own]
+        is_first = gradient.ndim > 1 and self.source.axes.batch(self.source.values[own]) == 0
+        count = len(gradient) if is_first else 1
+        if unit.node.op_type in ("Conv", "ConvTranspose"):
+            gradient, error = (np.moveaxis(x, 1, -1) for x in (gradient, error))
+        gradient, error = (x.reshape(count, -1, x.shape[-1]) for x in (gradient, error))
+        if not self.dynamic and bias_of(unit.node) is not None and error[..., 0].size > 1:
+            error -= error.mean((0, 1))
+        sums = np.nan_to_num(np.einsum("npc,npc->nc", gradient, error), posinf=1e15, neginf=-1e15)
+        return np.asarray(np.square(sums, dtype=np.float64).sum(0))
 
     def add_probe(self, probe: Probe) -> None:
         """Count the harm of rounding the activations."""
         raise NotImplementedError
-
-    def rounding_harm(self, node: ir.Node, weight: Array, gradient: Array) -> float:
-        """The harm of a weight's rounding, taken as even noise within each step."""
-        return measure.finite_norm(gradient * self._weight_steps(node, weight)) ** 2 / 12
-
-    def _weight_steps(self, node: ir.Node, weight: Array) -> Array:
-        """The distance between a weight's integers, in a shape that broadcasts to it."""
-        if node.op_type == "Gather" or (self.dynamic and node.op_type == "Conv"):
-            return np.asarray((weight.max(initial=0) - weight.min(initial=0)) / 255)
-        axis = output_axis(node) % weight.ndim
-        rest = tuple(other for other in range(weight.ndim) if other != axis)
-        return np.asarray(
-            np.abs(weight).max(rest, keepdims=True) / (64 if self.reduce_range else 127)
-        )
 
     def moves(self) -> list[Choice]:
         found = [frozenset({(NODE, unit.name)}) for unit in self.units]
@@ -191,9 +211,18 @@ class Int8(Strategy):
         return max(harms, key=harms.__getitem__)
 
 
-def _weights(unit: Unit) -> list[tuple[str, Array]]:
-    """The weights that a unit has in 8 bits, by name."""
+def _weights(unit: Unit) -> list[tuple[int, Array]]:
+    """The weights that a unit has in 8 bits, by their places among its inputs."""
     node = unit.node
     places = {UnitKind.TABLE: [0], UnitKind.PRODUCT: [1, 2] if node.op_type == "LSTM" else [1]}
     arrays = ((index, preparation.weight_of(node, index)) for index in places.get(unit.kind, ()))
-    return [(name_of(node.inputs[i] or node), x) for i, x in arrays if x is not None]
+    return [(index, array) for index, array in arrays if array is not None]
+
+
+def _twin(b: Builder, node: ir.Node, weights: Mapping[int, Array]) -> list[tuple[str, str]]:
+    """Add a copy of a node with other weights. Return the names of each result and its copy's."""
+    given = [b.const(weights[i]) if i in weights else x and b[x] for i, x in enumerate(node.inputs)]
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    twin = b.node(node.op_type, len(node.outputs), *given, domain=node.domain, **attributes)
+    both = zip(node.outputs, twin.outputs, strict=True)
+    return [(name_of(own), name_of(copy)) for own, copy in both if own.name]

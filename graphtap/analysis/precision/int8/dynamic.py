@@ -20,7 +20,8 @@ class DynamicInt8(Int8):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._pieces = dynamic_pieces([unit.node for unit in self.units], self.reduce_range)
+        self._pieces = dynamic_pieces([unit.node for unit in self.units], self.saturates)
+        self.remedies += ["7-bit weights, since this CPU saturates"] if self.saturates else []
         size = job.samples.held_out[0].padding.size
         self.notes.append(
             "Dynamic quantisation takes one range for a whole batch, so larger batches have "

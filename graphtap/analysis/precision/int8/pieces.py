@@ -68,43 +68,45 @@ class Pieces:
         """A tensor, or a table, after it has been quantised and dequantised."""
         return topology.inputs_of(self.nodes[_MARK + tensor])[0]
 
-    def dequantised_weight(self, node: str) -> Array:
-        """The float32 numbers that a product's integer weight stands for."""
-        dequantiser = topology.inputs_of(self.nodes[node])[1].producer()
-        assert dequantiser is not None
-        stored = (value.const_value for value in topology.inputs_of(dequantiser))
-        integers, scale, zero = (x.numpy().astype(np.float32) for x in stored if x is not None)
-        axis = facts.attribute(dequantiser, "axis", 1) if scale.size > 1 else 0
-        return np.asarray(((integers.swapaxes(axis, -1) - zero) * scale).swapaxes(axis, -1))
-
 
 def static_pieces(
     nodes: Sequence[ir.Node],
     marked: Sequence[ir.Value],
     ranges: Mapping[str, Range],
-    reduce_range: bool,
+    scales: Mapping[str, tuple[int, Array]],
     biases: Mapping[str, Array],
 ) -> Pieces:
-    """Quantise the inputs of `nodes`, and the `marked` tensors. `biases` replace those weights."""
+    """Quantise the inputs of `nodes`, and the `marked` tensors.
+
+    `scales` has each weight's axis of channels and their scales. `biases` replace those weights.
+    """
     quantization = _quantization()
+
+    def as_overrides(axis: int, channels: Array) -> list[dict[str, Any]]:
+        common = {"quant_type": quantization.QuantType.QInt8, "axis": axis}
+        return [
+            common | {"scale": np.array(x), "zero_point": np.array(0, np.int8)} for x in channels
+        ]
 
     def write(proto: onnx.ModelProto) -> onnx.ModelProto:
         known = {x.name: ranges[x.name] for x in proto.graph.input}
         bounds = {name: tuple(np.array(x, np.float32) for x in own) for name, own in known.items()}
         operators = sorted({node.op_type for node in proto.graph.node})
+        held = (x.name for x in proto.graph.initializer if x.name in scales)
+        overrides = {name: as_overrides(*scales[name]) for name in held}
         # Every tensor has its type, so the quantiser need not save the model to infer them.
         quantization.quant_utils.add_infer_metadata(proto)
         quantiser = quantization.QDQQuantizer(
             proto,
             True,
-            reduce_range,
+            False,
             quantization.QuantType.QInt8,
             quantization.QuantType.QUInt8,
             quantization.TensorsData(quantization.CalibrationMethod.MinMax, bounds),
             [],
             [],
             operators,
-            {"OpTypesToExcludeOutputQuantization": operators},
+            {"OpTypesToExcludeOutputQuantization": operators, "TensorQuantOverrides": overrides},
         )
         written: onnx.ModelProto = quantiser.quantize_model()
         return written

@@ -3,34 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
-
-import numpy as np
-import onnx_ir as ir
 
 from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision import preparation
 from graphtap.analysis.precision.calibration import Range, calibrate
-from graphtap.analysis.precision.int8 import biases
 from graphtap.analysis.precision.int8.base import Int8
 from graphtap.analysis.precision.int8.clipping import GradientHistogram
+from graphtap.analysis.precision.int8.fusions import steer_fusions
 from graphtap.analysis.precision.int8.pieces import Pieces, Splicer, static_pieces
-from graphtap.analysis.precision.int8.units import Unit, UnitKind, keep_wide, plan_for
+from graphtap.analysis.precision.int8.units import Unit, UnitKind, plan_for
+from graphtap.analysis.precision.int8.weighted_product import WeightedProduct
 from graphtap.analysis.precision.preparation import weight_of
 from graphtap.analysis.precision.sensitivity import Probe, by_sample
 from graphtap.analysis.precision.strategy import Choice, Job
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
 from graphtap.graph import topology
-from graphtap.graph.facts import Array
 from graphtap.graph.names import namer_for
 from graphtap.graph.rewrites.weights import set_contents
 from graphtap.graph.topology import name_of
 
 
 class StaticInt8(Int8):
-    dynamic = False
+    dynamic, scores_first = False, True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -44,29 +40,30 @@ class StaticInt8(Int8):
                 self._ranges[unit.outputs[0]] = float(table.min()), float(table.max())
         self._fixed = set(self._ranges)
         roots = [name for name in dict.fromkeys(self._grids.values()) if name not in self._fixed]
-        self._ranges |= calibrate(self.source, roots, job.samples.calibration)
+        self._ranges |= calibrate(self.source, roots, job.samples)
         if endless := [name for name, ends in self._ranges.items() if not math.isfinite(sum(ends))]:
             raise InputError(f"{endless[0]} is NaN or infinite on this data, so it has no range.")
         # Of the gradient at all consumers, and at the products alone.
         self._shared: dict[str, GradientHistogram] = {}
         self._for_products: dict[str, GradientHistogram] = {}
-        # For each product, the sum of its input's mean over channels, and the number of batches.
-        self._means: dict[str, tuple[Array, int]] = {}
-        # The harm of each weight's rounding, once its bias is corrected.
-        self._corrected_harm = defaultdict[str, float](float)
-        self._biases: dict[str, dict[str, Array]] = {}
-        self._pieces = self._write()
+        # The products that have a weight, by name.
+        self._weighted = {
+            unit.name: WeightedProduct(unit, weight)
+            for unit in self.products
+            if (weight := weight_of(unit.node, 1)) is not None
+        }
+        self._pieces = Pieces()
 
     def _write(self) -> Pieces:
-        values = self.source.values
+        values, weighted = self.source.values, self._weighted.values()
         tables = [topology.inputs_of(x.node)[0] for x in self.units if x.kind is UnitKind.TABLE]
         with_constants = (x for x in self.units if x.kind is UnitKind.COMPUTING and _constants(x))
         return static_pieces(
             [unit.node for unit in (*self.products, *with_constants)],
             [*(values[name] for name in self._grids), *tables],
             {name: self._ranges[root] for name, root in self._grids.items()},
-            self.reduce_range,
-            {name: x for own in self._biases.values() for name, x in own.items()},
+            {x.weight_name: (x.axis, x.scales) for x in weighted},
+            {name: bias for x in weighted for name, bias in x.corrected_bias.items()},
         )
 
     def add_probe(self, probe: Probe) -> None:
@@ -85,20 +82,8 @@ class StaticInt8(Int8):
                 self._for_products[name] = self._shared[name]
             else:
                 count(self._for_products, name, tapped)
-        for unit in self.products:
-            x = probe.values[self.product_inputs[unit.inputs[0]]]
-            if (bias := biases.bias_of(unit.node)) is not None and x.size:
-                self._add_for_correction(unit.node, x, name_of(bias), probe)
-
-    def _add_for_correction(self, node: ir.Node, x: Array, bias: str, probe: Probe) -> None:
-        name, weight = name_of(node), weight_of(node, 1)
-        total, batches = self._means.get(name, (np.zeros(1, np.float32), 0))
-        total, batches = self._means[name] = total + biases.channel_means(node, x), batches + 1
-        keys = name_of(topology.inputs_of(node)[1]), bias
-        if weight is not None and all(key in probe.grads for key in keys):
-            own, of_bias = (probe.grads[key] for key in keys)
-            gradient = biases.corrected_gradient(node, own, of_bias, total / batches)
-            self._corrected_harm[name] += self.rounding_harm(node, weight, gradient)
+        for product in self._weighted.values():
+            product.add(probe.values[self.product_inputs[product.unit.inputs[0]]])
 
     def score(self, batches: Iterable[SampleBatch]) -> None:
         super().score(batches)
@@ -111,31 +96,27 @@ class StaticInt8(Int8):
         ):
             for name, histogram in own.items():
                 harms[name] = float(histogram.harms([self._ranges[self._grids[name]]])[0])
-        self.weight_harm |= {name: self._corrected_harm[name] for name in self._biases}
+        for name in self._weighted.keys() & self.channel_harms.keys():
+            self.weight_harm[name] = float(self.channel_harms[name] @ self._weighted[name].growth)
 
-    def apply_remedies(self) -> float | None:
-        before, clipped = self.harm_and_cost(frozenset())[0], 0
+    def apply_remedies(self) -> None:
+        clipped = 0
         for name, histogram in (self._for_products | self._shared).items():
             if self._grids[name] == name and name not in self._fixed:
                 self._ranges[name] = histogram.best_range()
                 clipped += self._ranges[name] != histogram.range
-        corrected = (unit for unit in self.products if unit.name in self._means)
-        self._biases = {unit.name: self._corrected_bias(unit) for unit in corrected}
-        self.remedies += [f"narrower ranges for {clipped:,} tensors"] if clipped else []
-        self.remedies += [f"{len(self._biases):,} corrected biases"] if self._biases else []
-        if not self.remedies:
-            return None
-        self._update_harms()
+        for product in self._weighted.values():
+            product.settle(self._ranges[self._grids[product.unit.inputs[0]]], self.saturates)
+        counts = {
+            "narrower ranges for {:,} tensors": clipped,
+            "{:,} corrected biases": sum(bool(x.corrected_bias) for x in self._weighted.values()),
+            "a reduced range in {:,} channels that this CPU would saturate": sum(
+                x.reduced_channels for x in self._weighted.values()
+            ),
+        }
+        self.remedies += [text.format(count) for text, count in counts.items() if count]
         self._pieces = self._write()
-        return before
-
-    def _corrected_bias(self, unit: Unit) -> dict[str, Array]:
-        """The bias less what the rounding of the weight adds to the mean of each output channel."""
-        node, (total, batches) = unit.node, self._means[unit.name]
-        error = self._pieces.dequantised_weight(unit.name) - weight_of(node, 1)
-        shift, bias = biases.mean_shift(node, error, total / batches), biases.bias_of(node)
-        assert bias is not None and bias.const_value is not None
-        return {name_of(bias): (bias.const_value.numpy() - shift).astype(np.float32)}
+        self._update_harms()
 
     def build(self, choice: Choice) -> Source:
         model, plan, pieces = (
@@ -161,13 +142,10 @@ class StaticInt8(Int8):
                 pieces.nodes[unit.name].inputs if unit.name in pieces.nodes else ()
             ):
                 node.replace_input_with(index, given and splicer.copy(given, node))
-            if node.op_type == "Gemm" and len(node.inputs) > 2:
-                # The quantiser has put beta into the bias's scale.
-                node.attributes.pop("beta", None)
-            for name, bias in self._biases.get(unit.name, {}).items():
-                if node.op_type == "MatMul":
+            if node.op_type == "MatMul" and unit.name in self._weighted:
+                for name, bias in self._weighted[unit.name].corrected_bias.items():
                     set_contents(splicer.values[name], bias)
-        keep_wide(model.graph)
+        steer_fusions(model.graph)
         model.graph.sort()
         preparation.without_dead_nodes(model.graph)
         return self.source.with_graph(model)

@@ -12,21 +12,20 @@ import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.precision.preparation import weight_of
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice
 from graphtap.graph import facts, operators, topology
-from graphtap.graph.builder import Builder
-from graphtap.graph.facts import DataType
+from graphtap.graph.facts import Array, DataType
 from graphtap.graph.kinds import Kind
-from graphtap.graph.names import namer_for
 from graphtap.graph.topology import name_of
 
 _STATIC_PRODUCTS = operators.named("Conv ConvTranspose Gemm MatMul")
 _DYNAMIC_PRODUCTS = operators.named("Attention Conv Gemm LSTM MatMul")
 _COMPUTING = operators.named("Add AveragePool Concat GlobalAveragePool LeakyRelu Mul Sigmoid")
-_MOVING = operators.named(
+MOVING_OPERATORS = operators.named(
     "DepthToSpace Flatten MaxPool Reshape Resize Slice Split Squeeze Transpose Unsqueeze"
 )
 # A smaller table is not worth its error.
@@ -105,7 +104,7 @@ def _is_dynamic_product(node: ir.Node) -> bool:
     if (node.op_type == "Attention") != bool(node.domain):
         return False
     weights = (1, 2) if node.op_type == "LSTM" else (1,)
-    plain = all(facts.attribute(node, name, 1.0) == 1 for name in ("alpha", "beta"))
+    plain = _is_unscaled(node)
     return (
         all(weight_of(node, index) is not None for index in weights)
         and (node.op_type != "Gemm" or (plain and not facts.attribute(node, "transA")))
@@ -127,16 +126,22 @@ def _is_static_product(node: ir.Node, kinds: Mapping[ir.Value, Kind]) -> bool:
         is_data = (kinds[x] is Kind.DATA for x in inputs if not x.is_initializer())
         return all(len(s) == 2 for s in shapes) and not inputs[0].is_initializer() and all(is_data)
     weights = (weight_of(node, index) for index in range(1, len(inputs)))
-    has_rows = node.op_type != "Gemm" or len(inputs) < 3 or facts.rank_of(inputs[2]) == 1
+    weight = weight_of(node, 1)
+    channels = weight is not None and weight.shape[output_axis(node)]
+    has_rows = len(inputs) < 3 or facts.shape_of(inputs[2]) == (channels,)
     ungrouped = node.op_type != "ConvTranspose" or facts.attribute(node, "group", 1) == 1
-    return has_rows and ungrouped and all(weight is not None for weight in weights)
+    return has_rows and ungrouped and _is_unscaled(node) and all(x is not None for x in weights)
+
+
+def _is_unscaled(node: ir.Node) -> bool:
+    return all(facts.attribute(node, name, 1.0) == 1 for name in ("alpha", "beta"))
 
 
 def _follower(node: ir.Node, names: list[str]) -> Unit | None:
     if node.domain or not names:
         return None
     outputs = topology.outputs_of(node)
-    if node.op_type in _MOVING and all(value.dtype == DataType.FLOAT for value in outputs):
+    if node.op_type in MOVING_OPERATORS and all(value.dtype == DataType.FLOAT for value in outputs):
         is_exact = facts.attribute(node, "mode", "nearest") in ("nearest", "DCR", "CRD")
         first = [name_of(topology.inputs_of(node)[0])]
         return Unit(node, UnitKind.MOVING, first, list(map(name_of, outputs))) if is_exact else None
@@ -195,32 +200,16 @@ def output_axis(node: ir.Node) -> int:
     return 0 if node.op_type == "Conv" or facts.attribute(node, "transB") else -1
 
 
-def keep_wide(graph: ir.Graph) -> None:
-    """Stop the runtime from quantising the products that were left in float32.
-
-    It does so, with one scale for the whole weight, to any that lies between a DequantizeLinear and
-    a QuantizeLinear. A Sum of one tensor is a copy that it neither removes nor looks through.
-    """
-    b, free = Builder(graph), namer_for(graph)
-    for node in [x for x in graph if x.op_type in ("Conv", "ConvTranspose", "Gemm")]:
-        x = topology.inputs_of(node)[0]
-        if weight_of(node, 1) is not None and _is_dequantised(x) and _is_quantised(node.outputs[0]):
-            copy = b.node("Sum", 1, b[x])
-            copy.name = free(f"{node.name}/float_input")
-            copy.metadata_props.update(node.metadata_props)
-            node.replace_input_with(0, copy.outputs[0])
+def channel_rows(node: ir.Node, x: Array) -> Array:
+    """A product's input, with a row for each place and a column for each channel."""
+    last = np.moveaxis(x, 1, -1) if node.op_type == "Conv" else x
+    return last.reshape(-1, last.shape[-1])
 
 
-def _is_dequantised(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and node.op_type in (*_MOVING, "Identity"):
-        value = topology.inputs_of(node)[0]
-    return node is not None and node.op_type == "DequantizeLinear"
-
-
-def _is_quantised(value: ir.Value) -> bool:
-    skipped = {*_MOVING, "Clip", "Identity", "Relu"}
-    return any(
-        node.op_type == "QuantizeLinear"
-        or (node.op_type in skipped and _is_quantised(node.outputs[0]))
-        for node in value.consumers()
-    )
+def spread_over_weight(node: ir.Node, shape: tuple[int, ...], numbers: Array) -> Array:
+    """A number for each input channel, in a shape that broadcasts to the weight that meets it."""
+    if node.op_type != "Conv":
+        return numbers[None] if facts.attribute(node, "transB") else numbers[:, None]
+    groups = facts.attribute(node, "group", 1)
+    rows = np.repeat(numbers.reshape(groups, -1), shape[0] // groups, 0)
+    return np.expand_dims(rows, tuple(range(2, len(shape))))
