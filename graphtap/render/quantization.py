@@ -49,7 +49,7 @@ def _facts(found: Quantization) -> Iterator[str]:
         )
         ratio = found.times[0] / found.times[1]
         verdict = f"{ratio:.1f} times as fast" if ratio > _NOISE else "no faster here"
-        yield f"Speed: {after_ms} for a batch, against the original's {before_ms}: {verdict}."
+        yield f"Speed: {after_ms} for a run, against the original's {before_ms}: {verdict}."
     count = f"{found.narrow_products:,} of {several(found.products, 'product')}"
     yield f"In {found.precision}: {count}, with {format_share(found.narrow_share)} of the MACs."
     if found.remedies:

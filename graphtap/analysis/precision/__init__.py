@@ -33,7 +33,7 @@ from graphtap.analysis.precision.int8.dynamic import DynamicInt8
 from graphtap.analysis.precision.int8.static import StaticInt8
 from graphtap.analysis.precision.result import Quantization, Quantized
 from graphtap.analysis.precision.samples import SampleSplit
-from graphtap.analysis.precision.search import Search
+from graphtap.analysis.precision.search import BudgetSearch
 from graphtap.analysis.precision.strategy import Job
 from graphtap.datasets.dataset import dataset
 from graphtap.engines import DEFAULT_ENGINE
@@ -78,7 +78,7 @@ def quantize(
         kind = Float16 if to == "float16" else DynamicInt8 if dynamic else StaticInt8
         report("calibrating", 0.1)
         strategy = kind(Job(samples, evaluator))
-        small, record = Search(strategy, evaluator, max_error, report).run()
+        small, record = BudgetSearch(strategy, evaluator, max_error, report).run()
     record.seconds = time.perf_counter() - start
     return Quantized(small, replace(loaded.runtime, engine=DEFAULT_ENGINE), record)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.precision.samples import SampleSplit
@@ -23,11 +26,20 @@ from graphtap.graph.rewrites.prune import prune
 Range = tuple[float, float]
 
 
-def calibrate(source: Source, tensors: Sequence[str], samples: SampleSplit) -> dict[str, Range]:
-    """The range of each of some float32 tensors over the calibration samples."""
+# Ranges have settled once twice the samples widen them by less than this share, on average.
+_SETTLED = 0.08
+
+
+def calibrate(
+    source: Source, tensors: Sequence[str], samples: SampleSplit, fewest: float = math.inf
+) -> dict[str, Range]:
+    """The range of each of some float32 tensors over the calibration samples.
+
+    After the `fewest` samples, it ends as soon as the ranges have settled.
+    """
     if not tensors:
         return {}
-    ort, batches = import_runtime(), samples.calibration
+    ort = import_runtime()
     from onnxruntime import quantization
 
     model = source.standard.clone()
@@ -40,7 +52,6 @@ def calibrate(source: Source, tensors: Sequence[str], samples: SampleSplit) -> d
     for value in (value for value in graph.outputs if value.type is None):
         value.type = ir.TensorType(ir.DataType.INT64)
     names = list(map(topology.name_of, graph.inputs))
-    feeds = ({name: batch.inputs[name] for name in names} for batch in batches if batch.inputs)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path, augmented = Path(folder, "model.onnx"), str(Path(folder, "augmented.onnx"))
         writing.write(model, path)
@@ -55,13 +66,37 @@ def calibrate(source: Source, tensors: Sequence[str], samples: SampleSplit) -> d
             # Its own session would be unoptimised, and would lack the user's operators.
             options = session_options(samples.model.runtime, optimise=True)
             calibrator.infer_session = ort.InferenceSession(augmented, options, [CPU])
-            calibrator.collect_data(SimpleNamespace(get_next=lambda: next(feeds, None)))
-            found = calibrator.compute_data()
+            return _collected(calibrator, names, tensors, samples, fewest)
         except (OSError, MemoryError):
             raise
         except Exception as cause:
             raise ModelError(
                 f"ONNX Runtime cannot calibrate {source.name}: {plain_message(cause)}"
             ) from cause
-    ranges = {name: found[name].range_value for name in tensors}
-    return {name: (float(low.item()), float(high.item())) for name, (low, high) in ranges.items()}
+
+
+def _collected(
+    calibrator: Any,
+    inputs: Sequence[str],
+    tensors: Sequence[str],
+    samples: SampleSplit,
+    goal: float,
+) -> dict[str, Range]:
+    pending, ends = iter(samples.calibration), np.zeros((len(tensors), 2))
+
+    def next_feeds() -> dict[str, Any] | None:
+        batch = next(pending, None) if samples.calibrated_count < goal else None
+        if batch is None or batch.inputs is None:
+            return None
+        samples.calibrated_count += len(batch.ids)
+        return {name: batch.inputs[name] for name in inputs}
+
+    while samples.calibrated_count < samples.calibration_count:
+        calibrator.collect_data(SimpleNamespace(get_next=next_feeds))
+        found, before = calibrator.compute_data(), np.diff(ends)
+        ends = np.array([[x.item() for x in found[name].range_value] for name in tensors])
+        with np.errstate(all="ignore"):
+            if np.nan_to_num(1 - before / np.diff(ends)).mean() < _SETTLED:
+                break
+        goal = 2 * samples.calibrated_count
+    return {name: (low, high) for name, (low, high) in zip(tensors, ends.tolist(), strict=True)}

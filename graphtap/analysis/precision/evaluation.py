@@ -27,7 +27,7 @@ from graphtap.tap import Tap
 
 # Other samples give a somewhat other error. The margin is two standard errors, within these shares.
 _LEAST_MARGIN, _MOST_MARGIN = 0.05, 0.4
-_TIMING_SECONDS, _MOST_ROUNDS = 0.5, 25
+_TIMING_SECONDS, _MOST_ROUNDS = 0.25, 25
 
 
 @dataclass
@@ -103,10 +103,10 @@ class Evaluator(contextlib.ExitStack):
         return Measurement(scorer.scores, worst + margin)
 
     def time(self, source: Source) -> tuple[float, float]:
-        """The median seconds for a batch, of the original and of `source`, run in turn."""
+        """The median seconds for the smallest batch, of the original and of `source`, run in turn."""
         runtime = replace(self.samples.model.runtime, fuses_quantised=True)
         taps = [Model(x, runtime).tap([]) for x in (self.samples.model.source, source)]
-        batch = self.samples.held_out[0]
+        batch = self.samples.smallest
 
         def seconds(tap: Tap) -> float:
             feeds, start = feeds_for(tap, batch), time.perf_counter()
@@ -114,7 +114,7 @@ class Evaluator(contextlib.ExitStack):
             return time.perf_counter() - start
 
         # The first round only warms up.
-        rounds = int(np.clip(_TIMING_SECONDS / sum(map(seconds, taps)), 1, _MOST_ROUNDS))
+        rounds = int(np.clip(_TIMING_SECONDS / sum(map(seconds, taps)), 3, _MOST_ROUNDS))
         times = [list(map(seconds, taps)) for _ in range(rounds)]
         original, own = map(statistics.median, zip(*times, strict=True))
         return original, own

@@ -43,7 +43,7 @@ class Quantization(Shown):
 
     `error` is the worst of the `scores`, by `metric`, on the held-out samples. `narrow_share` is
     the share of multiply-accumulates in `precision`. Sizes are bytes of weights, and times are
-    seconds for one batch on `device`; each pair has the original's first.
+    seconds for the smallest batch on `device`; each pair has the original's first.
     """
 
     model: str

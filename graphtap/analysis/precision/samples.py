@@ -50,6 +50,10 @@ class SampleSplit(contextlib.ExitStack):
         self.calibration_count = self.held_out_count = 0
         # The size of each dynamic dimension, for the first sample alone.
         self.sizes: dict[str, int] = {}
+        # That sample as a batch, for timing.
+        self.smallest: SampleBatch
+        # How many of the calibration samples the ranges were taken from.
+        self.calibrated_count = 0
         try:
             self._read(data, skip_bad)
         except BaseException:
@@ -109,6 +113,7 @@ class SampleSplit(contextlib.ExitStack):
         self.model = load(self.model, inputs)
         source = self.model.source
         self.sizes = sizes_of(source.standard.graph, inputs)
+        self.smallest = self._padded(samples, [0])
         fitting = _BATCH_MEMORY // max(dry_run(source, self.sizes).memory(), 1)
         return fixed_batch_size(source) or data.batch_size or min(max(fitting, 1), _LARGEST_BATCH)
 

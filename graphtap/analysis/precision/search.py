@@ -12,7 +12,7 @@ from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.verdict import format_share, format_value
 from graphtap.analysis.precision.evaluation import Evaluator, Measurement
 from graphtap.analysis.precision.result import CurvePoint, Quantization
-from graphtap.analysis.precision.selection import Selection
+from graphtap.analysis.precision.selection import GreedyOrder
 from graphtap.analysis.precision.strategy import Choice, Strategy
 from graphtap.errors import BudgetError
 from graphtap.formats.onnx.writing import stored_bytes
@@ -35,7 +35,7 @@ class _Trial:
     measurement: Measurement
 
 
-class Search:
+class BudgetSearch:
     def __init__(
         self,
         strategy: Strategy,
@@ -46,7 +46,7 @@ class Search:
         self._strategy, self._evaluator, self._budget = strategy, evaluator, budget
         self._progress, self._trials = progress, list[_Trial]()
         self._unscored = iter(evaluator.samples.calibration)
-        self._selection: Selection | None = None
+        self._selection: GreedyOrder | None = None
         self._best: tuple[_Trial, Source] | None = None
         # The harm is a square. Of the metrics, only these two grow as squares too.
         self._power = 1.0 if evaluator.metric in (metrics.COSINE, metrics.KL) else 0.5
@@ -56,11 +56,11 @@ class Search:
         if self._strategy.scores_first or not self._passes(self._try(frozenset())):
             self._score()
             self._strategy.apply_remedies()
-            self._selection = Selection(self._strategy)
+            self._selection = GreedyOrder(self._strategy)
             while (choice := self._next_choice()) is not None:
                 if not self._passes(self._try(choice)) and not self._has_passed:
                     self._score()
-                    self._selection = Selection(self._strategy)
+                    self._selection = GreedyOrder(self._strategy)
         assert self._best is not None
         trial, source = self._best
         record = self._record(trial, source)
@@ -161,7 +161,7 @@ class Search:
             products=strategy.product_count,
             wide=strategy.wide_nodes(choice, shares),
             curve=self._curve(trial),
-            calibration_samples=samples.calibration_count,
+            calibration_samples=samples.calibrated_count or samples.calibration_count,
             held_out_samples=samples.held_out_count,
             device=samples.model.runtime.place,
             sizes=(stored_bytes(strategy.original.standard), stored_bytes(source.standard)),

@@ -20,7 +20,7 @@ class _Stage:
     cost: float
 
 
-class Selection:
+class GreedyOrder:
     """The greedy order of a strategy's moves, worked out as far as it is asked for."""
 
     def __init__(self, strategy: Strategy) -> None:

@@ -25,7 +25,7 @@ NO_GRADIENT = "The model has no gradient, so each rounding was weighed by its ow
 
 
 @dataclass
-class Probe:
+class GradientBatch:
     """One batch's values and gradients by name. A gradient is left out where it is zero."""
 
     values: Mapping[str, Any]
@@ -52,7 +52,7 @@ class Sensitivity:
     def scale(self) -> float:
         return self._evaluator.samples.held_out_count / max(self.samples, 1)
 
-    def probes(self, batches: Iterable[SampleBatch]) -> Iterator[Probe]:
+    def probes(self, batches: Iterable[SampleBatch]) -> Iterator[GradientBatch]:
         for batch in batches:
             cotangents = self._cotangents(batch)
             tap = self._tap = self._tap or self._compile(cotangents)
@@ -60,10 +60,10 @@ class Sensitivity:
             self.samples += len(batch.ids)
             if self.notes:
                 values = tap(feeds).values
-                yield Probe(values, {n: self._relative(x, batch) for n, x in values.items()}, batch)
+                yield GradientBatch(values, {n: self._relative(x, batch) for n, x in values.items()}, batch)
                 continue
             result = tap(feeds, grad=cotangents)
-            yield Probe(result.values, result.grads, batch)
+            yield GradientBatch(result.values, result.grads, batch)
 
     def _compile(self, cotangents: Mapping[str, Array]) -> Tap:
         try:

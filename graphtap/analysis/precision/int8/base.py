@@ -18,7 +18,7 @@ from graphtap.analysis.precision.int8.smoothing import smooth
 from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, plan_for
 from graphtap.analysis.precision.int8.weight_scales import FULL, REDUCED
 from graphtap.analysis.precision.result import WideNode
-from graphtap.analysis.precision.sensitivity import Probe, Sensitivity
+from graphtap.analysis.precision.sensitivity import GradientBatch, Sensitivity
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice, Job, Strategy
 from graphtap.errors import ModelError
 from graphtap.graph import operators, topology
@@ -128,7 +128,7 @@ class Int8(Strategy):
         self.weight_harm |= {name: float(x.sum()) for name, x in self.channel_harms.items()}
         self.notes += [note for note in sensitivity.notes if note not in self.notes]
 
-    def _channel_harms(self, unit: Unit, own: str, twin: str, probe: Probe) -> Array:
+    def _channel_harms(self, unit: Unit, own: str, twin: str, probe: GradientBatch) -> Array:
         """The harm of each output channel's rounded weights, summed over a batch's samples."""
         gradient, error = probe.grads[own], probe.values[twin] - probe.values[own]
         is_first = gradient.ndim > 1 and self.source.axes.batch(self.source.values[own]) == 0
@@ -141,7 +141,7 @@ class Int8(Strategy):
         sums = np.nan_to_num(np.einsum("npc,npc->nc", gradient, error), posinf=1e15, neginf=-1e15)
         return np.asarray(np.square(sums, dtype=np.float64).sum(0))
 
-    def add_probe(self, probe: Probe) -> None:
+    def add_probe(self, probe: GradientBatch) -> None:
         """Count the harm of rounding the activations."""
         raise NotImplementedError
 

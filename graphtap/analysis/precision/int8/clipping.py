@@ -14,6 +14,8 @@ _BINS, _STEPS = 4096, 255
 _SHARES = (1.0, 0.85, 0.7, 0.56, 0.44, 0.33, 0.22)
 # A range is narrowed only for a clear gain, since the scored samples are few.
 _CLEAR_GAIN = 0.85
+# The ends of so few elements are soon exceeded, which costs more than a coarser step does.
+_FEW_ELEMENTS, _ROOM = 3000, 1.3
 
 
 class GradientHistogram:
@@ -56,7 +58,9 @@ class GradientHistogram:
         ends = np.square(errors[:, [0, -1]]).sum(1) * self._squares.sum() / self._count
         return np.asarray((np.square(errors) @ self._squares + together) / 2 + ends)
 
-    def best_range(self) -> Range:
+    def best_range(self, may_widen: bool = True) -> Range:
+        if self._count < _FEW_ELEMENTS:
+            return (_ROOM * self.range[0], _ROOM * self.range[1]) if may_widen else self.range
         ends = ([share * end for share in _SHARES] if end else [0.0] for end in self.range)
         ranges = [(low, high) for low, high in itertools.product(*ends)]
         harms = self.harms(ranges)

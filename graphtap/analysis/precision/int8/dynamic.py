@@ -8,7 +8,7 @@ from graphtap.analysis.precision import preparation
 from graphtap.analysis.precision.int8.base import Int8
 from graphtap.analysis.precision.int8.pieces import Splicer, dynamic_pieces, result_name
 from graphtap.analysis.precision.int8.units import plan_for
-from graphtap.analysis.precision.sensitivity import Probe, by_sample, harm_of
+from graphtap.analysis.precision.sensitivity import GradientBatch, by_sample, harm_of
 from graphtap.analysis.precision.strategy import Choice, Job
 from graphtap.formats.source import Source
 from graphtap.graph import topology
@@ -28,7 +28,7 @@ class DynamicInt8(Int8):
             f"larger errors. These had {size}; `--batch-size` sets that."
         )
 
-    def add_probe(self, probe: Probe) -> None:
+    def add_probe(self, probe: GradientBatch) -> None:
         for name, tapped in self.product_inputs.items():
             x = probe.values[tapped]
             if tapped in probe.grads and (step := (x.max(initial=0) - x.min(initial=0)) / 255):

@@ -15,7 +15,7 @@ from graphtap.analysis.precision.int8.pieces import Pieces, Splicer, static_piec
 from graphtap.analysis.precision.int8.units import Unit, UnitKind, plan_for
 from graphtap.analysis.precision.int8.weighted_product import WeightedProduct
 from graphtap.analysis.precision.preparation import weight_of
-from graphtap.analysis.precision.sensitivity import Probe, by_sample
+from graphtap.analysis.precision.sensitivity import GradientBatch, by_sample
 from graphtap.analysis.precision.strategy import Choice, Job
 from graphtap.errors import InputError
 from graphtap.formats.source import Source
@@ -40,7 +40,7 @@ class StaticInt8(Int8):
                 self._ranges[unit.outputs[0]] = float(table.min()), float(table.max())
         self._fixed = set(self._ranges)
         roots = [name for name in dict.fromkeys(self._grids.values()) if name not in self._fixed]
-        self._ranges |= calibrate(self.source, roots, job.samples)
+        self._ranges |= calibrate(self.source, roots, job.samples, 2 * self.scored_samples)
         if endless := [name for name, ends in self._ranges.items() if not math.isfinite(sum(ends))]:
             raise InputError(f"{endless[0]} is NaN or infinite on this data, so it has no range.")
         # Of the gradient at all consumers, and at the products alone.
@@ -66,7 +66,7 @@ class StaticInt8(Int8):
             {name: bias for x in weighted for name, bias in x.corrected_bias.items()},
         )
 
-    def add_probe(self, probe: Probe) -> None:
+    def add_probe(self, probe: GradientBatch) -> None:
         def count(histograms: dict[str, GradientHistogram], name: str, tapped: str) -> None:
             if name not in histograms:
                 histograms[name] = GradientHistogram(self._ranges[self._grids[name]])
@@ -100,15 +100,19 @@ class StaticInt8(Int8):
             self.weight_harm[name] = float(self.channel_harms[name] @ self._weighted[name].growth)
 
     def apply_remedies(self) -> None:
-        clipped = 0
+        changed = 0
         for name, histogram in (self._for_products | self._shared).items():
             if self._grids[name] == name and name not in self._fixed:
-                self._ranges[name] = histogram.best_range()
-                clipped += self._ranges[name] != histogram.range
+                # The runtime fuses a Clip only if the range lies within its bounds.
+                producer = self.source.values[name].producer()
+                self._ranges[name] = histogram.best_range(
+                    not producer or producer.op_type != "Clip"
+                )
+                changed += self._ranges[name] != histogram.range
         for product in self._weighted.values():
             product.settle(self._ranges[self._grids[product.unit.inputs[0]]], self.saturates)
         counts = {
-            "narrower ranges for {:,} tensors": clipped,
+            "better ranges for {:,} tensors": changed,
             "{:,} corrected biases": sum(bool(x.corrected_bias) for x in self._weighted.values()),
             "a reduced range in {:,} channels that this CPU would saturate": sum(
                 x.reduced_channels for x in self._weighted.values()
