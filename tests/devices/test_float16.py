@@ -27,3 +27,12 @@ def test_every_provider_shows_an_overflow(device):
     a = float_model(body)
     found = gt.diff(a, gt.load(in_float16(a), **device, check_device=False), x, tolerance=0.05)
     assert (found.match, found.culprits[0].node) == (False, culprits[0])
+
+
+def test_quantize_judges_float16_on_the_device(webgpu):
+    body, x, culprits, _ = CASES["overflow"]
+    a = float_model(body)
+    small = gt.quantize(gt.load(a, **webgpu), np.tile(x, (3, 1)), to="float16", max_error=0.005)
+    assert small.quantization.wide[0].node == culprits[0]
+    assert not any("rounding after" in note for note in small.quantization.notes)
+    assert relative_error(small.tap([])(x).outputs["y"], run_plain(a, {"x": x})["y"]) < 0.005

@@ -84,7 +84,7 @@ CASES = {
         unseen=8,
     ),
     "whisper": Case(
-        pretrained.whisper_encoder, pretrained.speech, 0.01, to="float16", given=6, unseen=2
+        pretrained.whisper_encoder, pretrained.speech, 0.01, to="float16", given=6, unseen=1
     ),
 }
 

@@ -27,7 +27,7 @@ Range = tuple[float, float]
 
 
 # Ranges have settled once twice the samples widen them by less than this share, on average.
-_SETTLED = 0.08
+_SETTLED = 0.15
 
 
 def calibrate(

@@ -27,7 +27,7 @@ from graphtap.tap import Tap
 
 # Other samples give a somewhat other error. The margin is two standard errors, within these shares.
 _LEAST_MARGIN, _MOST_MARGIN = 0.05, 0.4
-_TIMING_SECONDS, _MOST_ROUNDS = 0.25, 25
+_TIMING_SECONDS, _MOST_ROUNDS, _SLOW = 0.25, 25, 10
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Evaluator(contextlib.ExitStack):
         return Measurement(scorer.scores, worst + margin)
 
     def time(self, source: Source) -> tuple[float, float]:
-        """The median seconds for the smallest batch, of the original and of `source`, run in turn."""
+        """The median seconds for the smallest batch, of the original and of `source` in turn."""
         runtime = replace(self.samples.model.runtime, fuses_quantised=True)
         taps = [Model(x, runtime).tap([]) for x in (self.samples.model.source, source)]
         batch = self.samples.smallest
@@ -113,8 +113,9 @@ class Evaluator(contextlib.ExitStack):
             tap(feeds)
             return time.perf_counter() - start
 
-        # The first round only warms up.
-        rounds = int(np.clip(_TIMING_SECONDS / sum(map(seconds, taps)), 3, _MOST_ROUNDS))
-        times = [list(map(seconds, taps)) for _ in range(rounds)]
+        # The first round only warms up, unless it is so slow that this does not matter.
+        first = list(map(seconds, taps))
+        rounds = int(np.clip(_TIMING_SECONDS / sum(first), 3, _MOST_ROUNDS)) * (sum(first) < _SLOW)
+        times = [list(map(seconds, taps)) for _ in range(rounds)] or [first]
         original, own = map(statistics.median, zip(*times, strict=True))
         return original, own

@@ -35,8 +35,7 @@ _SMALL_NODE = 2e-4
 
 
 class Float16(Strategy):
-    precision = "float16"
-    scored_samples = 4
+    precision, fewest_scored = "float16", 1
 
     def __init__(self, job: Job) -> None:
         super().__init__(job, preparation.working_copy(job.samples.model))
@@ -92,6 +91,7 @@ class Float16(Strategy):
     def build(self, choice: Choice) -> Source:
         model = self.source.standard.clone()
         to_half(model, DataType.FLOAT16, self._with_nested(set.union(*self._wide(choice))))
+        preparation.store_exact_weights_as_half(model.graph)
         return self.source.with_graph(model)
 
     @functools.cached_property

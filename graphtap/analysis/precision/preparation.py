@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
+from graphtap.graph.builder import Builder
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.kinds import Kind, kinds
 from graphtap.graph.names import Namer, namer_for
@@ -20,6 +21,7 @@ from graphtap.model import Model
 
 # These make a large constant of a small one, which a file should not hold.
 _GROWING = operators.named("ConstantOfShape Expand Tile Range")
+_LARGE = 4096
 
 
 def working_copy(model: Model) -> ir.Model:
@@ -94,6 +96,28 @@ def unshare_weights(graph: ir.Graph, nodes: Iterable[ir.Node]) -> None:
         for index, value in enumerate(node.inputs):
             if value and len(value.uses()) > 1 and (array := weight_of(node, index)) is not None:
                 set_weight(node, index, array, free)
+
+
+def store_exact_weights_as_half(graph: ir.Graph) -> None:
+    """Halve the large float32 weights that float16 holds exactly, as if it was trained in it.
+
+    A runtime folds their Cast as it opens the model.
+    """
+    b, free = Builder(graph), namer_for(graph)
+    for weight in [x for x in graph.initializers.values() if x.dtype == DataType.FLOAT]:
+        stored, uses = weight.const_value, list(weight.uses())
+        if stored is None or stored.size < _LARGE or weight.is_graph_input() or not uses:
+            continue
+        with np.errstate(over="ignore"):
+            half = stored.numpy().astype(np.float16)
+        if not weight.is_graph_output() and np.array_equal(half, stored.numpy()):
+            set_contents(weight, half)
+            cast = b.node("Cast", 1, b[weight], to=DataType.FLOAT)
+            cast.name = free(f"{weight.name}/float32")
+            cast.metadata_props.update(uses[0].node.metadata_props)
+            for node, index in uses:
+                node.replace_input_with(index, cast.outputs[0])
+    graph.sort()
 
 
 def fold_gemm_factors(graph: ir.Graph) -> None:

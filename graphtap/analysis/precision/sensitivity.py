@@ -60,7 +60,9 @@ class Sensitivity:
             self.samples += len(batch.ids)
             if self.notes:
                 values = tap(feeds).values
-                yield GradientBatch(values, {n: self._relative(x, batch) for n, x in values.items()}, batch)
+                yield GradientBatch(
+                    values, {n: self._relative(x, batch) for n, x in values.items()}, batch
+                )
                 continue
             result = tap(feeds, grad=cotangents)
             yield GradientBatch(result.values, result.grads, batch)

@@ -22,6 +22,8 @@ from graphtap.graph.layers.outline import ROOT
 # What is left wide beyond what must be. Each item is a kind, such as NODE, and a node's name.
 Choice: TypeAlias = frozenset[tuple[str, str]]
 NODE, OUTPUT = "node", "output"
+# A small model has few elements in a sample, and is quick, so it is scored on more samples.
+_SCORED_MACS, _MOST_SCORED = 10**9, 128
 
 
 @dataclass
@@ -34,9 +36,8 @@ class Strategy(abc.ABC):
     """One way to narrow a model. `source` is the float32 graph that it starts from."""
 
     precision: str
-    # How many samples the first estimate of harm takes. Each round that misses adds as many.
-    scored_samples: int
-    # Whether its remedies need that estimate, before any model is built.
+    fewest_scored: int
+    # Whether its remedies need the estimate of harm, before any model is built.
     scores_first = False
 
     def __init__(self, job: Job, model: ir.Model) -> None:
@@ -49,6 +50,9 @@ class Strategy(abc.ABC):
         self.notes: list[str] = []
         compute = Compute(self.source, job.samples.sizes)
         self.total_macs = compute.total().value
+        # How many samples the first estimate of harm takes. Each round that misses adds as many.
+        affordable = min(_SCORED_MACS // (self.total_macs or 1), _MOST_SCORED)
+        self.scored_samples = max(affordable, self.fewest_scored)
         self.macs = {topology.name_of(node): compute.of_node(node) for node in self.graph}
         self.product_count = sum(map(self.is_product, self.graph))
 

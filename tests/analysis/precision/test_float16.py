@@ -58,3 +58,13 @@ def test_what_computes_an_index_stays_in_float32():
     small, record = written(original, to="float16", max_error=0.005)
     assert {"size", "scale"} <= {x.node for x in record.wide if "indices" in x.reason}
     assert error_in_real_float16(original, small, ROWS) < 0.005
+
+
+def test_a_wide_weight_that_float16_holds_exactly_is_stored_so():
+    exact = (300 * randn(16, 256)).astype(np.float16).astype(np.float32)
+    body = "[large] h = MatMul (x, exact) t = Tanh (h) y = MatMul (t, back)"
+    original = model(body, exact=exact, back=randn(256, 16))
+    small, record = written(original, 100 * ROWS, to="float16", max_error=0.005)
+    assert "large" in [node.node for node in record.wide]
+    assert {x.data_type for x in small.graph.initializer} == {HALF}
+    assert error_in_real_float16(original, small, 100 * ROWS) < 0.005

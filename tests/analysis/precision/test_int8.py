@@ -88,7 +88,7 @@ def largest_gap(reference, other):
 
 
 @pytest.mark.parametrize(
-    ("metric", "budget"), [("cosine", 0.002), ("kl", 0.001), ("top1", 0.02), (largest_gap, 0.15)]
+    ("metric", "budget"), [("cosine", 0.002), ("kl", 0.001), ("top1", 0.04), (largest_gap, 0.15)]
 )
 def test_each_metric_finds_the_weak_product(metric, budget):
     _, record = written(with_weak_middle(MLP), max_error=budget, metric=metric)

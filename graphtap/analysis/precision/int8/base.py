@@ -35,12 +35,10 @@ _OPSET = 13
 _UNFUSED = 0.2
 # Shares of the whole speed-up: for a node that computes little, and for all tables of embeddings.
 _SMALL_NODE, _TABLES = 2e-4, 0.05
-# A small model has few elements in a sample, and is quick, so it is scored on more samples.
-_SCORED_MACS, _SCORED_SAMPLES = 10**9, (8, 128)
 
 
 class Int8(Strategy):
-    precision = "int8"
+    precision, fewest_scored = "int8", 8
     dynamic: bool
 
     def __init__(self, job: Job) -> None:
@@ -53,7 +51,7 @@ class Int8(Strategy):
         smoothed = smooth(model, found, job.samples)
         super().__init__(job, model)
         found = find_units(model.graph, kinds(model.graph), self.dynamic)
-        self.remedies += [f"smoothed channels in {smoothed:,} tensors"] if smoothed else []
+        self.remedies += [f"smoothing ({smoothed:,})"] if smoothed else []
         self.units, self._able = plan_for(found, frozenset()).units, found
         self.products = [unit for unit in self.units if unit.kind is UnitKind.PRODUCT]
         if not self.products:
@@ -61,7 +59,6 @@ class Int8(Strategy):
                 f"{self.original.name} has nothing that int8 applies to: no convolution or matrix "
                 "product in float32, outside branches and loops."
             )
-        self.scored_samples = int(np.clip(_SCORED_MACS // (self.total_macs or 1), *_SCORED_SAMPLES))
         self.saturates = job.samples.model.runtime.place == "cpu" and cpu_saturates()
         self.readers = Counter(name for unit in self.products for name in unit.inputs)
         # Summed harms: of a tensor's rounding for all consumers, for its products, and of weights.
@@ -221,7 +218,9 @@ def _weights(unit: Unit) -> list[tuple[int, Array]]:
 
 def _twin(b: Builder, node: ir.Node, weights: Mapping[int, Array]) -> list[tuple[str, str]]:
     """Add a copy of a node with other weights. Return the names of each result and its copy's."""
-    given = [b.const(weights[i]) if i in weights else x and b[x] for i, x in enumerate(node.inputs)]
+    given = [None if value is None else b[value] for value in node.inputs]
+    for index, weight in weights.items():
+        given[index] = b.const(weight)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     twin = b.node(node.op_type, len(node.outputs), *given, domain=node.domain, **attributes)
     both = zip(node.outputs, twin.outputs, strict=True)

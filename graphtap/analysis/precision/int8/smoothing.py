@@ -50,7 +50,8 @@ def smooth(model: ir.Model, units: Sequence[Unit], samples: SampleSplit) -> int:
         return 0
     source = samples.model.source.with_graph(model.clone())
     tap = Model(source, samples.reference_runtime).tap([n for n, _ in groups], outputs=False)
-    peaks, variances, seen = defaultdict(list), defaultdict(list), 0
+    peaks, variances = (defaultdict[tuple[str, bool], list[Array]](list) for _ in "ab")
+    seen = 0
     for batch in samples.calibration:
         values = tap(feeds_for(tap, batch)).values
         for key, nodes in groups.items():

@@ -112,13 +112,13 @@ class StaticInt8(Int8):
         for product in self._weighted.values():
             product.settle(self._ranges[self._grids[product.unit.inputs[0]]], self.saturates)
         counts = {
-            "better ranges for {:,} tensors": changed,
-            "{:,} corrected biases": sum(bool(x.corrected_bias) for x in self._weighted.values()),
-            "a reduced range in {:,} channels that this CPU would saturate": sum(
+            "better ranges": changed,
+            "bias correction": sum(bool(x.corrected_bias) for x in self._weighted.values()),
+            "a reduced range for channels that this CPU would saturate": sum(
                 x.reduced_channels for x in self._weighted.values()
             ),
         }
-        self.remedies += [text.format(count) for text, count in counts.items() if count]
+        self.remedies += [f"{text} ({count:,})" for text, count in counts.items() if count]
         self._pieces = self._write()
         self._update_harms()
 
