@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
@@ -102,7 +103,7 @@ def page(found: Quantization) -> Markup:
     across = "more is left in float32, from left to right"
     return html.render(
         "quantization.html",
-        title=f"{found.model} in {found.precision}",
+        title=f"{Path(found.model).name} in {found.precision}",
         found=found,
         facts=list(_facts(found)),
         figure=chart(labels, series, log=True, across=across, marked=chosen, width=1100),

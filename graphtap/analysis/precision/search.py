@@ -27,6 +27,12 @@ _FIRST_AIM = 0.88
 _WORTHWHILE = 0.01
 # With fewer held-out samples, the figure is no more than a hint.
 _FEW = 16
+_FIGURES = {
+    metrics.ERROR: "an error",
+    metrics.COSINE: "a cosine distance",
+    metrics.KL: "a KL divergence",
+    metrics.TOP1: "a top-1 disagreement",
+}
 
 
 @dataclass
@@ -176,7 +182,7 @@ class BudgetSearch:
         def shown(value: float) -> str:
             return format_value(value, record.metric)
 
-        what = "an error" if record.metric == metrics.ERROR else f"a {record.metric} score"
+        what = _FIGURES.get(record.metric, f"a {record.metric}")
         figure = f"{what} of {shown(record.error)} in {record.scores[0].name}"
         share = f"{format_share(record.narrow_share)} of the MACs in {record.precision}"
         if not record.meets_budget:

@@ -10,6 +10,8 @@ from graphtap.analysis.precision.calibration import Range
 from graphtap.graph.facts import Array
 
 _BINS, _STEPS = 4096, 255
+# Further samples share these rows. Their signs are random, so the mean square stays the same.
+_ROWS = 16
 # The shares of each end of the calibrated range that are tried.
 _SHARES = (1.0, 0.85, 0.7, 0.56, 0.44, 0.33, 0.22)
 # A range is narrowed only for a clear gain, since the scored samples are few.
@@ -29,8 +31,8 @@ class GradientHistogram:
         # Zero always lies on the grid.
         self.range = min(calibrated[0], 0.0), max(calibrated[1], 0.0)
         self._width = (self.range[1] - self.range[0]) / _BINS
-        self._squares, self._sums = np.zeros(_BINS), list[Array]()
-        self._count = 0
+        self._squares, self._sums = np.zeros(_BINS), np.zeros((_ROWS, _BINS), np.float32)
+        self._count = self._samples = 0
 
     def add(self, values: Array, gradient: Array) -> None:
         """Count a batch, with a row for each sample."""
@@ -40,20 +42,21 @@ class GradientHistogram:
         places = np.clip(places, 0, _BINS - 1, out=places).astype(np.intp)
         for own, x, grad in zip(places, values, gradient, strict=True):
             weights = np.nan_to_num(np.multiply(grad, x != 0, dtype=np.float64), copy=False)
-            self._sums.append(np.bincount(own, weights, _BINS).astype(np.float32))
+            self._sums[self._samples % _ROWS] += np.bincount(own, weights, _BINS)
+            self._samples += 1
             self._squares += np.bincount(own, np.square(weights, out=weights), _BINS)
         self._count += values.size
 
     def harms(self, ranges: list[Range]) -> Array:
         """The summed harm of each range, as `sensitivity.harm_of` defines it."""
-        if not self._sums:
+        if not self._samples:
             return np.zeros(len(ranges))
         middles = self.range[0] + (np.arange(_BINS) + 0.5) * self._width
         low, high = np.array(ranges).T[:, :, None]
         step = np.maximum(high - low, 1e-30) / _STEPS
         zero = np.rint(-low / step)
         errors = (np.clip(np.rint(middles / step) + zero, 0, _STEPS) - zero) * step - middles
-        together = np.square(errors @ np.transpose(self._sums)).sum(1)
+        together = np.square(errors @ self._sums[: self._samples].T).sum(1)
         # Some calibration sample reached each end, even if no scored one did.
         ends = np.square(errors[:, [0, -1]]).sum(1) * self._squares.sum() / self._count
         return np.asarray((np.square(errors) @ self._squares + together) / 2 + ends)
