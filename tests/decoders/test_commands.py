@@ -102,6 +102,13 @@ def test_explain_explains_each_prompts_next_token(exported, layout):
             assert found.labels[row] == f"next token {decoders.WORDS[token]!r} (id {token})"
 
 
+def test_the_first_token_is_kept_if_the_attributions_do_not_add_up(genai):
+    found = gt.explain(genai.model, "a b c", steps=1)
+    kept = gt.explain(genai.model, "a b c", steps=1, baseline=np.array([[5, 0, 0]]))
+    np.testing.assert_allclose(found.map, kept.map)
+    assert found.map[0, 0] == 0 and any("keeps the first token" in note for note in found.notes)
+
+
 def test_explain_and_report_take_ids_texts_and_selectors(genai):
     assert gt.explain(genai.model, np.array([[5, 6]]), steps=2).tokens == [["a", "b"]]
     assert gt.explain(genai.model, "a b", layer="hidden_states.1").map.shape == (1, 2)

@@ -29,6 +29,10 @@ from graphtap.support import display
 METHODS = ("gradcam", "gradient", "integrated")
 # Unless the steps are given, the second number is tried where the first leaves too large an error.
 _STEPS = (50, 200)
+_FIRST_TOKEN_KEPT = (
+    "The baseline keeps the first token, which therefore scores 0. Without it, the attributions "
+    "did not add up to the score's rise."
+)
 _LARGEST_ERROR = 0.05
 
 
@@ -110,8 +114,13 @@ def explain(
         found = methods.gradient(explainer)
     else:
         method = "integrated"
-        for count in [steps] if steps else _STEPS:
-            found = methods.integrated(explainer, count, baseline)
+        counts = [steps] if steps else list(_STEPS)
+        tries = [(count, baseline) for count in counts]
+        if baseline is None and (kept := methods.first_token_kept(explainer)) is not None:
+            tries[1:] = [(count, kept) for count in counts]
+        for count, origin in tries:
+            found = methods.integrated(explainer, count, origin)
+            found.notes += [] if origin is baseline else [_FIRST_TOKEN_KEPT]
             if _is_complete(found):
                 break
         else:

@@ -11,6 +11,7 @@ from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.errors import InputError
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
+from graphtap.inputs.decoders import decoder_of
 from graphtap.results import Result
 
 
@@ -158,6 +159,22 @@ def integrated(explainer: Explainer, steps: int, baseline: Any) -> Attribution:
     return Attribution(
         start, score, own, own.sum(_channels(explainer, end)), explainer.score(run(0))
     )
+
+
+def first_token_kept(explainer: Explainer) -> Array | None:
+    """A decoder's baseline with each prompt's first token, if that differs from the default.
+
+    Decoders make that token an attention sink, so abruptly that quadrature misses the change.
+    """
+    decoder = decoder_of(explainer.source)
+    if decoder is None or not decoder.takes_ids or decoder.data != explainer.input:
+        return None
+    ids, default = explainer.inputs[explainer.input], _baseline(explainer, None)
+    real = np.ones(ids.shape, bool)
+    if decoder.mask is not None and decoder.mask.name in explainer.inputs:
+        real = decoder.mask.real(explainer.inputs[decoder.mask.name], ids.shape[1])
+    kept = np.where(real.cumsum(1) == 1, ids, default)
+    return kept if (kept != default).any() and (kept != ids).any(1).all() else None
 
 
 def _baseline(explainer: Explainer, given: Any) -> Array:
