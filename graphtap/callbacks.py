@@ -17,6 +17,7 @@ import filelock
 import numpy as np
 
 from graphtap.datasets.fingerprints import digest
+from graphtap.datasets.model_fit import check_classes
 from graphtap.errors import InputError
 from graphtap.formats.files import atomic, check_writable, real_path, writing_to
 from graphtap.graph.facts import Array
@@ -63,6 +64,8 @@ class SaveMetrics(FileCallback):
         self.path = Path(path).absolute()
 
     def on_start(self, info: RunInfo) -> None:
+        if info.source is not None:
+            check_classes(info.data, info.source)
         self._info, self._scorer = info, Scorer(info)
         self.needs = [*SaveMetrics.needs, *(["inputs"] if self._scorer.mask else [])]
         check_writable(self.path)

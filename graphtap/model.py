@@ -28,6 +28,7 @@ from graphtap.graph.layers.networkx_export import to_networkx
 from graphtap.graph.layers.outline import Layer, TensorInfo
 from graphtap.graph.layers.selection import Patterns, parameter_index
 from graphtap.inputs import examples
+from graphtap.inputs.class_names import class_names
 from graphtap.results import Collection, Result, Table
 from graphtap.runs.portable import PortableSource, portable
 from graphtap.runs.runner import Runner
@@ -154,14 +155,27 @@ class Model(Shown):
         )
         return Tap(Runner(self.source, self.runtime, options))
 
-    def cut(self, to: Patterns, *, start: Patterns | None = None, head: int | None = None) -> Model:
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each class number, if the file or the configuration beside it has them."""
+        return class_names(self.source)
+
+    def cut(
+        self,
+        to: Patterns,
+        *,
+        start: Patterns | None = None,
+        head: int | None = None,
+        preprocess: Any = None,
+    ) -> Model:
         """The part that computes what leaves layer `to`, from the inputs or what leaves `start`.
 
-        `head` adds a fresh pooled linear layer with that many outputs.
+        `head` adds a fresh pooled linear layer with that many outputs. The part is saved with the
+        model's preprocessing, or with `preprocess`: a preset's name or a tokenizer.
         """
-        from graphtap.formats import editing
+        from graphtap.inputs import describing
 
-        return Model(editing.cut(self.source, to, start, head), self.runtime)
+        return Model(describing.cut(self.source, to, start, head, preprocess), self.runtime)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as ONNX, or an MXNet model to `NAME-symbol.json` and its `.params`."""

@@ -30,6 +30,7 @@ from graphtap.errors import byte_size, listing
     help="Add a fresh, pooled linear layer with this many outputs.",
 )
 @options.output("A .onnx file, or for an MXNet model also NAME-symbol.json.", required=True)
+@options.preparing
 @options.loading
 def command(
     path: str,
@@ -37,16 +38,20 @@ def command(
     start: Sequence[str],
     head: int | None,
     out: Path,
+    feeding: options.InputOptions,
     loading: options.LoadOptions,
 ) -> None:
     """Write a part of a model as a model of its own."""
-    from graphtap.formats import editing, saving
+    from graphtap.formats import saving
+    from graphtap.inputs import describing, sizes
     from graphtap.inputs.feeds import signature
     from graphtap.render import words
 
-    whole = loading.load(path).source
-    paths.check(saving.files(whole, out), [whole])
-    part = editing.cut(whole, to, start or None, head)
+    model = loading.load(path)
+    whole = model.source
+    paths.check(saving.files(whole, out, described=True), [whole])
+    chosen = sizes.chosen_sizes(whole, feeding.dims)
+    part = describing.cut(whole, to, start or None, head, feeding.preparation(model), chosen)
     saving.save(part, out)
     written, graph = saving.files(part, out), part.model.graph
     size = byte_size(sum(file.stat().st_size for file in written))
@@ -59,6 +64,8 @@ def command(
         f"{title}: {listing(f'{value.name} {signature(value)}' for value in values)}"
         for title, values in (("Takes", graph.inputs), ("Gives", graph.outputs))
     ]
+    if held := describing.contents(part.description):
+        said.append(f"It holds {listing(held)}.")
     if head is not None:
         said.append("The head is random. `graphtap finetune` trains it.")
     output.show_notes(said)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -35,14 +35,11 @@ class DataOptions:
         if feeding.is_given:
             other = "--input" if feeding.inputs else "--text"
             raise InputError(f"give `--data` or `{other}`, not both.")
-        preprocess: Any = feeding.tokenizer
-        if feeding.preprocess or feeding.mean or feeding.std or feeding.bgr:
-            preprocess = feeding.recipe(model)
         data = dataset.dataset(
             self.data,
             labels=labels,
             batch_size=self.batch_size,
-            preprocess=preprocess,
+            preprocess=feeding.preparation(model),
             chat=feeding.chat,
         )
         chosen = sizes.chosen_sizes(model.source, feeding.dims)

@@ -68,7 +68,9 @@ def command(
 
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
-    paths.check(saving.files(model.source, out), [model.source], data, metrics=save_metrics)
+    paths.check(
+        saving.files(model.source, out, described=True), [model.source], data, metrics=save_metrics
+    )
     chosen = [] if save_metrics is None else [callbacks.SaveMetrics(save_metrics)]
     try:
         with training.Status() as status:

@@ -167,7 +167,7 @@ loading = group(
 class InputOptions:
     """The options that say where the inputs of one run come from."""
 
-    inputs: Sequence[str]
+    inputs: Sequence[str] = dataclasses.field(default=(), kw_only=True)
     dims: dict[str, int]
     preprocess: str | None
     mean: list[float] | None
@@ -218,6 +218,11 @@ class InputOptions:
     def _check_no_chat(self) -> None:
         if self.chat:
             raise InputError("`--chat` is for texts. Give one with `--text`.")
+
+    def preparation(self, model: Model) -> Any:
+        """The argument `preprocess` that these options stand for. None leaves it to the model."""
+        for_images = self.preprocess or self.mean or self.std or self.bgr
+        return self.recipe(model) if for_images else self.tokenizer
 
     def recipe(self, model: Model) -> Recipe:
         from graphtap.inputs.images import recipe_for
@@ -276,7 +281,7 @@ _FEEDING = (
     click.option(
         "--preprocess",
         type=click.Choice(["imagenet", "unit", "raw"]),
-        help="How to prepare images. By default, by the model's processor, or unit: 0 to 1.",
+        help="How to prepare images. By default, as the model says, or unit: 0 to 1.",
     ),
     click.option(
         "--mean", callback=_numbers, metavar="R,G,B", help="What to subtract from images."
@@ -286,10 +291,12 @@ _FEEDING = (
     click.option(
         "--tokenizer",
         metavar="FILE",
-        help="A tokenizer.json, for text. By default, the one beside the model.",
+        help="A tokenizer.json, for text. By default, the model's own.",
     ),
 )
 feeding = group("feeding", InputOptions, *_FEEDING)
+# The same without `--input`, for a command that takes none.
+preparing = group("feeding", InputOptions, *_FEEDING[1:])
 # The same, for a command that can run a single text.
 prompting = group(
     "feeding",

@@ -102,13 +102,13 @@ def command(
 
 
 def _next_command(ranking: Ranking, path: str, mxnet: bool) -> str:
-    best, groups = ranking[0], list[type]([options.LoadOptions])
+    best, groups = ranking[0], list[type]([options.LoadOptions, options.InputOptions])
     if ranking.purpose == "features":
         words, ending = ["cut", path, "--to", best.layer], "features"
     else:
         words, ending = ["finetune", path, "--train", best.layer], "tuned"
         words += [] if best.lr is None else ["--lr", f"{best.lr:g}"]
-        groups += [data_options.DataOptions, options.InputOptions, task_options.Learning]
+        groups += [data_options.DataOptions, task_options.Learning]
     names = {field.name for group in groups for field in dataclasses.fields(group)} - {"budget"}
     stem = Path(path).stem.removesuffix("-symbol")
     out = f"{stem}-{ending}{'-symbol.json' if mxnet else '.onnx'}"

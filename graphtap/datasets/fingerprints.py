@@ -32,7 +32,8 @@ _STORED_NAMES: dict[type, str] = {
     plan.Sum: "Sum tensor index",
     plan.Cotangents: "Cotangents tensors",
     plan.Patch: "Patch tensor mode",
-    Recipe: "Recipe - scale mean std bgr size crop shorter longer stretch resample resizing - - -",
+    Recipe: "Recipe - scale mean std bgr size crop shorter longer stretch resample resizing "
+    "- - - -",
     Resizing: "Resizing rule size shorter longer multiple crop padding pad_size pad_multiple",
 }
 

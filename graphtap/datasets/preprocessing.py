@@ -67,11 +67,24 @@ class Preprocessor:
         # A plan that reads only weights needs no input, and its samples are still counted.
         self._needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
         self._notes: dict[str, None] = {}
+        saved = source.description
+        if settings.function and (saved.images or saved.tokenizer or saved.audio):
+            self._notes[f"`preprocess` overrides what {source.name} was saved with."] = None
+        elif saved.function and not settings.function and settings.kind != "batches":
+            self._notes[
+                f"Warning: {source.name} was tuned on samples that the Python function "
+                f"{saved.function} prepared. Prepare these in the same way, with `preprocess=`."
+            ] = None
 
     @property
     def notes(self) -> list[str]:
         """What was done to the samples so far."""
         return list(self._notes)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether any image was fitted to the model so far."""
+        return "_fitter" in vars(self) or "_plain_fitter" in vars(self)
 
     @property
     def recipe(self) -> Recipe | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets import prefetch
+from graphtap.datasets import model_fit, prefetch
 from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.preprocessing import Preprocessor
@@ -35,6 +35,7 @@ class BatchReader:
     def __init__(
         self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool = False
     ) -> None:
+        data = model_fit.with_saved_preprocessing(data, source)
         self.data, self._source, self._needed = data, source, needed
         self.prepare = Preprocessor(data.preparation, source, needed, skip_bad)
         # With a model's own batch size, no run is wasted on filling.
@@ -137,7 +138,8 @@ class BatchReader:
             if self.data.label_source.values is not None:
                 labels = self._given_labels(chunk, has_ids=ids is not None)
             if labels is not None:
-                chunk.labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
+                labels = np.array(feeds.as_array(labels, "`labels`"), ndmin=1)
+                chunk.labels = model_fit.numbered_batch(labels, self._source)
                 check_count(len(chunk.labels), count, f"labels in batch {index}")
             self.streamed = start = start + count
             yield chunk

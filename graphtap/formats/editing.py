@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from graphtap.errors import InputError, listing
+from graphtap.formats.description import KEY, Description
 from graphtap.formats.mxnet import editing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
@@ -68,6 +69,17 @@ def with_weights(source: Source, arrays: Mapping[str, Array]) -> Source:
         return editor.read()
     model = source.standard.clone()
     replace_weights(model.graph, arrays)
+    return source.with_graph(model)
+
+
+def with_description(source: Source, description: Description) -> Source:
+    """The same model, which says this of its classes and preprocessing."""
+    if source.native is not None:
+        editor = editing.SymbolEditor(source)
+        editor.description = description.to_json()
+        return editor.read()
+    model = source.standard.clone()
+    model.metadata_props[KEY] = description.to_json()
     return source.with_graph(model)
 
 

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 from graphtap.errors import InputError
+from graphtap.formats.description import KEY
 from graphtap.formats.files import check_distinct, check_writable
 from graphtap.formats.mxnet import editing
+from graphtap.formats.mxnet.checkpoint import description_path
 from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
 from graphtap.graph.rewrites.prune import prune
@@ -15,8 +17,11 @@ from graphtap.graph.rewrites.prune import prune
 _SYMBOL = "-symbol.json"
 
 
-def files(source: Source, path: Path) -> list[Path]:
-    """The files that saving to `path` writes. Raises if they cannot or must not be written."""
+def files(source: Source, path: Path, described: bool = False) -> list[Path]:
+    """The files that saving to `path` writes. Raises if they cannot or must not be written.
+
+    `described` says that the model will have been given a description by then.
+    """
     if path.suffix.lower() in (".json", ".params"):
         if source.native is None:
             raise InputError(f"{source.name} is an ONNX model, so give a path that ends in .onnx.")
@@ -27,6 +32,8 @@ def files(source: Source, path: Path) -> list[Path]:
             raise InputError(f"MXNet finds a checkpoint by its name. Write to {prefix}{_SYMBOL}.")
         written = [path.with_name(symbol), path.with_name(params)]
         _check_no_later_epoch(written[1], prefix, source)
+        if described or KEY in source.standard.metadata_props:
+            written.append(description_path(written[0]))
     else:
         written = writing.files(source.standard, path)
     check_distinct(written)
@@ -52,7 +59,7 @@ def save(source: Source, path: Path) -> None:
     """Write ONNX, or for `NAME-symbol.json` an MXNet symbol and `NAME-0000.params`."""
     written = files(source, path)
     if written[0].name.endswith(_SYMBOL):
-        editing.write(source, *written)
+        editing.write(source, *written[:2])
         return
     if source.native is not None:
         graph = source.standard.clone().graph

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphtap.formats.description import KEY, Description, parse
 from graphtap.graph.layers.outline import Outline
 from graphtap.graph.operators import is_random
 from graphtap.graph.shapes.axes import Axes
@@ -89,6 +90,12 @@ class Source:
             verify=self.verify,
             oracle=self.oracle,
         )
+
+    @functools.cached_property
+    def description(self) -> Description:
+        """The classes and preprocessing that a tuned or cut model was saved with."""
+        text = self.standard.metadata_props.get(KEY)
+        return Description() if text is None else parse(text, self.name)
 
     @functools.cached_property
     def outline(self) -> Outline:

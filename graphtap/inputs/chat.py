@@ -32,9 +32,7 @@ def rendered(prompts: Sequence[str | Conversation], tokenizer: Any) -> list[str]
     import jinja2
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    code, tokens = (
-        _from_files(tokenizer) if isinstance(tokenizer, Path) else _from_object(tokenizer)
-    )
+    code, tokens = template_of(tokenizer)
     if not isinstance(code, str) or not code.strip():
         raise InputError(
             "the model has no chat template: none is in a chat_template.jinja or in the "
@@ -54,6 +52,11 @@ def rendered(prompts: Sequence[str | Conversation], tokenizer: Any) -> list[str]
         return [template.render(given, messages=messages) for messages in chats]
     except (jinja2.TemplateError, ArithmeticError, RecursionError, TypeError, ValueError) as cause:
         raise InputError(f"the model's chat template failed: {cause!s:.300}") from cause
+
+
+def template_of(tokenizer: Any) -> tuple[Any, dict[str, str]]:
+    """A tokenizer's chat template, or None, and its special tokens."""
+    return _from_files(tokenizer) if isinstance(tokenizer, Path) else _from_object(tokenizer)
 
 
 def special_tokens(tokenizer: Path) -> dict[str, str]:

@@ -165,7 +165,7 @@ def from_texts(
     # A mask that a tap does not need still says where its results have padding.
     wanted = [n for n in _names(source) if needed is None or n in needed or "mask" in n]
     fitter = text.fitter_for(source, [n for n in wanted if n not in others], tokenizer)
-    encodings, inputs = fitter.encode(texts, chat), dict(others)
+    encodings, inputs = fitter.encode(texts, chat or source.description.chat), dict(others)
     if not all(any(encoding.attention_mask) for encoding in encodings):
         raise InputError("a text is empty: the tokenizer gives no tokens for it.")
     for name, rows in fitter.arrays(encodings).items():
@@ -175,7 +175,8 @@ def from_texts(
             raise InputError(f"input {name!r} is made from the text, so it cannot be given too.")
         inputs[name] = np.stack(rows, input_axis(source, name))
     added = np.array([encoding.special_tokens_mask for encoding in encodings], bool)
-    notes += [fitter.about] if any(encoding.overflowing for encoding in encodings) else []
+    if fitter.overrides or any(encoding.overflowing for encoding in encodings):
+        notes.append(fitter.about)
     files = [item for item in given if isinstance(item, Path)]
     files += [Path(tokenizer)] if isinstance(tokenizer, str | os.PathLike) else []
     tokens = encodings[0].tokens

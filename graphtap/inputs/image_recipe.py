@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 # Pillow's numbers for its filters.
 NEAREST, LANCZOS, BILINEAR, BICUBIC = range(4)
@@ -67,14 +68,29 @@ class Recipe:
     unfollowed: tuple[str, ...] = ()
     # Whether the processor would shift the classes of a mask down by one.
     reduces_labels: bool = False
+    # Whether it is what the model was saved with, or overrides that, in words.
+    origin: str = ""
 
     @property
     def description(self) -> str:
         """How an image was prepared, to follow "Images are"."""
+        origin = f", {self.origin}" if self.origin else ""
         if not self.unfollowed:
-            return self.about
+            return self.about + origin
         done = "prepared in part" if self.about.startswith("prepared as") else self.about
-        return f"{done}; not followed from {self.processor}: {', '.join(self.unfollowed)}"
+        return f"{done}{origin}; not followed from {self.processor}: {', '.join(self.unfollowed)}"
+
+    def to_plain(self) -> dict[str, Any]:
+        """The fields, for a model's description. Their names are part of its format."""
+        return {name: value for name, value in asdict(self).items() if name != "origin"}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Recipe:
+        def frozen(named: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(x) if isinstance(x, list) else x for name, x in named.items()}
+
+        resizing = Resizing(**frozen(plain["resizing"])) if plain.get("resizing") else None
+        return cls(**frozen(plain) | {"resizing": resizing})
 
     def departing(self, setting: str) -> Recipe:
         """This recipe, with one more setting of its processor marked as not followed."""

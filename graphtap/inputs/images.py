@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphtap.errors import InputError, listing
+from graphtap.formats.description import damaged
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
     from PIL import Image
 
 
+def saved_recipe(source: Source) -> Recipe | None:
+    """The preprocessing that a tuned or cut model was saved with."""
+    try:
+        return Recipe.from_plain(plain) if (plain := source.description.images) else None
+    except (TypeError, AttributeError) as cause:
+        raise damaged(source.name, cause) from cause
+
+
 def recipe_for(
     source: Source,
     preset: str | None = None,
@@ -32,14 +41,15 @@ def recipe_for(
     std: Sequence[float] | None = None,
     bgr: bool = False,
 ) -> Recipe:
-    """A preset, or else the configuration beside the model, changed by the other arguments.
+    """A preset, or else the model's own or that beside it, changed by the other arguments.
 
     `mean` and `std` are in the model's channel order. If either has a number above 1, both are
     taken to be for pixels of 0 to 255.
     """
     if preset is not None and preset not in PRESETS:
         raise InputError(f"there is no preprocessing {preset!r}. There are: {listing(PRESETS)}.")
-    recipe = PRESETS[preset] if preset else configured_recipe(source) or Recipe()
+    saved = saved_recipe(source)
+    recipe = PRESETS[preset] if preset else saved or configured_recipe(source) or Recipe()
     if bgr and not recipe.bgr:
         recipe = replace(recipe, mean=recipe.mean[::-1], std=recipe.std[::-1], bgr=True)
         recipe = recipe.departing("the order of the channels")
@@ -57,7 +67,13 @@ def recipe_for(
         )
         numbers = f"mean {list(recipe.mean)} and std {list(recipe.std)}"
         recipe = replace(recipe, about=f"scaled to 0-{255 if raw else 1}, with {numbers}")
-    return recipe
+    if saved is None:
+        return recipe
+    if replace(recipe, about=saved.about, unfollowed=saved.unfollowed) == saved:
+        return replace(recipe, origin=f"as saved in {source.name}")
+    return replace(
+        recipe, origin=f"which overrides what {source.name} was saved with ({saved.about})"
+    )
 
 
 class ImageFitter:
@@ -68,7 +84,11 @@ class ImageFitter:
     ) -> None:
         value = source.values[name]
         shape = facts.shape_of(value)
-        known = required_sizes(source, sizes or {})
+        saved, sizes = source.description.sizes, sizes or {}
+        known = required_sizes(source, {**saved, **sizes})
+        if changed := [f"{n}={size}" for n, size in saved.items() if sizes.get(n, size) != size]:
+            origin = f"at a size that overrides the saved {listing(changed)}"
+            recipe = replace(recipe, origin=", ".join(filter(None, [recipe.origin, origin])))
         declared = [
             d if isinstance(d, int) else known.get(str(d)) for d in shape or [dims.unknown()] * 4
         ]

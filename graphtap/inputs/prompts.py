@@ -15,7 +15,7 @@ from graphtap.errors import InputError
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.inputs import examples, feeds, text
-from graphtap.inputs.chat import special_tokens
+from graphtap.inputs.chat import special_tokens, template_of
 from graphtap.inputs.companion_files import beside, genai_settings, optional_settings
 from graphtap.inputs.decoders import Decoder
 from graphtap.inputs.input_uses import table_rows
@@ -62,7 +62,7 @@ class Vocabulary:
         if (configured := self._numbers("eos_token_id")) or self.tokenizer is None:
             return configured
         origin = self._origin
-        own = special_tokens(origin) if isinstance(origin, Path) else {}
+        own = special_tokens(origin) if isinstance(origin, Path) else template_of(origin)[1]
         token = own.get("eos_token") or getattr(origin, "eos_token", None)
         number = self.tokenizer.token_to_id(token) if token else None
         return [] if number is None else [number]

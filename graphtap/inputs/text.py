@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphtap.errors import InputError
+from graphtap.formats.description import damaged
 from graphtap.formats.files import head
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
@@ -39,13 +41,63 @@ _ROLES = (
 )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class SavedTokenizer:
+    """The tokenizer in a model's description, with the attributes of one of transformers."""
+
+    # The content of its `tokenizer.json`.
+    json: str = dataclasses.field(repr=False)
+    model_max_length: int | None = None
+    padding_side: str | None = None
+    truncation_side: str | None = None
+    pad_token: str | None = None
+    chat_template: str | None = None
+    special_tokens_map: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def to_str(self) -> str:
+        return self.json
+
+
+def saved_form(given: Any) -> SavedTokenizer:
+    """A tokenizer with the settings that lie beside it, as plain data."""
+    if isinstance(given, SavedTokenizer):
+        return given
+    tokenizer, settings = load_tokenizer(given), _settings(given)
+    template, tokens = chat.template_of(Path(given) if isinstance(given, str) else given)
+    return SavedTokenizer(
+        tokenizer.to_str(),
+        _limit(tokenizer, settings),
+        _padding(tokenizer, settings)["direction"],
+        settings.get("truncation_side"),
+        settings.get("pad_token"),
+        template,
+        {key: token for key, token in tokens.items() if isinstance(token, str)},
+    )
+
+
+def _saved_tokenizer(source: Source) -> SavedTokenizer | None:
+    if SavedTokenizer not in source.memo:
+        plain = source.description.tokenizer
+        try:
+            source.memo[SavedTokenizer] = SavedTokenizer(**plain) if plain else None
+        except TypeError as cause:
+            raise damaged(source.name, cause) from cause
+    found: SavedTokenizer | None = source.memo[SavedTokenizer]
+    return found
+
+
 def is_tokenizer(given: Any) -> bool:
+    if isinstance(given, SavedTokenizer):
+        return True
     if isinstance(given, str | os.PathLike):
         return os.fspath(given).lower().endswith(".json")
     return hasattr(getattr(given, "backend_tokenizer", given), "encode_batch")
 
 
-def find_tokenizer(source: Source) -> Path:
+def find_tokenizer(source: Source) -> Path | SavedTokenizer:
+    """The tokenizer that the model was saved with, or else the file beside it."""
+    if (saved := _saved_tokenizer(source)) is not None:
+        return saved
     found = beside(source, FILE)
     if found is None:
         raise InputError(
@@ -184,6 +236,10 @@ class TextFitter:
         tokenizer.enable_padding(**{**padding, "length": fixed, "pad_to_multiple_of": None})
         kept = f"cut to their last {limit}" if cut == "left" else f"cut at {limit}"
         self.about = "Texts are tokenised" + (f", and {kept} tokens." if limit else ".")
+        saved = _saved_tokenizer(source)
+        self.overrides = saved is not None and vars(saved_form(given)) != vars(saved)
+        if self.overrides:
+            self.about += f" The tokenizer overrides the one that {source.name} was saved with."
 
     def identity(self) -> Any:
         """What decides the inputs, for a fingerprint: the tokenizer, and any unusual mask."""
@@ -239,11 +295,13 @@ def plain_tokenizer(source: Source, given: Any) -> Any:
 
 def _kept(source: Source, tokenizer: Any, purpose: Hashable, make: Callable[[], T]) -> T:
     """What `make` gives from a tokenizer. Its files are read again only if they change."""
-    if not isinstance(tokenizer, str | os.PathLike) or not os.path.isfile(tokenizer):
-        return make()
-    path = Path(tokenizer).absolute()
-    files = (path, *map(path.with_name, _SETTINGS_FILES))
-    key = (path, purpose, *(file.stat().st_mtime_ns for file in files if file.is_file()))
+    key: Hashable = (tokenizer, purpose)
+    if not isinstance(tokenizer, SavedTokenizer):
+        if not isinstance(tokenizer, str | os.PathLike) or not os.path.isfile(tokenizer):
+            return make()
+        path = Path(tokenizer).absolute()
+        files = (path, *map(path.with_name, _SETTINGS_FILES))
+        key = (path, purpose, *(file.stat().st_mtime_ns for file in files if file.is_file()))
     if key not in source.memo:
         source.memo[key] = make()
     found: T = source.memo[key]

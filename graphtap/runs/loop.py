@@ -12,12 +12,14 @@ from typing import Any
 
 from graphtap.datasets import fingerprints, prefetch
 from graphtap.datasets.dataset import dataset
+from graphtap.datasets.model_fit import with_model_classes
 from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Chunk
 from graphtap.errors import InputError
 from graphtap.formats.files import check_writable, real_path
 from graphtap.formats.source import Source
 from graphtap.graph import operators, topology
+from graphtap.plan import CrossEntropy
 from graphtap.runs import cluster, job_locks
 from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard, tensors_of
 from graphtap.runs.batch_runner import BatchRunner
@@ -85,7 +87,8 @@ class _Job:
             )
         cluster.check(options.scheduler, options.workers)
         self.folder = None if options.out is None else Path(options.out).absolute()
-        self._data = data = dataset(data)
+        scored = isinstance(runner.plan.objective, CrossEntropy)
+        self._data = data = with_model_classes(dataset(data), runner.source, scored)
         files, pictures = self._callbacks.files, self._callbacks.picture_folders
         check_outputs(files, [runner.source], data, pictures=pictures, store=self.folder)
         self._reader = BatchReader(data, runner.source, runner.inputs, options.skip_bad)

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from graphtap.errors import InputError
+from graphtap.formats.description import REGRESSION
 from graphtap.graph import facts, scores
 from graphtap.graph.facts import Array
 from graphtap.graph.padding import Mask
 from graphtap.graph.scores import ScoreKind
 from graphtap.inputs import masks
+from graphtap.inputs.class_names import described_classes
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 from graphtap.runs.batch import Batch, RunInfo
 
@@ -148,8 +150,8 @@ class Scorer:
     def __init__(self, info: RunInfo) -> None:
         self._info = info
         self.notes: dict[str, None] = {}
-        self.names = info.data.classes
         source = info.source
+        self.names = info.data.classes or (described_classes(source) if source else ())
         outputs = source.standard.graph.outputs if source else ()
         self._output = outputs[0] if outputs else None
         self._graph_kind = scores.score_kind(outputs[0]) if outputs else ScoreKind.LOGITS
@@ -247,6 +249,8 @@ class Scorer:
             return declared.is_regression
         if self._has_loss:
             return isinstance(objective, MeanSquaredError)
+        if (source := self._info.source) is not None and source.description.task:
+            return source.description.task == REGRESSION
         if self._kind is not ScoreKind.LOGITS or output.dtype.kind in "OUSiub":
             return False
         if labels is None:

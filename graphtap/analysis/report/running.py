@@ -8,6 +8,7 @@ import numpy as np
 
 from graphtap.analysis.report.contents import ReportContents
 from graphtap.datasets.dataset import Dataset
+from graphtap.datasets.model_fit import with_model_classes
 from graphtap.datasets.reader import BatchReader
 from graphtap.errors import GradientError, GraphtapError, InputError
 from graphtap.model import Model
@@ -29,6 +30,7 @@ def run_data(
             "a report spreads its samples over a data set, and an iterable has no length. Give "
             "one of its batches as the inputs."
         )
+    data = with_model_classes(data, model.source, scored=contents.has_labels)
     reader = BatchReader(data, model.source, list(model.inputs), skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most or _SAMPLES, len(data))).round().astype(int)
     for batch in reader.batches(rows):

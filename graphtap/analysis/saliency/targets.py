@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import operator
 import re
 from dataclasses import dataclass, field
@@ -23,7 +21,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import class_axis, final_softmax, holds_probabilities
-from graphtap.inputs.companion_files import beside
+from graphtap.inputs.class_names import class_names
 from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.text import token_texts
 from graphtap.plan import Index, Sum, TopClass
@@ -171,7 +169,7 @@ def _one_token(tokenizer: Any, text: str) -> int | None:
 
 def _of_model(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
-    request, names = ObjectiveFinder(ModelNames(source)), _class_names(source)
+    request, names = ObjectiveFinder(ModelNames(source)), dict(enumerate(class_names(source)))
     numbers = {name.casefold(): number for number, name in reversed(names.items())}
     # ImageNet's classes have several names each, as in "tabby, tabby cat".
     parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}
@@ -248,11 +246,3 @@ def _is_one_row(logits: ir.Value, probabilities: ir.Value) -> bool:
     """Whether N×C×1×1 is flattened to N×C."""
     shape = facts.shape_of(logits) or ()
     return shape[:2] == facts.shape_of(probabilities) and set(shape[2:]) <= {1}
-
-
-def _class_names(source: Source) -> dict[int, str]:
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        if (path := beside(source, "config.json")) is not None:
-            names = json.loads(path.read_bytes())["id2label"]
-            return {int(number): str(name) for number, name in names.items()}
-    return {}

@@ -72,6 +72,8 @@ class AdaptedModel:
     fresh: dict[str, Array] = field(default_factory=dict)
     # The largest learning rate for a new head, whose weights have a scale of their own.
     head_rate: float = np.inf
+    # Whether the outputs still stand for the classes that they stood for.
+    kept: bool = False
 
     @property
     def source(self) -> Source:
@@ -103,6 +105,9 @@ def adapt(
     suits = not activations or (bounded if sigmoid else task.classes is not None)
     logits = name_of(topology.inputs_of(activations[-1])[0]) if activations else end
     same = _outputs_fit_labels(source, task, end, width) and (suits or task.classes is not None)
+    if task.new_classes:
+        same = False
+        task.note(f"{source.name} has no class {listing(map(repr, task.new_classes), 3)}.")
     if head == "keep" or (head == "auto" and same):
         if not (same or (task.classes and (width or 0) >= task.classes)):
             raise InputError(
@@ -111,7 +116,7 @@ def adapt(
             )
         if task.classes and width and task.classes < width:
             task.note(f"The labels are taken as some of the model's own {width:,} classes.")
-        adapted = AdaptedModel(Model(source, model.runtime), end if suits else logits)
+        adapted = AdaptedModel(Model(source, model.runtime), end if suits else logits, kept=True)
         if head == "auto" and old and (untrained := _untrained(source, old)):
             task.note(f"The head {_layer_name(source, old.weight)} is new, so it is trained too.")
             adapted.fresh = untrained

@@ -51,7 +51,9 @@ def rank(
             + "".join(others)
         )
     deadline, seed = deadline_of(budget), whole_number(seed, "seed", 0)
-    opened, task = open_task(model, data, loss, skip_bad, progress)
+    opened, task = open_task(
+        model, data, loss, skip_bad, progress, head if purpose == "finetune" else "new"
+    )
     count = len(task.rows)
     if purpose == "features":
         items, count = features.rank_features(opened, task, candidates, by, deadline, seed)
@@ -69,11 +71,11 @@ def deadline_of(budget: float | None) -> float:
 
 
 def open_task(
-    model: Any, data: Any, loss: str | None, skip_bad: bool, progress: Progress | None
+    model: Any, data: Any, loss: str | None, skip_bad: bool, progress: Progress | None, head: str
 ) -> tuple[Model, Task]:
     """The model, loaded for the shape of the samples, and the task of the data."""
     opened = load(model)
-    task = Task(opened.source, data, loss, skip_bad, progress)
+    task = Task(opened.source, data, loss, skip_bad, progress, head)
     return load(opened, task.first_run.inputs), task
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.datasets import prefetch
+from graphtap.datasets import model_fit, prefetch
 from graphtap.datasets.dataset import dataset
 from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Samples
@@ -17,6 +17,7 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph.facts import Array
 from graphtap.graph.topology import name_of
+from graphtap.inputs.class_names import class_names, described_classes
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 from graphtap.runs import metrics
 from graphtap.support.memory import check_fits
@@ -38,13 +39,31 @@ class Task:
     """
 
     def __init__(
-        self, source: Source, data: Any, loss: str | None, skip_bad: bool, progress: Progress | None
+        self,
+        source: Source,
+        data: Any,
+        loss: str | None,
+        skip_bad: bool,
+        progress: Progress | None,
+        head: str = "new",
     ) -> None:
         self.report = progress or (lambda text, share: None)
         self.loss_given = loss is not None
         if loss is not None and loss not in LOSSES:
             raise InputError(f"there is no loss {loss!r:.60}. There are: {listing(LOSSES)}.")
-        self.data = data = dataset(data)
+        data = model_fit.with_saved_preprocessing(dataset(data), source)
+        known = described_classes(source)
+        # A few of a configuration's thousand classes are a new task, unless the head is to stay.
+        if head == "keep" or len(data.classes) == len(class_names(source)):
+            known = class_names(source)
+        missing = model_fit.missing_classes(data, known) if known else []
+        if head == "keep":
+            model_fit.check_classes(data, source)
+        if head != "new" and known and not missing and model_fit.label_names(data, known):
+            data = model_fit.renumbered(data, known, source.name)
+        # Classes that the model's head is known not to be for.
+        self.new_classes = missing if described_classes(source) else []
+        self.data = data
         self.reader = BatchReader(
             data, source, list(map(name_of, source.model.graph.inputs)), skip_bad
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from graphtap.analysis.tuning import head_replacement
 from graphtap.analysis.tuning.candidates import TrainableWeights
+from graphtap.analysis.tuning.describing import described
 from graphtap.analysis.tuning.loss_function import (
     Arrays,
     BatchLoss,
@@ -78,8 +80,8 @@ def finetune(
     seed = whole_number(seed, "seed", 0)
     share, deadline = number(validation, "validation", 1, zero=True), deadline_of(budget)
     user_callbacks, auto_rate = Callbacks(callbacks), lr is None
-    opened, task = open_task(model, data, loss, skip_bad, progress)
-    written = [] if out is None else saving.files(opened.source, Path(out))
+    opened, task = open_task(model, data, loss, skip_bad, progress, head)
+    written = [] if out is None else saving.files(opened.source, Path(out), described=True)
     pictures = user_callbacks.picture_folders
     check_outputs(written + user_callbacks.files, [opened.source], task.data, pictures=pictures)
     rows = task.split(task.rows, share, np.random.default_rng(seed))
@@ -88,6 +90,7 @@ def finetune(
         task.note(f"Trials chose to train {best.layer}.")
         train, lr = best.layer, lr or (best.lr if kind is AdamW else None)
     adapted = head_replacement.adapt(opened, task, rows[0], head, scores, seed)
+    adapted = replace(adapted, model=described(adapted, task, opened.source))
     weights = TrainableWeights(adapted.source, adapted.scores)
     paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in adapted.fresh)}
     for note in weights.notes:
@@ -101,7 +104,7 @@ def finetune(
     optimiser = kind(lr or (_usual_rate(loss_function) if kind is AdamW else 0.01), **settings)
     if isinstance(optimiser, AdamW):
         optimiser.caps = loss_function.caps
-    record = Training(tuple(chosen), optimiser.lr, task.metric, task.data.classes)
+    record = Training(tuple(chosen), optimiser.lr, task.metric, adapted.model.classes)
     trainer = _Trainer(
         adapted,
         task,

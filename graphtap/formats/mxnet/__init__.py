@@ -11,7 +11,7 @@ from typing import Any
 
 from graphtap.errors import InputError, ModelError
 from graphtap.formats.files import head
-from graphtap.formats.mxnet.checkpoint import is_checkpoint, locate
+from graphtap.formats.mxnet.checkpoint import description_path, is_checkpoint, locate
 from graphtap.formats.mxnet.library import import_mxnet
 from graphtap.formats.mxnet.live import is_live, snapshot, to_weights
 from graphtap.formats.mxnet.params import read_params
@@ -53,7 +53,7 @@ def read(
         raise InputError("`epoch` picks a checkpoint's .params file, so it does not apply here.")
     if on_mxnet:
         import_mxnet()
-    files, bound, arrays = [], {}, None
+    files, bound, arrays, description = [], {}, None, None
     if isinstance(source, str | os.PathLike):
         path, found = locate(Path(source), epoch, weighted=weights is not None)
         head(path, ModelError)
@@ -69,7 +69,11 @@ def read(
         arrays = read_params(Path(weights))
     elif weights is not None:
         arrays = to_weights(weights)
-    reader = SymbolReader(symbol, arrays, files, random_weights, ask_mxnet if on_mxnet else None)
+    if isinstance(source, str | os.PathLike) and (beside := description_path(path)).is_file():
+        description = beside.read_text("utf-8-sig", "replace")
+        files.append(beside)
+    oracle = ask_mxnet if on_mxnet else None
+    reader = SymbolReader(symbol, arrays, files, random_weights, oracle, description)
     return reader.read({**bound, **_checked(shapes), **reader.shapes_of(example)})
 
 

@@ -18,6 +18,15 @@ def is_checkpoint(path: Path) -> bool:
     return not os.path.isfile(path) and os.path.isfile(f"{path}{_SYMBOL}")
 
 
+def description_path(symbol: Path) -> Path:
+    """The file that holds a checkpoint's classes and preprocessing."""
+    return symbol.with_name(f"{_prefix(symbol)}-graphtap.json")
+
+
+def _prefix(symbol: Path) -> str:
+    return re.sub(r"[-_.]symbol$", "", symbol.stem)
+
+
 def locate(path: Path, epoch: int | None, weighted: bool) -> tuple[Path, Path | None]:
     """The symbol's file and the weights' file. With `weighted`, no weights are looked for."""
     if path.suffix.lower() == ".params":
@@ -34,7 +43,7 @@ def locate(path: Path, epoch: int | None, weighted: bool) -> tuple[Path, Path | 
         symbol = path if path.suffix.lower() == ".json" else Path(f"{path}{_SYMBOL}")
     if weighted or not os.path.isfile(symbol):
         return symbol, None
-    prefix = re.sub(r"[-_.]symbol$", "", symbol.stem)
+    prefix = _prefix(symbol)
     pattern = re.compile(re.escape(prefix) + r"-([0-9]+)\.params")
     matches = ((pattern.fullmatch(file.name), file) for file in sorted(symbol.parent.iterdir()))
     epochs = {int(match[1]): file for match, file in matches if match}

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphtap.errors import InputError
+from graphtap.formats.description import KEY
 from graphtap.formats.files import atomic
 from graphtap.formats.mxnet.attributes import DTYPES, Attributes
+from graphtap.formats.mxnet.checkpoint import description_path
 from graphtap.formats.mxnet.oracle import ask_mxnet
 from graphtap.formats.mxnet.reading import SymbolReader
 from graphtap.formats.mxnet.symbol import Node, Symbol
@@ -34,6 +36,7 @@ class SymbolEditor:
     def __post_init__(self) -> None:
         self.symbol: Symbol = self.source.native.symbol
         self.arrays = {name: w.numpy() for name, w in self.source.native.weights.items()}
+        self.description = self.source.standard.metadata_props.get(KEY)
         self._inputs = {name_of(value): value for value in self.source.model.graph.inputs}
 
     def cut(self, ends: Sequence[str], starts: Sequence[str] = ()) -> None:
@@ -108,12 +111,20 @@ class SymbolEditor:
             if name in self.symbol.variables and (shape := facts.shape_of(value))
         }
         oracle = ask_mxnet if "mxnet" in sys.modules else None
-        return SymbolReader(self.symbol, self.arrays, self.source.files, oracle=oracle).read(shapes)
+        files = self.source.files
+        reader = SymbolReader(self.symbol, self.arrays, files, False, oracle, self.description)
+        return reader.read(shapes)
 
 
 def write(source: Source, symbol_path: Path, params_path: Path) -> None:
-    """Write a checkpoint. Neither file is replaced until both are whole."""
+    """Write a checkpoint. No file is replaced until the symbol and the weights are whole."""
     editor = SymbolEditor(source)
     with atomic(symbol_path) as symbol, atomic(params_path) as params, params.open("wb") as file:
         symbol.write_text(symbol_json(editor.symbol), "utf-8")
         file.writelines(params_chunks(editor.symbol, editor.arrays))
+        if editor.description is None:
+            # It would describe the checkpoint that this one replaces.
+            description_path(symbol_path).unlink(missing_ok=True)
+        else:
+            with atomic(description_path(symbol_path)) as partial:
+                partial.write_text(editor.description, "utf-8")

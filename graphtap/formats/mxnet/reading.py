@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.errors import GraphtapError, InputError, ModelError, listing
+from graphtap.formats.description import KEY
 from graphtap.formats.mxnet import layers
 from graphtap.formats.mxnet.attributes import NodeError
 from graphtap.formats.mxnet.catalogue import BATCH_NORMS
@@ -68,11 +69,20 @@ class SymbolReader:
     files: list[Path] = field(default_factory=list)
     random_weights: bool = False
     oracle: Oracle | None = None
+    # The JSON of a `Description`.
+    description: str | None = None
 
     def __post_init__(self) -> None:
         arrays = self.arrays or {}
         files = [path.absolute() for path in self.files]
-        self._arguments = (self.symbol, self.arrays, files, self.random_weights, self.oracle)
+        self._arguments = (
+            self.symbol,
+            self.arrays,
+            files,
+            self.random_weights,
+            self.oracle,
+            self.description,
+        )
         self.symbol, batch = without_saved_batch(self.symbol, arrays)
         self._weights = {
             name: ir.Tensor(arrays[name], name=name)
@@ -190,6 +200,8 @@ class SymbolReader:
             native=Native(symbol, weights),
             verify=functools.partial(_verify, symbol.name),
         )
+        if self.description is not None:
+            source.standard.metadata_props[KEY] = self.description
         source.origin = functools.partial(_read_again, self._arguments, dict(given))
         source.reread = functools.partial(self._reread, source, fit, lowered)
         return source
