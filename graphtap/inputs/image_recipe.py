@@ -90,7 +90,7 @@ class Recipe:
             return {name: tuple(x) if isinstance(x, list) else x for name, x in named.items()}
 
         resizing = Resizing(**frozen(plain["resizing"])) if plain.get("resizing") else None
-        return cls(**frozen(plain) | {"resizing": resizing})
+        return replace(cls(**frozen(plain)), resizing=resizing)
 
     def departing(self, setting: str) -> Recipe:
         """This recipe, with one more setting of its processor marked as not followed."""
