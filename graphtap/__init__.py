@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphtap import callbacks as callbacks
     from graphtap import testing as testing
     from graphtap.analysis.diff import diff as diff
+    from graphtap.analysis.evaluation import evaluate as evaluate
     from graphtap.analysis.precision import quantize as quantize
     from graphtap.analysis.saliency import explain as explain
     from graphtap.analysis.structure.summary import summary as summary
@@ -54,6 +55,7 @@ make_mxnet_importable()
 # Each name is imported on first use, since importing onnx alone takes most of a second.
 _EXPORTS = {
     "analysis.diff": "diff",
+    "analysis.evaluation": "evaluate",
     "analysis.precision": "quantize",
     "analysis.saliency": "explain",
     "analysis.structure.summary": "summary",

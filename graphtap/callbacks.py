@@ -5,11 +5,9 @@ from __future__ import annotations
 import colorsys
 import contextlib
 import csv
-import io
 import os
-import re
 import urllib.parse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +17,7 @@ import numpy as np
 from graphtap.datasets.fingerprints import digest
 from graphtap.datasets.model_fit import check_classes
 from graphtap.errors import InputError
+from graphtap.formats.csv_file import cell, encoded
 from graphtap.formats.files import atomic, check_writable, real_path, writing_to
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
@@ -35,8 +34,6 @@ __all__ = ["SaveMasks", "SaveMetrics", "keras"]
 
 _COLUMNS = ["batch", "id", "label", "prediction", "confidence", "loss", "iou"]
 _TRAINING = ["phase", "epoch"]
-# A spreadsheet would run a formula, drop leading zeros, round a long number, or see a date.
-_MISREAD = re.compile(r"\s*[-+=@'\t\r].*|0\d+|\d{16,}|[\d.]+[eE]\d+|\d+([-/:]\d+)+", re.DOTALL)
 _LONGEST_LIST = 64
 _OVERLAY = ".overlay.png"
 
@@ -89,20 +86,20 @@ class SaveMetrics(FileCallback):
                     if len(row) != len(header) or not row[0].isdecimal():
                         continue
                     if (batch := int(row[0])) in info.stored or batch not in info.shard:
-                        new.write(_encoded([row], None if batches else header))
+                        new.write(encoded([row], None if batches else header))
                         batches.add(batch)
 
     def on_batch(self, batch: Batch) -> None:
         training = [] if batch.epoch is None else [batch.phase, batch.epoch]
         rows = [
-            [batch.index, _cell(sample_id), *self._cells(sample_metrics), *training]
+            [batch.index, cell(sample_id), *self._cells(sample_metrics), *training]
             for sample_id, sample_metrics in zip(batch.ids, self._scorer(batch), strict=True)
         ]
         header = _COLUMNS + _TRAINING if training else _COLUMNS
         with self._locked(), self.path.open("ab", buffering=0) as file:
             start = file.tell()
             try:
-                content = memoryview(_encoded(rows, None if start else header))
+                content = memoryview(encoded(rows, None if start else header))
                 while content:
                     content = content[file.write(content) :]
                 # The batch is about to count as stored.
@@ -127,7 +124,7 @@ class SaveMetrics(FileCallback):
         ]
         return [
             *shown,
-            *map(_cell, (sample_metrics.confidence, sample_metrics.loss, sample_metrics.iou)),
+            *map(cell, (sample_metrics.confidence, sample_metrics.loss, sample_metrics.iou)),
         ]
 
     @contextlib.contextmanager
@@ -142,16 +139,6 @@ class SaveMetrics(FileCallback):
             yield
 
 
-def _encoded(rows: Iterable[Sequence[Any]], header: Sequence[str] | None) -> bytes:
-    text = io.StringIO()
-    if header is not None:
-        # Without the mark, Excel takes the file for Windows-1252.
-        text.write("\ufeff")
-        rows = [header, *rows]
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode(errors="backslashreplace")
-
-
 def _label_cell(value: Any, names: Sequence[str]) -> str:
     """A cell with a class, a number, a short list of them, or the classes in a mask."""
     array = np.asarray(value).squeeze()
@@ -164,17 +151,8 @@ def _label_cell(value: Any, names: Sequence[str]) -> str:
         for item in array.reshape(-1)
     ]
     if len(items) == 1:
-        return _cell(items[0])
-    return _cell(" ".join(item if isinstance(item, str) else _cell(item) for item in items))
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        return f"{value:.7g}"
-    if value is None or isinstance(value, int | np.integer):
-        return "" if value is None else str(value)
-    text = str(value)
-    return f"'{text}" if _MISREAD.fullmatch(text) else text
+        return cell(items[0])
+    return cell(" ".join(item if isinstance(item, str) else cell(item) for item in items))
 
 
 class SaveMasks(PictureCallback):

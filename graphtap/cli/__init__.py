@@ -31,6 +31,7 @@ COMMANDS = (
     "rank",
     "cut",
     "finetune",
+    "evaluate",
     "export",
     "devices",
 )

@@ -21,7 +21,9 @@ class Learning:
 
 
 labels = click.option(
-    "--labels", metavar="NAME|FILE", help="A column or array of the data, a file, or masks' folder."
+    "--labels",
+    metavar="NAME|FILE",
+    help="A column or array of the data, a file, or a folder of masks or boxes.",
 )
 learning = group(
     "learning",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.preprocessing import PreprocessingSettings
-from graphtap.datasets.sources import arrays, folders, label_tables, listings, tables
+from graphtap.datasets.sources import arrays, boxes, folders, label_tables, listings, tables
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.datasets.sources.labels import Labels, from_cells
 from graphtap.datasets.sources.listings import Listing
@@ -264,6 +264,10 @@ def _is_numbers(item: Any) -> bool:
 
 
 def _given_labels(given: Any, data: Dataset) -> Labels:
+    if (found := boxes.read(given, _names_of(data).files)) is not None:
+        assert found.boxes is not None
+        check_count(len(found.boxes.rows), data.count or len(found.boxes.rows), "lists of boxes")
+        return found
     if not _is_path(given):
         return _as_labels(given)
     path, samples = Path(given), _names_of(data)
@@ -300,6 +304,10 @@ def _names_of(data: Dataset) -> label_tables.SampleNames:
 
 
 def _as_labels(given: Any) -> Labels:
+    if isinstance(given, list) and given and all(isinstance(cell, list) for cell in given):
+        has_names = any(isinstance(item, str) for cell in given for item in cell)
+        if has_names or len(set(map(len, given))) > 1:
+            return from_cells(given, "label {}".format)
     values = arrays.lazy(given, "`labels`")
     if values.dtype.kind not in "OUS":
         return Labels(values)

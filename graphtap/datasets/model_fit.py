@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.dataset import Dataset
+from graphtap.datasets.sources import multi_labels
 from graphtap.datasets.sources.arrays import Arrays
 from graphtap.datasets.sources.folders import folded
 from graphtap.datasets.sources.labels import Labels
 from graphtap.errors import InputError, listing
+from graphtap.formats.description import MULTI_LABEL
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
@@ -89,10 +91,24 @@ def renumbered(data: Dataset, classes: Sequence[str], owner: str) -> Dataset:
         return replace(data, label_source=replace(data.label_source, classes=every))
     known = numbers_of(labels.classes, every)
     numbers, old = np.array([known[name] for name in labels.classes]), np.asarray(labels.values)
-    values = np.where(old == IGNORED_LABEL, IGNORED_LABEL, numbers[np.maximum(old, 0)])
+    if labels.multi:
+        values = np.zeros((len(old), len(every)), np.float32)
+        values[:, numbers] = old
+    else:
+        values = np.where(old == IGNORED_LABEL, IGNORED_LABEL, numbers[np.maximum(old, 0)])
     notes = [note for note in data.notes if not note.startswith("Classes: ")]
     notes.append(f"Classes are numbered as in {owner}.")
-    return replace(data, label_source=Labels(values, every, [], labels.row_of), notes=notes)
+    fitted = replace(labels, values=values, classes=every, notes=[])
+    return replace(data, label_source=fitted, notes=notes)
+
+
+def as_multi_label(data: Dataset) -> Dataset:
+    """The data set, with cells such as `a,b` read as several classes."""
+    old = data.label_source
+    if (labels := multi_labels.as_multi_hot(old)) is old:
+        return data
+    notes = [note for note in data.notes if note not in old.notes] + labels.notes
+    return replace(data, label_source=replace(labels, row_of=old.row_of), notes=notes)
 
 
 def with_model_classes(data: Dataset, source: Source, scored: bool) -> Dataset:
@@ -102,6 +118,8 @@ def with_model_classes(data: Dataset, source: Source, scored: bool) -> Dataset:
     be taken from such samples.
     """
     classes, described = class_names(source), described_classes(source)
+    if described and source.description.task == MULTI_LABEL:
+        data = as_multi_label(data)
     missing = missing_classes(data, classes)
     # A configuration may name the same classes in other words, as "tench" for n01440764.
     if not classes or (not described and (missing or not data.classes)):

@@ -152,7 +152,12 @@ class ImageFitter:
 
     def visible_part(self, image: Image.Image) -> Image.Image:
         """What the model is given of an image, with any padding, at the image's own resolution."""
-        return image.crop(image_geometry.source_box(self._steps(image), image.size))
+        return image.crop(self.visible_box(image.size))
+
+    def visible_box(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """The corners of `visible_part`, in an image of this width and height."""
+        steps = image_geometry.steps(self.recipe, self._fixed, size[1], size[0])
+        return image_geometry.source_box(steps, size)
 
     def _steps(self, image: Image.Image) -> list[image_geometry.Step]:
         return image_geometry.steps(self.recipe, self._fixed, image.height, image.width)

@@ -25,6 +25,7 @@ _OWN_LINES = {
     "Summary": "summary_table",
     "Explanation": "saliency",
     "Diff": "diff",
+    "Evaluation": "evaluation",
     "Quantization": "quantization",
 }
 _MOST_TENSORS = 40

@@ -15,6 +15,7 @@ import numpy as np
 from graphtap.errors import InputError
 from graphtap.formats.description import REGRESSION
 from graphtap.graph import facts, scores
+from graphtap.graph.detections import box_iou
 from graphtap.graph.facts import Array
 from graphtap.graph.padding import Mask
 from graphtap.graph.scores import ScoreKind
@@ -27,6 +28,9 @@ from graphtap.runs.batch import Batch, RunInfo
 _LABELS_READ = 4096
 # Whole numbers with more different values than this, and than half the samples, are not classes.
 _SURELY_CLASSES = 20
+_Z_95 = 1.959964
+# COCO's thresholds of IoU, and its limit on the boxes of a class in an image.
+BOX_THRESHOLDS, MOST_BOXES = np.linspace(0.5, 0.95, 10), 100
 _TEMPERATURES = np.geomspace(1 / 16, 4, 13)
 
 
@@ -91,6 +95,124 @@ def iou(predicted: Array, label: Array, binary: bool) -> float:
     return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in pairs] or [1.0]))
 
 
+def sigmoid(logits: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+def logit(probabilities: Array) -> Array:
+    """The inverse of a sigmoid. A float32 that has rounded to 0 or 1 stays finite."""
+    bounded = np.clip(probabilities, 1e-38, 1 - 1e-8)
+    return np.asarray(np.log(bounded) - np.log1p(-bounded))
+
+
+def binary_cross_entropy(logits: Array, targets: Array, weights: Any = 1) -> Array:
+    """Each sample's mean loss over its classes. `weights` scale that of each class's positives."""
+    terms = weights * targets * np.logaddexp(0, -logits) + (1 - targets) * np.logaddexp(0, logits)
+    return np.asarray(terms.mean(1))
+
+
+def exact_match(logits: Array, targets: Array) -> Array:
+    """For each sample, 1 if every one of its classes is right, and otherwise 0."""
+    return np.asarray(((logits > 0) == (targets > 0.5)).all(1), np.float64)
+
+
+def confusion_counts(predicted: Array, labels: Array) -> dict[tuple[int, int], int]:
+    """How often each label goes with each prediction."""
+    low = min(predicted.min(), labels.min())
+    width = max(predicted.max(), labels.max()) - low + 1
+    pairs, counts = np.unique((labels - low) * width + (predicted - low), return_counts=True)
+    keys = zip((pairs // width + low).tolist(), (pairs % width + low).tolist(), strict=True)
+    return dict(zip(keys, counts.tolist(), strict=True))
+
+
+def accuracy_interval(right: Array, labelled: Array) -> tuple[float, float]:
+    """Wilson's 95% interval, from each sample's numbers of right and of labelled positions.
+
+    The pixels or tokens of one sample are not independent. They count as the number of independent
+    ones that would have the same variance, and at least as one.
+    """
+    mean, count = right.sum() / labelled.sum(), float(len(right))
+    if labelled.max() > 1 and count > 1:
+        variance = standard_error((right - mean * labelled) / labelled.mean()) ** 2
+        count = np.clip(mean * (1 - mean) / variance if variance else 0, count, labelled.sum())
+    widening = _Z_95**2 / count
+    half = np.sqrt(widening * (mean * (1 - mean) + widening / 4))
+    low, high = ((mean + widening / 2 + side * half) / (1 + widening) for side in (-1, 1))
+    return float(np.clip(low, 0, mean)), float(np.clip(high, mean, 1))
+
+
+class RegressionSums:
+    """R² and the mean absolute error of samples that come one at a time.
+
+    R² is the mean over the outputs. If samples differ in size, all their numbers count as one.
+    """
+
+    def __init__(self) -> None:
+        self.samples, self._absolute = 0, 0.0
+        # By size of sample: their number, and each output's mean, squared deviations and errors.
+        self._sums: dict[int, tuple[int, Array, Array, Array]] = {}
+
+    def add(self, predictions: Array, targets: Array) -> None:
+        zeros = np.zeros(targets.size)
+        count, mean, spread, errors = self._sums.get(targets.size, (0, zeros, zeros, zeros))
+        moved = mean + (targets - mean) / (count + 1)
+        spread = spread + (targets - mean) * (targets - moved)
+        self._sums[targets.size] = count + 1, moved, spread, errors + (predictions - targets) ** 2
+        self.samples += 1
+        self._absolute += float(np.abs(predictions - targets).mean())
+
+    @property
+    def mean_absolute_error(self) -> float:
+        return self._absolute / self.samples
+
+    @property
+    def r_squared(self) -> float | None:
+        """None if no target varies."""
+        parts = [(np.full(len(mean), n), mean, *rest) for n, mean, *rest in self._sums.values()]
+        counts, means, spread, errors = map(np.concatenate, zip(*parts, strict=True))
+        if len(parts) > 1:
+            between = counts * (means - np.average(means, weights=counts)) ** 2
+            spread, errors = (spread + between).sum(keepdims=True), errors.sum(keepdims=True)
+        varies = spread > 0
+        return float(1 - (errors[varies] / spread[varies]).mean()) if varies.any() else None
+
+
+def average_precision(scores: Array, truth: Array) -> float:
+    """The mean, over the true samples, of the precision among those that score as much or more."""
+    order = np.argsort(-scores, kind="stable")
+    ends = np.searchsorted(-scores[order], -scores[truth], "right")
+    return float((truth[order].cumsum()[ends - 1] / ends).mean())
+
+
+def match_boxes(found: Array, truth: Array, crowds: Array) -> Array:
+    """Thresholds × boxes of one class and image: 1 for a hit, 0 for none, -1 inside a crowd.
+
+    `found` has the highest score first, and each takes the closest true box that is still free.
+    """
+    overlaps = box_iou(found, truth, crowds)
+    hits, free = (
+        np.zeros((len(BOX_THRESHOLDS), len(found))),
+        np.tile(~crowds, (len(BOX_THRESHOLDS), 1)),
+    )
+    for index in np.flatnonzero((overlaps >= BOX_THRESHOLDS[0]).any(1)):
+        close = overlaps[index] >= BOX_THRESHOLDS[:, None]
+        hit, best = (close & free).any(1), np.where(close & free, overlaps[index], -1).argmax(1)
+        free[hit, best[hit]] = False
+        hits[:, index] = np.where(hit, 1, np.where((close & crowds).any(1), -1, 0))
+    return hits
+
+
+def box_average_precisions(scores: Array, hits: Array, count: int) -> Array:
+    """COCO's average precision at each threshold, for the `hits` of a class with `count` boxes."""
+    areas = []
+    for row in hits[:, np.argsort(-scores, kind="stable")]:
+        right = row[row >= 0].cumsum()
+        best = np.maximum.accumulate((right / np.arange(1, len(right) + 1))[::-1])[::-1]
+        places = np.searchsorted(right / count, np.linspace(0, 1, 101))
+        areas.append(np.append(best, 0)[places].mean())
+    return np.array(areas)
+
+
 def brier_skill(logits: Array, targets: Array) -> Array:
     """Each sample's Brier skill at the best temperature: 1 if sure and right, 0 for guessing."""
     errors = (np.square(np.exp(log_softmax(logits * t)) - targets).sum(1) for t in _TEMPERATURES)
@@ -145,17 +267,23 @@ class SampleMetrics:
 
 
 class Scorer:
-    """Gives the metrics of each sample of a run's batches, from the model's first output."""
+    """Gives the metrics of each sample of a run's batches, from the model's first output.
 
-    def __init__(self, info: RunInfo) -> None:
+    `output` names another, which the batches must then have as their `predictions`.
+    """
+
+    def __init__(
+        self, info: RunInfo, output: str | None = None, is_regression: bool | None = None
+    ) -> None:
         self._info = info
         self.notes: dict[str, None] = {}
         source = info.source
         self.names = info.data.classes or (described_classes(source) if source else ())
         outputs = source.standard.graph.outputs if source else ()
+        outputs = [source.values[output]] if source and output else outputs
         self._output = outputs[0] if outputs else None
         self._graph_kind = scores.score_kind(outputs[0]) if outputs else ScoreKind.LOGITS
-        self._is_regression: bool | None = None
+        self.is_regression = is_regression
         self._has_loss = isinstance(info.objective, CrossEntropy | MeanSquaredError)
 
     @property
@@ -165,8 +293,8 @@ class Scorer:
     def __call__(self, batch: Batch) -> list[SampleMetrics]:
         outputs, labels = self.outputs(batch), _first_labels(batch)
         labels = [None] * len(outputs) if labels is None else labels
-        if self._is_regression is None:
-            self._is_regression = self._detect_regression(batch, np.asarray(outputs[0]))
+        if self.is_regression is None:
+            self.is_regression = self._detect_regression(batch, np.asarray(outputs[0]))
         with np.errstate(all="ignore"):
             samples = zip(outputs, labels, self._real_tokens(batch, outputs), strict=True)
             found = [self.of_sample(*_unpadded(*sample)) for sample in samples]
@@ -273,7 +401,7 @@ class Scorer:
         if output.dtype.kind in "OUSiub":
             return self._compared(SampleMetrics(output.squeeze(), label))
         output = output.astype(np.float32 if output.itemsize < 8 else float)
-        if self._is_regression:
+        if self.is_regression:
             found = SampleMetrics(output.squeeze(), label)
             if label is not None and label.size == output.size:
                 found.loss = float(squared_error(output.reshape(1, -1), label.reshape(1, -1))[0])

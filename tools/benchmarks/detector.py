@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw
 from torch import nn
 from torch.nn import functional
 
+from graphtap.graph.detections import box_iou
 from tools.benchmarks.measuring import ROOT
 
 CLASSES = ("ellipse", "rectangle", "triangle")
@@ -35,7 +36,7 @@ def picture(random: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndar
         width, height = side * random.uniform(0.8, 1.25, 2)
         x, y = random.uniform(0, size - width), random.uniform(0, size - height)
         box = x, y, x + width, y + height
-        if any(iou(np.array(box), np.array(other[:4])) for other in shapes):
+        if shapes and box_iou(np.array([box]), np.array(shapes)).any():
             continue
         colour = tuple((random.integers(0, 2, 3) * 215 + random.integers(0, 40, 3)).tolist())
         kind = int(random.integers(len(CLASSES)))
@@ -54,13 +55,6 @@ def pictures(count: int, seed: int, size: int = SIZE) -> tuple[np.ndarray, list[
     return np.stack(images), list(shapes)
 
 
-def iou(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    sides = np.minimum(box[2:], others[..., 2:]) - np.maximum(box[:2], others[..., :2])
-    shared = sides.clip(0).prod(-1)
-    areas = (box[2:] - box[:2]).prod() + (others[..., 2:] - others[..., :2]).prod(-1)
-    return shared / (areas - shared)
-
-
 def found(output: np.ndarray, shapes: list[np.ndarray], confidence: float = 0.25) -> int:
     """How many shapes have a box of their class with that confidence, and an IoU of a half."""
     count = 0
@@ -68,7 +62,7 @@ def found(output: np.ndarray, shapes: list[np.ndarray], confidence: float = 0.25
         boxes = np.concatenate([rows[:2] - rows[2:4] / 2, rows[:2] + rows[2:4] / 2]).T
         for *box, kind in truth:
             sure = rows[4 + int(kind)] >= confidence
-            count += bool((iou(np.array(box), boxes[sure]) >= 0.5).any())
+            count += bool((box_iou(np.array([box]), boxes[sure]) >= 0.5).any())
     return count
 
 

@@ -13,12 +13,27 @@ import numpy as np
 
 from graphtap.datasets.sources.folders import folded
 from graphtap.errors import InputError, listing
+from graphtap.graph.facts import Array
 from graphtap.plan import IGNORED_LABEL
 
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# Class numbers that no single number can be mistaken for.
+_NUMBER_LIST = re.compile(r"[0-9]+((, |[;|] ?)[0-9]+)+|[0-9]+(,[0-9]{1,2}){2,}")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n")
 _TRUTH = {"false": "0", "true": "1"}
+
+
+@dataclass
+class Boxes:
+    """The labels of detection. Each sample has rows of x1, y1, x2, y2, class and is-a-crowd."""
+
+    rows: list[Array]
+    # Whether the corners are shares of the image's size, and not pixels.
+    relative: bool = False
+    # COCO's name and id for each class number.
+    names: tuple[str, ...] = ()
+    ids: tuple[int, ...] = ()
 
 
 @dataclass
@@ -31,6 +46,11 @@ class Labels:
     notes: list[str] = field(default_factory=list)
     # For an iterable, whose ids come with its batches: gives the row of `values` for an id.
     row_of: Callable[[Any], int] | None = None
+    # Whether `values` has a column for each class, and a sample any number of classes.
+    multi: bool = False
+    # Cells such as `1,5` that were read as decimals. A multi-label task reads them as lists.
+    cells: Sequence[str] = ()
+    boxes: Boxes | None = None
 
 
 def from_names(names: Sequence[str]) -> Labels:
@@ -49,6 +69,31 @@ def from_names(names: Sequence[str]) -> Labels:
     if len({folded(name) for name in classes}) < len(classes):
         notes.append("Warning: some classes differ only in letter case, and are kept apart.")
     return Labels(values, tuple(classes), notes + _unlabelled(list(names).count("")))
+
+
+def from_lists(lists: Sequence[Sequence[Any]]) -> Labels:
+    """Multi-hot labels from each sample's class names or numbers."""
+    names = [str(name).strip() for own in lists for name in own]
+    rows = [row for row, own in enumerate(lists) for _ in own]
+    if all(name.isascii() and name.isdecimal() and len(name) < 6 for name in names):
+        found = Labels(np.array(names, np.int64))
+    else:
+        found = _from_typed(names)
+    values = np.zeros((len(lists), found.values.max(initial=0) + 1), np.float32)
+    named = found.values != IGNORED_LABEL
+    values[np.array(rows, np.int64)[named], found.values[named]] = 1
+    if empty := sum(not own for own in lists):
+        found.notes.append(f"Samples with none of the classes: {empty}.")
+    return Labels(values, found.classes, found.notes, multi=True)
+
+
+def _are_sets(cells: Sequence[Any]) -> bool:
+    """Whether cells list each sample's classes. Numbers that fill a table, or repeat, do not."""
+    if not all(isinstance(cell, list) for cell in cells):
+        return False
+    kinds = {type(item) for cell in cells for item in cell}
+    ragged = kinds == {int} and len(set(map(len, cells))) > 1
+    return (kinds == {str} or ragged) and all(len(set(cell)) == len(cell) for cell in cells)
 
 
 def _from_typed(names: Sequence[str]) -> Labels:
@@ -75,6 +120,8 @@ def from_cells(cells: Sequence[Any], where: Callable[[int], str], typed: bool = 
 
     `where` describes a row, for errors. With `typed`, two spellings of a name are one class.
     """
+    if _are_sets(cells):
+        return from_lists(cells)
     if any(isinstance(cell, list | dict) for cell in cells):
         try:
             return Labels(np.array(cells, np.float32))
@@ -83,6 +130,8 @@ def from_cells(cells: Sequence[Any], where: Callable[[int], str], typed: bool = 
                 f"{where(0)}: labels that are lists must hold numbers, and be of one length."
             ) from cause
     texts = ["" if cell is None else str(cell).rstrip("\0").strip() for cell in cells]
+    if any(map(_NUMBER_LIST.fullmatch, set(texts))):
+        return from_lists([re.findall(r"[^\s,;|]+", text) for text in texts])
     spelled = {text: _spelled(text) for text in dict.fromkeys(texts)}
     numeric = {text for text, plain in spelled.items() if _NUMBER.fullmatch(plain)}
     words = [text for text, plain in spelled.items() if plain and text not in numeric]
@@ -103,7 +152,8 @@ def from_cells(cells: Sequence[Any], where: Callable[[int], str], typed: bool = 
     missing = np.isnan(values)
     if (values[~missing] % 1 == 0).all() and np.abs(values[~missing]).max() < 2**53:
         values = np.where(missing, IGNORED_LABEL, values).astype(np.int64)
-    return Labels(values, notes=_unlabelled(int(missing.sum())))
+    listed = texts if any("," in text for text in numeric) else ()
+    return Labels(values, notes=_unlabelled(int(missing.sum())), cells=listed)
 
 
 def _unclear(numbers: set[str]) -> list[str]:
