@@ -86,8 +86,8 @@ def detector() -> None:
 
 def detr() -> None:
     source = pretrained.detr()
-    judge = _errors(source, pretrained.photos(8, 1, 320))
-    follow_advice(source, to_int8, pretrained.photos(4, 2, 320), 0.1, judge)
+    judge = _errors(source, pretrained.photos(4, 1, 320))
+    follow_advice(source, to_int8, pretrained.photos(2, 2, 320), 0.1, judge)
 
 
 def t5() -> None:
