@@ -67,6 +67,7 @@ from graphtap.analysis.diff.repro import folder as repro_folder
 from graphtap.analysis.diff.result import Advice, Culprit, Diff, Pair, Score
 from graphtap.analysis.diff.scoring import metrics
 from graphtap.analysis.diff.scoring.metrics import Metric
+from graphtap.analysis.diff.verdict import SIMULATED_HALVES
 from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.errors import InputError
 from graphtap.inputs import examples
@@ -123,6 +124,7 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
     unfused = b if options.fused else None
     b = fused_model(b) if options.fused else b
     (a, b), notes = in_true_precision(a, b)
+    is_simulated = bool(notes)
     runner = ComparisonRunner(a, b, names)
     with contextlib.ExitStack() as stack:
 
@@ -138,6 +140,8 @@ def compare(a: Any, b: Any, inputs: Any, options: DiffOptions) -> Diff:
             generated.follow(data or inputs, options.generate, options.chat, options.skip_bad)
             comparison, result = generated.search(compared)
             notes += generated.notes
+        if result.match and is_simulated:
+            result.verdict += f" {SIMULATED_HALVES}"
         if folder is not None:
             comparison.write_repro(folder, result, unfused)
     result.notes = list(dict.fromkeys([*notes, *result.notes, *name_map.notes_on(names)]))

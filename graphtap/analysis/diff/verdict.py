@@ -13,6 +13,7 @@ from graphtap.analysis.diff.scoring.metrics import COSINE, ERROR, KL, TOP1
 from graphtap.analysis.diff.scoring.scorer import OutputScorer
 from graphtap.errors import listing
 
+SIMULATED_HALVES = "Half precision was simulated on the CPU; a GPU that sums in it can be worse."
 # How far rounding alone may move the outputs, in float32 and in half precision.
 _SINGLE_LIMIT, _HALF_LIMIT = 1e-3, 0.05
 # A metric other than the error is zero, up to the rounding of float32, below this.

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphtap.analysis.diff import measure
 from graphtap.analysis.diff.causes.weight_changes import percent
 from graphtap.analysis.diff.feeding.batches import SampleBatch
+from graphtap.analysis.diff.verdict import SIMULATED_HALVES
 from graphtap.analysis.precision import float16_rules as rules
 from graphtap.analysis.precision import preparation
 from graphtap.analysis.precision.calibration import Range, calibrate
@@ -58,6 +59,7 @@ class Float16(Strategy):
         self._harms = defaultdict[str, float](float)
         self._sensitivity: Sensitivity | None = None
         if providers(job.samples.model.runtime)[0].widens_halves:
+            self.caveats.append(SIMULATED_HALVES)
             self.notes.append(
                 "A CPU would compute float16 in float32, so the error was measured with rounding "
                 "after every node. Sums stayed in float32, as on CUDA. WebGPU sums in float16 and "

@@ -196,7 +196,7 @@ class BudgetSearch:
             text += " But it is so near the budget that other samples may exceed it."
         elif count < _FEW or (record.metric == metrics.TOP1 and count * self._budget < 3):
             text += f" But only {count} samples were held out, so the figure is rough."
-        return text
+        return " ".join([text, *self._strategy.caveats])
 
     def _curve(self, chosen: _Trial) -> list[CurvePoint]:
         strategy = self._strategy

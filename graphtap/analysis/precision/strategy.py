@@ -48,6 +48,8 @@ class Strategy(abc.ABC):
         # What is done besides leaving nodes wide.
         self.remedies: list[str] = []
         self.notes: list[str] = []
+        # What the first line must say about how far the measurement holds.
+        self.caveats: list[str] = []
         compute = Compute(self.source, job.samples.sizes)
         self.total_macs = compute.total().value
         # How many samples the first estimate of harm takes. Each round that misses adds as many.

@@ -78,3 +78,10 @@ def test_an_overflow_in_a_recording_has_its_value():
     with np.errstate(over="ignore"):
         found = gt.diff({"h": X, "y": X * 1e5}, {"h": X.astype("f2"), "y": (X * 1e5).astype("f2")})
     assert f"reaches {np.abs(X * 1e5).max():.3g}, and the limit is 65504" in found.culprits[0].cause
+
+
+def test_a_match_says_in_its_first_line_that_float16_was_simulated():
+    a = float_model("y = MatMul (x, w)")
+    found = gt.diff(a, in_float16(a), X)
+    assert found.match
+    assert "simulated on the CPU" in found.verdict

@@ -27,6 +27,7 @@ def test_a_harmless_model_has_two_casts_and_keeps_its_interface(body):
     small, record = written(original, to="float16", max_error=0.01)
     assert (record.narrow_share, record.wide, len(casts(small))) == (1, [], 2)
     assert (small.graph.input, small.graph.output) == (original.graph.input, original.graph.output)
+    assert "simulated on the CPU" in record.verdict
     assert {x.data_type for x in small.graph.initializer} == {HALF}
     assert error_in_real_float16(original, small, data_for(original)[:4]) < 0.01
 
