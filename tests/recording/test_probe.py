@@ -344,7 +344,18 @@ def test_a_write_that_no_earlier_pass_made_is_reported_and_then_copied():
 def test_an_identity_whose_input_is_read_again_has_a_note():
     probe = gt.probe(Net(lambda m, x: m.skip(x) + m.a(x), skip=nn.Identity(), **linears("a")))
     step(probe.model)
-    assert probe.notes[0].endswith("every later use of the tensor: skip.")
+    assert probe.notes[0].endswith("every later use of that tensor: skip.")
+
+
+def test_a_tensor_that_is_given_twice_has_the_sum_of_its_gradients_and_a_note(labml):
+    def model():
+        return Net(lambda m, x: m.inner(x, x), inner=Net(lambda m, a, b: a.sin() * b))
+
+    ours, theirs = gt.probe(model()), labml(model(), add_backward_hooks=True)
+    step(ours.model), step(theirs.model)
+    total = sum(theirs.backward_input.get_value("inner"))
+    torch.testing.assert_close(ours.backward_input.get_value("inner"), (total, total))
+    assert ours.notes[0].endswith("gradients: inner.")
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

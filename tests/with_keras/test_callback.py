@@ -294,3 +294,29 @@ def test_bad_arguments(model, options, message):
     with pytest.raises(gt.GraphtapError, match=message):
         model.evaluate(X, Y, callbacks=watch([], **options), **QUIET)
     assert model.get_weights()
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="`keras.distribution` is tested on JAX")
+def test_data_parallelism_gives_whole_batches():
+    seen = []
+    with keras.distribution.DataParallel().scope():
+        net = classifier()
+        callbacks = watch(seen, ids=PATHS[:8])
+        loss, _ = net.evaluate(X[:8], Y[:8], callbacks=callbacks, **QUIET)
+    assert_paired(seen)
+    assert joined(seen, lambda batch: batch.loss).mean() == pytest.approx(loss, 1e-5)
+
+
+def test_a_model_under_remat_and_a_step_of_its_own():
+    class Net(keras.Sequential):
+        def test_step(self, *arguments):
+            *state, (x, y) = arguments
+            return super().test_step(*state, (2 * x, y))
+
+    # On TensorFlow, Keras itself cannot compile a whole model under `remat`.
+    with keras.RematScope(None if BACKEND == "tensorflow" else "full"):
+        net = Net([keras.Input((3,)), keras.layers.Dense(3)])
+    net.compile(loss="mse")
+    net.evaluate(X, X, callbacks=watch(seen := []), batch_size=COUNT, verbose=0)
+    kernel, bias = net.get_weights()
+    np.testing.assert_allclose(seen[0].predictions, 2 * X @ kernel + bias, atol=1e-5)

@@ -158,8 +158,10 @@ def keras_callback(arguments: argparse.Namespace) -> None:
 
     model, expected = fitted([])
     _, found = fitted([gt.callbacks.keras(read, select="bottleneck")])
-    same = all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
-    print(f"  the weights and metrics have plain training's bits: {same}")
+    # TensorFlow's threads can make two plain runs differ.
+    for name, other in {"with the callback": found, "in a second plain run": fitted([])[1]}.items():
+        gap = max(np.abs(np.subtract(a, b)).max() for a, b in zip(other, expected, strict=True))
+        print(f"  {name}, the weights and metrics differ by {gap:.1e}")
     watchers = {
         "plain": [],
         "with the callback": [gt.callbacks.keras(lambda batch: None, ids=paths)],

@@ -8,6 +8,7 @@ of what its nodes send there, and the gradient of an output is what later nodes 
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 import weakref
@@ -152,16 +153,33 @@ class CallInGraph:
     outputs: list[tuple[GraphPosition, GradientSum]] = field(default_factory=list)
 
 
-def listen(calls: Sequence[CallInGraph], start: int, leaving: Iterable[Any]) -> list[str]:
+class Ambiguity(enum.Enum):
+    """Where one tensor has two roles, the graph cannot say which of them a consumer used."""
+
+    RETURNED = (
+        "These layers return an input unchanged, so their gradients are those of every later use "
+        "of that tensor"
+    )
+    REPEATED = (
+        "These layers take or return one tensor several times, and each place has the sum of "
+        "those places' gradients"
+    )
+
+
+def listen(
+    calls: Sequence[CallInGraph], start: int, leaving: Iterable[Any]
+) -> dict[str, Ambiguity]:
     """Attach the sums of a finished pass to its graph, whose first node has the number `start`.
 
-    `leaving` are the tensors that the caller can go on to use. Returns the layers that pass on an
-    input unchanged which then has several consumers: the graph cannot say which were given theirs.
+    `leaving` are the tensors that the caller can go on to use. Returns the ambiguous layers.
     """
     exits = [GraphPosition(tensor) for tensor in leaving if tensor.requires_grad]
     inner = [position for call in calls for position, _ in (*call.inputs, *call.outputs)]
-    graph, unsure = _PassGraph([*exits, *inner], start, exits), []
+    graph, unsure = _PassGraph([*exits, *inner], start, exits), {}
     for call in calls:
+        for side in (call.inputs, call.outputs):
+            if len(side) > 1 and len({position.edge for position, _ in side}) < len(side):
+                unsure[call.layer] = Ambiguity.REPEATED
         outputs = [(position, graph.arriving(position, call)) for position, _ in call.outputs]
         for (_, gradient), (_, terms) in zip(call.outputs, outputs, strict=True):
             gradient.listen(terms)
@@ -170,7 +188,8 @@ def listen(calls: Sequence[CallInGraph], start: int, leaving: Iterable[Any]) -> 
             for output, arriving in outputs:
                 if output.edge == position.edge:
                     terms += arriving
-                    unsure += [call.layer] if graph.is_shared_later(output, call) else []
+                    if graph.is_shared_later(output, call):
+                        unsure[call.layer] = Ambiguity.RETURNED
                 elif output.view and (output.base, output.size) == (position.base, position.size):
                     # A later write to a view of the input passes this call's nodes by.
                     terms += graph.writes_to(position, call.end, _LEAF)

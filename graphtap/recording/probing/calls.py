@@ -118,8 +118,7 @@ class LatestPass:
         self._values, self._gradients = values, gradients
         self._holder, self._running, self._clock = TensorHolder(), _Running(), itertools.count()
         self.calls: dict[str, list[ModuleCall]] = {}
-        # The layers whose gradients include those of other consumers. See `backward.listen`.
-        self.unsure: dict[str, None] = {}
+        self.unsure: dict[str, backward.Ambiguity] = {}
 
     def enter(self, layer: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         running = self._running
@@ -153,8 +152,7 @@ class LatestPass:
         if not running.open:
             leaving = [*containers.leaves(result, is_tensor), *running.leaving]
             if running.finished:
-                unsure = backward.listen(running.finished, running.start, leaving)
-                self.unsure |= dict.fromkeys(unsure)
+                self.unsure |= backward.listen(running.finished, running.start, leaving)
             self._end_pass()
 
     def _start_pass(self, module: Any) -> None:

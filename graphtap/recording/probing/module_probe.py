@@ -15,6 +15,7 @@ from graphtap.formats.frameworks.trace import write_count
 from graphtap.graph.layers.selection import Index, Patterns
 from graphtap.graph.names import Namer
 from graphtap.recording.probing import hooks
+from graphtap.recording.probing.backward import Ambiguity
 from graphtap.recording.probing.calls import LatestPass, ModuleCall
 from graphtap.recording.probing.reducing import LayerReductions
 from graphtap.recording.probing.snapshot import ReplayRecorder
@@ -144,11 +145,11 @@ class ModuleProbe:
         notes = []
         if self._scripts:
             notes.append(f"TorchScript takes no hooks, so {listing(self._scripts, 3)} is left out.")
-        if unsure := [key for key in self._pass.unsure if key in self._selected]:
-            notes.append(
-                f"These layers return an input unchanged, so its gradient there is that of every "
-                f"later use of the tensor: {listing(unsure, 3)}."
-            )
+        for kind in Ambiguity:
+            layers = [
+                k for k, own in self._pass.unsure.items() if own is kind and k in self._selected
+            ]
+            notes += [f"{kind.value}: {listing(layers, 3)}."] if layers else []
         if self._reduce is not None and not callable(self._reduce) and self._adapter.time_first:
             notes.append("Reductions keep axis 0, and some layers have time there, not samples.")
         return notes

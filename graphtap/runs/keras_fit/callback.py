@@ -45,15 +45,17 @@ class _NextExecution:
     def __init__(self, model: Any, kind: str) -> None:
         self._model, self._kind, self._name = model, kind, f"{kind}_function"
         self._original = getattr(model, self._name)
-        self.layers: dict[str, Any] = {}
+        self._layers: dict[str, Any] = {}
         self.steps: list[steps.KerasStep] = []
+
+    def watch(self, layers: Mapping[str, Any]) -> None:
+        self._layers.update(layers)
+        model = self._model
+        self.function = steps.capturing_function(model, self._kind, self._original, self._layers)
         vars(model)[self._name] = self
 
     def __call__(self, *arguments: Any) -> Any:
         vars(self._model)[self._name] = self._original
-        self.function = steps.capturing_function(
-            self._model, self._kind, self._original, self.layers
-        )
         result, self.steps = self.function(*arguments)
         return result
 
@@ -148,7 +150,7 @@ class BatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
             function = getattr(self._network, f"{kind}_function")
             shared = isinstance(function, _NextExecution)
             self._pending = function if shared else _NextExecution(self._network, kind)
-            self._pending.layers.update(run.layers)
+            self._pending.watch(run.layers)
 
     def _after_execution(self, kind: str) -> None:
         (run, phase), done, self._pending = self._runs[kind], self._pending, None
@@ -157,7 +159,8 @@ class BatchCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 self._send_batches(run, phase, done)
         except BaseException:
             # On JAX the model has no weights during a loop, and `evaluate` would leave it so.
-            getattr(self._network, "state_sync", lambda: None)()
+            # Reading this property puts them back.
+            self._network = self.model
             raise
         if run.info.stopped:
             setattr(self._network, _STOPS[kind], True)

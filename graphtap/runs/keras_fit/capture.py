@@ -44,12 +44,12 @@ class StepCapture:
         self.structure: Any = None
         # The layers that ran in a loop or a transformation, which no tensor can leave.
         self.hidden: dict[str, None] = {}
-        self._results: dict[str, list[Any]] = {}
+        self._results: list[tuple[str, Any]] = []
         watched = {**layers, WHOLE: model} if kind != "predict" else layers
         self._overrides = [
             (layer, {name: self._watched(path, getattr(layer, name))})
             for path, layer in watched.items()
-            for name in ["quantized_call" if getattr(layer, "quantization_mode", None) else "call"]
+            for name in [_forward_method(layer)]
         ]
         self._overrides.append((model, {f"{kind}_step": self._capturing_step}))
 
@@ -68,20 +68,19 @@ class StepCapture:
             # On PyTorch, a later layer's `x += y` would write to it.
             copies = self._backend == "torch" and path != WHOLE
             kept = containers.replaced(result, is_keras_tensor, _copy) if copies else result
-            self._results.setdefault(path, []).append(kept)
+            self._results.append((path, kept))
             return result
 
         return watched
 
     def _capturing_step(self, *arguments: Any) -> Any:
-        self._results = {}
+        self._results = []
         result = self._step(*arguments)
         returned, state = result if self._backend == "jax" else (result, None)
-        results, self._results = self._results, {}
+        results, self._results = self._results, []
         outer = next(x for x in keras.tree.flatten(arguments[-1]) if x is not None)
-        reached = {path: self._reached(path, calls, outer) for path, calls in results.items()}
-        # A step of the user's own may call the model again, as for a second gradient.
-        whole = [returned] if self._kind == "predict" else reached.pop(WHOLE, [])[:1]
+        reached = self._reached(results, outer)
+        whole = [returned] if self._kind == "predict" else reached.pop(WHOLE, [])
         outputs = containers.leaves(whole, is_keras_tensor)
         self.structure = containers.replaced(whole, is_keras_tensor, lambda _: Ellipsis)
         masks = [get_mask(tensor) for tensor in outputs]
@@ -95,16 +94,17 @@ class StepCapture:
         }
         return ((returned, captured), state) if self._backend == "jax" else (returned, captured)
 
-    def _reached(self, path: str, calls: list[Any], outer: Any) -> list[Any]:
-        """The results of those calls of a layer that the step can return."""
-        tensors = [containers.leaves(result, is_keras_tensor) for result in calls]
-        found = [
-            result
-            for result, own in zip(calls, tensors, strict=True)
-            if own and all(self._outside(tensor, outer) is not None for tensor in own)
-        ]
-        if not found:
-            self.hidden[path] = None
+    def _reached(self, results: list[tuple[str, Any]], outer: Any) -> dict[str, list[Any]]:
+        """The results of each layer's calls, as far as the step can return them."""
+        found: dict[str, list[Any]] = {}
+        for path, result in results:
+            tensors = containers.leaves(result, is_keras_tensor)
+            if tensors and all(self._outside(tensor, outer) is not None for tensor in tensors):
+                found.setdefault(path, []).append(result)
+            if WHOLE in found:
+                # Later calls repeat layers for `remat`, or are a further pass of the user's step.
+                break
+        self.hidden |= dict.fromkeys(path for path, _ in results if path not in found)
         return found
 
     def _outside(self, tensor: Any, outer: Any) -> Any:
@@ -125,6 +125,14 @@ class StepCapture:
             return tensor
         own = internal_attribute("jax", tensor, "_trace")
         return tensor if own is getattr(outer, "_trace", None) else None
+
+
+def _forward_method(layer: Any) -> str:
+    """The outermost method that every call goes through, and that an instance can override."""
+    if hasattr(layer, "_dispatch_call"):
+        # Newer releases have it. It lies outside `remat`.
+        return "_dispatch_call"
+    return "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
 
 
 def _copy(tensor: Any) -> Any:
