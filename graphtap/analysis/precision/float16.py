@@ -21,6 +21,7 @@ from graphtap.analysis.precision.sensitivity import Sensitivity, by_sample, harm
 from graphtap.analysis.precision.strategy import NODE, Choice, Job, Strategy
 from graphtap.compiler.program import Feeds, Program
 from graphtap.engines import compile_plan
+from graphtap.engines.onnxruntime import transpose_fusion
 from graphtap.engines.onnxruntime.providers import providers
 from graphtap.errors import ModelError
 from graphtap.formats.source import Source
@@ -93,6 +94,7 @@ class Float16(Strategy):
     def build(self, choice: Choice) -> Source:
         model = self.source.standard.clone()
         to_half(model, DataType.FLOAT16, self._with_nested(set.union(*self._wide(choice))))
+        transpose_fusion.prevent_fusion(model.graph)
         preparation.store_exact_weights_as_half(model.graph)
         return self.source.with_graph(model)
 

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import rewrite
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import cross_check, placement, versions
+from graphtap.engines.onnxruntime import cross_check, placement, transpose_fusion, versions
 from graphtap.engines.onnxruntime.library import too_old
 from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.qualified import is_qualified
@@ -42,6 +42,7 @@ class OnnxProgram:
         self._lock = ForkSafeLock()
         self._open()
         self.notes = [*self._rewritten.notes, *versions.notes(self._rewritten.model.graph)]
+        self.notes += transpose_fusion.notes(source.standard.graph)
         if provider.name == CPU and runtime.provider_options:
             ignored = listing(dict(runtime.provider_options))
             self.notes.append(

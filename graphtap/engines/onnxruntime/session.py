@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import cuda
+from graphtap.engines.onnxruntime import cuda, transpose_fusion
 from graphtap.engines.onnxruntime.adapting import forms, openvino, openvino_forms, webgpu
 from graphtap.engines.onnxruntime.adapting.blame import blamed
 from graphtap.engines.onnxruntime.device_array import DeviceArray
@@ -109,6 +109,8 @@ class Session:
         wanted = self.provider.name
         self._output_names = list(map(topology.name_of, model.graph.outputs))
         self._optimise = optimise
+        may_crash = optimise and transpose_fusion.crashing_transposes(model.graph)
+        self._disabled_optimisers = [transpose_fusion.OPTIMISER] if may_crash else None
         # The model is kept only where it may be opened again.
         self._model = model if wanted in (WEBGPU, OPENVINO) else None
         self._quiet = import_runtime().RunOptions()
@@ -235,7 +237,11 @@ class Session:
                 options.add_provider_for_devices([first.device], first.options)
                 named = []
             return import_runtime().InferenceSession(
-                model, options, named or None, enable_fallback=False
+                model,
+                options,
+                named or None,
+                enable_fallback=False,
+                disabled_optimizers=self._disabled_optimisers,
             )
         except Exception as cause:
             if optimise:
