@@ -294,6 +294,7 @@ _FEEDING = (
         help="A tokenizer.json, for text. By default, the model's own.",
     ),
 )
+_CHAT = click.option("--chat", is_flag=True, help="Apply the model's chat template to each text.")
 feeding = group("feeding", InputOptions, *_FEEDING)
 # The same without `--input`, for a command that takes none.
 preparing = group("feeding", InputOptions, *_FEEDING[1:])
@@ -305,8 +306,10 @@ prompting = group(
     click.option(
         "--text", "texts", multiple=True, metavar="TEXT", help="A text. Several make a batch."
     ),
-    click.option("--chat", is_flag=True, help="Apply the model's chat template to each text."),
+    _CHAT,
 )
+# For one that reads a data set, which may be of prompts.
+feeding_with_chat = group("feeding", InputOptions, *_FEEDING, _CHAT)
 
 _LOSSES = {"cross-entropy": CrossEntropy, "mse": MeanSquaredError, "top-class": TopClass}
 

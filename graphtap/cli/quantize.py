@@ -38,7 +38,7 @@ OVER_BUDGET_STATUS = 1
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with the curve and every node.")
 @data_options.reading
-@options.feeding
+@options.feeding_with_chat
 @options.loading
 def command(
     path: str,

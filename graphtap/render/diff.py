@@ -110,13 +110,15 @@ def _gain(found: Diff) -> str:
     text = f"Leave {nodes} of A in float32 when converting to {advice.precision}"
     if advice.expected is None or found.score is None:
         return f"{text}:"
-    before, after = (format_value(x, found.metric) for x in (found.score, advice.expected))
-    if advice.expected > _LITTLE_GAIN * found.score:
+    start = found.score if advice.as_written is None else advice.as_written
+    run = "a simulation" if advice.as_written is None else "a simulation of the graph as written"
+    before, after = (format_value(x, found.metric) for x in (start, advice.expected))
+    if advice.expected > _LITTLE_GAIN * start:
         return (
-            f"No few nodes carry the error: in a simulation, leaving {nodes} in float32 takes it "
+            f"No few nodes carry the error: in {run}, leaving {nodes} in float32 takes it "
             f"from {before} to {after}. `graphtap quantize` searches further."
         )
-    return f"{text}. In a simulation, that takes the score from {before} to {after}:"
+    return f"{text}. In {run}, that takes the score from {before} to {after}:"
 
 
 def _culprit_indices(found: Diff, top: int | None = None) -> set[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from graphtap.render.words import several
 
 # A terminal gets this many rows, and a file or a pipe all.
 _ROWS = 20
+# More nodes than this with one reason share a row.
+_MOST_ALIKE = 4
 # Times that are closer than this factor are the same, within noise.
 _NOISE = 1.05
 
@@ -65,15 +68,34 @@ def _op(node: WideNode) -> str:
     return f"{node.op}'s output" if node.only_output else node.op
 
 
+def _grouped(wide: list[WideNode]) -> list[list[WideNode]]:
+    """A row for each node, but one for many that have no MACs and share their reason."""
+    counts = Counter(node.reason for node in wide if not node.macs_share)
+    groups: dict[object, list[WideNode]] = {}
+    for node in wide:
+        is_grouped = not node.macs_share and counts[node.reason] > _MOST_ALIKE
+        groups.setdefault(node.reason if is_grouped else node, []).append(node)
+    return list(groups.values())
+
+
 def _wide_table(found: Quantization, width: int | None) -> list[str]:
-    shown = found.wide if width is None else found.wide[:_ROWS]
+    groups = _grouped(found.wide)
+    shown = groups if width is None else groups[:_ROWS]
     if not shown:
         return []
-    rows = [(node.node, _op(node), node.reason, _share(node)) for node in shown]
+    rows = [
+        (
+            listing([node.node for node in group], 1),
+            listing(dict.fromkeys(map(_op, group)), 2),
+            group[0].reason,
+            _share(group[0]),
+        )
+        for group in shown
+    ]
     found_lines = table(
         ("left in float32", "op", "why", "MACs"), rows, left=3, flexible=[0], width=width
     )
-    rest = len(found.wide) - len(shown)
+    rest = len(found.wide) - sum(map(len, shown))
     return found_lines + (
         [f"and {rest:,} more. `--json` and `-o report.html` have all."] if rest else []
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,9 @@ def generated(made: Generation) -> list[str]:
 
 
 def lines(rows: Sequence[StepRow], tokenizer: Any) -> list[str]:
-    names = list(dict.fromkeys(name for row in rows for name in row.results))
+    # Attention grows with the text, so it may be small enough to show at one step alone.
+    counts = Counter(name for row in rows for name in row.results)
+    names = [name for name, count in counts.items() if 2 * count >= len(rows)]
     has_tokens, is_batch = rows[0].token is not None, any(row.sample for row in rows)
     if not has_tokens and not names:
         return []

@@ -71,11 +71,14 @@ class Advice:
     """A few `nodes` of A to leave in float32, and the score that is `expected` without them.
 
     `precision` is what B narrows them to. `expected` is from a simulation, or None if that failed.
+    That is of the graph as written, whose own score is `as_written` if a default session's is much
+    worse.
     """
 
     nodes: list[str]
     expected: float | None
     precision: str
+    as_written: float | None = None
 
 
 @dataclass(frozen=True)

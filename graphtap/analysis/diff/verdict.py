@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from graphtap.analysis.diff import coverage, measure
 from graphtap.analysis.diff.activations.base import Activations
+from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.causes.weight_changes import percent
 from graphtap.analysis.diff.result import ComparedGeneration, Diff, Score
+from graphtap.analysis.diff.scoring import selections
 from graphtap.analysis.diff.scoring.metrics import COSINE, ERROR, KL, TOP1
 from graphtap.analysis.diff.scoring.scorer import OutputScorer
+from graphtap.engines.onnxruntime.saturation import cpu_saturates
 from graphtap.errors import listing
+from graphtap.graph.facts import DataType
 
 SIMULATED_HALVES = "Half precision was simulated on the CPU; a GPU that sums in it can be worse."
 # How far rounding alone may move the outputs, in float32 and in half precision.
@@ -50,6 +55,8 @@ def decide(
         result.scores = deployed.scores
     else:
         where = ""
+    if where and result.advice is not None:
+        result.advice = replace(result.advice, as_written=scorer.value)
     size, limit = _headline(result, scorer) + where, _rounding_limit(a, b)
     if not scorer.judged.is_chosen and (lost := coverage.lost_outputs(result, a, b)):
         result.verdict = f"Drift: B has nothing for A's output {listing(map(repr, lost), 3)}."
@@ -60,6 +67,13 @@ def decide(
     if result.match:
         _doubt(result, scorer, limit if tolerance is None or scorer.metric != ERROR else tolerance)
     result.verdict += "".join(f" {text}" for text in _changed_predictions(result))
+    if not result.match and (instead := selections.advice(scorer.judged, result.scores[0].name)):
+        result.verdict += f" {instead}"
+    if not result.match and where and _runs_on_saturating_cpu(b):
+        result.verdict += (
+            f" As written, it gives {format_value(scorer.value, result.metric)}. This CPU "
+            "saturates in int8, so first try quantising with `reduce_range=True`."
+        )
     coverage.qualify(result, a, b)
 
 
@@ -188,6 +202,12 @@ def _changed_predictions(result: Diff) -> Iterator[str]:
         yield f"The next token changes{prompts}."
     elif worst.top1_agreement < 1 and result.metric != TOP1:
         yield f"The top class changes in {percent(1 - worst.top1_agreement)} of the predictions."
+
+
+def _runs_on_saturating_cpu(side: Activations) -> bool:
+    on_cpu = isinstance(side, ModelRun) and side.tapped.model.runtime.place == "cpu"
+    weights = side.tapped.graph.initializers.values() if isinstance(side, ModelRun) else ()
+    return on_cpu and any(x.dtype == DataType.INT8 for x in weights) and cpu_saturates()
 
 
 def _differ_much(written: float, deployed: float) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import statistics
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +26,9 @@ from graphtap.tap import Tap
 
 # Other samples give a somewhat other error. The margin is two standard errors, within these shares.
 _LEAST_MARGIN, _MOST_MARGIN = 0.05, 0.4
-_TIMING_SECONDS, _MOST_ROUNDS, _SLOW = 0.25, 25, 10
+# The seconds to spend on timing, and those beyond which one round must do.
+_TIMING_SECONDS, _SLOW = 0.5, 10
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 
 
 @dataclass
@@ -103,7 +104,10 @@ class Evaluator(contextlib.ExitStack):
         return Measurement(scorer.scores, worst + margin)
 
     def time(self, source: Source) -> tuple[float, float]:
-        """The median seconds for the smallest batch, of the original and of `source` in turn."""
+        """The seconds for the smallest batch, of the original and of `source` in turn.
+
+        Each is the fastest of several runs, since other work on the machine only ever adds time.
+        """
         runtime = replace(self.samples.model.runtime, fuses_quantised=True)
         taps = [Model(x, runtime).tap([]) for x in (self.samples.model.source, source)]
         batch = self.samples.smallest
@@ -113,9 +117,11 @@ class Evaluator(contextlib.ExitStack):
             tap(feeds)
             return time.perf_counter() - start
 
-        # The first round only warms up, unless it is so slow that this does not matter.
         first = list(map(seconds, taps))
-        rounds = int(np.clip(_TIMING_SECONDS / sum(first), 3, _MOST_ROUNDS)) * (sum(first) < _SLOW)
-        times = [list(map(seconds, taps)) for _ in range(rounds)] or [first]
-        original, own = map(statistics.median, zip(*times, strict=True))
+        times, end = [first], time.perf_counter() + _TIMING_SECONDS
+        while sum(first) < _SLOW and len(times) <= _MOST_ROUNDS:
+            times.append(list(map(seconds, taps)))
+            if len(times) > _FEWEST_ROUNDS and time.perf_counter() > end:
+                break
+        original, own = map(min, zip(*times, strict=True))
         return original, own

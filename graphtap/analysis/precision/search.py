@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphtap.analysis.diff.feeding.batches import SampleBatch
-from graphtap.analysis.diff.scoring import metrics
+from graphtap.analysis.diff.scoring import metrics, selections
 from graphtap.analysis.diff.verdict import format_share, format_value
 from graphtap.analysis.precision.evaluation import Evaluator, Measurement
 from graphtap.analysis.precision.result import CurvePoint, Quantization
@@ -27,6 +27,7 @@ _FIRST_AIM = 0.88
 _WORTHWHILE = 0.01
 # With fewer held-out samples, the figure is no more than a hint.
 _FEW = 16
+_HARDLY_SMALLER = 0.9
 _FIGURES = {
     metrics.ERROR: "an error",
     metrics.COSINE: "a cosine distance",
@@ -186,16 +187,19 @@ class BudgetSearch:
         figure = f"{what} of {shown(record.error)} in {record.scores[0].name}"
         share = f"{format_share(record.narrow_share)} of the MACs in {record.precision}"
         if not record.meets_budget:
+            instead = selections.advice(self._evaluator.judged, record.scores[0].name)
             return (
                 f"No {record.precision} model was found within {shown(self._budget)}. The best has "
-                f"{figure}, with {share}."
-            )
+                f"{figure}, with {share}. {instead or ''}"
+            ).rstrip()
         text = f"Within the budget of {shown(self._budget)}: {figure}, with {share}."
         count = record.held_out_samples
         if not self._passes(trial):
             text += " But it is so near the budget that other samples may exceed it."
         elif count < _FEW or (record.metric == metrics.TOP1 and count * self._budget < 3):
             text += f" But only {count} samples were held out, so the figure is rough."
+        if record.sizes[1] > _HARDLY_SMALLER * record.sizes[0]:
+            text += " It is hardly smaller than the original."
         return " ".join([text, *self._strategy.caveats])
 
     def _curve(self, chosen: _Trial) -> list[CurvePoint]:

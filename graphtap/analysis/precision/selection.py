@@ -6,10 +6,12 @@ import heapq
 import math
 from dataclasses import dataclass
 
-from graphtap.analysis.precision.strategy import Choice, Strategy
+from graphtap.analysis.precision.strategy import NODE, Choice, Strategy
 
 # Even what costs no compute has a price, so that nothing is left wide for no gain.
 _LEAST_COST = 1e-5
+# A model with a smaller share of its multiply-accumulates narrowed is of no use.
+_LEAST_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,29 @@ class GreedyOrder:
             pass
         end = next((i for i, x in enumerate(self.stages) if x.harm <= target), None)
         if end is None:
-            return self.stages[-1].choice
+            return self._fewest_narrow(target)
         choice = self.stages[end].choice
         # The last move may have removed so much that costly earlier ones are needless.
         alone = {item: self._strategy.harm_and_cost(choice - {item}) for item in choice}
         for item in sorted(choice, key=lambda item: (alone[item][1], item)):
             if self._strategy.harm_and_cost(choice - {item})[0] <= target:
+                choice -= {item}
+        return choice
+
+    def _fewest_narrow(self, target: float) -> Choice:
+        """Leave everything wide but the least harmful products: as many as fit, and at least one.
+
+        The greedy order ends with the largest product narrow, which may be a harmful one.
+        """
+        strategy, last = self._strategy, self.stages[-1].choice
+        products = [(NODE, name) for name in strategy.narrow_products(frozenset())]
+        choice = last.union(products)
+        harms = {item: strategy.harm_and_cost(choice - {item})[0] for item in products}
+        products.sort(key=harms.__getitem__)
+        large = (x for x in products if strategy.narrow_share(choice - {x}) >= _LEAST_SHARE)
+        choice -= {next(large, products[0])}
+        for item in products:
+            if strategy.harm_and_cost(choice - {item})[0] <= target:
                 choice -= {item}
         return choice
 
@@ -79,4 +98,7 @@ class GreedyOrder:
         for before, stage in zip(self.stages, self.stages[1:], strict=False):
             for item in (stage.choice - before.choice) & choice:
                 found[item] = (before.harm - stage.harm) / total
+        harm = self._strategy.harm_and_cost(choice)[0]
+        for item in choice - self.stages[-1].choice:
+            found[item] = (self._strategy.harm_and_cost(choice - {item})[0] - harm) / total
         return found

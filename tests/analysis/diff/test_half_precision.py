@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphtap as gt
 from harness.half_models import CASES, X, float_model, in_float16, with_half_body
-from harness.onnx_models import relative_error
+from harness.onnx_models import parse, randn, relative_error
 from tests.analysis.diff.test_ports import named
 
 
@@ -85,3 +85,15 @@ def test_a_match_says_in_its_first_line_that_float16_was_simulated():
     found = gt.diff(a, in_float16(a), X)
     assert found.match
     assert "simulated on the CPU" in found.verdict
+
+
+def test_a_model_whose_fusion_crashes_the_runtime_is_compared_with_a_note():
+    text = """g (float[3,2,8] x) => (float[2,3,8] y) {{ h = Cast <to = {}> (x)
+        [swap] t = Transpose <perm = [1, 0, 2]> (h) m = MatMul (t, w) y = Cast <to = 1> (m) }}"""
+    a, b = (
+        parse(text.format(to), 18, {"w": randn(8, 8).astype(dtype)})
+        for to, dtype in ((1, np.float32), (10, np.float16))
+    )
+    found = gt.diff(a, b, randn(3, 2, 8))
+    assert found.match
+    assert any("may crash as it fuses swap" in note for note in found.notes)

@@ -104,3 +104,36 @@ def test_a_default_session_that_differs_is_judged_and_noted():
     assert found.output_error < 1e-5
     assert "in a default session" in found.verdict and not found.match
     assert "as written" in found.notes[0]
+
+
+def test_the_pairs_after_a_rearrangement_repeat_no_error(tmp_path):
+    body = """c = MatMul (x, w1) t = Transpose (c) u = Reshape (t, flat) v = Reshape (u, rows)
+        y = MatMul (v, w2)"""
+    a, path = saved(body, tmp_path, flat=np.array([-1]), rows=np.array([-1, 8]))
+    b = quantised(path, "QDQ")
+    assert not {"t", "u", "v"} & {culprit.node for culprit in gt.diff(a, b, X).culprits}
+    [transpose] = [node for node in b.graph.node if node.op_type == "Transpose"]
+    transpose.attribute.append(onnx.helper.make_attribute("perm", [0, 1]))
+    del b.graph.value_info[:]
+    assert gt.diff(a, b, X).culprits[0].node in ("t", "u")
+
+
+def test_saturation_is_the_cause_exactly_where_the_kernel_saturates(tmp_path):
+    a, path = saved("y = MatMul (x, even)", tmp_path, even=1 + randn(8, 8) / 50)
+    quantization.quantize_dynamic(path, tmp_path / "int8.onnx")
+    b, x = onnx.load(tmp_path / "int8.onnx"), 1 + X / 50
+    error = relative_error(*(run_plain(m, {"x": x})["y"] for m in (b, a)))
+    assert ("saturate" in gt.diff(a, b, x).culprits[0].cause) == (error > 0.1)
+
+
+def test_a_default_session_that_saturates_is_told_apart_from_the_simulation(tmp_path):
+    a, path = saved("y = MatMul (x, even)", tmp_path, even=1 + randn(8, 8) / 50)
+    x, unsigned = 1 + X / 50, quantization.QuantType.QUInt8
+    quantization.quantize_static(path, "b.onnx", Calibration({"x": x}), activation_type=unsigned)
+    b = onnx.load("b.onnx")
+    y, written = (run_plain(m, {"x": x}, optimise=False)["y"] for m in (a, b))
+    saturates = relative_error(run_plain(b, {"x": x}, optimise=True)["y"], y) > 0.1
+    found = gt.diff(a, b, x)
+    assert ("`reduce_range=True`" in found.verdict) == saturates
+    start = found.advice.as_written or found.score
+    assert start == pytest.approx(relative_error(written, y), rel=0.05)

@@ -1,6 +1,7 @@
 """What is judged, and by which metric, against formulas in NumPy and SciPy."""
 
 import numpy as np
+import onnx
 import pytest
 from scipy import special
 
@@ -275,3 +276,38 @@ def test_other_synthetic_inputs_are_tried_first(op):
     body = LOG.replace("Log", op)
     assert gt.diff(model(body), model(body)).verdict.endswith("more than rounding.")
     assert named(gt.diff(model(body), model(body, w1=W["w1"].T))) == ["h"]
+
+
+def test_the_dicts_of_a_zipmap_are_scores_of_classes():
+    def classifier(weight):
+        text = """<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 1]>
+            g (float[N,8] x) => (seq(map(int64, float)) y) { h = MatMul (x, w) p = Softmax (h)
+            y = ai.onnx.ml.ZipMap <classlabels_int64s = [5, 6, 7]> (p) }"""
+        proto = onnx.parser.parse_model(text)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+        return proto
+
+    weights = randn(8, 3), randn(8, 3) + randn(8, 3, seed=4) / 2
+    p, q = (special.softmax(MANY @ weight, 1) for weight in weights)
+    top1, kl = (gt.diff(*map(classifier, weights), MANY, metric=x).score for x in ("top1", "kl"))
+    assert top1 == np.mean(p.argmax(1) != q.argmax(1)) > 0
+    assert kl == pytest.approx(special.rel_entr(p, q).sum(1).mean(), rel=1e-3)
+
+
+def test_class_numbers_have_no_kl_divergence():
+    a = parse("g (float[N,8] x) => (int64[N,1] y) { y = ArgMax <axis = 1> (x) }", 18, {})
+    with pytest.raises(InputError, match="y holds no scores"):
+        gt.diff(a, a, MANY, metric="kl")
+
+
+def test_rows_that_were_picked_in_another_order_get_advice_that_works():
+    text = """g (float[N,8] x) => (float[N,3] y) { scores = Mul (x, w)
+        top, places = TopK (scores, k) y = GatherElements <axis = 1> (x, places) }"""
+    x = np.arange(1, 9, dtype=np.float32)[None]
+    a, b = (
+        parse(text, 18, {"k": np.array([3]), "w": (1 + randn(8, seed=seed) / 1000) / x})
+        for seed in (1, 2)
+    )
+    found = gt.diff(a, b, x, tolerance=0.01)
+    assert not found.match and found.verdict.endswith("give `--on scores`.")
+    assert gt.diff(a, b, x, tolerance=0.01, on="scores").match

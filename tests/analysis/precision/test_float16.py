@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -69,3 +72,18 @@ def test_a_wide_weight_that_float16_holds_exactly_is_stored_so():
     assert "large" in [node.node for node in record.wide]
     assert {x.data_type for x in small.graph.initializer} == {HALF}
     assert error_in_real_float16(original, small, 100 * ROWS) < 0.005
+
+
+BATCH_FIRST = """h = Concat <axis = 1> (x, x) t = Transpose <perm = [1, 0, 2]> (h) {}
+    m = MatMul (u, w1) y = Transpose <perm = [1, 0, 2]> (m)"""
+
+
+@pytest.mark.parametrize("between", ["u = Identity (t)", "u = Mul (t, half)"])
+def test_a_default_session_opens_a_product_after_a_transposed_batch(between):
+    signature = "(float[N,2,16] x) => (float[N,4,16] y)"
+    original = model(BATCH_FIRST.format(between), signature, half=np.float32(0.5))
+    x = randn(24, 2, 16)
+    small, _ = written(original, x, to="float16", max_error=0.005)
+    opening = "import onnxruntime; onnxruntime.InferenceSession('small.onnx')"
+    assert subprocess.run([sys.executable, "-c", opening], check=False).returncode == 0
+    assert error_in_real_float16(original, small, x) < 0.005

@@ -236,3 +236,16 @@ def test_large_products_are_right_in_a_default_session_on_this_cpu():
     original, x = model("y = MatMul (x, own)", own=np.ones((16, 16), "f")), 3 + ROWS / 4
     small, _ = written(original, x, max_error=0.02)
     assert relative_error(run_plain(small, {"x": x})["y"], x @ np.ones((16, 16))) < 0.02
+
+
+def test_a_budget_that_only_a_small_product_can_meet_is_met():
+    large = randn(16, 256, seed=1) / 4
+    large[0] = 40
+    body = "[large] y = MatMul (x, wide) [small] z = MatMul (x, w1)"
+    original = model(body, "(float[N,16] x) => (float[N,256] y, float[N,16] z)", wide=large)
+    rows = ROWS * (np.arange(16) > 0).astype(np.float32)
+    small, record = written(original, rows, max_error=0.03)
+    assert [node.node for node in record.wide] == ["large"]
+    assert record.verdict.endswith("hardly smaller than the original.")
+    exact, found = (run_plain(m, {"x": rows})["z"] for m in (original, small))
+    assert 0 < relative_error(found, exact) < 0.03

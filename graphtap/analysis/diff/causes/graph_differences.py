@@ -41,7 +41,8 @@ def other_epsilon(a: Segment, b: Segment) -> Finding | None:
         return None
     of_a, of_b = epsilons(a.side, a.nodes), epsilons(b.side, b.nodes)
     # Converters to float16 lift a tiny epsilon to about the least that the type can hold.
-    halves = any(x.side.values[x.tensor].dtype == np.float16 for x in (a, b) if x.made)
+    results = (x.side.values[x.tensor] for x in (a, b) if x.made)
+    halves = any(isinstance(x, np.ndarray) and x.dtype == np.float16 for x in results)
     for (_, expected), (node, found) in zip(of_a, of_b, strict=False):
         if len(of_a) == len(of_b) and abs(found - expected) > 0.01 * expected + 2e-7 * halves:
             return Finding(f"epsilon is {found:.3g}, not {expected:.3g}", node)

@@ -12,6 +12,7 @@ from graphtap.analysis.diff.activations.model_run import ModelRun
 from graphtap.analysis.diff.activations.node_kinds import kind_of
 from graphtap.analysis.diff.causes.evidence import Finding, StepEvidence
 from graphtap.analysis.diff.causes.weight_changes import percent
+from graphtap.engines.onnxruntime.saturation import cpu_saturates
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import Kind
@@ -22,6 +23,11 @@ from graphtap.graph.topology import name_of
 _STEPS = 255
 # A peak of this many times the root mean square is an outlier. Normal values reach about 5.
 _OUTLIER = 12
+# Sums of two products with weights up to this size fit in 16 bits.
+_UNSATURATED = 64
+# An error that is this many times what rounding accounts for has another cause.
+_UNEXPLAINED = 2
+_SATURATES = "sums of uint8 × int8 products saturate on this CPU, which `reduce_range=True` avoids"
 _DYNAMIC = operators.BATCH_WIDE | {"MatMulIntegerToFloat"}
 
 
@@ -37,7 +43,18 @@ def describe(evidence: StepEvidence) -> Finding:
     text = f"quantised {kind_of(node) if work else 'activation'}"
     node = node if work else _quantised_producer(nodes[0]) or node
     reasons = [*_of_result(evidence, run), *_of_input(evidence, run), *_of_weight(evidence, run)]
+    error = measure.error(evidence.expected, evidence.actual)
+    if error > _UNEXPLAINED * sum(x for x, _ in reasons) and _may_saturate(integer, run):
+        reasons = [(error, _SATURATES)]
     return Finding(f"{text}: {max(reasons)[1]}" if reasons else text, node)
+
+
+def _may_saturate(nodes: list[ir.Node], run: ModelRun) -> bool:
+    """Whether an integer kernel has int8 weights of the full range, on a CPU without VNNI."""
+    weights = (_integer_weight(x, run) for x in nodes if x.op_type in operators.PRODUCTS)
+    signed = (x for x in weights if x is not None and x.dtype == np.int8)
+    is_full = any(max(int(x.max()), -int(x.min())) > _UNSATURATED for x in signed)
+    return is_full and run.tapped.model.runtime.place == "cpu" and cpu_saturates()
 
 
 def _quantised_producer(quantiser: ir.Node) -> ir.Node | None:

@@ -20,6 +20,7 @@ from graphtap.analysis.diff.culprits import exclusions
 from graphtap.analysis.diff.culprits.half_precision import HalfFaults, first_faults, narrow_type
 from graphtap.analysis.diff.local_errors import noise
 from graphtap.analysis.diff.local_errors.replay import Replay
+from graphtap.analysis.diff.local_errors.requantisation import repeats_rounding
 from graphtap.analysis.diff.local_errors.steps import PairedStep, Segment, with_preceding_no_ops
 from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.analysis.diff.result import Culprit, Pair
@@ -122,7 +123,13 @@ class ReplayCulprits:
     def _beyond_noise(self) -> list[PairedStep]:
         """The steps whose local error exceeds their noise, or whose epsilons differ."""
         replay = self.replay
-        suspects = replay.suspects()
+        suspects = [
+            step
+            for step in replay.suspects()
+            if not repeats_rounding(
+                step, replay.expected(step.pair.tensor), replay.values[step.pair.tensor]
+            )
+        ]
         unsure = [
             step
             for step in suspects

@@ -10,4 +10,5 @@
     metrics     the value and the gradient of each metric
     tally       one judged tensor's scores
     scorer      all of them
+    selections  what to judge in place of rows that non-maximum suppression has picked
 """

@@ -114,6 +114,8 @@ class Roles:
             return False
         if self.kind is ScoreKind.PROBABILITIES or _SCORES.search(judged.name):
             return True
+        if scores.final_softmax(self._value) is not None:
+            return True
         long = [axis for axis in self._free_axes(first.shape) if first.shape[axis] > 1]
         flat = len(long) == 1 and not self.tokens and not self.branches
         return flat and not judged.is_expression and not _NO_SCORES.search(judged.name)

@@ -15,6 +15,7 @@ from graphtap.analysis.diff.scoring.metrics import ERROR, KL, TOP1, Metric
 from graphtap.analysis.diff.scoring.roles import Roles, Sides
 from graphtap.analysis.diff.scoring.tally import ScoreTally
 from graphtap.errors import InputError
+from graphtap.graph import facts
 from graphtap.graph.facts import Array
 
 
@@ -70,7 +71,8 @@ class OutputScorer:
         found = {
             name: batch.padding.restored(self.judged.source, name, cotangent)
             for name, tally, sides in self._sides(batch)
-            if (cotangent := seed(tally, sides)) is not None
+            if facts.is_tensor(self.judged.source.values[name])
+            and (cotangent := seed(tally, sides)) is not None
         }
         return self.judged.pull_back(found, batch.other)
 
@@ -79,6 +81,7 @@ class OutputScorer:
         self.tallies = self.tallies or self._tallies(computed[0])
         for name, tally in self.tallies.items():
             a, b = (batch.padding.removed(self.judged.source, name, x[name]) for x in computed)
+            a, b = _as_table(a, a), _as_table(b, a)
             yield name, tally, Sides(a, b, tally.roles.real(batch.feeds, a))
 
     def _tallies(self, first: Mapping[str, Any]) -> dict[str, ScoreTally]:
@@ -86,7 +89,9 @@ class OutputScorer:
 
         def roles(needs_classes: bool) -> dict[str, Roles]:
             return {
-                x.tensor: Roles(judged.source, x, first[x.tensor], needs_classes)
+                x.tensor: Roles(
+                    judged.source, x, _as_table(first[x.tensor], first[x.tensor]), needs_classes
+                )
                 for x in judged.items
             }
 
@@ -95,6 +100,13 @@ class OutputScorer:
             # Outputs that are no scores, such as boxes, are left out, unless they were asked for.
             found = {name: own for name, own in found.items() if own.classes is not None}
             found = found if found and not judged.is_chosen else roles(True)
+            if self.metric == KL:
+                found = {name: own for name, own in found.items() if own.classes is not None}
+            if not found:
+                raise InputError(
+                    f"{judged.items[0].name} holds no scores, so it has no KL divergence. Name "
+                    "the logits or the probabilities with `--on`."
+                )
             if mixed := [name for name, own in found.items() if own.is_mixed]:
                 raise InputError(
                     f"{mixed[0]} joins scores with other numbers, so {self.metric} does not apply "
@@ -104,3 +116,16 @@ class OutputScorer:
         return {
             tensor: ScoreTally(names[tensor], own, self.metric) for tensor, own in found.items()
         }
+
+
+def _as_table(value: Any, reference: Any) -> Any:
+    """A ZipMap's dicts of probabilities as samples × classes, in the reference's order of classes.
+
+    Any other value stays as it is.
+    """
+    first = reference[0] if isinstance(reference, list) and reference else None
+    if not isinstance(first, dict) or not isinstance(value, list):
+        return value
+    if not all(isinstance(row, dict) and row.keys() == first.keys() for row in value):
+        return value
+    return np.array([[row[key] for key in first] for row in value], np.float32)

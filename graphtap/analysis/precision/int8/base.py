@@ -13,13 +13,13 @@ from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision import preparation
 from graphtap.analysis.precision.int8 import weight_scales
 from graphtap.analysis.precision.int8.biases import bias_of
-from graphtap.analysis.precision.int8.pieces import cpu_saturates
 from graphtap.analysis.precision.int8.smoothing import smooth
 from graphtap.analysis.precision.int8.units import Unit, UnitKind, find_units, plan_for
 from graphtap.analysis.precision.int8.weight_scales import FULL, REDUCED
 from graphtap.analysis.precision.result import WideNode
 from graphtap.analysis.precision.sensitivity import GradientBatch, Sensitivity
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice, Job, Strategy
+from graphtap.engines.onnxruntime.saturation import cpu_saturates
 from graphtap.errors import ModelError
 from graphtap.graph import operators, topology
 from graphtap.graph.builder import Builder
@@ -194,10 +194,17 @@ class Int8(Strategy):
                 elif (NODE, unit.name) not in choice:
                     yield self.described(unit.node, "its neighbours are in float32")
         for node in self.graph:
-            if self.macs[name_of(node)] and name_of(node) not in units:
-                is_nested = node.op_type in operators.CONTROL_FLOW
-                why = "its body is not quantised" if is_nested else "it has no int8 form"
-                yield self.described(node, why)
+            if self.is_product(node) and name_of(node) not in units:
+                yield self.described(node, self._why_unable(node))
+
+    def _why_unable(self, node: ir.Node) -> str:
+        if node.op_type in operators.CONTROL_FLOW:
+            return "its body is not quantised"
+        if self.dynamic and node.op_type in ("ConvTranspose", "MatMul"):
+            return "it has no dynamic int8 form"
+        if not self.dynamic and node.op_type in ("Attention", "LSTM"):
+            return "it has no static int8 form; try `--dynamic`"
+        return "it has no int8 form"
 
     def _most_harmful(self, unit: Unit) -> str:
         harms = {

@@ -19,13 +19,10 @@ import onnx
 import onnx_ir as ir
 
 from graphtap.analysis.precision.calibration import Range
-from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime.library import import_runtime, plain_message
-from graphtap.engines.onnxruntime.session import Session
 from graphtap.errors import ModelError
 from graphtap.formats.onnx import writing
 from graphtap.graph import facts, topology
-from graphtap.graph.builder import Builder
 from graphtap.graph.copying import Copier
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.names import namer_for
@@ -35,19 +32,6 @@ from graphtap.graph.topology import name_of
 _MARK = "graphtap/quantised:"
 # The most bytes of weights that the quantiser gets at once.
 _CHUNK = 400 * 10**6
-
-
-@functools.cache
-def cpu_saturates() -> bool:
-    """Whether this CPU clips sums of uint8 × int8 products at 16 bits, as x86 without VNNI does."""
-    graph = ir.Graph([], [], nodes=[], opset_imports={"": 13})
-    b = Builder(graph)
-    x = b.value("x", ir.TensorType(DataType.UINT8), (16, 64))
-    graph.inputs.append(x.value)
-    graph.outputs.append(b.op("MatMulInteger", x, b.const(np.full((64, 16), 127, np.int8))).value)
-    session = Session(ir.Model(graph, ir_version=8), Runtime(), "a test of the CPU")
-    [found] = session.run({name_of(x.value): np.full((16, 64), 255, np.uint8)}).values()
-    return bool((found != 64 * 255 * 127).any())
 
 
 class Pieces:
