@@ -107,15 +107,14 @@ def test_a_default_session_that_differs_is_judged_and_noted():
 
 
 def test_the_pairs_after_a_rearrangement_repeat_no_error(tmp_path):
-    body = """c = MatMul (x, w1) t = Transpose (c) u = Reshape (t, flat) v = Reshape (u, rows)
+    body = """c = MatMul (x, w1) t = Transpose (c) u = Gather (t, order) v = Transpose (u)
         y = MatMul (v, w2)"""
-    a, path = saved(body, tmp_path, flat=np.array([-1]), rows=np.array([-1, 8]))
+    a, path = saved(body, tmp_path, order=np.arange(8) // 2)
     b = quantised(path, "QDQ")
     assert not {"t", "u", "v"} & {culprit.node for culprit in gt.diff(a, b, X).culprits}
-    [transpose] = [node for node in b.graph.node if node.op_type == "Transpose"]
-    transpose.attribute.append(onnx.helper.make_attribute("perm", [0, 1]))
-    del b.graph.value_info[:]
-    assert gt.diff(a, b, X).culprits[0].node in ("t", "u")
+    [order] = [weight for weight in b.graph.initializer if weight.name == "order"]
+    order.CopyFrom(onnx.numpy_helper.from_array(np.arange(8) // 3, "order"))
+    assert gt.diff(a, b, X).culprits[0].node == "u"
 
 
 def test_saturation_is_the_cause_exactly_where_the_kernel_saturates(tmp_path):
