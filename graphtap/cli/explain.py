@@ -21,11 +21,11 @@ from graphtap.errors import InputError
 )
 @click.option(
     "--method",
-    type=click.Choice(["gradcam", "gradient", "integrated"]),
-    help="By default, gradcam for images, and integrated for the rest.",
+    type=click.Choice(["gradcam", "layercam", "gradient", "integrated"]),
+    help="By default, gradcam for images, layercam for detectors, and integrated for the rest.",
 )
 @click.option(
-    "--layer", metavar="PATTERN", help="Where Grad-CAM looks. By default, the last feature map."
+    "--layer", metavar="PATTERN", help="Where a CAM looks. By default, the last feature map."
 )
 @click.option(
     "--steps", type=int, metavar="N", help="Steps of integrated gradients: 50, or 200 if needed."
@@ -35,7 +35,17 @@ from graphtap.errors import InputError
     metavar="NUMBER|FILE",
     help="Where integrated gradients start. By default, zeros or padding.",
 )
-@options.output("Write the map over the input, as .png or .html.")
+@click.option(
+    "--detection",
+    type=click.IntRange(0),
+    metavar="N",
+    help="A detector's detection, from 0 by falling score. By default, the first few.",
+)
+@click.option(
+    "--region", metavar="X,Y[,X2,Y2]", help="The pixel or box of a segmenter's scores to explain."
+)
+@click.option("--class-input", is_flag=True, help="Let a written model take the class as an input.")
+@options.output("Write the map as .png or .html, or the model that gives its own map as .onnx.")
 @options.loading
 def command(
     path: str,
@@ -46,31 +56,45 @@ def command(
     layer: str | None,
     steps: int | None,
     baseline: str | None,
+    detection: int | None,
+    region: str | None,
+    class_input: bool,
     out: Path | None,
 ) -> None:
     """Show which pixels, tokens or features a score comes from."""
-    if not feeding.is_given:
+    writes_model = out is not None and out.suffix.lower() == ".onnx"
+    if class_input and not writes_model:
+        raise InputError("`--class-input` is for a model that `-o explained.onnx` writes.")
+    if not feeding.is_given and not writes_model:
         raise InputError("give either `--input FILE` or `--text TEXT`.")
-    from graphtap.analysis.saliency import explain
+    from graphtap.analysis.saliency import explain, self_explaining
     from graphtap.inputs.input_files import read_one
     from graphtap.render import saliency
 
     model = loading.load(path, feeding)
-    source, example = model.source, feeding.example(model)
+    source = model.source
     if out is not None:
         saliency.check_suffix(out)
         paths.check([out], [source])
     numbered = target is not None and target.isascii() and target.removeprefix("-").isdecimal()
+    wanted = int(target) if target and numbered else target
+    if out is not None and writes_model and not feeding.is_given:
+        made_up, _ = feeding.run(model, list(model.inputs), lambda inputs: None)
+        self_explaining(model, made_up.inputs, wanted, method, layer).save(out, class_input)
+        output.show_notes([f"Wrote {out}, with one more output: saliency."])
+        return
     found = explain(
         model,
-        example,
-        target=int(target) if target and numbered else target,
+        feeding.example(model),
+        target=wanted,
+        detection=detection,
+        region=region and region.split(","),
         method=method,
         layer=layer,
         steps=steps,
         baseline=None if baseline is None else read_one(baseline),
     )
     if out is not None:
-        found.save(out)
+        found.save(out, class_input=class_input)
     output.show_table(saliency.lines(found))
     output.show_notes(["`-o map.png` draws the map." if out is None else f"Wrote {out}."])

@@ -16,6 +16,8 @@ from graphtap.graph.facts import Array
 
 # Detections are kept as COCO's evaluation expects them: many, and down to low scores.
 LEAST_SCORE, MOST_DETECTIONS, SUPPRESSION_IOU = 0.001, 300, 0.7
+# A detection with this score is taken for an object.
+CONFIDENT = 0.25
 _MOST_CANDIDATES = 3000
 
 

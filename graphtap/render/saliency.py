@@ -23,7 +23,12 @@ from graphtap.render.terminal import number, safe
 if TYPE_CHECKING:
     from graphtap.analysis.saliency import Explanation
 
-_TITLES = {"gradcam": "Grad-CAM", "gradient": "Gradient", "integrated": "Integrated gradients"}
+_TITLES = {
+    "gradcam": "Grad-CAM",
+    "layercam": "LayerCAM",
+    "gradient": "Gradient",
+    "integrated": "Integrated gradients",
+}
 _SIDE, _GAP = 448, 16
 _WIDTH = 2 * _SIDE + _GAP
 # More samples would make a picture too tall to open.
@@ -37,6 +42,8 @@ def title(found: Explanation) -> str:
 
 def _caption(found: Explanation, sample: int) -> str:
     text = f"{found.labels[sample]}: score {number(found.score[sample])}"
+    if found.box is not None:
+        text += f", box {', '.join(f'{x:.0f}' for x in found.box[sample])}"
     if found.completeness_error is None or found.baseline_score is None:
         return text
     error, start = found.completeness_error[sample], found.baseline_score[sample]
@@ -67,9 +74,10 @@ def _visible(token: str) -> str:
 
 
 def check_suffix(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".html"):
+    if path.suffix.lower() not in (".png", ".html", ".onnx"):
         raise InputError(
-            f"a map is written as a picture or a page: {path} must end in .png or .html."
+            f"a map is written as a picture, a page or a model: {path} must end in .png or .html, "
+            "or in .onnx."
         )
 
 
@@ -166,7 +174,7 @@ def _panel(found: Explanation, sample: int) -> Image.Image:
         return _flowed(list(_tokens(found, sample)), 19, 4)
     if heat.ndim < 2:
         return _bars(np.ravel(heat))
-    shares = _shares(heat, found.method != "gradcam")
+    shares = _shares(heat, not found.method.endswith("cam"))
     if found.images is None:
         # Of a volume, each place shows its strongest slice.
         slices = shares.reshape(-1, *shares.shape[-2:])
@@ -189,7 +197,14 @@ def _panel(found: Explanation, sample: int) -> Image.Image:
             (image + grey) / 2,
         )
     over = under * (1 - cover[..., None]) + colours * cover[..., None]
-    return _side_by_side(image, np.rint(over).astype(np.uint8))
+    panel = _side_by_side(image, np.rint(over).astype(np.uint8))
+    if found.box is not None:
+        zoom, pen = _SIDE / max(image.shape[:2]), ImageDraw.Draw(panel)
+        corners = np.sort(found.box[sample].reshape(2, 2).clip(0, image.shape[1::-1]), 0) * zoom
+        for left in (0, round(image.shape[1] * zoom) + _GAP):
+            for colour, width in ((INK, 4), ("white", 2)):
+                pen.rectangle(np.add(corners, (left, 0)).ravel().tolist(), None, colour, width)
+    return panel
 
 
 def _side_by_side(*arrays: Array) -> Image.Image:

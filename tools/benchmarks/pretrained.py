@@ -104,19 +104,24 @@ def paddle(kind: str) -> Path:
     return next(folder.glob(f"*_{kind}_infer.onnx"))
 
 
+def photo_folder() -> Path:
+    return _package_folder("skimage", "scikit-image") / "data"
+
+
+def normalised(pictures: np.ndarray) -> np.ndarray:
+    pixels = (pictures / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
+
+
 def photos(count: int, seed: int = 0, size: int = 224) -> Samples:
     """Random crops of photos, normalised as for ImageNet."""
-    folder, random = (
-        _package_folder("skimage", "scikit-image") / "data",
-        np.random.default_rng(seed),
-    )
+    folder, random = photo_folder(), np.random.default_rng(seed)
     whole, crops = [Image.open(folder / name).convert("RGB") for name in _PHOTOS.split()], []
     for index in random.integers(len(whole), size=count):
         side = min(whole[index].size) * random.uniform(0.4, 1)
         x, y = (random.uniform(0, length - side) for length in whole[index].size)
         crops.append(whole[index].resize((size, size), box=(x, y, x + side, y + side)))
-    pixels = (np.stack(crops) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    return {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)}
+    return {"pixel_values": normalised(np.stack(crops))}
 
 
 def passages(count: int, seed: int, length: int) -> list[str]:

@@ -15,7 +15,7 @@ from graphtap.analysis.evaluation.tallies import MOST_WORST, check_finite, named
 from graphtap.datasets import model_fit
 from graphtap.datasets.sources.labels import Boxes
 from graphtap.errors import InputError, listing
-from graphtap.graph.detections import Detections, DetectorLayout, box_iou, find_layout
+from graphtap.graph.detections import CONFIDENT, Detections, DetectorLayout, box_iou, find_layout
 from graphtap.graph.facts import Array
 from graphtap.inputs import examples, images
 from graphtap.inputs.class_names import class_names
@@ -23,9 +23,6 @@ from graphtap.inputs.image_files import open_image
 from graphtap.inputs.image_recipe import Recipe
 from graphtap.runs import metrics
 from graphtap.runs.batch import Batch, RunInfo
-
-# Precision, recall and the written predictions are those of the detections with this score.
-CONFIDENT = 0.25
 
 
 def _outputs(batch: Batch, place: int) -> dict[str, Array]:

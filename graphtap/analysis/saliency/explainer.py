@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Explainer:
     def __init__(self, model: Model, example: examples.Example, target: Any) -> None:
         source, self.target = targets.resolve(model.source, target, example.tokenizer)
         self.source = source
-        self._model, self.example = model, example
+        self.model, self.example = model, example
         self._measured_axes: dict[str, int | None] = {}
         scores = source.values[self.target.tensor]
         read = {v for node in nodes_behind([scores]) for v in topology.reads(node)}
@@ -55,10 +56,64 @@ class Explainer:
         # The axis of colours in one sample, if the input is an image.
         self.colour_axis = examples.image_axis(source, self.input, self.samples[0])
         self.is_text = self.start != self.input and self.samples.ndim == 2
-        self._weights: Array | None = None
+        self._weights = self.target.fixed
+        self._taps: dict[tuple[str, ...], Tap] = {}
         self._is_decoder = decoder_of(source) is not None
         if self.target.positions is not None:
             self.target.positions = last_real(self._real_tokens())
+
+    def aim(self, target: targets.Target) -> None:
+        """Explain other elements of the same tensor, with the taps that are compiled."""
+        self.target, self._weights = target, target.fixed
+
+    def of_sample(self, index: int, target: targets.Target) -> Explainer:
+        """An explainer of one sample alone."""
+        inputs = self._take([index]) if self.count > 1 else self.inputs
+        alone = Explainer(self.model, replace(self.example, inputs=inputs), target)
+        alone._taps = self._taps
+        return alone
+
+    def outputs(self) -> dict[str, Any]:
+        if () not in self._taps:
+            self._taps[()] = self.model.tap([])
+        return dict(self.run(self._taps[()]).outputs)
+
+    @property
+    def spatial_sizes(self) -> tuple[int, ...]:
+        """The sizes of one sample, without its channels."""
+        if self.colour_axis is not None:
+            return tuple(np.delete(self.samples.shape[1:], self.colour_axis).tolist())
+        if self.is_text or self.samples.ndim < 3:
+            return tuple(self.samples.shape[1:])
+        channel = self.channel_axis(self.input, self.inputs[self.input])
+        return tuple(np.delete(self.samples.shape, [0, channel]).tolist())
+
+    def grid(self, layer: str, tokens: Any) -> tuple[int, int]:
+        """The rows and columns of the image's patches, which are the last of a layer's tokens."""
+        found = self.graph.grid(tokens, *self.spatial_sizes) if isinstance(tokens, int) else None
+        if found is None:
+            raise InputError(
+                f"the {tokens} tokens of {layer!r} make no grid over the image. Choose another "
+                "layer with `--layer`, or use `--method integrated`."
+            )
+        return found
+
+    def set_region(self, given: Any) -> None:
+        """Explain only the scores at a pixel (x, y), or in a box (x1, y1, x2, y2)."""
+        if self.colour_axis is None or self.target.index is not None:
+            raise InputError("a region is for an image's scores of a class, not for an expression.")
+        try:
+            box = np.array(given, np.float64).ravel()
+        except (TypeError, ValueError):
+            box = np.zeros(0)
+        box = np.concatenate([box, box + 1]) if box.size == 2 else box
+        size = np.array(self.spatial_sizes[::-1])
+        if box.size != 4 or not ((box[:2] >= 0) & (box[:2] < box[2:]) & (box[2:] <= size)).all():
+            raise InputError(
+                f"a region is x, y or x1, y1, x2, y2, within the {size[0]}×{size[1]} pixels that "
+                f"the model sees, not {given!r:.60}."
+            )
+        self.target.box, self.target.region = box, box / np.tile(size, 2)
 
     def _real_tokens(self) -> Array:
         """Samples × tokens, which is False at padding."""
@@ -74,17 +129,22 @@ class Explainer:
             real = next((mask for mask in reversed(masks.values()) if mask.shape == shape), None)
         return np.ones(shape, bool) if real is None else real
 
-    def layer(self, given: str | None) -> str | None:
-        source = self._model.source
+    def layers(self, given: str | None, every_scale: bool) -> list[str]:
+        """The tensors for a class activation map. There are none if the model has no such."""
+        source, graph = self.model.source, self.graph
         if given is not None:
-            return ModelNames(source).tensor(given, "Grad-CAM")
-        if self.target.expression is None:
-            return self.graph.layer()
-        # The last tensor that an expression reads holds the scores, and is no feature map itself.
-        tree = self.target.expression.tree
-        read = {call.name for call in calls.in_order(tree) if call.function == calls.TENSOR}
-        data = [n for n, x in source.outline.tensors.items() if n in read and x.kind == "data"]
-        return ScoreGraph(source, data[-1], self._sizes).layer() if data else None
+            return [ModelNames(source).tensor(given, "Grad-CAM")]
+        if self.target.expression is not None:
+            # The last tensor that it reads holds the scores, and is no feature map itself.
+            tree = self.target.expression.tree
+            read = {call.name for call in calls.in_order(tree) if call.function == calls.TENSOR}
+            data = [n for n, x in source.outline.tensors.items() if n in read and x.kind == "data"]
+            if not data:
+                return []
+            graph = ScoreGraph(source, data[-1], self._sizes)
+        is_image = self.colour_axis is not None
+        scales = graph.scales(self.spatial_sizes) if every_scale and is_image else []
+        return scales or list(filter(None, [graph.layer()]))
 
     def batch_axis(self, name: str, array: Array) -> int | None:
         """The axis of samples in a tensor's value. None if a single sample has no such axis."""
@@ -102,7 +162,7 @@ class Explainer:
     def _measured_axis(self, name: str) -> int | None:
         """The axis of samples that the graph does not show, from runs of two and three samples."""
         if name not in self._measured_axes:
-            tap = self._model.tap(self._selection(name), outputs=False)
+            tap = self.model.tap(self._selection(name), outputs=False)
             two, three = (
                 tap.runner.run(self._take(rows), any_batch=True).values[name]
                 for rows in ([0, 1], [0, 0, 1])
@@ -133,7 +193,7 @@ class Explainer:
 
     def tap(self, tensor: str, **options: Any) -> Tap:
         select = [self._selection(tensor), self._selection(self.target.tensor)]
-        return self._model.tap(select, outputs=False, **options)
+        return self.model.tap(select, outputs=False, **options)
 
     def _selection(self, name: str) -> Any:
         computed = name == self.target.tensor and self.target.expression is not None
@@ -143,6 +203,18 @@ class Explainer:
         result = tap.runner.run(self.inputs | (inputs or {}), any_batch=True, **options)
         self.notes += [note for note in result.notes if note not in self.notes]
         return result
+
+    def gradients(self, tensors: Sequence[str]) -> Result:
+        """A run with the target's gradient at some tensors.
+
+        A first run finds the top class, with the same compiled graph.
+        """
+        scores, key = self.target.key, (self.target.tensor, *tensors)
+        if key not in self._taps:
+            select = [self._selection(name) for name in (*tensors, self.target.tensor)]
+            self._taps[key] = self.model.tap(select, outputs=False, grad={scores: 0.0})
+        tap, known = self._taps[key], self._weights
+        return self.run(tap, grad={scores: self.weights(self.run(tap)) if known is None else known})
 
     def weights(self, result: Result) -> Array:
         """The cotangent of the scores. The first result chooses the classes, for all later ones."""
@@ -161,6 +233,9 @@ class Explainer:
 
     def labels(self) -> Iterator[str]:
         """What is explained for each sample, in words."""
+        if self.target.label is not None:
+            yield self.target.label
+            return
         if self.target.expression is not None:
             yield from [self.target.tensor] * self.count
         elif self.target.classes is None:

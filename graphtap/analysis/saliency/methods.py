@@ -1,14 +1,15 @@
-"""Grad-CAM, input gradients and integrated gradients."""
+"""Grad-CAM, LayerCAM, input gradients and integrated gradients."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.saliency.explainer import Explainer
-from graphtap.errors import InputError
+from graphtap.errors import GradientError, InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
 from graphtap.inputs.decoders import decoder_of
@@ -36,17 +37,6 @@ class Attribution:
         return error
 
 
-def _value_and_gradient(explainer: Explainer, tensor: str) -> tuple[Array, Array, Array]:
-    """A tensor's value and gradient, and the score.
-
-    The first run only finds the top class, with the same compiled graph.
-    """
-    scores = explainer.target.key
-    tap = explainer.tap(tensor, grad={scores: 0.0})
-    result = explainer.run(tap, grad={scores: explainer.weights(explainer.run(tap))})
-    return result.values[tensor], _gradient(explainer, result, tensor), explainer.score(result)
-
-
 def _gradient(explainer: Explainer, result: Result, tensor: str) -> Array:
     grad = result.grads.get(tensor)
     if not isinstance(grad, np.ndarray):
@@ -54,52 +44,56 @@ def _gradient(explainer: Explainer, result: Result, tensor: str) -> Array:
     return grad.astype(np.result_type(grad.dtype, np.float32))
 
 
-def gradcam(explainer: Explainer, layer: str) -> Attribution:
-    """The layer's channels, each weighed by its mean gradient, summed, and cut off at zero."""
-    value, grad, score = _value_and_gradient(explainer, layer)
-    channel = explainer.channel_axis(layer, value)
-    value, grad = (explainer.by_sample(layer, array) for array in (value, grad))
-    if value.ndim < 3:
-        raise InputError(
-            f"{layer!r} has shape {list(value.shape)}, so it has no places for Grad-CAM to tell "
-            "apart. Choose a layer before the pooling."
+def class_activations(method: str, value: Any, grad: Any) -> Any:
+    """The sum of the weighted channels, cut off at zero. It takes arrays or expressions.
+
+    Grad-CAM weighs a whole channel by its mean gradient, so every object of a class lights up.
+    LayerCAM weighs each element by its own gradient, where that is positive.
+    """
+    places = tuple(range(2, grad.ndim))
+    weights = grad.mean(axis=places, keepdims=True) if method == "gradcam" else np.maximum(grad, 0)
+    return np.maximum((weights * value).sum(axis=1), 0)
+
+
+def cam(explainer: Explainer, method: str, layers: Sequence[str]) -> Attribution:
+    """The sum of the layers' class activation maps. The attribution is on the finest grid."""
+    result, maps, reached = explainer.gradients(layers), [], []
+    for layer in layers:
+        value, grad = result.values[layer], _gradient(explainer, result, layer)
+        channel = explainer.channel_axis(layer, value)
+        value, grad = (explainer.by_sample(layer, array) for array in (value, grad))
+        if value.ndim < 3:
+            raise InputError(
+                f"{layer!r} has shape {list(value.shape)}, so it has no places for Grad-CAM to "
+                "tell apart. Choose a layer before the pooling."
+            )
+        value, grad = (
+            _on_grid(explainer, layer, np.moveaxis(a, channel, 1)) for a in (value, grad)
         )
-    value, grad = (_on_grid(explainer, layer, np.moveaxis(a, channel, 1)) for a in (value, grad))
-    weights = grad.mean(tuple(range(2, grad.ndim)), keepdims=True)
-    cam = np.maximum((weights * value.astype(grad.dtype)).sum(1), 0)
-    found = Attribution(
-        layer, score, cam, _upsampled(cam, _spatial_sizes(explainer)[-cam.ndim + 1 :])
-    )
-    if not grad.any():
-        found.notes.append(
-            f"Warning: the gradient at {layer!r} is zero, so the map is empty. In a transformer, "
-            "choose a layer before the last attention."
+        maps.append(class_activations(method, value.astype(grad.dtype), grad))
+        reached += [layer] if grad.any() else []
+    if not reached:
+        raise GradientError(
+            f"the map is empty, since the score's gradient at {listing(map(repr, layers), 3)} is "
+            "zero. Choose a layer on the way to this score, and in a transformer, one before the "
+            "last attention. A probability of exactly 0 or 1 has no gradient either."
         )
-    elif not cam.reshape(explainer.count, -1).any(1).all():
-        found.notes.append(f"Warning: a map is empty: nothing at {layer!r} speaks for its class.")
+    finest, sizes = max(maps, key=np.size).shape[1:], explainer.spatial_sizes[-maps[0].ndim + 1 :]
+    own, heat = (np.sum([_upsampled(x, to) for x in maps], 0) for to in (finest, sizes))
+    found = Attribution(", ".join(reached), explainer.score(result), own, heat)
+    why = f"nothing at {found.layer!r} speaks for"
+    if not own.any():
+        raise GradientError(f"the map is empty: {why} the score. `--method integrated` has signs.")
+    if not own.reshape(explainer.count, -1).any(1).all():
+        found.notes.append(f"Warning: a map is empty: {why} its class.")
     return found
-
-
-def _spatial_sizes(explainer: Explainer) -> tuple[int, ...]:
-    """The sizes of one sample, without its channels."""
-    if explainer.colour_axis is not None:
-        return tuple(np.delete(explainer.samples.shape[1:], explainer.colour_axis).tolist())
-    if explainer.is_text or explainer.samples.ndim < 3:
-        return tuple(explainer.samples.shape[1:])
-    channel = explainer.channel_axis(explainer.input, explainer.inputs[explainer.input])
-    return tuple(np.delete(explainer.samples.shape, [0, channel]).tolist())
 
 
 def _on_grid(explainer: Explainer, layer: str, x: Array) -> Array:
     """Samples × channels × positions, with the tokens of an image back in their grid."""
     if explainer.colour_axis is None or x.ndim != 3:
         return x
-    grid = explainer.graph.grid(x.shape[2], *_spatial_sizes(explainer))
-    if grid is None:
-        raise InputError(
-            f"the {x.shape[2]} tokens of {layer!r} make no grid over the image. Choose another "
-            "layer with `--layer`, or use `--method integrated`."
-        )
+    grid = explainer.grid(layer, x.shape[2])
     return x[:, :, -grid[0] * grid[1] :].reshape(*x.shape[:2], *grid)
 
 
@@ -125,7 +119,8 @@ def _channels(explainer: Explainer, array: Array) -> tuple[int, ...]:
 
 def gradient(explainer: Explainer) -> Attribution:
     """The gradient at the input. Its map is the gradient's norm at each pixel or token."""
-    _, grad, score = _value_and_gradient(explainer, explainer.start)
+    result = explainer.gradients([explainer.start])
+    grad, score = _gradient(explainer, result, explainer.start), explainer.score(result)
     own = explainer.by_sample(explainer.start, grad)
     heat = np.sqrt(np.square(own, dtype=np.float64).sum(_channels(explainer, grad))).astype(
         own.dtype

@@ -20,6 +20,8 @@ from graphtap.inputs.decoders import decoder_of
 
 # Class, distillation and register tokens, which come before the patches.
 _MOST_EXTRA_TOKENS = 16
+# The most convolutions of a head, before its last.
+_HEAD_DEPTH = 2
 # Token numbers are still token numbers after these.
 _INDEXING = operators.MOVES | operators.CASTS | operators.named("Clip Where")
 
@@ -98,6 +100,55 @@ class ScoreGraph:
                 if self._is_map(out):
                     break
         return None if last_map is None else last_map.name
+
+    def scales(self, image: tuple[int, ...]) -> list[str]:
+        """The feature map that each convolutional head reads, if the scores have places.
+
+        A detector has a head for each scale. The gradient then shows which of them a score is from.
+        """
+        found, pending, seen = dict[str, None](), [self._scores], {self._scores}
+        while pending:
+            if (node := pending.pop().producer()) is None:
+                continue
+            family, inputs = self._operations.family_of_part(node), self._data(node)
+            if family == "attention" or node.op_type.startswith("Global"):
+                return []
+            if (family == "conv" or node.op_type == "ConvTranspose") and self._fits(inputs, image):
+                found[topology.name_of(self._start_of_head(inputs[0]))] = None
+            else:
+                pending += [value for value in inputs if value not in seen]
+                seen.update(inputs)
+        return list(found)
+
+    def _data(self, node: ir.Node) -> list[ir.Value]:
+        kinds = self._operations.kinds
+        return [x for x in topology.reads(node) if kinds[x] is Kind.DATA and facts.is_float(x)]
+
+    def _fits(self, values: list[ir.Value], image: tuple[int, ...]) -> bool:
+        """Whether the first tensor is a map over the image. A box's bins are convolved too."""
+        sizes = self._spatial_sizes(values[0]) if values and self._is_map(values[0]) else []
+        if len(sizes) != len(image):
+            return False
+        strides = [whole / size for whole, size in zip(image, sizes, strict=True) if size]
+        return not strides or max(strides) < 1.5 * min(strides)
+
+    def _start_of_head(self, value: ir.Value) -> ir.Value:
+        """Back to where a head forks off. At its last convolution, a gradient covers one cell."""
+        found, sizes, passed = value, self._spatial_sizes(value), set[ir.Node]()
+        convolutions = 0
+        while (node := value.producer()) is not None and (inputs := self._data(node)):
+            passed.add(node)
+            if self._operations.family_of_part(node) == "conv":
+                convolutions += 1
+                if convolutions > _HEAD_DEPTH or self._spatial_sizes(inputs[0]) != sizes:
+                    break
+                found = inputs[0] if self._is_map(inputs[0]) and inputs[0].producer() else found
+                if not passed.issuperset(inputs[0].consumers()):
+                    break
+            elif node.op_type in ("Add", "Concat") and len(inputs) > 1:
+                break
+            value = inputs[0]
+        return found
 
     def _keeps_positions(self, value: ir.Value) -> bool:
         """Whether the scores have an entry for each position of the feature map `value`."""

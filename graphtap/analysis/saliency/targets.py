@@ -49,6 +49,13 @@ class Target:
     expression: Expression | None = None
     # For a decoder's next token: the place of each sample's last token, which alone is explained.
     positions: Array | None = None
+    # For a detection: the cotangent that picks its score, and what to call it.
+    fixed: Array | None = None
+    label: str | None = None
+    # A detection's box, or the region whose scores are summed, in the input's pixels.
+    box: Array | None = None
+    # That region as shares of the input's width and height.
+    region: Array | None = None
 
     @property
     def key(self) -> Any:
@@ -74,6 +81,9 @@ class Target:
             # An exporter may have kept only the last token's logits.
             places = (np.minimum(self.positions, rows.shape[2] - 1),)
             rows = np.moveaxis(rows, 2, 1)[np.arange(count), *places]
+        if self.region is not None:
+            places = self._cells(rows.shape[2:])
+            rows = rows[:, :, *places]
         totals = rows.astype(np.float64).reshape(count, size, -1).sum(-1)
         classes = self.classes or totals.argmax(1).tolist()
         if len(classes) not in (1, count):
@@ -84,12 +94,23 @@ class Target:
             )
         self.classes = classes * (count // len(classes))
         chosen[np.arange(count), self.classes, *places] = 1
-        if (positions := rows[0, 0].size) > 1:
+        if (positions := rows[0, 0].size) > 1 and self.region is None:
             self.notes.append(
                 f"{self.tensor!r} has scores at {positions:,} places, which are summed. A target "
                 f"such as '{self.tensor}[{', '.join('0' * scores.ndim)}]' picks one."
             )
         return found
+
+    def _cells(self, sizes: tuple[int, ...]) -> tuple[slice, slice]:
+        """The rows and columns of a map of scores that the region touches."""
+        if len(sizes) != 2 or self.region is None or sizes == (1, 1):
+            raise InputError(f"{self.tensor!r} is no map of scores, so it has no regions.")
+        scaled = self.region.reshape(2, 2)[:, ::-1] * sizes
+        starts, stops = (
+            np.floor(scaled[0] + 1e-9).astype(int),
+            np.ceil(scaled[1] - 1e-9).astype(int),
+        )
+        return slice(starts[0], stops[0]), slice(starts[1], stops[1])
 
     def _by_class(self, array: Array, batch: int | None) -> Array:
         """A view with samples and classes first. One score is one class."""
@@ -104,6 +125,8 @@ class Target:
 
 def resolve(source: Source, given: Any, tokenizer: Any = None) -> tuple[Source, Target]:
     """The target that the user gave, and the source with the target's tensor in it."""
+    if isinstance(given, Target):
+        return source, given
     names, found = ModelNames(source), as_pattern(given)
     if (target := _next_token(names, found, tokenizer)) is not None:
         return source, target

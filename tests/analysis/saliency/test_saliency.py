@@ -3,13 +3,14 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import graphtap as gt
 from harness.mxnet_files import IMAGES, WEIGHTS, checkpoint, classified, classifier
-from harness.onnx_models import parse, randn, relative_error
+from harness.onnx_models import parse, randn, relative_error, run_plain
 
 torch = pytest.importorskip("torch")
 attr = pytest.importorskip("captum.attr")
@@ -57,10 +58,36 @@ def test_gradcam_of_a_vision_transformer_looks_before_the_last_attention():
     assert found.map.shape == (2, 24, 32)
 
 
-def test_a_layer_after_the_last_attention_gets_a_warning():
-    found = explained("vit", layer="layers.1")
-    assert not found.map.any()
-    assert "choose a layer before the last attention" in str(found)
+def test_a_layer_after_the_last_attention_is_an_error():
+    with pytest.raises(gt.GradientError, match="one before the last attention"):
+        explained("vit", layer="layers.1")
+
+
+def test_layercam_weighs_each_element_by_its_own_gradient():
+    net, (x,) = network("cnn")
+    found, layer = explained("cnn", method="layercam", layer="stem", target=1), net.stem
+    grads = attr.LayerGradientXActivation(net, layer, multiply_by_inputs=False).attribute(x, 1)
+    values = attr.LayerActivation(net, layer).attribute(x)
+    assert_close(found.attribution, (grads.relu() * values).sum(1).relu())
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [("cnn", "gradcam"), ("cnn", "layercam"), ("cnn", "gradient"), ("vit", "gradcam")],
+)
+def test_a_written_model_gives_its_own_map_in_a_plain_session(kind, method):
+    net, (x,) = network(kind)
+    found = explained(kind, method=method)
+    found.save("top.onnx")
+    found.save("chosen.onnx", class_input=True)
+    assert {node.domain for node in onnx.load("top.onnx").graph.node} == {""}
+    scores, heat = run_plain("top.onnx", {"x": x.numpy()}).values()
+    assert_close(scores, net(x))
+    assert relative_error(heat, found.map) < 1e-4
+    heat = run_plain("chosen.onnx", {"x": x.numpy(), "saliency_class": np.array([1, 3])})[
+        "saliency"
+    ]
+    assert relative_error(heat, explained(kind, method=method, target=[1, 3]).map) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,140 @@
+"""Maps for one detection, and for a region of a segmenter."""
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import graphtap as gt
+from graphtap.cli import main
+from harness.onnx_models import parse, run_plain
+
+# Two squares of one class. The brighter scores higher.
+BOXES = [[0, 20, 4, 24], [16, 8, 20, 12]]
+X = np.zeros((1, 3, 32, 32), "f")
+X[..., 20:24, 0:4], X[..., 8:12, 16:20] = 1, 0.8
+_HEADS = """a = Conv <strides = [4, 4]> (x, patch) fine = Relu (a)
+    b = Conv <strides = [2, 2]> (fine, pool) coarse = Relu (b)
+    c = Conv (fine, head, bias) d = Conv (coarse, head, bias)
+    c2 = Reshape (c, flat) d2 = Reshape (d, flat) logits = Concat <axis = 2> (c2, d2)
+    scores = Sigmoid (logits) nothing = Mul (scores, zero) moved = ReduceMax (nothing, one)
+    boxes = Add (anchors, moved)"""
+_TURNED = "p = Transpose <perm = [0, 2, 1]> (boxes)"
+OUTPUTS = {
+    "joined": ("y", "y = Concat <axis = 1> (boxes, scores)"),
+    "joined, a row each": (
+        "y",
+        "j = Concat <axis = 1> (boxes, scores) y = Transpose <perm = [0, 2, 1]> (j)",
+    ),
+    "apart": ("p, q", f"{_TURNED} q = Transpose <perm = [0, 2, 1]> (scores)"),
+    "suppressed in the graph": (
+        "kept_boxes, kept_scores, labels",
+        f"""{_TURNED} kept = NonMaxSuppression (p, scores, ten, half, half)
+        labels = Gather <axis = 1> (kept, second) rows = Gather <axis = 1> (kept, third)
+        kept_scores = GatherND (scores, kept) kept_boxes = Gather <axis = 1> (p, rows)""",
+    ),
+}
+
+
+def detector(form="joined"):
+    cells = [(x, y, x + s, y + s) for s in (4, 8) for y in range(0, 32, s) for x in range(0, 32, s)]
+    weights = {
+        "patch": np.full((2, 3, 4, 4), 1 / 48, "f"),
+        "pool": np.full((2, 2, 2, 2), 1 / 8, "f"),
+        "head": np.float32([[0, 0], [8, 8]]).reshape(2, 2, 1, 1),
+        "bias": np.float32([-12, -12]),
+        "anchors": np.float32(cells).T[None],
+        "flat": [0, 2, -1],
+    }
+    weights |= {"zero": np.float32(0), "half": np.float32([0.5]), "one": [1], "ten": [10]}
+    outputs, end = OUTPUTS[form]
+    text = f"g (float[N,3,32,32] x) => ({outputs}) {{ {_HEADS} {end} }}"
+    return parse(text, weights=weights | {"second": 1, "third": 2})
+
+
+def peak_is_in(heat, box):
+    row, column = np.unravel_index(heat.argmax(), heat.shape)
+    return box[0] <= column < box[2] and box[1] <= row < box[3]
+
+
+@pytest.mark.parametrize("form", OUTPUTS)
+def test_each_detection_has_its_own_box_and_map(form):
+    found = gt.explain(detector(form), X)
+    assert (found.method, found.layer) == ("layercam", "fine")
+    assert (found.box.tolist(), found.target.tolist()) == (BOXES, [1, 1])
+    np.testing.assert_allclose(found.score, 1 / (1 + np.exp([12 - 16, 12 - 12.8])), rtol=1e-4)
+    assert all(map(peak_is_in, found.map, BOXES))
+
+
+@pytest.mark.parametrize("method", ["layercam", "gradient", "integrated"])
+def test_one_detection_of_each_image(method):
+    found = gt.explain(detector(), np.concatenate([X, X[..., ::-1]]), detection=1, method=method)
+    assert found.box.tolist() == [BOXES[1], [12, 8, 16, 12]]
+    assert all(map(peak_is_in, found.map, found.box))
+
+
+def test_a_score_of_the_coarse_scale_is_explained_on_every_scale_that_feeds_it():
+    found = gt.explain(detector(), X, target="y[:, 5, 70]")
+    assert set(found.layer.split(", ")) == {"fine", "coarse"}
+    assert peak_is_in(found.map[0], BOXES[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"detection": 50}, "there is no number 50"),
+        ({"detection": -1}, "whole number"),
+        ({"target": 0}, "0 detections of the class 0"),
+        ({"detection": 0, "target": "y[:, 5, 0]"}, "goes with a class"),
+        ({"target": "y[:, 5, 0]"}, "the map is empty"),
+        ({"layer": "coarse"}, "gradient at 'coarse' is zero"),
+    ],
+)
+def test_what_cannot_be_explained_is_named(options, words):
+    with pytest.raises(gt.GraphtapError, match=words):
+        gt.explain(detector(), X, **options)
+
+
+def test_a_classifier_has_no_detections(cnn):
+    with pytest.raises(gt.InputError, match="not known as boxes and scores"):
+        gt.explain(cnn, X, detection=0)
+
+
+def segmenter():
+    weights = {
+        "patch": np.full((2, 3, 4, 4), 1 / 48, "f"),
+        "head": np.eye(2, dtype="f")[..., None, None],
+    }
+    body = "a = Conv <strides = [4, 4]> (x, patch) features = Relu (a) y = Conv (features, head)"
+    return parse(f"g (float[N,3,32,32] x) => (y) {{ {body} }}", weights=weights)
+
+
+@pytest.mark.parametrize("region", [(17, 9), (14, 6, 24, 14)])
+def test_a_segmenter_is_explained_at_a_point_or_in_a_region(region):
+    found = gt.explain(segmenter(), X, region=region)
+    assert peak_is_in(found.map[0], BOXES[1])
+    assert found.score[0] == pytest.approx(0.8)
+    with pytest.raises(gt.InputError, match="within the 32×32 pixels"):
+        gt.explain(segmenter(), X, region=(40, 2))
+
+
+def run(*words):
+    result = CliRunner().invoke(main, ["explain", *words], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_the_command_draws_the_box():
+    onnx.save(detector(), "m.onnx")
+    np.save("x.npy", X)
+    printed = run("m.onnx", "-i", "x.npy", "--detection", "1", "-o", "map.png")
+    assert "detection 1, class 1 at 69%" in printed
+    assert "box 16, 8, 20, 12" in printed
+    assert Image.open("map.png").width > 400
+
+
+def test_the_command_writes_a_model_without_an_input():
+    onnx.save(segmenter(), "m.onnx")
+    run("m.onnx", "-o", "explained.onnx")
+    assert peak_is_in(run_plain("explained.onnx", {"x": X})["saliency"][0], BOXES[0])
