@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,8 @@ class DataOptions:
     data: str | None
     batch_size: int | None
     skip_bad: bool
+    text_column: Sequence[str] = ()
+    sample_rate: int | None = None
 
     def open(self, model: Model, feeding: InputOptions, labels: str | None = None) -> Dataset:
         """Open the data set. `labels` is a file, a folder of masks, or a column or array of the
@@ -41,6 +44,8 @@ class DataOptions:
             batch_size=self.batch_size,
             preprocess=feeding.preparation(model),
             chat=feeding.chat,
+            text=self.text_column,
+            sample_rate=self.sample_rate,
         )
         chosen = sizes.chosen_sizes(model.source, feeding.dims)
         return replace(data, preparation=replace(data.preparation, sizes=chosen))
@@ -52,13 +57,19 @@ reading = group(
     click.option(
         "--data",
         metavar="SOURCE",
-        help="A data set: a folder of images, a CSV, TSV or JSON Lines manifest, or arrays.",
+        help="A data set: a folder of images or audio, CSV, JSON Lines, Parquet, Arrow, or arrays.",
     ),
     click.option(
         "--batch-size",
         type=click.IntRange(1),
         metavar="N",
         help="Samples in a batch. By default the model's fixed size, or 32; 8 to compare models.",
+    ),
+    click.option(
+        "--text-column", multiple=True, metavar="NAME", help="A column of texts. Two make pairs."
+    ),
+    click.option(
+        "--sample-rate", type=click.IntRange(1), metavar="HZ", help="The rate that the model takes."
     ),
     click.option("--skip-bad", is_flag=True, help="Record unreadable samples, and go on."),
 )

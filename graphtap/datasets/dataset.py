@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -12,7 +14,16 @@ from typing import Any
 import numpy as np
 
 from graphtap.datasets.preprocessing import PreprocessingSettings
-from graphtap.datasets.sources import arrays, boxes, folders, label_tables, listings, tables
+from graphtap.datasets.sources import (
+    arrays,
+    arrow,
+    boxes,
+    columns,
+    folders,
+    label_tables,
+    listings,
+    tables,
+)
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
 from graphtap.datasets.sources.labels import Labels, from_cells
 from graphtap.datasets.sources.listings import Listing
@@ -20,11 +31,13 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.array_file import READ_SUFFIXES
 from graphtap.formats.files import head
 from graphtap.graph.facts import Array
-from graphtap.inputs import masks
+from graphtap.inputs import audio, masks
 from graphtap.inputs.image_files import IMAGE_SUFFIXES
 from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.inputs.input_files import read_one
 from graphtap.inputs.text import is_tokenizer
+
+_SUFFIXES = (*READ_SUFFIXES, *tables.SUFFIXES, *arrow.SUFFIXES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,19 +104,34 @@ def dataset(
     batch_size: int | None = None,
     preprocess: Any = None,
     chat: bool = False,
+    text: str | Sequence[str] | None = None,
+    sample_rate: int | None = None,
 ) -> Dataset:
-    """Open a data set: arrays, their file, a folder, a manifest, texts, or an iterable of batches.
+    """Open a data set: arrays, their file, a folder, a table, texts, or an iterable of batches.
 
     `labels` and `ids` hold an entry for each sample, or name a file, a column or an array of the
     source. `preprocess` is `imagenet`, `unit` or `raw`, a tokenizer or the path of its
     `tokenizer.json`, or a function from one image, text or row to the model's input. `chat`
-    applies the model's chat template to each text.
+    applies the model's chat template to each text. `text` names a table's column of texts, or two
+    for pairs. `sample_rate` is the rate of audio that the model takes.
     """
     notes: list[str] = []
     if labels is None and _is_pair(source):
         notes += _pair_notes(*source)
         source, labels = source
-    data = source if isinstance(source, Dataset) else _opened(source, labels, ids)
+    names = [text] if isinstance(text, str) else list(text or ())
+    if len(names) > 2 or not all(isinstance(name, str) for name in names):
+        raise InputError(f"text names one column, or two for pairs, not {text!r:.60}.")
+    # A function is given each row of a dict as it is.
+    as_rows = isinstance(source, Mapping) and callable(preprocess) and not is_tokenizer(preprocess)
+    table = None if as_rows and not names else _typed_table(source)
+    source_path, source = source, source if table is None else table
+    is_manifest = _is_path(source) and str(source).lower().endswith(tables.SUFFIXES)
+    if names and table is None and not is_manifest:
+        raise InputError(
+            "`--text-column` (`text=`) names a column, and the data is no table of texts."
+        )
+    data = source if isinstance(source, Dataset) else _opened(source, labels, ids, names)
     if ids is not None and not _is_inner(ids, source):
         given, said = _read_ids(Path(ids)) if _is_path(ids) else (ids, [])
         data, notes = replace(data, given_ids=as_plain(given)), notes + said
@@ -132,18 +160,31 @@ def dataset(
     if isinstance(data.label_source.values, list) and masks.are_binary(data.label_source.values):
         settings = replace(settings, binary_masks=True)
         notes.append("The masks are black and white, so white is class 1.")
+    if sample_rate is not None:
+        if not hasattr(sample_rate, "__index__") or sample_rate < 1:
+            raise InputError(f"sample_rate is a whole number of hertz, not {sample_rate!r}.")
+        settings = replace(settings, sample_rate=operator.index(sample_rate))
     if batch_size is not None:
         if not hasattr(batch_size, "__index__") or batch_size < 1:
             raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
         data = replace(data, batch_size=operator.index(batch_size))
         if not data.count:
             notes.append("An iterable keeps its own batches, whatever batch_size is.")
-    origins = [*data.origins, *(Path(x).absolute() for x in (source, labels, ids) if _is_path(x))]
+    origins = [
+        *data.origins,
+        *(Path(x).absolute() for x in (source_path, labels, ids) if _is_path(x)),
+    ]
     return replace(data, preparation=settings, notes=list(dict.fromkeys(notes)), origins=origins)
 
 
 def _is_path(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
+
+
+def _typed_table(source: Any) -> columns.TypedTable | None:
+    if not _is_path(source):
+        return columns.from_object(source)
+    return columns.from_path(Path(source)) if columns.is_table_path(Path(source)) else None
 
 
 def _is_inner(given: Any, source: Any) -> bool:
@@ -152,18 +193,30 @@ def _is_inner(given: Any, source: Any) -> bool:
         return False
     if isinstance(source, Mapping):
         return given in source
+    if isinstance(source, columns.TypedTable) and given in source.columns:
+        return True
     has_names = _is_path(source) and os.path.isfile(source) and not str(source).endswith(".npy")
-    is_file = os.path.isfile(given) or given.lower().endswith(READ_SUFFIXES + tables.SUFFIXES)
+    has_names |= isinstance(source, columns.TypedTable) and not os.path.isdir(given)
+    is_file = os.path.isfile(given) or given.lower().endswith(_SUFFIXES)
     return has_names and not is_file
 
 
-def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
+def _opened(source: Any, labels: Any, ids: Any, text: Sequence[str]) -> Dataset:
     labels, ids = (name if _is_inner(name, source) else None for name in (labels, ids))
-    found = _from_path(Path(source), labels, ids) if _is_path(source) else _from_object(source)
-    if isinstance(found, Listing):
-        return Dataset(
-            found, PreprocessingSettings(found.kind), found.labels, found.ids, notes=found.notes
+    if isinstance(source, columns.TypedTable):
+        found = columns.contents(source, labels, ids, text)
+    else:
+        found = (
+            _from_path(Path(source), labels, ids, text)
+            if _is_path(source)
+            else _from_object(source)
         )
+    if isinstance(found, Listing):
+        if found.kind == "arrays" and not found.columns:
+            raise InputError("the table has no column of samples.")
+        held = Arrays(found.columns, is_table=True) if found.kind == "arrays" else found
+        settings = PreprocessingSettings(found.kind, first_rate=_first_rate(found))
+        return Dataset(held, settings, found.labels, found.ids, notes=found.notes)
     if not isinstance(found, Arrays):
         return Dataset(found, PreprocessingSettings("batches"))
     for name in filter(None, (labels, ids)):
@@ -181,16 +234,27 @@ def _opened(source: Any, labels: Any, ids: Any) -> Dataset:
     )
 
 
-def _from_path(path: Path, labels: str | None, ids: str | None) -> Any:
+def _first_rate(found: Listing) -> int | None:
+    """The sample rate of the first clip that can be read, if the samples are audio."""
+    for item in itertools.islice(found.items if found.kind in ("files", "encoded") else (), 32):
+        if item is not None and not audio.is_audio(item):
+            break
+        with contextlib.suppress(InputError):
+            if item is not None:
+                return audio.read_clip(item).rate
+    return None
+
+
+def _from_path(path: Path, labels: str | None, ids: str | None, text: Sequence[str]) -> Any:
     if os.path.isdir(path):
         return listings.from_folder(path)
     if path.suffix.lower() in tables.SUFFIXES:
-        return listings.from_manifest(path, labels, ids)
+        return listings.from_manifest(path, labels, ids, text)
     head(path, InputError)
-    if path.suffix.lower() in IMAGE_SUFFIXES:
+    if path.suffix.lower() in (*IMAGE_SUFFIXES, *audio.AUDIO_SUFFIXES):
         return listings.from_list([path])
     if path.suffix.lower() not in READ_SUFFIXES:
-        kinds = listing(READ_SUFFIXES + tables.SUFFIXES, 12)
+        kinds = listing(_SUFFIXES, 20)
         raise InputError(f"{path} is not a data set. Give a folder of images, or one of {kinds}.")
     return Arrays.of(arrays.from_file(path))
 
@@ -273,21 +337,21 @@ def _given_labels(given: Any, data: Dataset) -> Labels:
     path, samples = Path(given), _names_of(data)
     if os.path.isdir(path) and (names := samples.files or samples.ids):
         return label_tables.masks_in(path, names, are_files=samples.files is not None)
-    if path.suffix.lower() in tables.SUFFIXES:
+    if path.suffix.lower() in (*tables.SUFFIXES, *arrow.SUFFIXES):
         return label_tables.read_labels(path, samples)
     if path.suffix.lower() == ".npy":
         return _as_labels(next(iter(arrays.from_file(path).values())))
     values = read_one(str(given), "labels")
     named = arrays.from_file(path) if path.suffix.lower() in READ_SUFFIXES else {}
-    columns = {
+    keys = {
         key: as_plain(np.asarray(named[key]))
         for key in arrays.ID_KEYS
         if key in named and len(named) > 1 and named[key].shape == np.shape(values)[:1]
     }
-    if not columns:
+    if not keys:
         return _as_labels(values)
     # Arrays of ids and labels are a table too.
-    table = tables.TextTable(path, columns, list(range(1, len(values) + 1)))
+    table = tables.TextTable(path, keys, list(range(1, len(values) + 1)))
     key, rows = label_tables.matching_rows(table, "", samples)
     found = _as_labels(values if rows is None else values[rows])
     if key is not None and rows is None and samples.count is None:

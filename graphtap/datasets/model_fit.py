@@ -13,6 +13,7 @@ from graphtap.datasets.sources import multi_labels
 from graphtap.datasets.sources.arrays import Arrays
 from graphtap.datasets.sources.folders import folded
 from graphtap.datasets.sources.labels import Labels
+from graphtap.datasets.sources.listings import Listing
 from graphtap.errors import InputError, listing
 from graphtap.formats.description import MULTI_LABEL
 from graphtap.formats.source import Source
@@ -25,6 +26,12 @@ from graphtap.plan import IGNORED_LABEL
 
 def with_saved_preprocessing(data: Dataset, source: Source) -> Dataset:
     """The data set, with the settings that the model was saved with where it has none."""
+    held = data.contents
+    columns = held.columns if isinstance(held, Listing) and not data.preparation.preprocess else {}
+    # A table that has been tokenised has both its texts and the model's inputs.
+    if columns and all(value.name in columns for value in source.inputs):
+        arrays = replace(data.preparation, kind="arrays")
+        data = replace(data, contents=Arrays(columns, is_table=True), preparation=arrays)
     settings, saved = data.preparation, source.description
     if saved.chat and settings.kind == "texts" and not settings.function:
         settings = replace(settings, chat=True)

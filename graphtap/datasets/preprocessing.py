@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import DataType
-from graphtap.inputs import feeds, images, masks, text
+from graphtap.inputs import audio, feeds, images, masks, text
 from graphtap.inputs.image_files import eight_bit, on_white, open_image
 from graphtap.inputs.image_recipe import Recipe
 from graphtap.inputs.input_files import read_one
@@ -34,7 +35,7 @@ _LABELS_NOT_REDUCED = (
 class PreprocessingSettings:
     """The settings by which samples become inputs. It is plain data, so it can go to a worker."""
 
-    # `arrays`, `files`, `images`, `texts`, or `batches` for an iterable.
+    # `arrays`, `files`, `images`, `encoded`, `texts`, or `batches` for an iterable.
     kind: str
     # A preset's name, a Recipe, a tokenizer or its path, or a function of one sample.
     preprocess: Any = None
@@ -42,6 +43,9 @@ class PreprocessingSettings:
     sizes: Mapping[str, int] = field(default_factory=dict)
     binary_masks: bool = False
     chat: bool = False
+    # For audio: the rate that the user says the model takes, and that of the first clip.
+    sample_rate: int | None = None
+    first_rate: int | None = None
 
     @property
     def function(self) -> Any:
@@ -87,6 +91,24 @@ class Preprocessor:
         return "_fitter" in vars(self) or "_plain_fitter" in vars(self)
 
     @property
+    def audio_recipe(self) -> audio.AudioRecipe | None:
+        """How audio was prepared, if any was so far."""
+        return self._audio.recipe if "_audio" in vars(self) else None
+
+    @functools.cached_property
+    def _audio(self) -> audio.AudioFitter:
+        settings = self.settings
+        if settings.preprocess is not None:
+            raise InputError(
+                "the data is audio, and the preprocessing that was given is not for it."
+            )
+        fitter = audio.AudioFitter(
+            self._source, self._needed, settings.sample_rate, settings.first_rate or 0
+        )
+        self._notes[fitter.about] = None
+        return fitter
+
+    @property
     def recipe(self) -> Recipe | None:
         """How images were prepared, if any were so far."""
         return self._fitter[1].recipe if "_fitter" in vars(self) else None
@@ -107,6 +129,7 @@ class Preprocessor:
             columns = self._texts(chunk.items)
         else:
             columns = self._each(chunk, samples)
+            samples.inputs |= self._audio.shared if self.audio_recipe else {}
         for name, column in columns.items():
             samples.inputs[name], samples.axes[name] = self._batched(name, column)
         return samples
@@ -124,9 +147,11 @@ class Preprocessor:
                 found = self._tokenizer.identity()
                 if settings.chat:
                     found = found, self._tokenizer.encode(["?"], as_chat=True)[0].ids
+        elif settings.first_rate:
+            found = dataclasses.astuple(self._audio.recipe)
         elif (
             settings.preprocess
-            or settings.kind == "images"
+            or settings.kind in ("images", "encoded")
             or (first.files and not _is_array(items[0]))
         ):
             found = record_fields(self._fitter[1].recipe)
@@ -135,7 +160,7 @@ class Preprocessor:
     def portable(self) -> PreprocessingSettings:
         """The settings, with what was found beside the model filled in, for another process."""
         settings = self.settings
-        if settings.preprocess is None and settings.kind in ("files", "images"):
+        if settings.preprocess is None and settings.kind in ("files", "images", "encoded"):
             if self.recipe is not None and self.recipe.processor:
                 return replace(settings, preprocess=images.recipe_for(self._source))
         elif settings.preprocess is None and "_tokenizer" in vars(self):
@@ -256,10 +281,14 @@ class Preprocessor:
         else:
             sample = chunk.items[place]
         is_image = self.settings.kind == "images"
-        if self.settings.kind == "files":
-            is_image = not _is_array(sample)
+        if self.settings.kind in ("files", "encoded"):
             with _reading():
-                sample = open_image(Path(sample)) if is_image else read_one(sample)
+                sample = decoded(sample, chunk.ids[place])
+            is_image = hasattr(sample, "getbands")
+        if isinstance(sample, audio.Clip):
+            if not self.settings.function:
+                return self._audio(sample), None
+            sample = audio.resampled(sample, self.settings.sample_rate or sample.rate)
         fit = None
         if self.settings.function:
             sample = self._applied(sample, is_image, chunk.ids[place])
@@ -304,6 +333,19 @@ class Preprocessor:
         except Exception as error:
             error.add_note(f"This happened in `preprocess`, on the sample {own!r}.")
             raise
+
+
+def decoded(sample: Any, own: Any) -> Any:
+    """An image, an array or a clip, from a path or from a table's cell."""
+    if audio.is_audio(sample):
+        return audio.read_clip(sample)
+    if isinstance(sample, str):
+        return read_one(sample) if _is_array(sample) else open_image(Path(sample))
+    if hasattr(sample, "getbands"):
+        return sample
+    if not isinstance(sample, bytes):
+        raise InputError(f"the sample {own!r} has no image or audio.")
+    return open_image(Path(f"the sample {own!r}"), sample)
 
 
 def _is_array(path: str) -> bool:

@@ -100,6 +100,9 @@ class BatchReader:
             items: Any = {n: arrays.blocks(a) for n, a in (self._arrays | self._shared).items()}
         elif data.preparation.kind == "images":
             items = (np.asarray(eight_bit(image)) for image in data.contents.items)
+        elif data.preparation.kind == "encoded":
+            cells = data.contents.items
+            items = (np.asarray(eight_bit(x)) if hasattr(x, "getbands") else x for x in cells)
         else:
             items = data.contents.items
         known = labels if labels is None or isinstance(labels, list) else arrays.blocks(labels)

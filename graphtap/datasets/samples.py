@@ -65,6 +65,8 @@ class Samples:
     axes: dict[str, int | None] = field(default_factory=dict)
     # The reason for each unreadable sample that was left out, with its id.
     skipped: list[tuple[Any, str]] = field(default_factory=list)
+    # Whether the same rows may have other inputs the next time, as with random crops.
+    varies: bool = False
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -14,7 +14,7 @@ from graphtap.formats.description import Description
 from graphtap.formats.source import Source
 from graphtap.graph.layers.selection import Patterns
 from graphtap.graph.topology import name_of
-from graphtap.inputs import images, text
+from graphtap.inputs import audio, images, text
 from graphtap.inputs.class_names import class_names
 from graphtap.inputs.examples import takes_no_text
 from graphtap.inputs.image_processors import configured_recipe
@@ -39,7 +39,9 @@ def of_inputs(
                 f"a file can hold {listing(PRESETS)} or a tokenizer, not {preprocess!r:.60}."
             )
         recipe = images.recipe_for(source, str(preprocess))
-    elif any(images.takes_images(source, name_of(value)) for value in source.inputs):
+    elif not audio.own_recipe(source) and any(
+        images.takes_images(source, name_of(value)) for value in source.inputs
+    ):
         with contextlib.suppress(InputError):
             recipe = images.saved_recipe(source) or configured_recipe(source)
     saved = None if tokenizer is None else text.saved_form(tokenizer)
@@ -52,7 +54,7 @@ def of_inputs(
         sizes={n: size for n, size in {**own.sizes, **(sizes or {})}.items() if n not in batches},
         tokenizer={} if saved is None else asdict(saved),
         chat=own.chat,
-        audio=own.audio,
+        audio={} if (sound := audio.own_recipe(source)) is None else asdict(sound),
         function=own.function if preprocess is None else "",
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import struct
 import warnings
 from collections.abc import Iterator
@@ -30,16 +31,21 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, RuntimeError, 
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[Image.Image, str | None]]:
-    """An upright image in its own mode, and the name of its format."""
+def opened(path: Path, content: bytes | None = None) -> Iterator[tuple[Image.Image, str | None]]:
+    """An upright image in its own mode, and the name of its format.
+
+    With `content`, that is read, and `path` only names it.
+    """
     from PIL import Image, ImageOps, UnidentifiedImageError
 
-    head(path, InputError)
+    if content is None:
+        head(path, InputError)
+    given = path if content is None else io.BytesIO(content)
     Image.init()
     # `catch_warnings` is not safe in the threads that decode a data set.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     try:
-        with Image.open(path, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
+        with Image.open(given, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
             file.load()
             # Pillow turns the image, and then fails to write back tags that a camera got wrong.
             with contextlib.suppress(*_DAMAGE):
@@ -53,9 +59,9 @@ def opened(path: Path) -> Iterator[tuple[Image.Image, str | None]]:
         raise InputError(f"{path} cannot be read as an image: {cause}") from cause
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: Path, content: bytes | None = None) -> Image.Image:
     """An upright, 8-bit image in mode L, RGB or RGBA."""
-    with opened(path) as (image, _):
+    with opened(path, content) as (image, _):
         return eight_bit(image)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from graphtap.analysis.evaluation.results import ClassScore, Confusion, Evaluation, Prediction
 from graphtap.analysis.evaluation.tallies import MOST_WORST, check_finite, named, share
 from graphtap.datasets import model_fit
+from graphtap.datasets.preprocessing import decoded
 from graphtap.datasets.sources.labels import Boxes
 from graphtap.errors import InputError, listing
 from graphtap.graph.detections import CONFIDENT, Detections, DetectorLayout, box_iou, find_layout
@@ -102,6 +103,8 @@ class DetectionTally:
         data, settings = self._data, self._data.preparation
         if settings.kind == "images":
             whole = data.contents.items[row].size
+        elif settings.kind == "encoded":
+            whole = decoded(data.contents.items[row], row).size
         elif settings.kind == "files" and not data.contents.items[row].lower().endswith(".npy"):
             whole = open_image(Path(data.contents.items[row])).size
         elif settings.preprocess is not None and model_fit.holds_pixels(data):

@@ -69,6 +69,8 @@ class Arrays:
     named: dict[str, Any]
     # The names that hold labels or ids. They go to the model only if it asks for them.
     aside: set[str] = field(default_factory=set)
+    # Whether these are a table's columns. A model may take some, or all as one input.
+    is_table: bool = False
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Arrays:
@@ -101,6 +103,7 @@ class Arrays:
         """The arrays with a row for each sample, and those that all share, by input name."""
         inputs = {value.name for value in source.inputs} | source.defaults
         given: Any = {n: a for n, a in self.named.items() if n in inputs or n not in self.aside}
+        given = _for_inputs(given, source) if self.is_table else given
         if len(given) == 1 and not inputs & given.keys():
             (given,) = given.values()
         try:
@@ -113,6 +116,34 @@ class Arrays:
         if any(array.shape[0] != len(self) for array in rows.values()):
             raise _uneven({name: array.shape[0] for name, array in rows.items()})
         return rows, shared
+
+
+def _for_inputs(columns: dict[str, Any], source: Source) -> dict[str, Any]:
+    """The columns that are named as inputs, or else the one of arrays, or all numbers as one."""
+    if own := {v.name: columns[v.name] for v in source.inputs if v.name in columns}:
+        return {str(name): column for name, column in own.items()}
+    wide = {name: column for name, column in columns.items() if len(column.shape) > 1}
+    if wide or len(source.inputs) != 1:
+        return wide or columns
+    width = (facts.shape_of(source.inputs[0]) or (None,))[-1]
+    numeric = {name: column for name, column in columns.items() if column.dtype.kind in "fiub"}
+    if not numeric or (isinstance(width, int) and width != len(numeric) > 1):
+        raise InputError(
+            f"the table has {len(numeric)} columns of numbers: {listing(numeric, 12)}. If one "
+            f"holds the labels, name it with `--labels` (`labels=`).\n{feeds.expected(source)}"
+        )
+    return {"": _Stacked(list(numeric.values()))} if len(numeric) > 1 else numeric
+
+
+class _Stacked:
+    """Columns of numbers as one array, which is read a few rows at a time."""
+
+    def __init__(self, columns: Sequence[Any]) -> None:
+        self._columns, self.shape = columns, (columns[0].shape[0], len(columns))
+        self.dtype = np.result_type(*(column.dtype for column in columns))
+
+    def __getitem__(self, rows: Any) -> Array:
+        return np.stack([column[rows] for column in self._columns], 1)
 
 
 def is_shared(source: Source, name: str, shape: Sequence[int]) -> bool:

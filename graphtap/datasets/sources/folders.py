@@ -1,4 +1,4 @@
-"""The images in a folder, and paths as other systems write them."""
+"""The images or audio in a folder, and paths as other systems write them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphtap.errors import InputError
+from graphtap.inputs.audio import AUDIO_SUFFIXES, is_audio_file
 from graphtap.inputs.image_files import IMAGE_SUFFIXES
 
 _JUNK = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
 
 
 def is_sample_file(name: str) -> bool:
-    return name.lower().endswith((*IMAGE_SUFFIXES, ".npy"))
+    return name.lower().endswith((*IMAGE_SUFFIXES, ".npy", *AUDIO_SUFFIXES))
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
@@ -41,10 +42,17 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The samples under a folder and the other visible files, as sorted relative paths."""
     every = list(_walk(str(folder), frozenset()))
-    for suffixes in (IMAGE_SUFFIXES, (".npy",)):
-        if found := [name for name in every if name.lower().endswith(suffixes)]:
+    for suffixes in (IMAGE_SUFFIXES, (".npy",), AUDIO_SUFFIXES):
+        found = [name for name in every if name.lower().endswith(suffixes)]
+        # A folder of recordings may also hold a cover or a plot.
+        if found and len(found) >= sum(map(is_audio_file, every)):
             return found, [name for name in every if not name.lower().endswith(suffixes)]
-    raise InputError(f"{folder} holds no images. These count: {' '.join(IMAGE_SUFFIXES[:-2])}.")
+    known = " ".join((*IMAGE_SUFFIXES[:-2], *AUDIO_SUFFIXES))
+    raise InputError(f"{folder} holds no images or audio. These count: {known}.")
+
+
+def has_samples(folder: Path) -> bool:
+    return any(map(is_sample_file, _walk(str(folder), frozenset())))
 
 
 def folded(name: str) -> str:

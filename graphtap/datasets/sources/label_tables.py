@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from graphtap.datasets.sources import folders, listings, tables
+from graphtap.datasets.sources import columns, folders, listings, tables
 from graphtap.datasets.sources.labels import Labels
 from graphtap.datasets.sources.listings import IDS, LABELS, MASKS, PATHS, TEXTS
 from graphtap.datasets.sources.tables import TextTable
@@ -96,7 +96,13 @@ def _number(cell: Any) -> int | None:
 
 def read_labels(path: Path, samples: SampleNames) -> Labels:
     """Labels from a table. If it names the samples, it may be in any order."""
-    table = tables.read_table(path, {*PATHS, *LABELS, *MASKS, *IDS})
+    known = {*PATHS, *LABELS, *MASKS, *IDS}
+    is_typed = columns.is_table_path(path)
+    table = (
+        columns.from_path(path).as_text_table([*known])
+        if is_typed
+        else tables.read_table(path, known)
+    )
     keys = list(table.columns)
     unnamed = [key for key in keys if key not in (*PATHS, *IDS)] or keys
     name = table.find(listings.label_keys(table)) or (unnamed[-1] if len(keys) <= 2 else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,17 @@ from graphtap.datasets.sources import folders, tables
 from graphtap.datasets.sources.labels import Labels, from_cells, from_names
 from graphtap.datasets.sources.tables import TextTable
 from graphtap.errors import InputError, listing
+from graphtap.inputs.audio import is_audio_file
 
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img"),
-    *("imagefile", "imagename", "paths", "files", "images"),
+    *("imagefile", "imagename", "paths", "files", "images", "audio", "audiopath", "wav"),
 )
 TEXTS = ("text", "sentence", "texts", "content", "document", "review", "prompt", "caption")
+PAIRS = (
+    *(("text1", "text2"), ("texta", "textb"), ("sentence1", "sentence2")),
+    *(("sentencea", "sentenceb"), ("question1", "question2"), ("premise", "hypothesis")),
+)
 LABELS = ("label", "labels", "class", "classid", "classname", "target", "category", "y")
 MASKS = ("mask", "maskpath", "maskfile", "masks", "segmentation", "annotation")
 IDS = ("id", "ids", "imageid", "sampleid", "uid")
@@ -27,14 +33,16 @@ IDS = ("id", "ids", "imageid", "sampleid", "uid")
 class Listing:
     """Samples that are listed one by one: files, texts or images."""
 
-    # `files`, `texts` or `images`.
+    # `files`, `texts`, `images`, or `encoded` for images and audio in a table's cells.
     kind: str
-    items: list[Any]
+    items: Sequence[Any]
     labels: Labels = field(default_factory=Labels)
     ids: Sequence[Any] | None = None
     notes: list[str] = field(default_factory=list)
     # A manifest's ids. A table of labels may use them, even where paths are the samples' ids.
     table_ids: Sequence[Any] | None = None
+    # A typed table's columns as arrays, for a model that has inputs of their names.
+    columns: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -47,7 +55,8 @@ def from_folder(folder: Path) -> Listing:
     if any(classes):
         found.labels = from_names(classes)
     if others:
-        found.notes.append(f"Not images, so left out of {folder}: {listing(others, 3)}.")
+        kind = "audio" if is_audio_file(names[0]) else "images"
+        found.notes.append(f"Not {kind}, so left out of {folder}: {listing(others, 3)}.")
     return found
 
 
@@ -67,22 +76,46 @@ def are_files(cells: Sequence[Any]) -> bool:
     return files * 2 > len(cells)
 
 
-def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
-    """The samples that a table lists. `labels` and `ids` name columns with unusual names."""
-    if path.suffix.lower() == ".txt" and not has_header(path, (*PATHS, *TEXTS)):
+def from_manifest(
+    path: Path, labels: str | None, ids: str | None, text: Sequence[str] = ()
+) -> Listing:
+    """The samples that a file lists. `labels`, `ids` and `text` name columns."""
+    texts = {*TEXTS, *itertools.chain(*PAIRS), *map(tables.column_key, text)}
+    if path.suffix.lower() == ".txt" and not has_header(path, (*PATHS, *texts)):
         table = tables.read_lines(path)
         if not table.lines:
             raise InputError(f"{path} has no rows.")
     else:
         extra = [tables.column_key(name) for name in (labels, ids) if name]
-        table = tables.read_table(path, {*PATHS, *TEXTS, *LABELS, *MASKS, *extra})
-    kind, key = _sample_column(table)
+        table = tables.read_table(path, {*PATHS, *texts, *LABELS, *MASKS, *extra})
+    return from_table(table, labels, ids, text)
+
+
+def from_table(
+    table: TextTable,
+    labels: str | None,
+    ids: str | None,
+    text: Sequence[str],
+    words: Sequence[str] = (),
+) -> Listing:
+    """The samples that a table lists. `words` are its columns of strings, if it has types."""
+    path = table.path
+    if not text and not table.find((*TEXTS, *PATHS)):
+        text = next((pair for pair in PAIRS if set(pair) <= table.columns.keys()), ())
+    kind, key = ("texts", tables.column_key(text[0])) if text else _sample_column(table, words)
     find = folders.Finder(path.parent)
     cells = _filled(table, key, blank=kind == "texts")
-    items = [find(cell.strip()) for cell in cells] if kind == "files" else cells
+    items = [find(os.fspath(cell).strip()) for cell in cells] if kind == "files" else cells
     found = Listing(kind, items, notes=table.notes)
-    if empty := [line for line, cell in zip(table.lines, cells, strict=True) if not cell.strip()]:
-        found.notes.append(f"Warning: these lines of {path} have an empty text: {listing(empty)}.")
+    if len(text) == 2:
+        found.items = list(zip(cells, _filled(table, text[1], blank=True), strict=True))
+        found.notes.append(f"Each sample is the pair of {text[0]!r} and {text[1]!r}.")
+    if empty := [
+        line for line, cell in zip(table.lines, cells, strict=True) if not str(cell).strip()
+    ]:
+        found.notes.append(
+            f"Warning: these {table.unit}s of {path} have an empty text: {listing(empty)}."
+        )
     second_of_two = ("2",) if len(table.columns) == 2 else ()
     usual = label_keys(table) if table.named else second_of_two
     if labels := labels or table.find([other for other in usual if other != key]):
@@ -91,9 +124,9 @@ def from_manifest(path: Path, labels: str | None, ids: str | None) -> Listing:
         found.ids = ids_in(table, ids)
     if other := next((name for name in (*IDS, *PATHS) if name in table.columns), None):
         found.table_ids = None if other == key else ids_in(table, other)
-    if not labels and table.unused([key, ids, *IDS]):
+    if not labels and table.unused([key, *text, ids, *IDS]):
         found.labels.notes.append("No labels were read. `--labels` names their column.")
-    found.notes += ignored_notes(table, [key, labels, ids])
+    found.notes += ignored_notes(table, [key, *text, labels, ids])
     return found
 
 
@@ -103,13 +136,16 @@ def has_header(path: Path, known: Collection[str]) -> bool:
     return not set(known).isdisjoint(map(tables.column_key, first.split("\t")))
 
 
-def _sample_column(table: TextTable) -> tuple[str, str]:
+def _sample_column(table: TextTable, words: Sequence[str]) -> tuple[str, str]:
     """What the samples are, and the column that has them."""
     paths, texts = table.find(PATHS), table.find(TEXTS)
     if paths and (not texts or are_files(table.columns[paths])):
         return "files", paths
     if texts:
         return "texts", texts
+    if len(words) == 1:
+        key = tables.column_key(words[0])
+        return "files" if are_files(table.columns[key]) else "texts", key
     for key, cells in table.columns.items():
         if key not in (*MASKS, *LABELS) and are_files(cells):
             if not table.named and not folders.is_sample_file(cells[0].strip()):
@@ -120,15 +156,22 @@ def _sample_column(table: TextTable) -> tuple[str, str]:
     names = table.columns if table.named else [cells[0] for cells in table.columns.values()]
     raise InputError(
         f"{table.path} has no column of samples. Its header needs `path` or `text`, and has: "
-        f"{listing(f'{name!r:.40}' for name in names)}."
+        f"{listing(f'{name!r:.40}' for name in names)}. `--text-column` (`text=`) names a "
+        "column of texts."
     )
 
 
 def _filled(table: TextTable, key: str, blank: bool = False) -> list[str]:
     cells = table.column(key)
     for row, cell in enumerate(cells):
+        if isinstance(cell, os.PathLike):
+            continue
         if not isinstance(cell, str) or not (blank or cell.strip()):
-            has = "nothing" if not cell else f"{cell!r:.40}, which is not text,"
+            has = (
+                "nothing"
+                if str(cell) in ("None", "", "nan", "<NA>")
+                else f"{cell!r:.40}, which is not text,"
+            )
             raise InputError(f"{table.where(row)} has {has} under {key!r}. Mend or remove the row.")
     return cells
 

@@ -42,6 +42,8 @@ class TextTable:
     repeated: Collection[str] = ()
     # Each column's name as the file spells it.
     titles: dict[str, str] = field(default_factory=dict)
+    # What `lines` counts.
+    unit: str = "line"
 
     def find(self, keys: Collection[str]) -> str | None:
         key = next((key for key in keys if key in self.columns), None)
@@ -60,11 +62,15 @@ class TextTable:
         return [
             self.titles.get(key, key)
             for key, cells in self.columns.items()
-            if key not in keys and any(cell not in (None, "") for cell in cells)
+            if key not in keys and any(cell is not None and not _is_blank(cell) for cell in cells)
         ]
 
     def where(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}"
+        return f"{self.path}, {self.unit} {self.lines[row]}"
+
+
+def _is_blank(cell: Any) -> bool:
+    return isinstance(cell, str) and not cell
 
 
 def read_table(path: Path, known: Collection[str]) -> TextTable:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from graphtap.errors import InputError, listing
+from graphtap.formats.result_file import GRAD
 from graphtap.graph.facts import Array
-from graphtap.graph.layers.selection import Index
+from graphtap.graph.layers.selection import Index, Patterns, as_patterns
 from graphtap.inputs.sample_axis import stacked
 from graphtap.results import Tensors
 from graphtap.runs.batch import Key
-from graphtap.runs.store import manifest, shards
+from graphtap.runs.store import frames, manifest, shards
 from graphtap.runs.store.shards import Form, ShardFile
 from graphtap.support.display import Shown
 from graphtap.support.memory import check_fits
@@ -281,6 +282,18 @@ class Run(Shown):
     @functools.cached_property
     def loss(self) -> Any:
         return self._small(shards.LOSS)
+
+    def to_pandas(self, select: Patterns | None = None) -> Any:
+        """A DataFrame with each sample's `id`, `label`, `loss` and pooled tensors.
+
+        A tensor has a column for each of its numbers, as `NAME.0`, and a gradient `grad:NAME.0`.
+        `select` names the tensors to give, by default all that have an axis of samples.
+        """
+        tensors = {**self.values, **{GRAD + name: column for name, column in self.grads.items()}}
+        if select is not None:
+            tensors = {name: self.values[name] for name in as_patterns(select)}
+        own = {n: x for n, x in tensors.items() if isinstance(x, Column) and x.by == "sample"}
+        return frames.frame_of(self.ids, self.labels, self.classes, self.loss, own)
 
     def _small(self, key: Key) -> Any:
         if key not in self._files.seen:
