@@ -12,13 +12,21 @@ import click
 from graphtap.cli import data_options, options, output, paths, task_options
 
 
+def _rates(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) -> Any:
+    parts = [text.rpartition("=") for text in texts]
+    try:
+        return {pattern or None: float(rate) for pattern, _, rate in parts} or None
+    except ValueError:
+        raise click.BadParameter("a rate is like 1e-3, or layer4=1e-4.") from None
+
+
 @click.command()
 @click.argument("path", metavar="MODEL")
 @click.option(
     "--train",
     multiple=True,
     metavar="PATTERN|auto",
-    help="A layer, weight, wildcard or FIRST..LAST. By default, auto: trials choose a block.",
+    help="A layer, weight, wildcard or FIRST..LAST. By default, auto: trials choose.",
 )
 @options.output("A .onnx file, or for an MXNet model also NAME-symbol.json.", required=True)
 @click.option(
@@ -27,23 +35,23 @@ from graphtap.cli import data_options, options, output, paths, task_options
     metavar="N",
     help="By default, 10; up to 40 for few samples.",
 )
-@click.option("--lr", type=float, metavar="RATE", help="By default, one that suits the weights.")
+@click.option(
+    "--lr",
+    multiple=True,
+    callback=_rates,
+    metavar="[PATTERN=]RATE",
+    help="For all weights, or for those of a pattern. By default, one that suits the weights.",
+)
 @click.option(
     "--optimizer", type=click.Choice(["adamw", "sgd"]), default="adamw", help="By default, adamw."
 )
 @click.option("--weight-decay", type=float, metavar="X", help="By default, 0.01; 0 for SGD.")
 @click.option("--momentum", type=float, metavar="X", help="By default, 0.9; 0 for SGD.")
-@click.option(
-    "--validation",
-    type=float,
-    default=0.2,
-    metavar="SHARE",
-    help="The share of samples to hold out. By default, 0.2.",
-)
 @click.option("--save-metrics", metavar="FILE", help="Write a CSV row for each sample and epoch.")
 @click.option("--json", "as_json", is_flag=True, help="Print the record of training as JSON.")
 @data_options.reading
 @task_options.labels
+@task_options.validating
 @task_options.learning
 @options.feeding
 @options.loading
@@ -55,6 +63,7 @@ def command(
     as_json: bool,
     reading: data_options.DataOptions,
     labels: str | None,
+    validating: task_options.ValidationOptions,
     learning: task_options.Learning,
     feeding: options.InputOptions,
     loading: options.LoadOptions,
@@ -68,6 +77,8 @@ def command(
 
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
+    if (validation := validating.open(model, reading, feeding, labels)) is not None:
+        settings["validation"] = validation
     paths.check(
         saving.files(model.source, out, described=True), [model.source], data, metrics=save_metrics
     )
@@ -82,7 +93,7 @@ def command(
                 callbacks=[*chosen, status.epochs],
                 skip_bad=reading.skip_bad,
                 progress=status.show,
-                **vars(learning),
+                **learning.arguments,
                 **settings,
             )
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # The parameters, of any command, whose values may name a file that is read.
 _READ = (
     *("path", "a", "b", "weights", "weights_b", "custom_ops", "inputs", "patches", "baseline"),
-    *("data", "labels", "tokenizer", "names"),
+    *("data", "labels", "tokenizer", "names", "validation", "validation_labels"),
 )
 
 

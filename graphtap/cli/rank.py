@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--by",
-    type=click.Choice(["logme", "zlogme", "hscore", "probe", "trials", "rgn", "snr", "fisher"]),
+    type=click.Choice(["zlogme", "logme", "hscore", "probe", "trials", "rgn", "snr", "fisher"]),
     metavar="METHOD",
-    help="For features: logme (the default), zlogme, hscore or probe. "
+    help="For features: zlogme (the default), logme, hscore or probe. "
     "For finetune: trials (the default), rgn, snr or fisher.",
 )
 @click.option(
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of the table.")
 @data_options.reading
 @task_options.labels
+@task_options.validating
 @task_options.learning
 @options.feeding
 @options.loading
@@ -60,6 +61,7 @@ def command(
     as_json: bool,
     reading: data_options.DataOptions,
     labels: str | None,
+    validating: task_options.ValidationOptions,
     learning: task_options.Learning,
     feeding: options.InputOptions,
     loading: options.LoadOptions,
@@ -73,6 +75,9 @@ def command(
 
     model = loading.load(path)
     data = reading.open(model, feeding, labels)
+    validation = validating.open(model, reading, feeding, labels)
+    if isinstance(validation, float):
+        raise click.UsageError("trials hold out their own share. Give --validation a data set.")
     paths.check([out], [model.source], data)
     with Status() as status:
         found = rank(
@@ -83,7 +88,8 @@ def command(
             by=by,
             skip_bad=reading.skip_bad,
             progress=status.show,
-            **vars(learning),
+            validation=validation,
+            **learning.arguments,
         )
     following = _next_command(found, path, mxnet=model.source.native is not None)
     record = ranking.record(found, following)
@@ -106,9 +112,12 @@ def _next_command(ranking: Ranking, path: str, mxnet: bool) -> str:
     if ranking.purpose == "features":
         words, ending = ["cut", path, "--to", best.layer], "features"
     else:
-        words, ending = ["finetune", path, "--train", best.layer], "tuned"
+        # With no block tried, `finetune` has to run the trials itself.
+        train = "auto" if best.score is None else best.layer
+        words, ending = ["finetune", path, "--train", train], "tuned"
         words += [] if best.lr is None else ["--lr", f"{best.lr:g}"]
         groups += [data_options.DataOptions, task_options.Learning]
+        groups.append(task_options.ValidationOptions)
     names = {field.name for group in groups for field in dataclasses.fields(group)} - {"budget"}
     stem = Path(path).stem.removesuffix("-symbol")
     out = f"{stem}-{ending}{'-symbol.json' if mxnet else '.onnx'}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -33,6 +33,23 @@ def nodes_behind(
             found.add(node)
             pending += [value for value in topology.reads(node) if value not in given]
     return found
+
+
+def nodes_added(values: Iterable[ir.Value]) -> Iterator[tuple[set[ir.Node], bool]]:
+    """For each tensor, its `nodes_behind`, and whether it follows from the tensor before.
+
+    If it follows, only the nodes that it adds are given, so a chain takes linear time.
+    """
+    known: set[ir.Value] = set()
+    last = None
+    for value in values:
+        nodes = set() if value in known else nodes_behind([value], known)
+        follows = value is last or any(last in topology.reads(node) for node in nodes)
+        if not follows:
+            nodes, known = nodes_behind([value]), set()
+        known.update(output for node in nodes for output in node.outputs)
+        last = value
+        yield nodes, follows
 
 
 def in_order_behind(wanted: Iterable[ir.Value], given: Container[ir.Value] = ()) -> list[ir.Node]:

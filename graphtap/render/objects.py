@@ -26,6 +26,7 @@ _OWN_LINES = {
     "Explanation": "saliency",
     "Diff": "diff",
     "Evaluation": "evaluation",
+    "Ranking": "ranking",
     "Quantization": "quantization",
 }
 _MOST_TENSORS = 40
@@ -50,6 +51,8 @@ def as_html(item: object) -> str:
             rows=summary_table.cells(layers, summary_table.columns(item)),
             footer=summary_table.footer(item, more)[1:],
         )
+    if type(item).__name__ == "Ranking":
+        return str(importlib.import_module("graphtap.render.ranking").fragment(item))
     if isinstance(item, Explanation):
         return saliency.fragment(item)
     if isinstance(item, Model | Collection | Tensors | Result | Run):

@@ -36,8 +36,10 @@ def _expected(item: Candidate, metric: str) -> str:
 
 def answer(ranking: Ranking) -> list[str]:
     best, cheapest, metric = ranking[0], ranking.cheapest, ranking.metric
+    if best.score is None:
+        return ["Undecided: the time budget ran out before any block was tried."]
     if best.expected is None:
-        return [f"{best.layer} has the highest {_TITLES[ranking.by]}."]
+        return [f"{best.layer} has the highest {_TITLES[ranking.by]}, which is only a hint."]
     if ranking.purpose == "features":
         said = [f"Best features: {best.layer}, with a probe {metric} of {_expected(best, metric)}."]
         if cheapest is not best and cheapest.compute is not None:
@@ -46,10 +48,25 @@ def answer(ranking: Ranking) -> list[str]:
                 "model's compute."
             )
         return said if said[1:] or len(ranking) < 2 else [*said, "No cheaper layer is as good."]
-    said = [f"Fine-tune {best.layer}: expect a held-out {metric} of {_expected(best, metric)}."]
-    if ties := [item.layer for item in ranking[1:] if item.tied]:
+    expected = f"a held-out {metric} of {_expected(best, metric)}"
+    ties = [item.layer for item in ranking[1:] if item.tied]
+    if ranking.decided:
+        said = [f"Fine-tune {best.layer}: expect {expected}."]
+    else:
+        untried = any(item.score is None for item in ranking)
+        why = (
+            "not every block was tried" if untried else "the trials cannot tell which block is best"
+        )
+        said = [f"Undecided: {why}.", f"{best.layer} leads, with {expected}."]
+    if ties:
         said.append(f"It ties with {listing(ties, 4)}: these samples cannot tell them apart.")
     return said
+
+
+def _verdict(item: Candidate, ranking: Ranking) -> str:
+    if item is ranking[0]:
+        return "best" if ranking.decided or ranking.purpose == "features" else "leads"
+    return "tie" if item.tied else ""
 
 
 def cells(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
@@ -63,7 +80,7 @@ def cells(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
         ("weights", "parameters", lambda item: words.count(item.parameters)),
         ("steps", "steps", lambda item: str(item.steps)),
         ("lr", "lr", lambda item: f"{item.lr:g}"),
-        ("", "tied", lambda item: "best" if item is ranking[0] else "tie" if item.tied else ""),
+        ("", "tied", lambda item: _verdict(item, ranking)),
     ]
     columns = [c for c in columns if any(getattr(item, c[1]) is not None for item in ranking)]
     rows = [
@@ -85,6 +102,13 @@ def lines(ranking: Ranking, width: int | None = None, most: int | None = None) -
     return [*map(terminal.safe, answer(ranking)), "", *table, *rest]
 
 
+def fragment(ranking: Ranking) -> str:
+    """The table for a notebook."""
+    header, rows = cells(ranking)
+    footer = [*answer(ranking), *ranking.notes]
+    return html.render("notebook_table.html", header=header, rows=rows, footer=footer)
+
+
 def record(ranking: Ranking, command: str) -> dict[str, Any]:
     return {**dataclasses.asdict(ranking), "cheapest": ranking.cheapest.layer, "next": command}
 
@@ -102,10 +126,12 @@ def page(ranking: Ranking, model: str, command: str) -> str:
         "ranking.html",
         title=f"Layers of {model}, ranked for {ranking.purpose.replace('finetune', 'fine-tuning')}",
         answer=answer(ranking),
+        decided=ranking.decided or ranking.purpose == "features",
         command=command,
         charts={
             title: chart(labels, series, across="layers, in forward order", marked=first, width=600)
             for title, series in plots.items()
+            if ranking[0].score is not None
         },
         header=header,
         rows=rows,

@@ -46,6 +46,8 @@ def _epoch_line(epoch: Epoch) -> str:
 def lines(training: Training, path: str) -> list[str]:
     best, start, metric = training.best, training.start, training.metric
     said = [f"Wrote {path}."]
+    if best is not None and best.epoch < 0:
+        return [safe(f"No epoch did better than the start, so {path} has the first weights.")]
     if best is not None:
         said = [f"Wrote {path}, with epoch {best.epoch + 1} of {len(training.epochs)}."]
     if best is not None and start is not None:
@@ -54,8 +56,9 @@ def lines(training: Training, path: str) -> list[str]:
             f"Validation {metric} went from {scores[0]} to {scores[1]}, and its loss from "
             f"{start.validation_loss:.4g} to {best.validation_loss:.4g}."
         )
+    rates = dict.fromkeys(training.rates.get(path, training.lr) for path in training.trained)
     said.append(
         f"Trained {several(len(training.trained), 'weight')} at a learning rate of "
-        f"{training.lr:g}: {listing(training.trained, 3)}."
+        f"{' or '.join(f'{rate:g}' for rate in rates)}: {listing(training.trained, 3)}."
     )
     return list(map(safe, said))

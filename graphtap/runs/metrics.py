@@ -213,11 +213,33 @@ def box_average_precisions(scores: Array, hits: Array, count: int) -> Array:
     return np.array(areas)
 
 
-def brier_skill(logits: Array, targets: Array) -> Array:
-    """Each sample's Brier skill at the best temperature: 1 if sure and right, 0 for guessing."""
-    errors = (np.square(np.exp(log_softmax(logits * t)) - targets).sum(1) for t in _TEMPERATURES)
+def brier_skill(logits: Array, targets: Array, exclusive: bool = True) -> Array:
+    """Each sample's Brier skill at the best temperature: 1 if sure and right, 0 for guessing.
+
+    Unless the classes are `exclusive`, each has a sigmoid of its own.
+    """
+    scaled = (logits * t for t in _TEMPERATURES)
+    shares = (np.exp(log_softmax(z)) if exclusive else sigmoid(z) for z in scaled)
+    errors = (np.square(p - targets).sum(1) for p in shares)
     guessing = max(float(targets.var(0).sum()), 1 / len(targets))
     return np.asarray(1 - min(errors, key=np.sum) / guessing)
+
+
+def mean_of_chosen(criteria: Array, values: Array, rounds: int, rng: np.random.Generator) -> float:
+    """The mean value to expect of the candidate with the best criterion, on other samples.
+
+    Both arrays are candidates × samples. The best of several noisy means is too high. So a
+    candidate is chosen on each bootstrap sample, and scored on the samples that it leaves out
+    (Tsamardinos et al., 2018).
+    """
+    count = criteria.shape[1]
+    draws = rng.multinomial(count, np.full(count, 1 / count), rounds)
+    chosen, left_out = (draws @ criteria.T).argmax(1), draws == 0
+    # Each sample counts once, however often it was left out.
+    seen = left_out.any(0)
+    if not seen.any():
+        return float(values[criteria.mean(1).argmax()].mean())
+    return float(((values[chosen] * left_out).sum(0)[seen] / left_out.sum(0)[seen]).mean())
 
 
 def standard_error(values: Array) -> float:

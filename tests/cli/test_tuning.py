@@ -58,7 +58,7 @@ def test_ranking_features_shows_the_columns_and_ends_with_a_cut():
     result = run("rank cnn.onnx --data 'my photos' -c stem -c block")
     lines = result.stdout.splitlines()
     assert lines[0].startswith("Best features: stem")
-    assert lines[3].split() == ["layer", "LogME", "accuracy", "width", "compute"]
+    assert lines[3].split() == ["layer", "z-LogME", "accuracy", "width", "compute"]
     assert lines[4].split()[-3:] == ["8", "16%", "best"]
     assert follow(result) == ["cut", "cnn.onnx", "--to", "stem", "-o", "cnn-features.onnx"]
     assert shape_of("cnn-features.onnx") == (2, 8, 16, 16)
@@ -123,6 +123,21 @@ def test_finetune_shows_each_epoch_and_writes_metrics():
     assert len(rows) == 2 * 18
     last = [float(r["loss"]) for r in rows if (r["phase"], r["epoch"]) == ("validation", "1")]
     assert np.mean(last) == pytest.approx(record["epochs"][1]["validation_loss"], abs=1e-6)
+
+
+def test_a_budget_too_short_for_any_trial_names_no_winner():
+    result = run("rank cnn.onnx --data 'my photos' --purpose finetune --budget 1e-9 -o r.html")
+    assert result.stdout.startswith("Undecided") and "--train auto" in result.stdout
+    assert "Undecided" in Path("r.html").read_text(encoding="utf-8")
+
+
+def test_the_options_of_a_task_reach_the_training():
+    shutil.copytree("my photos/fox", "held/fox")
+    options = "--validation held --class-weights cat=2 --augment flip,crop --lr fc=0.01 --lr 1e-4"
+    trained = "--train block --train fc --epochs 1 --json -o t.onnx"
+    record = json.loads(run(f"finetune cnn.onnx --data 'my photos' {options} {trained}").stdout)
+    assert (record["lr"], record["rates"]) == (1e-4, {"fc.weight": 0.01, "fc.bias": 0.01})
+    assert "18 samples were trained on, and 6 held out." in record["notes"]
 
 
 def test_finetune_says_what_auto_chose():

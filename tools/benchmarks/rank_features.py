@@ -36,7 +36,7 @@ def exported(name: str, size: int, folder: Path) -> Path:
 
         net = AutoModelForImageClassification.from_pretrained(MODELS[name]).eval()
         if name == "vit":
-            net = _resized(net, size)
+            net = resized_vit(net, size)
         torch.onnx.export(
             _Logits(net).eval(),
             (torch.zeros(2, 3, size, size),),
@@ -58,7 +58,7 @@ class _Logits(torch.nn.Module):
         return self.model(x).logits
 
 
-def _resized(vit: torch.nn.Module, size: int) -> torch.nn.Module:
+def resized_vit(vit: torch.nn.Module, size: int) -> torch.nn.Module:
     """Interpolates the position embeddings, as the ViT paper does for another resolution."""
     embeddings = vit.vit.embeddings
     tokens = torch.zeros(1, (size // 16) ** 2 + 1, vit.config.hidden_size)
@@ -126,7 +126,7 @@ def main() -> None:
             x, y = (array[: args.total] for array in images(data))
             x = prepared(x, name, args.size)
             found = features(model, x, args.cache / f"{name}-{args.size}-{data}-{len(x)}.npz")
-            ranking = gt.rank(model, gt.dataset(x[:count], labels=y[:count]))
+            ranking = gt.rank(model, gt.dataset(x[:count], labels=y[:count]), by="logme")
             print(f"{name}, {data}, {len(ranking)} layers")
             report(ranking, found, y)
 

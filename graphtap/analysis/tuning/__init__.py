@@ -10,12 +10,14 @@ fine-tuning by training each for a few steps. `finetune` trains the best block, 
 In the order of the data's way:
 
 - `task`: the labelled samples, what their labels mean, and their splits and batches.
+  `sample_source` reads them, and `augmenting` flips and crops them.
 - `candidates`: the layers to take features from, and the blocks of weights that can be trained.
 - `features`: pools each candidate's output, and ranks it by a score from `transfer`.
 - `head_replacement`: gives the model a last layer that fits the labels.
 - `loss_function`: the loss of a batch and its gradient, as functions of the trained weights.
-- `optimisers`: AdamW and SGD.
+- `optimisers`: AdamW, SGD, and the average of recent weights.
 - `trials` and `gradients`: rank blocks by short training runs, or by one pass of gradients.
+- `trainer`: the loop over epochs. `describing` says in the model what it was tuned for.
 - `ranking` and `training`: the entry points `gt.rank` and `gt.finetune`.
 - `results`: what those two return.
 """

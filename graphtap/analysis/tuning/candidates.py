@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +22,7 @@ from graphtap.graph.layers.selection import (
     wildcard,
 )
 from graphtap.graph.scores import final_softmax
-from graphtap.graph.subgraph import made_from, nodes_behind, reached_by
+from graphtap.graph.subgraph import made_from, nodes_added, reached_by
 from graphtap.graph.topology import name_of
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)\b")
@@ -93,24 +92,30 @@ def cut_points(source: Source) -> dict[str, str]:
     names = {v: n for v, n in names.items() if n not in inside or _is_block(outline.layers[n])}
     names = names if len(names) > 1 else {value: name_of(value) for value in points}
 
-    @functools.cache
-    def behind(value: ir.Value) -> tuple[int, int]:
-        """How many matrices, and how many weights of any kind, come before a tensor."""
-        nodes = set(map(name_of, nodes_behind([value])))
-        used = [weight for weight in weights if not nodes.isdisjoint(weight.readers)]
-        return sum(map(_is_matrix, used)), len(used)
+    # How many matrices, and how many weights of any kind, come before each tensor.
+    behind, used, matrices = dict[ir.Value, tuple[int, int]](), set[str](), 0
+    read_by: dict[str, list[Parameter]] = {}
+    for weight in weights:
+        for reader in weight.readers:
+            read_by.setdefault(reader, []).append(weight)
+    for value, (nodes, follows) in zip(names, nodes_added(names), strict=True):
+        used, matrices = (used, matrices) if follows else (set(), 0)
+        new = {w.path: w for n in nodes for w in read_by.get(name_of(n), ()) if w.path not in used}
+        used.update(new)
+        matrices += sum(map(_is_matrix, new.values()))
+        behind[value] = matrices, len(used)
 
     def stage(value: ir.Value) -> tuple[int, object]:
         shape, own = facts.shape_of(value), source.values[name_of(value)]
-        return behind(value)[0], shape and shape[source.axes.channel_or_usual(own, len(shape))]
+        return behind[value][0], shape and shape[source.axes.channel_or_usual(own, len(shape))]
 
     # Activations, normalisations and pooling between two matrices give much the same features.
     chosen = []
     for _, group in itertools.groupby(names, stage):
         run = list(group)
         ends = [v for v in run if names[v] in outline.layers and outline.layers[names[v]].children]
-        chosen += [*ends[:1], *([] if ends and behind(ends[0]) == behind(run[-1]) else run[-1:])]
-    chosen = [value for value in chosen if behind(value)[0]] or chosen
+        chosen += [*ends[:1], *([] if ends and behind[ends[0]] == behind[run[-1]] else run[-1:])]
+    chosen = [value for value in chosen if behind[value][0]] or chosen
     return {names[value]: name_of(value) for value in chosen}
 
 
@@ -239,6 +244,15 @@ class TrainableWeights:
         if not names:
             raise InputError("there are no candidates. Name some, or leave them out.")
         return {name: self.find(name) for name in names}
+
+    def onward(self, first: str, last: str) -> tuple[str, list[str]]:
+        """The name and the weights of everything from the block `first` to the block `last`."""
+        if first == last:
+            return first, self.find(first)
+        layers = self._outline.layers
+        start = first if first in layers else first.partition("..")[0]
+        name = f"{start}..{last if last in layers else last.rpartition('..')[2]}"
+        return name, self.find(name)
 
     def _default_blocks(self) -> list[str]:
         """The outermost layers that each hold no more than half of the weights."""

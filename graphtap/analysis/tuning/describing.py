@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from graphtap.analysis.tuning.head_replacement import AdaptedModel
 from graphtap.analysis.tuning.task import Task
 from graphtap.datasets.model_fit import holds_pixels
 from graphtap.formats import editing
-from graphtap.formats.description import CLASSIFICATION, REGRESSION
+from graphtap.formats.description import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from graphtap.formats.source import Source
 from graphtap.inputs import describing, images
 from graphtap.inputs.class_names import class_names
@@ -25,15 +25,20 @@ def described(adapted: AdaptedModel, task: Task, original: Source) -> Model:
     if not has_images and (settings.function or holds_pixels(task.data)):
         # The model has now learned from other pixels than its recipe would give.
         found = replace(found, images={})
+    if (sound := task.reader.prepare.audio_recipe) is not None:
+        found = replace(found, audio=asdict(sound))
     if settings.function:
         name = getattr(settings.function, "__name__", type(settings.function).__name__)
         found = replace(found, function=name)
         task.note(f"No file can hold the function {name}, so give it again when you use the model.")
-    classes = task.data.classes or (class_names(original) if adapted.kept and task.classes else ())
+    classes = task.data.classes or (
+        class_names(original) if adapted.kept and not task.is_regression else ()
+    )
+    several = task.multi and task.outputs > 1
     found = replace(
         found,
-        task=REGRESSION if task.classes is None else CLASSIFICATION,
-        scores=adapted.scores,
+        task=REGRESSION if task.is_regression else MULTI_LABEL if several else CLASSIFICATION,
+        scores=adapted.output or adapted.scores,
         classes=list(classes),
         chat=settings.chat,
     )

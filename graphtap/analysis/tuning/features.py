@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,13 +17,13 @@ from graphtap.errors import InputError
 from graphtap.graph import topology
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
-from graphtap.graph.subgraph import nodes_behind
+from graphtap.graph.subgraph import nodes_added
 from graphtap.inputs import feeds
 from graphtap.model import Model
 from graphtap.runs.metrics import standard_error
 from graphtap.support.memory import check_fits
 
-METHODS = ("logme", "zlogme", "hscore", "probe")
+METHODS = ("zlogme", "logme", "hscore", "probe")
 # A difference in accuracy or R² that counts as a tie, however small its standard error.
 _NEGLIGIBLE = 0.002
 
@@ -96,14 +96,15 @@ def rank_features(
         raise InputError(
             f"{len(rows)} different samples are too few to rank on. Give several of each class."
         )
-    shares, items, sample_metrics = _compute_share(model, task), [], {}
     position = {name: index for index, name in enumerate(model.source.outline.tensors)}
-    for index, (layer, name) in enumerate(sorted(tensors.items(), key=lambda t: position[t[1]])):
+    forward = sorted(tensors.items(), key=lambda item: position[item[1]])
+    shares, items, sample_metrics = _compute_share(model, task, [n for _, n in forward]), [], {}
+    for index, (layer, name) in enumerate(forward):
         task.report(f"scoring {layer}", index / len(tensors))
         features = found[name][kept]
-        sample_metrics[layer] = sample_metric = task.sample_metrics(
-            transfer.probe(features, targets).held_out, targets
-        )
+        # The probe gives probabilities, and a class of its own is predicted from a half.
+        held_out = transfer.probe(features, targets).held_out - (0.5 if task.multi else 0)
+        sample_metrics[layer] = sample_metric = task.sample_metrics(held_out, targets)
         score = sample_metric.mean() if by == "probe" else getattr(transfer, by)(features, targets)
         items.append(
             Candidate(
@@ -113,10 +114,10 @@ def rank_features(
                 float(sample_metric.mean()),
                 task.standard_error(sample_metric),
                 width=features.shape[1],
-                compute=shares(name),
+                compute=shares[name],
             )
         )
-    items.sort(key=lambda item: -item.score)
+    items.sort(key=lambda item: -(item.score or 0))
     # The first need not have the best probe, and a tie with it alone could be far from the best.
     first, best = (
         sample_metrics[items[0].layer],
@@ -132,6 +133,8 @@ def rank_features(
 
 def is_tied(sample_metrics: Array, best: Array, errors: float = 1) -> bool:
     """Whether a candidate is behind by no more than some standard errors of the difference."""
+    if not np.isfinite(sample_metrics).all():
+        return False
     behind = best - sample_metrics
     return bool(behind.mean() <= max(errors * standard_error(behind), _NEGLIGIBLE))
 
@@ -150,19 +153,17 @@ def _distinct(found: dict[str, Array], task: Task) -> Array:
     return kept
 
 
-def _compute_share(model: Model, task: Task) -> Callable[[str], float | None]:
-    """A function that gives the share of the model's MACs that a tensor needs."""
+def _compute_share(model: Model, task: Task, names: Sequence[str]) -> dict[str, float | None]:
+    """The share of the model's MACs that each tensor needs. They come in forward order."""
     run, source = task.first_run, model.source
     given = feeds.fit_inputs(source, run.inputs, list(run.inputs), any_batch=True).sizes
     compute = Compute(source, usual_sizes(source) | given)
     whole = compute.total().value
 
-    def share(name: str) -> float | None:
-        behind = nodes_behind(source.outline.values[name])
-        inner = (
-            n for node in behind for g in topology.subgraphs(node) for n in topology.all_nodes(g)
-        )
-        part = compute.total(map(topology.name_of, (*behind, *inner))).value
-        return part / whole if whole else None
-
-    return share
+    shares, part = dict[str, float | None](), 0.0
+    values = [source.outline.values[name][0] for name in names]
+    for name, (added, follows) in zip(names, nodes_added(values), strict=True):
+        inner = (n for x in added for g in topology.subgraphs(x) for n in topology.all_nodes(g))
+        part = part * follows + compute.total(map(topology.name_of, (*added, *inner))).value
+        shares[name] = part / whole if whole else None
+    return shares

@@ -61,7 +61,7 @@ def rank_by_gradients(
         Candidate(block, score(block), position, parameters=sum(weights[n].size for n in own))
         for position, (block, own) in enumerate(blocks.items())
     ]
-    if not count or not all(np.isfinite(item.score) for item in items):
+    if not count or not all(np.isfinite(item.score or 0) for item in items):
         raise InputError("no finite gradient was found. Check the samples, and the preprocessing.")
     task.note("One pass of gradients often picks the wrong block. Trials, the default, test them.")
-    return sorted(items, key=lambda item: -item.score), count
+    return sorted(items, key=lambda item: -(item.score or 0)), count

@@ -74,6 +74,10 @@ class AdaptedModel:
     head_rate: float = np.inf
     # Whether the outputs still stand for the classes that they stood for.
     kept: bool = False
+    # The model's output, if it is a sigmoid of `scores`.
+    output: str | None = None
+    # Whether scaling the weights of the new head scales the logits, and so keeps the classes.
+    can_calibrate: bool = False
 
     @property
     def source(self) -> Source:
@@ -86,16 +90,22 @@ class AdaptedModel:
 
 
 def adapt(
-    model: Model, task: Task, rows: Array, head: str, output: str | None, seed: int
+    model: Model, task: Task, rows: Array, head: str, scores: str | None, seed: int
 ) -> AdaptedModel:
     """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
     source = editing.with_separate_weights(model.source)
-    end = _score_output(source, task, output)
+    end = _score_output(source, task, scores)
     tail, old = _find_head(source, end)
     width, activations = _output_count(source, end), [n for n in tail if n.op_type in _ACTIVATIONS]
-    counts = task.classes and task.numbered and not task.dense and len(task.present) > 2
+    counts = (
+        task.classes
+        and task.class_weights is None
+        and task.numbered
+        and not task.dense
+        and len(task.present) > 2
+    )
     if not task.loss_given and counts and width == 1 and not activations:
         task.as_regression()
     wanted = task.outputs
@@ -103,6 +113,8 @@ def adapt(
     sigmoid = bool(activations) and activations[-1].op_type in _SIGMOIDS
     bounded = task.classes is None and 0 <= task.labels[rows].min() <= task.labels[rows].max() <= 1
     suits = not activations or (bounded if sigmoid else task.classes is not None)
+    # Binary cross-entropy reads the logits, whose gradient a saturated sigmoid would lose.
+    output = end if task.multi and sigmoid else None
     logits = name_of(topology.inputs_of(activations[-1])[0]) if activations else end
     same = _outputs_fit_labels(source, task, end, width) and (suits or task.classes is not None)
     if task.new_classes:
@@ -116,7 +128,12 @@ def adapt(
             )
         if task.classes and width and task.classes < width:
             task.note(f"The labels are taken as some of the model's own {width:,} classes.")
-        adapted = AdaptedModel(Model(source, model.runtime), end if suits else logits, kept=True)
+        adapted = AdaptedModel(
+            Model(source, model.runtime),
+            end if suits and not output else logits,
+            kept=True,
+            output=output,
+        )
         if head == "auto" and old and (untrained := _untrained(source, old)):
             task.note(f"The head {_layer_name(source, old.weight)} is new, so it is trained too.")
             adapted.fresh = untrained
@@ -135,7 +152,7 @@ def adapt(
             "are the model's own classes, add `--head keep`."
         )
     else:
-        features = old.features if old else logits
+        features, output = old.features if old else logits, None
         new = editing.with_head(source, features, wanted, seed)
         end = name_of(new.model.graph.outputs[0])
         _, old = _find_head(new, end)
@@ -143,9 +160,11 @@ def adapt(
         held = {weight.name: weight for weight in new.outline.parameters.values()}
         weights = {name: held[name].numpy() for name in (old.weight, old.bias) if name}
         what = f"A layer {_layer_name(new, old.weight)} is added on the mean of {features!r}"
-    adapted = AdaptedModel(Model(new, model.runtime), end, weights)
+    adapted = AdaptedModel(
+        Model(new, model.runtime), logits if output else end, weights, output=output
+    )
     task.note(f"{what}, with {wanted} output{'' if wanted == 1 else 's'}, and is trained too.")
-    if not task.dense and not (sigmoid and suits and swapped):
+    if not task.dense and not (sigmoid and suits and swapped and not task.multi):
         _start_as_probe(adapted, old, task, rows, seed)
     return adapted
 
@@ -297,10 +316,17 @@ def _start_as_probe(adapted: AdaptedModel, head: Head, task: Task, rows: Array, 
     features = found[head.features].reshape(len(chosen), -1)
     if features.shape[1] != weight[0].size or len(chosen) < 3:
         return
-    targets = task.targets(chosen, task.classes)
+    targets = task.targets(chosen, task.outputs)
     probe, scale = transfer.probe(features, targets), 1.0
-    if task.classes is not None:
+    if task.multi:
+        # The probe gives probabilities, and the logit of a half is 0.
+        probe.bias, scales = probe.bias - 0.5, np.geomspace(2, 32, 17)
+        scale = transfer.best_scale(probe.held_out - 0.5, targets, scales, exclusive=False)
+    elif task.classes is not None:
         scale = transfer.best_scale(probe.held_out, targets, np.geomspace(1, 16, 17))
+    if task.class_weights is not None and task.classes is not None:
+        probe.bias += np.log(task.class_weights) / scale
+    adapted.can_calibrate = not task.is_regression and head.plain
     if head.bias is None:
         # The features' mean stands in for the bias.
         centre = features.mean(0, dtype=np.float64)
@@ -310,7 +336,7 @@ def _start_as_probe(adapted: AdaptedModel, head: Head, task: Task, rows: Array, 
         arrays[head.bias] = scale * probe.bias.reshape(adapted.fresh[head.bias].shape)
     adapted.fresh |= {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     # The probe is near zero if the features say nothing yet, and must be able to grow.
-    spread = _SURE_LOGIT if task.classes else np.sqrt(task.variance.mean())
+    spread = np.sqrt(task.variance.mean()) if task.is_regression else _SURE_LOGIT
     needed = spread / (np.sqrt(features.shape[1]) * (typical_size(features) or 1))
     adapted.head_rate = 0.02 * max(typical_size(arrays[head.weight]), needed)
 

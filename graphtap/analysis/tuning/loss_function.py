@@ -28,6 +28,7 @@ from graphtap.support import memory
 from graphtap.tap import Tap
 
 Arrays = dict[str, Array]
+_SCALES = np.geomspace(1, 1 / 8, 13)
 
 
 class FrozenActivations:
@@ -51,6 +52,11 @@ class FrozenActivations:
         }
         self._cache: dict[object, Arrays] = {}
         self._bytes_left = memory.available() // 4
+
+    def add_like(self, group: Collection[str], other: Collection[str]) -> None:
+        """Add a set of weights that starts where the set `other` does."""
+        own = self._boundary(group) if self.boundaries[frozenset(other)] else []
+        self.boundaries[frozenset(group)] = [name for name in own if name in self._axes]
 
     def _boundary(self, weights: Collection[str]) -> list[str]:
         """The frozen tensors that the trained part reads, if they cost something to compute."""
@@ -90,12 +96,13 @@ class FrozenActivations:
             if a is not None
         )
         keys = [(row, sizes) for row in run.rows.tolist()]
-        if all(key in self._cache for key in keys):
+        if not run.varies and all(key in self._cache for key in keys):
             return {
                 n: np.stack([self._cache[key][n] for key in keys], self._axes[n]) for n in names
             }
         values = self._tap.runner.run(run.inputs, any_batch=True).values
-        if (size := sum(values[name].nbytes for name in self._names)) <= self._bytes_left:
+        size = sum(values[name].nbytes for name in self._names)
+        if not run.varies and size <= self._bytes_left:
             self._bytes_left -= size
             for position, key in enumerate(keys):
                 self._cache[key] = {n: values[n].take(position, a) for n, a in self._axes.items()}
@@ -107,7 +114,7 @@ class BatchLoss:
     """The scores, losses and gradients of one batch.
 
     `losses` has each sample's sum over its labels, and `count` is the number of labels in the
-    batch.
+    batch, or the sum of their class weights.
     """
 
     scores: Any
@@ -119,7 +126,7 @@ class BatchLoss:
 
     @property
     def loss(self) -> float:
-        return float(self.losses.sum(dtype=np.float64) / max(self.count, 1))
+        return float(self.losses.sum(dtype=np.float64) / (self.count or 1))
 
 
 class LossFunction:
@@ -145,6 +152,7 @@ class LossFunction:
             name: np.array(
                 self._adapted.fresh.get(name, weight.numpy()),
                 np.float64 if weight.tensor.dtype == facts.DataType.DOUBLE else np.float32,
+                order="C",
             )
             for name, weight in self._held.items()
         }
@@ -157,12 +165,14 @@ class LossFunction:
         matrices = [array for array in arrays if array.squeeze().ndim > 1] or arrays
         return float(np.median([typical_size(array) for array in matrices])) or 0.05, len(matrices)
 
-    @property
-    def caps(self) -> dict[str, float]:
-        """The largest learning rate for each weight of a new head."""
+    def head_rates(self, lr: float) -> dict[str, float]:
+        """The learning rate for each weight of a new head, when the others have `lr`.
+
+        It has the features' changes to follow, so it may go faster than they do.
+        """
         fresh = self._adapted.fresh
         alone = self._held.keys() <= fresh.keys()
-        return {} if alone else dict.fromkeys(fresh, self._adapted.head_rate)
+        return {} if alone else dict.fromkeys(fresh, min(10 * lr, self._adapted.head_rate))
 
     def _compile(self, **options: Any) -> Tap:
         shapes = {
@@ -183,7 +193,8 @@ class LossFunction:
     @functools.cached_property
     def _backward(self) -> Tap:
         paths = [weight.path for weight in self._held.values()]
-        return self._compile(grad=self._objective, grad_parameters=paths)
+        objective = self._objective or {self._adapted.scores: np.float32(0)}
+        return self._compile(grad=objective, grad_parameters=paths)
 
     def release(self) -> None:
         """Free the sessions. The next call compiles them again."""
@@ -198,19 +209,22 @@ class LossFunction:
             for rows, real in sample_axis.padded_runs(len(part), size):
                 yield part if whole else part.take(rows.tolist()), real
 
-    def _call(self, tap: Tap, run: Samples, weights: Arrays, labels: Any = None) -> Any:
+    def _call(
+        self, tap: Tap, run: Samples, weights: Arrays, labels: Any = None, grad: Any = None
+    ) -> Any:
         with np.errstate(over="ignore"):
             typed = {
                 n: w.astype(self._held[n].tensor.dtype.numpy(), copy=False)
                 for n, w in weights.items()
             }
         patch = typed | self._frozen(run, self._boundary)
-        return tap.runner.run(run.inputs, labels, patch=patch, samples_first=True)
+        return tap.runner.run(run.inputs, labels, grad=grad, patch=patch, samples_first=True)
 
     def _labels(self, run: Samples) -> Array:
         """A run's labels, in the shape that the loss needs."""
         if not self._task.masks:
             return self._shaped(np.asarray(run.labels))
+        assert self._objective is not None
         return masks.resized_to_output(self._source, self._objective, run.labels, run.inputs)
 
     def _shaped(self, labels: Array) -> Array:
@@ -234,34 +248,88 @@ class LossFunction:
             return -1
         return class_axis(self._source.standard.graph, self._value, None, self._source.axes)
 
-    def _count(self, labels: Array) -> int:
-        return int((labels != IGNORED_LABEL).sum()) if self._task.dense else len(labels)
+    def _count(self, labels: Array) -> float:
+        """The number of labels, or the sum of their classes' weights."""
+        task = self._task
+        if task.class_weights is None or task.multi or task.soft:
+            return int((labels != IGNORED_LABEL).sum()) if task.dense else len(labels)
+        return float(task.class_weights[labels[labels != IGNORED_LABEL]].sum())
+
+    def _weights_for(self, width: int) -> Any:
+        """The weight of each of a model's classes, of which the data may have only the first."""
+        own = self._task.class_weights
+        return 1.0 if own is None else np.pad(own, (0, width - len(own)), constant_values=1)
+
+    def _weighted_targets(self, labels: Array) -> Array:
+        """Labels in the shape of the scores, with each class's weight in the place of a 1."""
+        shape, task = facts.shape_of(self._value) or (), self._task
+        axis = self._axis % len(shape) if shape else labels.ndim
+        width = shape[axis] if shape else None
+        width = width if isinstance(width, int) else task.outputs
+        axis += axis < self._sample_axis
+        table = (
+            np.moveaxis(labels, axis, -1) if task.soft else labels[..., None] == np.arange(width)
+        )
+        return np.asarray(np.moveaxis(table * self._weights_for(width), -1, axis), np.float32)
+
+    def _backward_pass(self, run: Samples, weights: Arrays) -> tuple[Any, Array]:
+        """The result with the gradient of the summed loss, and each sample's loss."""
+        labels, name = self._labels(run), self._adapted.scores
+        if self._task.multi:
+            scores = self._call(self._forward, run, weights).values[name]
+            by_sample = self._by_sample(scores, len(run))
+            logits, targets = self.predictions(by_sample), labels.reshape(len(run), -1)
+            losses = self._losses_and_metrics(logits, labels)[0]
+            positives = self._weights_for(logits.shape[1]) * targets
+            slope = (
+                metrics.sigmoid(logits) * (1 - targets + positives) - positives
+            ) / logits.shape[1]
+            layout = np.moveaxis(scores, self._sample_axis, 0).shape
+            cotangent = np.moveaxis(slope.reshape(layout), 0, self._sample_axis).astype(
+                scores.dtype
+            )
+            return self._call(self._backward, run, weights, grad={name: cotangent}), losses
+        if self._task.class_weights is not None:
+            labels = self._weighted_targets(labels)
+        result = self._call(self._backward, run, weights, labels)
+        return result, result.loss if len(run) > 1 else result.loss.sum(keepdims=True)
 
     def gradient(self, samples: Samples, weights: Arrays) -> BatchLoss:
         """The losses of a batch, and the gradient of their mean."""
-        scores, losses, count, grads = [], [], 0, Arrays()
+        scores, losses, count, grads = [], [], 0.0, Arrays()
         for run, real in self._runs(samples):
-            labels = self._labels(run)
-            result = self._call(self._backward, run, weights, labels)
+            result, own_losses = self._backward_pass(run, weights)
             if lost := [w.path for name, w in self._held.items() if name not in result.grads]:
                 raise GradientError(f"{listing(lost, 3)} has no gradient. {' '.join(result.notes)}")
             found = {
                 name: result.grads[name].astype(w.dtype, copy=False) for name, w in weights.items()
             }
             if real < len(run):
-                padding = run.take([real - 1] * len(run))
-                extra = self._call(self._backward, padding, weights, self._labels(padding)).grads
+                extra = self._backward_pass(run.take([real - 1] * len(run)), weights)[0].grads
                 found = {
                     n: sample_axis.sum_without_padding(g, extra[n].astype(g.dtype), len(run), real)
                     for n, g in found.items()
                 }
             grads = {name: grads[name] + g for name, g in found.items()} if grads else found
             scores.append(self._by_sample(result.values[self._adapted.scores], len(run))[:real])
-            losses.append(result.loss[:real] if len(run) > 1 else result.loss.sum(keepdims=True))
-            count += self._count(labels[:real])
+            losses.append(own_losses[:real])
+            count += self._count(self._labels(run)[:real])
             self.notes.update(dict.fromkeys(result.notes))
-        mean = {name: g / max(count, 1) for name, g in grads.items()}
+        mean = {name: g / (count or 1) for name, g in grads.items()}
         return BatchLoss(_joined(scores), np.concatenate(losses), count, mean, np.empty(0))
+
+    def best_scale(self, batches: Iterable[Samples], weights: Arrays) -> float:
+        """The factor on the logits, of 1 or less, that gives these batches the least loss."""
+        totals = np.zeros(len(_SCALES))
+        for samples in batches:
+            logits, labels = (
+                self.predictions(self.evaluate(samples, weights).scores),
+                samples.labels,
+            )
+            for place, scale in enumerate(_SCALES):
+                scaled = scale * logits if self._task.multi else metrics.log_softmax(scale * logits)
+                totals[place] += self._losses_and_metrics(scaled, labels)[0].sum()
+        return float(_SCALES[totals.argmin()])
 
     def _by_sample(self, scores: Array, count: int) -> Array:
         scores = np.moveaxis(np.atleast_1d(scores), self._sample_axis, 0)
@@ -269,7 +337,7 @@ class LossFunction:
 
     def evaluate(self, samples: Samples, weights: Arrays) -> BatchLoss:
         """The losses and metrics of a batch, without gradients."""
-        scores, losses, sample_metrics, count = [], [], [], 0
+        scores, losses, sample_metrics, count = [], [], [], 0.0
         for run, real in self._runs(samples):
             found = self._call(self._forward, run, weights).values[self._adapted.scores]
             labels = self._labels(run)[:real]
@@ -284,7 +352,7 @@ class LossFunction:
         )
 
     def predictions(self, scores: Array) -> Array:
-        """Log-probabilities as samples × positions × classes, or regression's samples × outputs."""
+        """Log-probabilities as samples × positions × classes, or else samples × outputs."""
         wide = scores.astype(np.float64)
         if self._task.classes is None:
             return wide.reshape(len(wide), -1)
@@ -307,13 +375,17 @@ class LossFunction:
                 "label for each of its positions, or name another output with `--scores`."
             )
         labels = labels.reshape(len(labels), -1)
-        if task.classes is None:
+        if task.is_regression:
             losses = metrics.squared_error(predictions, labels)
             return losses, task.sample_metrics(predictions, labels)
+        weights = self._weights_for(predictions.shape[-1])
+        if task.multi:
+            losses = metrics.binary_cross_entropy(predictions, labels, weights)
+            return losses, task.sample_metrics(predictions, labels)
         if task.soft:
-            losses = metrics.soft_cross_entropy(predictions[:, 0], labels)
+            losses = metrics.soft_cross_entropy(predictions[:, 0], labels * weights)
             return losses, task.sample_metrics(predictions[:, 0], labels)
-        losses = metrics.cross_entropy(predictions, labels)
+        losses = metrics.cross_entropy(predictions * weights, labels)
         return losses, metrics.accuracy(predictions.argmax(-1), labels)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphtap.analysis.tuning import features, gradients, head_replacement, trials
 from graphtap.analysis.tuning.candidates import TrainableWeights
 from graphtap.analysis.tuning.results import Candidate, Ranking
-from graphtap.analysis.tuning.task import Progress, Task, number, whole_number
+from graphtap.analysis.tuning.task import Progress, Task, TaskOptions, number, whole_number
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns
@@ -29,6 +29,9 @@ def rank(
     by: str | None = None,
     budget: float | None = None,
     loss: str | None = None,
+    validation: Any = None,
+    class_weights: Any = None,
+    augment: Patterns | None = None,
     head: str = "auto",
     scores: str | None = None,
     seed: int = 0,
@@ -37,9 +40,9 @@ def rank(
 ) -> Ranking:
     """Rank layers, the best first: to take `features` from, or to `finetune`.
 
-    `candidates` are layer paths or patterns. Features are scored `by` logme, zlogme, hscore or
-    probe, and blocks by trials, rgn, snr or fisher. `budget` is in seconds. The others are as in
-    `finetune`.
+    `candidates` are layer paths or patterns. Features are scored `by` zlogme, logme, hscore or
+    probe, and blocks by trials, rgn, snr or fisher. `budget` is in seconds. `validation` is a data
+    set to judge the trials on. The others are as in `finetune`.
     """
     if purpose not in list(METHODS):
         raise InputError(f"purpose is one of {listing(METHODS)}, not {purpose!r:.60}.")
@@ -51,31 +54,37 @@ def rank(
             + "".join(others)
         )
     deadline, seed = deadline_of(budget), whole_number(seed, "seed", 0)
-    opened, task = open_task(
-        model, data, loss, skip_bad, progress, head if purpose == "finetune" else "new"
-    )
-    count = len(task.rows)
+    if by != "trials" and (validation is not None or augment):
+        raise InputError("a validation set and augmentation are for trials: `--purpose finetune`.")
+    if purpose == "features" and class_weights is not None:
+        raise InputError("class weights are for `--purpose finetune`.")
+    own_head = head if purpose == "finetune" else "new"
+    options = TaskOptions(loss, own_head, validation, class_weights, augment, skip_bad, progress)
+    opened, task = open_task(model, data, options)
+    count, decided = len(task.rows), False
     if purpose == "features":
         items, count = features.rank_features(opened, task, candidates, by, deadline, seed)
+        decided = not any(item.tied for item in items[1:])
     elif by == "trials":
-        items = by_trials(opened, task, task.rows, candidates, head, scores, deadline, seed)
+        items, decided = by_trials(
+            opened, task, task.rows, candidates, head, scores, deadline, seed
+        )
     else:
         adapted = head_replacement.adapt(opened, task, task.rows, head, scores, seed)
-        blocks, _ = _blocks(adapted, candidates)
+        blocks = _blocks(TrainableWeights(adapted.source, adapted.scores), candidates)
         items, count = gradients.rank_by_gradients(adapted, task, blocks, by, deadline, seed)
-    return Ranking(tuple(items), purpose, by, task.metric, count, task.outputs, tuple(task.notes))
+    notes = tuple(task.notes)
+    return Ranking(tuple(items), purpose, by, task.metric, count, task.outputs, notes, decided)
 
 
 def deadline_of(budget: float | None) -> float:
     return np.inf if budget is None else time.monotonic() + number(budget, "budget")
 
 
-def open_task(
-    model: Any, data: Any, loss: str | None, skip_bad: bool, progress: Progress | None, head: str
-) -> tuple[Model, Task]:
+def open_task(model: Any, data: Any, options: TaskOptions) -> tuple[Model, Task]:
     """The model, loaded for the shape of the samples, and the task of the data."""
     opened = load(model)
-    task = Task(opened.source, data, loss, skip_bad, progress, head)
+    task = Task(opened.source, data, options)
     return load(opened, task.first_run.inputs), task
 
 
@@ -88,27 +97,28 @@ def by_trials(
     scores: str | None,
     deadline: float,
     seed: int,
-) -> list[Candidate]:
-    """The blocks, best first, by short training runs on the samples `rows`."""
+) -> tuple[list[Candidate], bool]:
+    """The blocks, best first, by short runs on the samples `rows`, and whether those could tell."""
     parts = trials.split(task, rows, seed)
     adapted = head_replacement.adapt(model, task, parts[0], head, scores, seed)
-    blocks, sizes = _blocks(adapted, candidates)
-    search = trials.TrialSearch(adapted, task, blocks, parts, deadline, seed)
+    weights = TrainableWeights(adapted.source, adapted.scores)
+    blocks = _blocks(weights, candidates)
+
+    def onward(first: str) -> tuple[str, list[str]]:
+        name, paths = weights.onward(first, list(blocks)[-1])
+        return name, [weights.all[path].name for path in paths]
+
+    several = onward if candidates is None else None
+    search = trials.TrialSearch(adapted, task, blocks, parts, deadline, seed, several)
     search.run()
     task.note(
-        f"The trials trained on {len(parts[0]):,} samples, and were judged on {len(parts[1]):,}."
+        f"The trials had {len(parts[0]):,} samples to train on, and {len(parts[1]):,} to judge by."
     )
-    return search.candidates(sizes)
+    return search.candidates()
 
 
-def _blocks(
-    adapted: head_replacement.AdaptedModel, candidates: Patterns | None
-) -> tuple[Mapping[str, list[str]], dict[str, int]]:
-    """The tensor names of each block's weights, in forward order, and their total size."""
-    weights = TrainableWeights(adapted.source, adapted.scores)
-    order = list(weights.all)
-    blocks = sorted(weights.blocks(candidates).items(), key=lambda item: order.index(item[1][0]))
-    return (
-        {block: [weights.all[path].name for path in paths] for block, paths in blocks},
-        {block: sum(weights.all[path].tensor.size for path in paths) for block, paths in blocks},
-    )
+def _blocks(weights: TrainableWeights, candidates: Patterns | None) -> Mapping[str, list[str]]:
+    """The tensor names of each block's weights, in forward order."""
+    order = {path: place for place, path in enumerate(weights.all)}
+    blocks = sorted(weights.blocks(candidates).items(), key=lambda item: order[item[1][0]])
+    return {block: [weights.all[path].name for path in paths] for block, paths in blocks}

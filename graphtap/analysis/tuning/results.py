@@ -18,10 +18,11 @@ class Candidate:
 
     `expected` is the held-out accuracy, or R², and `error` its standard error. A candidate is
     `tied` if the samples cannot tell it from the first. `position` counts in forward order.
+    A block that the budget left untried has no score.
     """
 
     layer: str
-    score: float
+    score: float | None
     position: int
     expected: float | None = None
     error: float | None = None
@@ -37,7 +38,10 @@ class Candidate:
 
 @dataclass(frozen=True, repr=False)
 class Ranking(Shown, Sequence[Candidate]):
-    """Candidates, the best first. `metric` is what their `expected` measures."""
+    """Candidates, the best first. `metric` is what their `expected` measures.
+
+    It is `decided` only if the samples show the first to be the best.
+    """
 
     candidates: tuple[Candidate, ...]
     purpose: str
@@ -47,6 +51,7 @@ class Ranking(Shown, Sequence[Candidate]):
     # The outputs that a head needs for this task.
     outputs: int
     notes: tuple[str, ...] = ()
+    decided: bool = False
 
     @overload
     def __getitem__(self, index: int) -> Candidate: ...
@@ -59,7 +64,8 @@ class Ranking(Shown, Sequence[Candidate]):
         return len(self.candidates)
 
     def __repr__(self) -> str:
-        return f"Ranking({len(self)} candidates by {self.by}, best {self[0].layer!r})"
+        first = "best" if self.decided else "undecided, first"
+        return f"Ranking({len(self)} candidates by {self.by}, {first} {self[0].layer!r})"
 
     @property
     def cheapest(self) -> Candidate:
@@ -90,7 +96,8 @@ class Tuned(Model):
 class Training:
     """The record of a fine-tuning run.
 
-    `trained` are the paths of the weights. `start` is the model before its first step.
+    `trained` are the paths of the weights. `start` is the model before its first step, as epoch
+    -1. It is the `best` if no epoch did better. `rates` has the weights that a pattern gave a rate.
     """
 
     trained: tuple[str, ...]
@@ -102,3 +109,4 @@ class Training:
     notes: list[str] = field(default_factory=list)
     best: Epoch | None = None
     interrupted: bool = False
+    rates: dict[str, float] = field(default_factory=dict)

@@ -3,29 +3,45 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from graphtap.datasets import model_fit, prefetch
-from graphtap.datasets.dataset import dataset
-from graphtap.datasets.reader import BatchReader
+from graphtap.analysis.tuning import augmenting
+from graphtap.analysis.tuning.sample_source import SampleSource, joined_labels
+from graphtap.datasets import model_fit
+from graphtap.datasets.dataset import Dataset, dataset
 from graphtap.datasets.samples import Samples
+from graphtap.datasets.sources import multi_labels
 from graphtap.errors import InputError, listing
+from graphtap.formats.description import MULTI_LABEL
 from graphtap.formats.source import Source
+from graphtap.graph import facts
 from graphtap.graph.facts import Array
-from graphtap.graph.topology import name_of
 from graphtap.inputs.class_names import class_names, described_classes
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 from graphtap.runs import metrics
-from graphtap.support.memory import check_fits
 
 # A callback that is given a description of the current work, and the share of it that is done.
 Progress = Callable[[str, float], object]
-LOSSES = ("cross-entropy", "mse")
+BINARY = "binary-cross-entropy"
+LOSSES = ("cross-entropy", BINARY, "mse")
 _MOST_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The arguments of `rank` and `finetune` that shape a task. `validation` is a data set."""
+
+    loss: str | None = None
+    head: str = "new"
+    validation: Any = None
+    class_weights: Any = None
+    augment: Any = None
+    skip_bad: bool = False
+    progress: Progress | None = None
 
 
 class Task:
@@ -33,57 +49,110 @@ class Task:
 
     `labels` has a row for each sample, but for masks, which are read with their images.
 
-    `classes` is None for regression. `dense` labels have a class for each pixel or token, and
-    `soft` ones are probabilities. `numbered` classes came as numbers, not as names. `rows` are the
-    samples that have a label.
+    `classes` is None for regression, and for `multi` labels, which have a column for each class.
+    `dense` labels have a class for each pixel or token, and `soft` ones are probabilities.
+    `numbered` classes came as numbers, not as names. `rows` are the samples that have a label.
+    The rows of the user's own validation set come after the data's, and are `validation_rows`.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        data: Any,
-        loss: str | None,
-        skip_bad: bool,
-        progress: Progress | None,
-        head: str = "new",
-    ) -> None:
-        self.report = progress or (lambda text, share: None)
+    def __init__(self, source: Source, data: Any, options: TaskOptions) -> None:
+        loss, self._source = options.loss, source
+        self.report = options.progress or (lambda text, share: None)
         self.loss_given = loss is not None
         if loss is not None and loss not in LOSSES:
             raise InputError(f"there is no loss {loss!r:.60}. There are: {listing(LOSSES)}.")
-        data = model_fit.with_saved_preprocessing(dataset(data), source)
-        known = described_classes(source)
-        # A few of a configuration's thousand classes are a new task, unless the head is to stay.
-        if head == "keep" or len(data.classes) == len(class_names(source)):
-            known = class_names(source)
-        missing = model_fit.missing_classes(data, known) if known else []
-        if head == "keep":
-            model_fit.check_classes(data, source)
-        if head != "new" and known and not missing and model_fit.label_names(data, known):
-            data = model_fit.renumbered(data, known, source.name)
-        # Classes that the model's head is known not to be for.
-        self.new_classes = missing if described_classes(source) else []
-        self.data = data
-        self.reader = BatchReader(
-            data, source, list(map(name_of, source.model.graph.inputs)), skip_bad
-        )
+        self._augmentations = augmenting.kinds_in(options.augment)
         self._notes: dict[str, None] = {}
         self.skipped: dict[Any, str] = {}
-        self._held = None if data.count is not None else self._read_iterable()
-        self.masks = isinstance(data.label_source.values, list)
+        self.data = self._fitted(dataset(data), options)
+        self._sources = [SampleSource(self.data, source, options.skip_bad)]
+        if options.validation is not None:
+            other = self._fitted_validation(dataset(options.validation))
+            self._sources.append(SampleSource(other, source, options.skip_bad))
+        self._count = len(self._sources[0])
+        self.masks = isinstance(self.data.label_source.values, list)
         self.classes: int | None = None
-        self.dense = self.soft = self.numbered = False
+        self.rows: Array
+        self.dense = self.soft = self.numbered = self.multi = False
         if self.masks:
-            self._read_masks()
+            self._read_masks(loss)
         else:
-            self._read_labels(self._given_labels(), loss)
+            self._read_labels(joined_labels([own.labels() for own in self._sources]), loss)
+        self.rows, self.validation_rows = np.split(self.rows, [(self.rows < self._count).sum()])
+        self._check_classes(options.validation is not None)
+        self.class_weights = self._weights_of(options.class_weights)
+
+    def _fitted(self, data: Dataset, options: TaskOptions) -> Dataset:
+        """The data with the model's preprocessing, and with its class numbers if they apply."""
+        source, data = self._source, model_fit.with_saved_preprocessing(data, self._source)
+        if data.label_source.boxes is not None:
+            raise InputError("detectors cannot be ranked or tuned on boxes, only evaluated.")
+        known = described_classes(source)
+        are_own = bool(data.classes) and not model_fit.missing_classes(data, known)
+        are_lists = not are_own and multi_labels.are_lists(data.label_source)
+        described = source.description.task == MULTI_LABEL
+        if options.loss == BINARY or (options.loss is None and (are_lists or described)):
+            listed = model_fit.as_multi_label(data)
+            fits = options.loss or are_lists or not model_fit.missing_classes(listed, known)
+            data = listed if fits else data
+        # A few of a configuration's thousand classes are a new task, unless the head is to stay.
+        if options.head == "keep" or len(data.classes) == len(class_names(source)):
+            known = class_names(source)
+        missing = model_fit.missing_classes(data, known) if known else []
+        # Classes that the model's head is known not to be for.
+        self.new_classes = missing if described_classes(source) else []
+        if options.head == "keep":
+            model_fit.check_classes(data, source)
+        if options.head != "new" and known and not missing and model_fit.label_names(data, known):
+            return model_fit.renumbered(data, known, source.name)
+        return data
+
+    def _fitted_validation(self, other: Dataset) -> Dataset:
+        """A validation set with the data's class numbers, and its settings where it has none."""
+        data, own = self.data, other.preparation
+        if own.preprocess is None and (own.kind == data.preparation.kind or own.kind == "files"):
+            own = replace(own, preprocess=data.preparation.preprocess, chat=data.preparation.chat)
+        own = replace(
+            own,
+            sizes=data.preparation.sizes,
+            sample_rate=own.sample_rate or data.preparation.sample_rate,
+        )
+        own = replace(own, first_rate=own.first_rate and data.preparation.first_rate)
+        other = replace(other, preparation=own, batch_size=other.batch_size or data.batch_size)
+        other = model_fit.as_multi_label(other) if data.label_source.multi else other
+        other = model_fit.with_saved_preprocessing(other, self._source)
+        if other.count is not None and other.label_source.values is None:
+            raise InputError("the validation set has no labels. `--validation-labels` names them.")
+        if isinstance(other.label_source.values, list) != isinstance(
+            data.label_source.values, list
+        ):
+            raise InputError("only one of the data and the validation set has masks as labels.")
+        if not data.classes:
+            if other.classes:
+                raise InputError("the validation set has class names, and the data numbers.")
+            return other
+        if missing := model_fit.missing_classes(other, data.classes):
+            raise model_fit.lacking("the training data", missing, data.classes)
+        return model_fit.renumbered(other, data.classes, "the training data")
+
+    def _check_classes(self, has_validation: bool) -> None:
+        if not self.rows.size or (has_validation and not self.validation_rows.size):
+            raise InputError("no sample has a label. Fill in the labels, or name others.")
         if self.classes is not None and len(self.present) < 2:
             only = int(self.present[0])
-            name = repr(data.classes[only]) if data.classes else only
+            name = repr(self.data.classes[only]) if self.data.classes else only
             raise InputError(
                 f"every sample has the class {name}, so there is nothing to tell apart. Give "
                 "samples of two classes or more."
             )
+
+    @property
+    def reader(self) -> Any:
+        return self._sources[0].reader
+
+    @property
+    def data_sets(self) -> list[Dataset]:
+        return [own.data for own in self._sources]
 
     @property
     def notes(self) -> list[str]:
@@ -92,6 +161,10 @@ class Task:
 
     def note(self, text: str) -> None:
         self._notes[text] = None
+
+    @property
+    def is_regression(self) -> bool:
+        return self.classes is None and not self.multi
 
     @property
     def outputs(self) -> int:
@@ -103,79 +176,58 @@ class Task:
         spread = self.targets(self.rows).var(0)
         return np.asarray(np.where(spread > 0, spread, spread.mean()))
 
+    @property
+    def chance_loss(self) -> float:
+        """The loss of a model that guesses."""
+        return float(self.variance.mean() if self.is_regression else np.log(self.classes or 2))
+
     def sample_metrics(self, predictions: Array, targets: Array) -> Array:
-        """A number for each sample, whose mean is the accuracy or R²."""
-        if self.classes is None:
+        """A number for each sample, whose mean is the accuracy or R². Classes come as logits."""
+        if self.is_regression:
             return metrics.r_squared(predictions, targets, self.variance)
+        if self.multi:
+            return metrics.exact_match(predictions, targets)
         return metrics.accuracy(predictions.argmax(1), targets.argmax(1))
 
     def standard_error(self, sample_metrics: Array) -> float:
         """The standard error of the mean metric. An accuracy uses add-one smoothing."""
         return metrics.standard_error(
-            sample_metrics if self.classes is None else np.append(sample_metrics, [0, 1])
+            sample_metrics if self.is_regression else np.append(sample_metrics, [0, 1])
         )
 
-    def objective(self, scores: str) -> CrossEntropy | MeanSquaredError:
-        """The loss of this task on the tensor `scores`."""
+    def objective(self, scores: str) -> CrossEntropy | MeanSquaredError | None:
+        """The loss of this task on the tensor `scores`. Binary cross-entropy has no graph."""
+        if self.multi:
+            return None
         return MeanSquaredError(scores) if self.classes is None else CrossEntropy(scores)
 
     @property
     def metric(self) -> str:
-        return "R²" if self.classes is None else "accuracy"
+        return "R²" if self.is_regression else "accuracy"
 
     @property
     def is_deterministic(self) -> bool:
         """Whether a sample is the same each time. A preprocessing function may be random."""
-        return self._held is not None or not self.data.preparation.function
+        return all(s.kept is not None or not s.data.preparation.function for s in self._sources)
 
-    def _read_iterable(self) -> list[Samples]:
-        held = []
-        for samples in self.reader.batches():
-            held.append(samples)
-            size = sum(getattr(array, "nbytes", 0) for array in samples.inputs.values())
-            check_fits(16 * size, "keeping the iterable's batches", "Give files or arrays.")
-        if not held:
-            raise InputError("the data set has no samples. A generator can be read only once.")
-        self.note("The iterable was read once, and its batches are kept as they came.")
-        return held
-
-    def _given_labels(self) -> Array:
-        parts = [self.data.labels] if self._held is None else [s.labels for s in self._held]
-        if any(part is None for part in parts):
-            raise InputError(
-                "the data has no labels. Put each class's images in a folder of its own, add a "
-                "column or an array called `label`, or give `--labels` (`gt.dataset(..., "
-                "labels=...)` in Python)."
-            )
-        arrays = [np.asarray(part) for part in parts]
-        if arrays[0].dtype.kind not in "biuf":
-            raise InputError(f"labels of the type {arrays[0].dtype} are not numbers.")
-        if all(array.ndim == 2 and array.dtype.kind == "i" for array in arrays):
-            # The labels of tokens are as long as their batch.
-            width = max(array.shape[1] for array in arrays)
-            pads = [((0, 0), (0, width - array.shape[1])) for array in arrays]
-            arrays = [
-                np.pad(a, p, constant_values=IGNORED_LABEL)
-                for a, p in zip(arrays, pads, strict=True)
-            ]
-        if len({array.shape[1:] for array in arrays}) > 1:
-            raise InputError("the labels of the batches differ in shape. Give them one shape.")
-        return np.concatenate(arrays)
-
-    def _read_masks(self) -> None:
-        present, rows = set[int](), list[int]()
-        for samples in self._readable(self.reader.batches()):
+    def _read_masks(self, loss: str | None) -> None:
+        if loss == BINARY:
+            raise InputError("masks are trained with cross-entropy. Leave out `--loss`.")
+        self.dense, self.labels = True, np.zeros(sum(map(len, self._sources)))
+        self._counts: dict[int, int] = {}
+        rows, present = list[int](), set[int]()
+        for samples in self.read(self.groups(np.arange(len(self.labels)))):
             rows += samples.rows.tolist()
-            present.update(n for mask in samples.labels for n in np.unique(mask).tolist())
-        self.dense, self.rows, self.labels = True, np.array(rows), np.zeros(len(self.data))
+            for mask in samples.labels:
+                for number, count in zip(*np.unique(mask, return_counts=True), strict=True):
+                    present.add(int(number))
+                    self._counts[int(number)] = self._counts.get(int(number), 0) + int(count)
+        self.rows = np.array(rows, np.int64)
         self._count_classes(np.array(sorted(present), np.int64))
 
     def _read_labels(self, labels: Array, loss: str | None) -> None:
         labels = labels.astype(np.int64) if labels.dtype.kind != "f" else labels
-        flat = labels.reshape(len(labels), -1)
-        missing = (
-            (flat == IGNORED_LABEL).all(1) if labels.dtype.kind == "i" else np.isnan(flat).any(1)
-        )
+        flat, missing = labels.reshape(len(labels), -1), _are_missing(labels)
         self.rows, known = np.flatnonzero(~missing), flat[~missing]
         if not known.size:
             raise InputError("no sample has a label. Fill in the labels, or name others.")
@@ -185,36 +237,48 @@ class Task:
             self.note(f"The {missing.sum():,} samples without a label are left out.")
         whole = metrics.are_class_numbers(known)
         distributions = labels.ndim == 2 and metrics.are_distributions(known)
-        loss = loss or self._likely_loss(known, distributions)
+        loss = loss or self._likely_loss(labels[~missing], distributions)
+        # Makes labels as they are given into labels as the loss takes them.
+        self._convert: Callable[[Array], Array] = _as_floats
         if loss == "mse":
             if self.data.classes:
                 raise InputError("the labels are names, so they have no mean squared error.")
             if (known == known[0]).all():
                 raise InputError("every sample has the same label, so there is nothing to learn.")
-            self.labels = labels.astype(np.float32)
+        elif loss == BINARY:
+            self.multi = True
+            if flat.shape[1] == 1 and whole and (self.data.classes or known.max() > 1):
+                columns = np.arange(max(int(known.max()) + 1, len(self.data.classes)))
+                self._convert = lambda given: _as_floats(given.reshape(-1, 1) == columns)
+            elif known.min() < 0 or known.max() > 1:
+                raise InputError(f"{BINARY} needs labels from 0 to 1, or lists of classes.")
         elif distributions and not whole:
-            self.labels, self.soft = labels.astype(np.float32), True
-            self.classes, self.present = flat.shape[1], np.flatnonzero(known.any(0))
+            self.soft, self.classes, self.present = (
+                True,
+                flat.shape[1],
+                np.flatnonzero(known.any(0)),
+            )
         elif whole:
-            numbers = (
-                flat.argmax(1)
-                if distributions
-                else labels.reshape(-1)
-                if flat.shape[1] == 1
-                else labels
-            )
-            self.labels, self.dense = np.nan_to_num(numbers).astype(np.int64), numbers.ndim > 1
-            self._count_classes(
-                np.unique(self.labels[self.rows]), flat.shape[1] if distributions else 0
-            )
+            self._convert = functools.partial(_as_class_numbers, one_hot=distributions)
+            numbers = self._convert(labels[~missing])
+            self.dense = numbers.ndim > 1
+            self._count_classes(np.unique(numbers), flat.shape[1] if distributions else 0)
         else:
             raise InputError(
                 "cross-entropy needs class numbers from 0, or rows of probabilities, and the "
                 "labels are neither. For measurements, use `--loss mse`."
             )
+        self.labels = self._convert(labels)
 
-    def _likely_loss(self, known: Array, distributions: bool) -> str:
-        """The loss that suits the labels `known`, which may be `distributions`."""
+    def _likely_loss(self, labels: Array, distributions: bool) -> str:
+        """The loss that suits `labels`, which may be `distributions`."""
+        known = labels.reshape(len(labels), -1)
+        named = bool(self.data.classes) and not self.new_classes
+        if self.data.label_source.multi or (named and self._source.description.task == MULTI_LABEL):
+            return BINARY
+        if multi_labels.are_multi_hot(labels) and not self._has_tokens(labels.shape[1]):
+            self.note(f"The labels are rows of zeros and ones, so the loss is {BINARY}.")
+            return BINARY
         if distributions or self.data.classes or not metrics.are_regression_targets(known):
             return "cross-entropy"
         if known.shape[1] == 1 and metrics.are_class_numbers(known):
@@ -223,6 +287,15 @@ class Task:
                 "they are taken as measurements. `--loss cross-entropy` takes them as classes."
             )
         return "mse"
+
+    def _has_tokens(self, count: int) -> bool:
+        """Whether the model gives a result for each position, of samples that have `count`."""
+        outputs = self._source.standard.graph.outputs
+        if not any((facts.rank_of(value) or 3) > 2 for value in outputs):
+            return False
+        own = self._sources[0]
+        batches = own.kept or own.read([self.rows[:1]])
+        return any(count in np.shape(x)[1:] for samples in batches for x in samples.inputs.values())
 
     def _count_classes(self, values: Array, least: int = 0) -> None:
         self.present = values[values != IGNORED_LABEL]
@@ -238,14 +311,53 @@ class Task:
 
     def as_regression(self) -> None:
         """Take whole-number labels as regression targets, for a model with one output."""
-        self.classes, self.dense, self.labels = None, False, self.labels.astype(np.float32)
+        self.classes, self.dense, self.labels = None, False, _as_floats(self.labels)
+        self._convert = _as_floats
+
+    def _weights_of(self, given: Any) -> Array | None:
+        """A weight for each class, from `balanced`, a list, or a dict by name or number."""
+        if given is None:
+            return None
+        if self.is_regression:
+            raise InputError("class weights are for classes, and these labels are measurements.")
+        count, names = self.outputs, self.data.classes
+        if isinstance(given, str) and given == "balanced":
+            return self._balanced_weights()
+        if isinstance(given, Mapping):
+            known = model_fit.numbers_of([str(key) for key in given], names)
+            known = {str(n): n for n in range(count)} | known
+            if odd := [key for key in given if str(key) not in known]:
+                raise model_fit.lacking("the data", odd, names or range(count))
+            given = {known[str(key)]: weight for key, weight in given.items()}
+            given = [given.get(n, 1) for n in range(count)]
+        if isinstance(given, str) or not hasattr(given, "__len__") or len(given) != count:
+            raise InputError(
+                f"class_weights is `balanced`, a dict by class, or a list of {count}, not "
+                f"{given!r:.60}."
+            )
+        weights = given.tolist() if hasattr(given, "tolist") else given
+        return np.array([number(weight, "a class's weight") for weight in weights])
+
+    def _balanced_weights(self) -> Array:
+        """Weights that give each class the same total, or its positives that of its negatives."""
+        if self.multi or self.soft:
+            counts = self.targets(self.rows, self.outputs).sum(0)
+        elif self.masks:
+            counts = np.array([self._counts.get(n, 0) for n in range(self.outputs)])
+        else:
+            labels = self.labels[self.rows]
+            counts = np.bincount(labels[labels != IGNORED_LABEL], minlength=self.outputs)
+        others = len(self.rows) - counts if self.multi else counts[counts > 0].mean()
+        return np.asarray(
+            np.where((counts > 0) & (others > 0), others / np.maximum(counts, 1e-9), 1)
+        )
 
     def targets(self, rows: Array, classes: int | None = None) -> Array:
         """Labels as samples × outputs. Without `classes`, only present classes get a column."""
         labels = self.labels[rows]
         if self.classes is None or self.soft:
             table = labels.reshape(len(rows), -1).astype(np.float64)
-            return table[:, table.any(0)] if self.soft and classes is None else table
+            return table[:, table.any(0)] if not self.is_regression and classes is None else table
         columns = np.unique(labels) if classes is None else np.arange(classes)
         return np.asarray(labels[:, None] == columns, np.float64)
 
@@ -261,7 +373,7 @@ class Task:
             raise InputError(
                 f"{len(rows)} samples are too few to hold any out. Give at least two of each class."
             )
-        return np.setdiff1d(rows, held), np.sort(held)
+        return np.setdiff1d(rows, [*held, *self._sources[0].repeats_of(held)]), np.sort(held)
 
     def stratified_order(self, rows: Array, rng: np.random.Generator) -> Array:
         """`rows`, shuffled so that every stretch of them has each class in proportion."""
@@ -278,35 +390,51 @@ class Task:
         return np.asarray(self.labels[rows].argmax(1) if self.soft else self.labels[rows])
 
     def groups(self, rows: Array) -> list[Array]:
-        """`rows` in batches. An iterable's batches stay as they came."""
-        if self._held is not None:
-            kept = (samples.rows[np.isin(samples.rows, rows)] for samples in self._held)
-            return [group for group in kept if group.size]
-        size = self.reader.batch_size
-        return [rows[start : start + size] for start in range(0, len(rows), size)]
+        """`rows` in batches. None mixes the data and the validation set."""
+        found = self._sources[0].groups(rows[rows < self._count])
+        for own in self._sources[1:]:
+            found += [g + self._count for g in own.groups(rows[rows >= self._count] - self._count)]
+        return found
 
     def read(self, groups: Sequence[Array]) -> Iterator[Samples]:
-        """A batch for each group that has a readable sample. Decoding runs ahead."""
-        if self._held is not None:
-            starts = [samples.rows[0] for samples in self._held]
-            whole = (self._held[np.searchsorted(starts, g[0], "right") - 1] for g in groups)
-            found: Iterable[Samples] = (
-                samples.take(np.flatnonzero(np.isin(samples.rows, group)).tolist())
-                for samples, group in zip(whole, groups, strict=True)
-            )
-        else:
-            chunks = (chunk for group in groups for chunk in self.reader.chunks(group))
-            plain = (
-                self.data.preparation.kind == "arrays" and self.data.preparation.preprocess is None
-            )
-            # Threads would draw a function's random numbers in another order on every run.
-            ahead = map if plain or self.data.preparation.function else prefetch.in_threads
-            found = ahead(self.reader.prepare, chunks)
-        for samples in self._readable(found):
-            if self.dense and not self.masks:
-                yield replace(samples, labels=np.asarray(samples.labels, np.int64))
+        """A batch for each group that has a readable sample."""
+        for is_later, own in enumerate(self._sources):
+            start = is_later * self._count
+            chosen = [group - start for group in groups if (group[0] >= self._count) == is_later]
+            for samples in self._readable(own.read(chosen)):
+                rows, labels = samples.rows + start, samples.labels
+                if not self.masks:
+                    labels = np.asarray(labels, np.int64) if self.dense else self.labels[rows]
+                yield replace(samples, rows=rows, labels=labels)
+
+    def epoch(
+        self, groups: Sequence[Array], held_out: Array, is_first: bool, rng: np.random.Generator
+    ) -> Iterator[Samples]:
+        """One epoch's augmented training batches. After the first, an iterable is read anew."""
+        own, batches = self._sources[0], self.read(groups)
+        if own.kept is not None and not own.can_repeat:
+            self.note("A generator can be read only once, so every epoch has the same batches.")
+        elif own.kept is not None and not is_first:
+            if (fresh := own.anew(held_out[held_out < self._count])) is not None:
+                batches = self._labelled(fresh)
             else:
-                yield samples if self.masks else replace(samples, labels=self.labels[samples.rows])
+                self.note(
+                    "Warning: the iterable shuffles and changes its samples, and gives no ids, so "
+                    "the held-out ones cannot be told in a later pass. Every epoch has the batches "
+                    "of the first. Give ids, or a validation set of your own."
+                )
+        return (self.augmented(samples, rng) for samples in batches)
+
+    def _labelled(self, batches: Iterable[Samples]) -> Iterator[Samples]:
+        for samples in self._readable(batches):
+            known = np.flatnonzero(~_are_missing(np.asarray(samples.labels))).tolist()
+            if known:
+                part = samples if len(known) == len(samples) else samples.take(known)
+                yield replace(part, labels=self._convert(np.asarray(part.labels)), varies=True)
+
+    def augmented(self, samples: Samples, rng: np.random.Generator) -> Samples:
+        kinds = self._augmentations
+        return augmenting.augmented(samples, self._source, kinds, rng) if kinds else samples
 
     @functools.cached_property
     def first_run(self) -> Samples:
@@ -322,6 +450,22 @@ class Task:
             self.skipped.update(samples.skipped)
             if len(samples):
                 yield samples
+
+
+def _are_missing(labels: Array) -> Array:
+    flat = labels.reshape(len(labels), -1)
+    is_float = labels.dtype.kind == "f"
+    return np.asarray(np.isnan(flat).any(1) if is_float else (flat == IGNORED_LABEL).all(1))
+
+
+def _as_floats(labels: Array) -> Array:
+    return labels.astype(np.float32)
+
+
+def _as_class_numbers(labels: Array, one_hot: bool) -> Array:
+    flat = labels.reshape(len(labels), -1)
+    numbers = flat.argmax(1) if one_hot else flat[:, 0] if flat.shape[1] == 1 else labels
+    return np.asarray(np.nan_to_num(numbers), np.int64)
 
 
 def runnable_parts(samples: Samples) -> list[Samples]:

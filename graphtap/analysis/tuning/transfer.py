@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphtap.graph.facts import Array
-from graphtap.runs.metrics import log_softmax, soft_cross_entropy
+from graphtap.runs.metrics import binary_cross_entropy, log_softmax, soft_cross_entropy
 
 # Ratios of the prior's precision to the noise's, as shares of the largest eigenvalue.
 _RATIOS = np.logspace(-12, 5, 1700)
@@ -101,10 +101,12 @@ def probe(features: Array, targets: Array) -> LinearProbe:
     return LinearProbe(weight, y.mean(0) - weight @ centre, y - errors(penalty))
 
 
-def best_scale(logits: Array, targets: Array, scales: Array) -> float:
-    """The factor that gives `logits` the least cross-entropy."""
+def best_scale(logits: Array, targets: Array, scales: Array, exclusive: bool = True) -> float:
+    """The factor that gives `logits` the least cross-entropy: binary, unless `exclusive`."""
 
     def loss(scale: float) -> float:
+        if not exclusive:
+            return float(binary_cross_entropy(logits * scale, targets).sum())
         return float(soft_cross_entropy(log_softmax(logits * scale), targets).sum())
 
     return float(min(scales, key=loss))

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import graphtap as gt
 from graphtap.analysis.tuning import transfer, trials
+from graphtap.runs import metrics
 from harness.mxnet_files import WEIGHTS, checkpoint, classifier
 from harness.onnx_models import CNN, randn
 from tests.analysis.tuning.networks import cnn, exported, named, pictures, transformer
@@ -45,7 +46,7 @@ def folding():
     return exported(net, randn(2, 2))
 
 
-@pytest.mark.parametrize("by", [None, "zlogme", "hscore", "probe"])
+@pytest.mark.parametrize("by", [None, "logme", "hscore", "probe"])
 @pytest.mark.parametrize("metric", ["accuracy", "R²"])
 def test_the_layers_that_hold_the_answer_come_first(folding, by, metric):
     x = randn(200, 2)
@@ -68,7 +69,7 @@ def test_scores_widths_and_shares_are_those_of_the_pooled_layers(model):
     layers = {"block1": net[:1](x).mean((2, 3)), "block2": net[:2](x).mean((2, 3)), "fc": net(x)}
     assert ranking.keys() == layers.keys()
     for (name, features), done in zip(layers.items(), work, strict=True):
-        expected = transfer.logme(features.detach().numpy(), np.eye(3)[Y])
+        expected = transfer.zlogme(features.detach().numpy(), np.eye(3)[Y])
         assert ranking[name].score == pytest.approx(expected, abs=1e-3)
         assert ranking[name].width == features.shape[1]
         assert ranking[name].compute == pytest.approx(done / work[-1], abs=0.02)
@@ -158,12 +159,14 @@ def test_trials_find_the_block_that_alone_can_mend_a_shift(narrow):
     x = randn(240, 6)
     moved = gt.rank(narrow, gt.dataset(x, labels=ranges(x[:, 4])), purpose="finetune")
     assert moved[0].layer == "first"
-    assert not any(item.tied for item in moved[1:])
-    assert moved[0].expected > 0.85 > 0.55 > moved[1].expected
+    others = [item for item in moved if not item.layer.startswith("first")]
+    assert moved.decided and not any(item.tied for item in others)
+    assert str(moved).startswith("Fine-tune first: expect")
+    assert moved[0].expected > 0.85 > 0.55 > others[0].expected
     assert moved[-1].steps < moved[0].steps
     # The standard error of a share of 80 held-out samples.
-    share = moved[1].expected
-    assert moved[1].error == pytest.approx(np.sqrt(share * (1 - share) / 80), rel=0.05)
+    share = others[0].expected
+    assert others[0].error == pytest.approx(np.sqrt(share * (1 - share) / 80), rel=0.05)
     renamed = gt.dataset(x, labels=(ranges(x[:, 0]) + 1) % 3)
     assert gt.rank(narrow, renamed, purpose="finetune")[0].layer == "last"
 
@@ -174,7 +177,7 @@ def test_trials_rank_for_regression_and_auto_trains_their_choice(narrow):
     ranking = gt.rank(narrow, data, purpose="finetune")
     assert (ranking[0].layer, ranking.metric) == ("first", "R²")
     record = gt.finetune(narrow, data, train="auto").training
-    assert {path.split(".")[0] for path in record.trained} == {"first", "last"}
+    assert {path.split(".")[0] for path in record.trained} >= {"first", "last"}
     assert record.best.validation_score > 0.9
 
 
@@ -183,6 +186,36 @@ def test_blocks_tie_when_nothing_needs_mending(narrow):
     x = x[np.abs(np.abs(x[:, 0]) - 0.43) > 0.2]
     ranking = gt.rank(narrow, gt.dataset(x, labels=ranges(x[:, 0])), purpose="finetune")
     assert all(item.tied and item.expected == 1 and item.error > 0.02 for item in ranking)
+    assert not ranking.decided and str(ranking).startswith("Undecided")
+
+
+def test_a_block_that_was_not_tried_has_no_score(model):
+    ranking = gt.rank(model, DATA, purpose="finetune", budget=1e-9)
+    assert all((item.score, item.expected, item.steps) == (None, None, 0) for item in ranking)
+    assert not ranking.decided
+    assert str(ranking).startswith("Undecided: the time budget ran out before any block")
+
+
+def test_several_blocks_are_proposed_where_no_one_can_do_it(narrow):
+    x = randn(300, 6)
+    data = gt.dataset(x, labels=(ranges(x[:, 4]) + 1) % 3)
+    best = gt.rank(narrow, data, purpose="finetune")[0]
+    assert best.layer == "first..last"
+    tuned = gt.finetune(narrow, data, train=best.layer, lr=best.lr)
+    assert gt.evaluate(tuned, data).accuracy > 0.75
+
+
+def test_the_best_of_many_tries_at_noise_is_expected_to_reach_chance():
+    random = np.random.default_rng(0)
+    hits = random.random((50, 30, 80)) < 0.5
+    assert hits.mean(2).max(1).mean() > 0.6
+    expected = [metrics.mean_of_chosen(own, own, 100, random) for own in hits.astype(float)]
+    assert np.mean(expected) == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_notebook_shows_the_table(model):
+    shown = gt.rank(model, DATA)._repr_html_()
+    assert "<table>" in shown and ">block2</td>" in shown
 
 
 def test_the_frozen_part_is_computed_once_for_each_sample(model, batches):
@@ -214,13 +247,14 @@ def test_an_mxnet_model_is_ranked_by_its_own_names(purpose, tmp_path):
     x, y = pictures(60, 4, (2, 5, 5))
     source = checkpoint(tmp_path, classifier(), WEIGHTS)
     ranking = gt.rank(source, gt.dataset(x, labels=y), purpose=purpose)
-    assert forward(ranking) == ["relu" if purpose == "features" else "conv..bn", "fc"]
+    expected = ["relu", "fc"] if purpose == "features" else ["conv..bn", "fc", "conv..fc"]
+    assert forward(ranking) == expected
     assert ranking[0].expected > 0.7
 
 
 MISTAKES = {
     "purpose is one of": {"purpose": "pruning"},
-    "scored by logme, zlogme": {"by": "rgn"},
+    "scored by zlogme, logme": {"by": "rgn"},
     "budget is a number above 0": {"budget": -1},
     "has no labels": {"data": X},
     "two classes or more": {"data": gt.dataset(X, labels=0 * Y)},

@@ -32,13 +32,12 @@ def model():
     return exported(cnn(), X)
 
 
-def assert_follows_pytorch(net, model, x, y, loss, train="block2", **settings):
+def assert_follows_pytorch(net, model, x, y, loss, train="block2", task=(), **settings):
     """Twenty steps, of which every fifth has a short batch."""
     batches, settings = [], {"lr": 0.02} | settings
     data = gt.dataset(x, labels=y, batch_size=10)
-    tuned = gt.finetune(
-        model, data, train=train, epochs=4, validation=0, callbacks=batches.append, **settings
-    )
+    options = {"train": train, "epochs": 4, "validation": 0, "callbacks": batches.append}
+    tuned = gt.finetune(model, data, **options, **settings, **dict(task))
     kind = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.pop("optimizer", "adamw")]
     trained = [p for name, p in net.named_parameters() if name.startswith(train.strip("*"))]
     optimiser, expected = kind(trained, **settings), []
