@@ -54,7 +54,7 @@ def _facts(found: Quantization) -> Iterator[str]:
         ratio = found.times[0] / found.times[1]
         verdict = f"{ratio:.1f} times as fast" if ratio > _NOISE else "no faster here"
         yield f"Speed: {after_ms} for a run, against the original's {before_ms}: {verdict}."
-    count = f"{found.narrow_products:,} of {several(found.products, 'product')}"
+    count = f"{found.narrow_products:,} of {found.products:,} convolutions and matrix products"
     yield f"In {found.precision}: {count}, with {format_share(found.narrow_share)} of the MACs."
     if found.remedies:
         yield f"Remedies: {listing(found.remedies)}."
@@ -107,13 +107,13 @@ def _measurements(found: Quantization) -> list[str]:
         for x in found.curve
         if x.measured
     ]
-    return table((f"MACs in {found.precision}", "products left wide", found.metric), rows, left=0)
+    return table((f"MACs in {found.precision}", "layers in float32", found.metric), rows, left=0)
 
 
 def page(found: Quantization) -> Markup:
     curve = found.curve
     labels = [
-        f"{several(x.wide_products, 'product')} wide, {format_share(x.narrow_share)} narrow"
+        f"{x.wide_products:,} in float32, {format_share(x.narrow_share)} in {found.precision}"
         for x in curve
     ]
     series: dict[str, list[float | None]] = {

@@ -21,6 +21,7 @@ from graphtap.formats.source import Source
 from graphtap.inputs.caches import cache_outputs
 from graphtap.model import Model
 from graphtap.runs.metrics import standard_error
+from graphtap.support.notes import NoteKind, of_kind
 from graphtap.support.spool import Spool
 from graphtap.tap import Tap
 
@@ -58,6 +59,8 @@ class Evaluator(contextlib.ExitStack):
         self._reference = self._tap(model.source, samples.reference_runtime)
         self._expected = self.enter_context(Spool[dict[str, Any]]())
         self.reference_scorer = OutputScorer(self.judged, metric)
+        # Of the model that was timed last, such as that a default session cannot open it.
+        self.warnings: list[str] = []
 
     def __enter__(self) -> Evaluator:
         for batch in self.samples.held_out:
@@ -114,7 +117,7 @@ class Evaluator(contextlib.ExitStack):
 
         def seconds(tap: Tap) -> float:
             feeds, start = feeds_for(tap, batch), time.perf_counter()
-            tap(feeds)
+            self.warnings = of_kind(tap(feeds).notes, NoteKind.WARNING)
             return time.perf_counter() - start
 
         first = list(map(seconds, taps))

@@ -75,6 +75,7 @@ class BudgetSearch:
             raise BudgetError(record.verdict, record)
         self._progress("timing", 0.95)
         record.times = self._evaluator.time(source)
+        record.verdict = " ".join([record.verdict, *self._evaluator.warnings])
         return source, record
 
     def _passes(self, trial: _Trial) -> bool:

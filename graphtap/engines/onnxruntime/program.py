@@ -82,9 +82,9 @@ class OnnxProgram:
     @property
     def device_notes(self) -> list[str]:
         """The notes on where the nodes run now. Each result has them, since a run may move one."""
-        if self._provider.name == CPU:
-            return []
         moves = list(self._session.notes)
+        if self._provider.name == CPU:
+            return moves
         if self._placed is None or self._placed[0] != len(moves):
             self._placed = len(moves), self._placement_notes()
         return [*self._placed[1], *moves]

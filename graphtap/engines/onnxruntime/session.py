@@ -244,10 +244,14 @@ class Session:
                 disabled_optimizers=self._disabled_optimisers,
             )
         except Exception as cause:
-            if optimise:
-                # Some fusions fail on a graph that exposes what they would remove.
-                return self._open(first, model, folder, False)
-            raise self._failures.on_opening(cause) from cause
+            if not optimise:
+                raise self._failures.on_opening(cause) from cause
+            # Some fusions fail on a graph that exposes what they would remove.
+            session = self._open(first, model, folder, False)
+            if self._runtime.fuses_quantised:
+                note = f"A default session fails on {self.name}, so it ran without optimisations"
+                self.notes.append(Note(f"{note}: {plain_message(cause)}", NoteKind.WARNING))
+            return session
 
     def assignment(self) -> dict[str, str] | None:
         """The provider of each node, by the runtime's names. None before onnxruntime 1.24."""

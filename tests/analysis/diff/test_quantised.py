@@ -136,3 +136,11 @@ def test_a_default_session_that_saturates_is_told_apart_from_the_simulation(tmp_
     assert ("`reduce_range=True`" in found.verdict) == saturates
     start = found.advice.as_written or found.score
     assert start == pytest.approx(relative_error(written, y), rel=0.05)
+
+
+def test_a_product_is_blamed_and_not_the_smoothing_before_it():
+    a = model("y = MatMul (x, w1)", 18, "(float[N,8] x) => (float[N,8] y)")
+    x = X * np.float32([30, 1, 1, 1, 1, 1, 1, 1])
+    small = gt.quantize(a, x, max_error=0.5)
+    assert small.quantization.remedies[0].startswith("smoothing")
+    assert "Mul" not in {culprit.op for culprit in gt.diff(a, small, x).culprits}

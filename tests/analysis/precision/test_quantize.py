@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import graphtap as gt
@@ -119,3 +120,18 @@ def test_an_endless_stream_is_read_only_as_far_as_needed():
     endless = (randn(8, 16, seed=seed) for seed in itertools.count())
     record = gt.quantize(model(MLP), endless, max_error=0.2).quantization
     assert record.calibration_samples + record.held_out_samples < 400
+
+
+def test_a_file_that_a_default_session_cannot_open_says_so_in_the_verdict(monkeypatch):
+    opened = onnxruntime.InferenceSession.__init__
+
+    def failing(self, content, options=None, *others, **named):
+        level = options and options.graph_optimization_level
+        is_narrowed = isinstance(content, bytes) and b"/float16" in content
+        if is_narrowed and level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL:
+            raise RuntimeError("no kernel for BiasGelu")
+        opened(self, content, options, *others, **named)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "__init__", failing)
+    verdict = gt.quantize(model(MLP), ROWS, to="float16").quantization.verdict
+    assert "A default session fails" in verdict and "BiasGelu" in verdict

@@ -39,7 +39,9 @@ def describe(evidence: StepEvidence) -> Finding:
     assert isinstance(run, ModelRun)
     work = [node for node in nodes if node.op_type not in PASS_THROUGH]
     integer = [node for node in work if is_quantised_op(node.op_type)]
-    node = (integer or work or [n for n in nodes if is_quantised_op(n.op_type)] or nodes)[0]
+    products = [node for node in work if node.op_type in operators.PRODUCTS]
+    quantisers = [node for node in nodes if is_quantised_op(node.op_type)]
+    node = (integer or products or work or quantisers or nodes)[0]
     text = f"quantised {kind_of(node) if work else 'activation'}"
     node = node if work else _quantised_producer(nodes[0]) or node
     reasons = [*_of_result(evidence, run), *_of_input(evidence, run), *_of_weight(evidence, run)]
