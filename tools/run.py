@@ -33,6 +33,7 @@ CORE_TESTS = [
     "tests/autodiff/test_reductions.py",
     "tests/autodiff/test_walk.py",
     "tests/cli/test_extract.py",
+    "tests/cli/test_quantize.py",
     "tests/compiler/expressions/test_functions.py",
     "tests/compiler/expressions/test_using.py",
     "tests/engines/onnxruntime/test_devices.py",

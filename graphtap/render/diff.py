@@ -87,6 +87,8 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
 def _advice(found: Diff) -> list[str]:
     if found.advice is None:
         return []
+    if not _is_worth_pasting(found):
+        return [_gain(found)]
     names = [safe(json.dumps(name, ensure_ascii=False)) for name in found.advice.nodes]
     if len(names) > _MOST_NAMES:
         # A block list works only as a whole, so it is never cut.
@@ -102,6 +104,13 @@ def _advice(found: Diff) -> list[str]:
     return [_gain(found), "nodes_to_exclude=[", *(f"  {name}," for name in names), "]"]
 
 
+def _is_worth_pasting(found: Diff) -> bool:
+    """Whether the advised nodes lower the score at all, as far as the simulation shows."""
+    if (advice := found.advice) is None or advice.expected is None or found.score is None:
+        return advice is not None
+    return advice.expected < (found.score if advice.as_written is None else advice.as_written)
+
+
 def _gain(found: Diff) -> str:
     """What to do with the advised nodes, and what that should give."""
     advice = found.advice
@@ -114,6 +123,7 @@ def _gain(found: Diff) -> str:
     run = "a simulation" if advice.as_written is None else "a simulation of the graph as written"
     before, after = (format_value(x, found.metric) for x in (start, advice.expected))
     if advice.expected > _LITTLE_GAIN * start:
+        nodes = nodes if _is_worth_pasting(found) else "the worst few"
         return (
             f"No few nodes carry the error: in {run}, leaving {nodes} in float32 takes it "
             f"from {before} to {after}. `graphtap quantize` searches further."
@@ -225,7 +235,9 @@ def _context(found: Diff) -> dict[str, Any]:
         "value": lambda value: format_value(value, found.metric),
         "class_figures": _class_figures,
         "gain": found.advice and _gain(found),
-        "excluded": found.advice and json.dumps(found.advice.nodes, indent=4, ensure_ascii=False),
+        "excluded": _is_worth_pasting(found)
+        and found.advice
+        and json.dumps(found.advice.nodes, indent=4, ensure_ascii=False),
     }
 
 

@@ -65,6 +65,7 @@ def static_pieces(
     `scales` has each weight's axis of channels and their scales. `biases` replace those weights.
     """
     quantization = _quantization()
+    from onnxruntime.quantization.calibrate import TensorsData
 
     def as_overrides(axis: int, channels: Array) -> list[dict[str, Any]]:
         common = {"quant_type": quantization.QuantType.QInt8, "axis": axis}
@@ -86,7 +87,7 @@ def static_pieces(
             False,
             quantization.QuantType.QInt8,
             quantization.QuantType.QUInt8,
-            quantization.TensorsData(quantization.CalibrationMethod.MinMax, bounds),
+            TensorsData(quantization.CalibrationMethod.MinMax, bounds),
             [],
             [],
             operators,
