@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import graphtap as gt
-from graphtap.analysis.diff import Advice, Score
+from graphtap.analysis.diff import Advice, Diff, Score
 from graphtap.render import diff as render
 from harness.onnx_models import Calibration, parse, randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import model
@@ -150,6 +150,6 @@ def test_a_product_is_blamed_and_not_the_smoothing_before_it():
 @pytest.mark.parametrize(("expected", "is_listed"), [(0.1, True), (0.6, False)])
 def test_nodes_are_listed_only_if_leaving_them_in_float_helps(expected, is_listed):
     advice = Advice(["worst"], expected, "int8")
-    found = gt.Diff("a", "b", scores=[Score("y", 0.5, 0.5)], advice=advice)
+    found = Diff("a", "b", scores=[Score("y", 0.5, 0.5)], advice=advice)
     for shown in ("\n".join(render.lines(found)), render.page(found)):
         assert ("nodes_to_exclude" in shown) == is_listed
