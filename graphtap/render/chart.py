@@ -14,6 +14,8 @@ from graphtap.render.terminal import number
 _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 240, 56, 12, 28, 28
 # With more points than this, dots would hide the line.
 _MOST_DOTS = 150
+# The height of the band for NaN and infinity, and of the gap below it.
+_BAND, _GAP = 18, 12
 
 
 def chart(
@@ -27,11 +29,19 @@ def chart(
 ) -> Markup:
     """A line for each series, with one point for each label. A label shows on pointing at it.
 
-    `across` names the horizontal axis, and `marked` are positions to point out. None, NaN, infinity
-    and what a `log` scale cannot show leave a gap.
+    `across` names the horizontal axis, and `marked` are positions to point out. NaN and infinity
+    are crosses in a band above the scale. None, and what a `log` scale cannot show, leave a gap.
     """
     heights = {name: [_height(y, log) for y in ys] for name, ys in series.items()}
-    ticks = _ticks([y for ys in heights.values() for y in ys if y is not None], log)
+    finite = [y for ys in heights.values() for y in ys if y is not None]
+    ticks = _ticks(finite, log)
+    faults = {
+        i: "NaN" if math.isnan(y) else "∞"
+        for ys in series.values()
+        for i, y in enumerate(ys)
+        if y is not None and not math.isfinite(y)
+    }
+    top = _TOP + _BAND + _GAP if faults else _TOP
     step = (width - _LEFT - _RIGHT) / max(len(labels), 1)
 
     def x(index: int) -> float:
@@ -39,7 +49,7 @@ def chart(
 
     def y(height: float) -> float:
         share = (height - ticks[0]) / (ticks[-1] - ticks[0])
-        return round(_HEIGHT - _BOTTOM - share * (_HEIGHT - _TOP - _BOTTOM), 1)
+        return round(_HEIGHT - _BOTTOM - share * (_HEIGHT - top - _BOTTOM), 1)
 
     lines = []
     for name, ys in heights.items():
@@ -61,7 +71,10 @@ def chart(
         width=width,
         height=_HEIGHT,
         frame=(_LEFT, _TOP, width - _RIGHT, _HEIGHT - _BOTTOM),
-        ticks=[(y(tick), _tick_text(tick, log)) for tick in ticks],
+        ticks=[(y(tick), _tick_text(tick, log)) for tick in ticks if finite or not faults],
+        band=_BAND,
+        faults=[x(i) for i in sorted(faults)],
+        fault_kinds=", ".join(sorted(set(faults.values()))),
         lines=lines,
         columns=columns,
         step=round(step, 3),

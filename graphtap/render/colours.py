@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Both keep their order in grey and for colour-blind readers.
 RISING = ("#0b0724", "#4a1170", "#a62c62", "#ea6428", "#fbb81c", "#fcfdb0")
 SIGNED = ("#1a5296", "#6aa6d0", "#ffffff", "#ee8a68", "#b01c2a")
+# Neither scale comes near these two.
+NAN, INFINITE = (0, 200, 83), (0, 229, 255)
 
 
 def coloured(shares: Array, scale: tuple[str, ...]) -> Array:

@@ -219,7 +219,7 @@ def _context(found: Diff) -> dict[str, Any]:
     if local:
         series["local error"] = [pair.local_error or 0.0 for pair in pairs]
     labels = [pair.tensor for pair in pairs]
-    plotted = any(0 < error < math.inf for errors in series.values() for error in errors)
+    plotted = any(error != 0 for errors in series.values() for error in errors)
     across = "pairs, in B's order of execution"
     figure = plotted and chart(
         labels, series, log=True, across=across, marked=_culprit_indices(found, TOP), width=1100

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from graphtap.graph.names import public_name
 from graphtap.render import html, summary_table, words
 from graphtap.render.blocks import MissingLayoutError
 from graphtap.render.chart import chart
-from graphtap.render.colours import RISING, SIGNED, coloured, data_url
+from graphtap.render.colours import INFINITE, NAN, RISING, SIGNED, coloured, data_url
 from graphtap.render.picture import figure, title
 from graphtap.render.terminal import number, safe
 
@@ -75,8 +76,9 @@ class ReportLayout:
             )
         troubles: dict[str, list[tuple[bool, str]]] = {}
         for alert in self.alerts:
-            for name, text in alert.found.items():
-                troubles.setdefault(name, []).append((alert.grave, f"{alert.title}: {text}."))
+            for at, (name, text) in enumerate(alert.found.items()):
+                said = f"{alert.title}: {text}. {'' if at else safe(alert.reason)}".strip()
+                troubles.setdefault(name, []).append((alert.grave, said))
         return html.render(
             "report.html",
             title=title(self._tree.source),
@@ -160,12 +162,12 @@ class ReportLayout:
         found = {}
         for heading, part in (("Activations", "values"), ("Gradients", "grads")):
             accumulators: list[Accumulator] = [getattr(entry.statistics, part) for entry in tensors]
-            if any(accumulator.peak for accumulator in accumulators):
+            if any(map(_largest, accumulators)):
                 found[heading] = chart(
                     labels,
                     {
                         "root mean square": [accumulator.rms for accumulator in accumulators],
-                        "largest": [accumulator.peak or None for accumulator in accumulators],
+                        "largest": list(map(_largest, accumulators)),
                     },
                     log=True,
                     across=f"{words.several(len(names), 'layer')}, from input to output",
@@ -198,8 +200,15 @@ def _output_names(nodes: Iterable[ir.Node]) -> list[str]:
     return [public_name(value) for node in nodes for value in topology.outputs_of(node)]
 
 
+def _largest(accumulator: Accumulator) -> float | None:
+    if accumulator.nans:
+        return math.nan
+    return math.inf if accumulator.infinities else accumulator.peak or None
+
+
 def _thumbnail(pixels: Any) -> str:
-    image = Image.fromarray(pixels)
+    pixels = np.where(np.isnan(pixels), NAN, np.where(np.isinf(pixels), INFINITE, pixels))
+    image = Image.fromarray(pixels.astype(np.uint8))
     image.thumbnail((160, 160))
     return data_url(image)
 
@@ -231,24 +240,31 @@ def _distribution(accumulator: Accumulator) -> dict[str, Any] | None:
 
 def _tiles(tiles: Tiles) -> dict[str, Any]:
     """A tensor's thumbnails as one strip. Each has its own scale, with one colour for zero."""
-    maps = tiles.maps.astype(np.float64)
+    nans, infinities = np.isnan(tiles.maps), np.isinf(tiles.maps)
+    maps = np.where(nans | infinities, 0, tiles.maps).astype(np.float64)
     signed = tiles.kind != "attention" and bool(maps.min() < -0.05 * maps.max())
     peaks = np.abs(maps).max((1, 2), keepdims=True)
     shares = maps / np.where(peaks > 0, peaks, 1)
     shares = shares / 2 + 0.5 if signed else np.maximum(shares, 0)
     # Most attention goes to a few tokens, which would leave the rest black.
     shares = np.sqrt(shares) if tiles.kind == "attention" else shares
-    image = Image.fromarray(np.rint(np.hstack(list(shares)) * (_SHADES - 1)).astype(np.uint8))
-    image.putpalette(coloured(np.linspace(0, 1, _SHADES), SIGNED if signed else RISING).tobytes())
+    shades = np.select([nans, infinities], [_SHADES, _SHADES + 1], np.rint(shares * (_SHADES - 1)))
+    image = Image.fromarray(np.hstack(list(shades)).astype(np.uint8))
+    scale = coloured(np.linspace(0, 1, _SHADES), SIGNED if signed else RISING)
+    image.putpalette(scale.tobytes() + bytes(NAN + INFINITE))
     shown, colours = (
         len(tiles.numbers),
         "Red is positive, blue negative" if signed else "Black is 0",
     )
+    colours += ", green NaN" if nans.any() else ""
+    colours += ", cyan infinite" if infinities.any() else ""
     if tiles.kind == "attention":
         what = f"Attention of {_part(shown, tiles.count, 'head')}: rows attend to columns"
     elif tiles.kind == "features":
         what = _part(shown, tiles.count, "channel")
-        what += ", those that vary most" if shown < tiles.count else ""
+        if shown < tiles.count:
+            faulty = " are not finite or" if nans.any() or infinities.any() else ""
+            what += f", those that{faulty} vary most"
     else:
         what = f"{_part(maps.shape[1], tiles.count, 'channel')} down, positions across"
     return {
@@ -268,4 +284,4 @@ def headline(alert: Alert) -> str:
     """One line on an alert, for a terminal."""
     (name, text), *rest = alert.found.items()
     more = f" (and in {words.several(len(rest), 'more tensor')})" if rest else ""
-    return f"{alert.title}: in {name!r}, {text}{more}."
+    return f"{alert.title}: in {name!r}, {text}{more}. {alert.reason}".strip()

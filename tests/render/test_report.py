@@ -1,13 +1,15 @@
 """The report, driven in headless Chromium."""
 
+import io
+
 import numpy as np
 import pytest
 from onnx import helper
 from PIL import Image
 
 from harness.mxnet_files import WEIGHTS, checkpoint, classifier
-from harness.onnx_models import CNN, build, randn, run_plain
-from tests.render.commands import IMAGE, SCRIPT, hostile, written
+from harness.onnx_models import CNN, build, parse, randn, run_plain
+from tests.render.commands import IMAGE, SCRIPT, command, hostile, written
 
 
 def names(page):
@@ -122,6 +124,39 @@ def test_names_stay_text_and_a_warning_leads_to_its_layer(tmp_path, visit):
     assert "<script>" in page.locator("#picture svg").text_content()
     assert page.locator("script").count() == 2
     assert page.locator("img[onerror]").count() == 0
+
+
+def screenshot(locator):
+    return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"))
+
+
+def test_an_overflow_comes_before_its_nan_and_neither_is_drawn_as_zero(tmp_path, visit):
+    model = parse("""g (float[N,1,6,6] x) => (y) {
+        [pool] p = MaxPool<kernel_shape=[1,1]>(x) [exp] e = Exp(p) [sub] y = Sub(e, e) }""")
+    x = np.zeros((1, 1, 6, 6), np.float32)
+    x[0, 0, 0, 0] = 100
+    np.save(tmp_path / "x.npy", x)
+    page = visit(written("report", model, tmp_path / "r.html", "-i", tmp_path / "x.npy"))
+    first, second = page.locator("#warnings .bad").all_inner_texts()
+    assert first.startswith("Infinity in e: 1 value is infinite. It starts here: Exp overflows")
+    assert second == "NaN in y: 1 value is NaN. This follows from 'e'."
+    assert page.locator(".chart .cross").count() == 2
+    page.locator("#warnings .bad a").last.click()
+    pixels = screenshot(page.locator("#detail .tile"))
+    red, green, blue = pixels[5, 5]
+    assert green > 2 * max(red, blue) and pixels[40, 40].max() < 50
+    assert "Black is 0, green NaN" in page.inner_text("#detail")
+
+
+def test_a_diffs_chart_shows_infinite_errors(tmp_path, visit):
+    for name, k in (("a", 1), ("b", np.nan)):
+        text = "g (float[N,8] x) => (y) { r = Relu(x) h = Mul(r, k) y = Neg(h) }"
+        model = parse(text, weights={"k": np.float32(k)})
+        (tmp_path / f"{name}.onnx").write_bytes(model.SerializeToString())
+    command("diff", tmp_path / "a.onnx", tmp_path / "b.onnx", "-o", tmp_path / "d.html", status=1)
+    page = visit(tmp_path / "d.html")
+    assert page.locator(".chart .cross").count() == 2
+    assert page.locator(".chart .faults text").text_content() == "∞"
 
 
 def test_tokens_stay_text_in_an_explanation(tmp_path, visit):

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.report import fused_attention, thumbnails
+from graphtap.analysis.report.non_finite import Cause, CauseFinder
 from graphtap.analysis.report.thumbnails import Tiles
 from graphtap.analysis.statistics import units, unpadding
 from graphtap.analysis.statistics.accumulator import Accumulator
@@ -57,8 +58,9 @@ class ReportContents:
         self.tensors: dict[str, TensorEntry] = {}
         self.samples = 0
         self.sizes: dict[str, int] = {}
-        # The first sample of each input that is an image.
+        # The first sample of each input that is an image. Its pixels may be NaN or infinite.
         self.images: dict[str, Array] = {}
+        self._cause: Cause | None = None
         self._open(model)
 
     def _open(self, model: Model) -> None:
@@ -95,9 +97,18 @@ class ReportContents:
             self.sizes = fitted.sizes
             self._keep_images(fitted.arrays, run.count, recipe)
         self.samples += run.count
+        before = self._fault_counts()
         padded = [name for name, value in result.values.items() if self._add(name, value, run)]
         notes = unpadding.kept_padding_notes(self.tree.source, padded)
         self.notes += [note for note in notes if note not in self.notes]
+        if faulty := [n for n, count in self._fault_counts().items() if count > before.get(n, 0)]:
+            cause = CauseFinder(self._model, run.inputs, result.values, self._masks).cause(faulty)
+            self._cause = min(filter(None, (self._cause, cause)), default=None)
+
+    def _fault_counts(self) -> dict[str, int]:
+        """How many of each tensor's values have been NaN or infinite so far."""
+        every = {name: entry.statistics for name, entry in self.tensors.items()}
+        return {n: s.values.nans + s.values.infinities + s.padding_nans for n, s in every.items()}
 
     def _count(self, arrays: Mapping[str, Any]) -> int:
         """The number of samples in some inputs."""
@@ -112,7 +123,9 @@ class ReportContents:
             if isinstance(array, np.ndarray) and array.ndim == 4 and array.size:
                 axis = examples.image_axis(self.tree.source, name, array[0])
                 if len(array) == count and axis is not None and array.shape[axis + 1] in (1, 3):
-                    self.images[name] = examples.pixels(np.moveaxis(array[0], axis, -1), recipe)
+                    planes = np.moveaxis(array[0], axis, -1)
+                    faults = np.where(np.isfinite(planes), 0, np.abs(planes)).sum(-1, keepdims=True)
+                    self.images[name] = examples.pixels(planes, recipe) + faults.astype(np.float32)
 
     def _add(self, name: str, given: Any, run: _ForwardPass) -> bool:
         """Add one tensor of a run, and say whether its padding had to be counted."""
@@ -190,6 +203,7 @@ class ReportContents:
         return found
 
     def alerts(self, weights: Mapping[str, TensorEntry]) -> list[Alert]:
-        """The checks that fail. Weights come first, since their faults cause those in tensors."""
+        """The checks that fail, from the cause of any NaN or infinity. Weights precede tensors."""
         tensors = [(n, self.tensors[n]) for n in self._model.tensors if n in self.tensors]
-        return list(alerts([(n, entry.statistics) for n, entry in (*weights.items(), *tensors)]))
+        found = list(alerts([(n, entry.statistics) for n, entry in (*weights.items(), *tensors)]))
+        return self._cause.first_in(found) if self._cause else found

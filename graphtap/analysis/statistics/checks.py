@@ -67,6 +67,8 @@ class Alert:
     title: str
     grave: bool
     found: dict[str, str]
+    # Why the first tensor has it, where that is known.
+    reason: str = ""
 
 
 def _counted(count: int, what: str) -> str | None:

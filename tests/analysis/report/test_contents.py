@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.analysis.report.contents import ReportContents
+from graphtap.analysis.report.thumbnails import feature_maps
 from harness.onnx_models import parse, randn
 
 
@@ -79,6 +80,83 @@ def test_a_broken_weight_comes_before_what_it_breaks():
     contents = gathered(chain("y = MatMul(x, w)", w=weight), randn(2, 16))
     (alert,) = contents.alerts(contents.weights())
     assert list(alert.found.values()) == ["1 value is NaN", "2 values are NaN"]
+
+
+def spoiled(number):
+    weight = randn(16, 16)
+    weight[3, 1] = number
+    return weight
+
+
+BIG, ZERO = np.float32(1e3), np.float32(0)
+LOOP = """n = Constant<value_int=9>() y = Loop(n, , x) <body = b (int64 i, bool go, float[N,16] c)
+    => (bool on, float[N,16] e) { on = Identity(go) a = Abs(c) e = Exp(a) }>"""
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "first", "reason"),
+    [
+        (
+            "h = Mul(x, k) e = Exp(h) y = Sub(e, e)",
+            {"k": BIG},
+            "Infinity e",
+            "Exp overflows float32",
+        ),
+        (
+            "s = Mul(x, k) h = Cast<to=10>(s) f = Cast<to=1>(h) y = Sub(f, f)",
+            {"k": BIG * BIG},
+            "Infinity h",
+            "Cast overflows float16",
+        ),
+        (
+            "h = MatMul(x, w) y = Sub(h, h)",
+            {"w": spoiled(np.inf)},
+            "Infinity MatMul_0.w",
+            "this weight",
+        ),
+        ("y = Add(x, k)", {"k": np.float32("nan")}, "NaN Add_0.k", "this weight"),
+        ("k = Constant<value_float=-1.0>() r = Log(k) y = Pow(x, r)", {}, "NaN r", "reaches 'y'"),
+        ("r = Sqrt(w) y = MatMul(x, r)", {"w": randn(16, 16)}, "NaN r", "Sqrt gets negative"),
+        ("d = Div(x, k) y = Mul(d, k)", {"k": ZERO}, "Infinity d", "Div divides by zero"),
+        (
+            "d = Div(x, k) t = Tanh(d) y = Sqrt(t)",
+            {"k": ZERO},
+            "NaN y",
+            "in 'd', does not lead to it",
+        ),
+        ("d = Div(x, k) y = Tanh(d)", {"k": ZERO}, "Infinity d", "outputs are finite"),
+        ("c = Clip(x, , k) y = Log(c)", {"k": np.float32("inf")}, "NaN y", "Log gets negative"),
+        (LOOP, {}, "Infinity e", "Exp overflows"),
+    ],
+)
+def test_the_first_warning_names_the_cause(body, weights, first, reason):
+    contents = gathered(chain(body, **weights), randn(4, 16))
+    alert, *_ = contents.alerts(contents.weights())
+    assert f"{alert.title} {next(iter(alert.found))}" == first
+    assert reason in alert.reason
+
+
+def test_the_earliest_cause_in_any_batch_counts():
+    model, x = chain("e = Exp(x) s = Sub(e, e) a = Add(s, x) y = Sqrt(a)"), randn(2, 16)
+    contents = gathered(model, x, x + 100, x)
+    first, second, *_ = contents.alerts({})
+    assert (list(first.found), second.reason) == (["e"], "This follows from 'e'.")
+
+
+def test_a_row_that_a_mask_hides_is_named_as_the_cause():
+    text = """g (float[N,4,4] x, float[N,4,4] m) => (y) {
+        s = MatMul(x, x) t = Add(s, m) p = Softmax(t) y = MatMul(p, x) }"""
+    mask = np.triu(np.full((1, 4, 4), -np.inf, np.float32))
+    (alert,) = gathered(parse(text), {"x": randn(1, 4, 4), "m": mask}).alerts({})
+    assert list(alert.found) == ["p", "y"] and "hides a whole row" in alert.reason
+
+
+@pytest.mark.parametrize("shape", [(20, 120, 120), (200, 300), (20, 5, 6, 6)])
+def test_one_nan_or_infinity_survives_in_a_thumbnail(shape):
+    x = randn(*shape)
+    x[13].flat[7], x[17].flat[:2] = np.nan, (np.inf, -np.inf)
+    maps = feature_maps(x).maps
+    assert (np.isnan(maps).sum(), np.isinf(maps).any()) == (1, True)
 
 
 def test_a_unit_is_dead_only_if_it_is_silent_for_long_and_on_every_sample():
