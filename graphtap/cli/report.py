@@ -64,7 +64,7 @@ def command(
         notes = run_data(contents, model, data, samples, str(reading.data), reading.skip_bad)
     elif feeding.prompts():
         example = feeding.example(model)
-        contents.run(example.inputs, differentiating.read_labels())
+        contents.run(example.inputs, differentiating.read_labels(), tokenizer=example.tokenizer)
         about = listing([*(f"{text!r:.300}" for text in feeding.texts), *feeding.inputs])
         notes = [f"Input: {about}", *example.notes]
     else:
@@ -88,7 +88,11 @@ def _run_inputs(
     recipe = feeding.recipe(model) if pictures else None
 
     def run() -> list[str]:
-        given, _ = feeding.run(model, list(model.inputs), lambda x: contents.run(x, labels, recipe))
+        given, _ = feeding.run(
+            model,
+            list(model.inputs),
+            lambda x: contents.run(x, labels, recipe, tokenizer=feeding.tokenizer),
+        )
         return given.notes
 
     return run_if_possible(run, bool(feeding.inputs or asked.objective()) or labels is not None)

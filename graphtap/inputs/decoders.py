@@ -20,7 +20,7 @@ from graphtap.inputs.companion_files import beside, optional_settings
 from graphtap.inputs.input_uses import mask_in, table_rows
 
 _CAUSAL_CLASS = re.compile("(ForCausalLM|(?<!XLNet)(?<!With)LMHeadModel)$")
-_NOT_TOKENS = re.compile("mask|position|type|segment", re.IGNORECASE)
+NOT_TOKENS = re.compile("mask|position|type|segment", re.IGNORECASE)
 # What lies between the token ids and the sum with their positions.
 _EMBEDDING_STEPS = operators.PASS_THROUGH | operators.with_forms("Gather Mul Add")
 
@@ -121,7 +121,7 @@ def _token_ids(source: Source, inputs: dict[str, ir.Value]) -> ir.Value | None:
     able = [
         value
         for name, value in inputs.items()
-        if _is_index(value) and facts.rank_of(value) == 2 and not _NOT_TOKENS.search(name)
+        if _is_index(value) and facts.rank_of(value) == 2 and not NOT_TOKENS.search(name)
         if mask_in(source, value) is None
     ]
     return max(able, key=lambda value: table_rows(value) or 0, default=None)

@@ -17,7 +17,6 @@ from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds, images, input_files, text
 from graphtap.inputs.chat import is_conversation
-from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.image_files import IMAGE_SUFFIXES, eight_bit
 from graphtap.inputs.image_recipe import PRESETS, Recipe
 from graphtap.inputs.sample_axis import input_axis
@@ -41,8 +40,6 @@ class Example:
     pad_id: int = 0
     # For texts: true at the tokens that the tokenizer added, such as [CLS] and padding.
     added: Array | None = None
-    # The tokens of the first text.
-    tokens: list[str] = field(default_factory=list)
 
 
 def needs_preparing(source: Source, given: Any) -> bool:
@@ -179,12 +176,9 @@ def from_texts(
         notes.append(fitter.about)
     files = [item for item in given if isinstance(item, Path)]
     files += [Path(tokenizer)] if isinstance(tokenizer, str | os.PathLike) else []
-    tokens = encodings[0].tokens
-    if decoder_of(source) is not None:
-        tokens = text.token_texts(fitter.tokenizer, encodings[0].ids)
     inputs = feeds.filled_in(source, inputs)
     pad_id = fitter.tokenizer.padding["pad_id"]
-    return Example(inputs, notes, files, None, fitter.tokenizer, pad_id, added, tokens)
+    return Example(inputs, notes, files, None, fitter.tokenizer, pad_id, added)
 
 
 def _from_images(source: Source, given: Sequence[Any], recipe: Recipe) -> Example:

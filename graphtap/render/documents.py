@@ -70,7 +70,7 @@ class Report:
         data: Dataset | None = None,
     ) -> None:
         layout = ReportLayout(contents, dims)
-        self.html = str(layout.page(notes, example.tokens if example else ()))
+        self.html = str(layout.page(notes))
         self.warnings = list(map(headline, layout.alerts))
         self.notes = list(dict.fromkeys([*notes, *contents.notes]))
         self._source, self._data = contents.tree.source, data
@@ -149,7 +149,7 @@ def report(
         return Report(contents, dims, notes, data=data)
     if inputs is not None:
         example = examples.example(source, inputs, preprocess)
-        contents.run(example.inputs, labels, example.recipe)
+        contents.run(example.inputs, labels, example.recipe, tokenizer=example.tokenizer)
         return Report(contents, dims, example.notes, example)
 
     def run_synthetic() -> list[str]:

@@ -6,13 +6,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from markupsafe import Markup
-from PIL import Image
 
 from graphtap.analysis.report.contents import ReportContents, TensorEntry
-from graphtap.analysis.report.thumbnails import Tiles
 from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.checks import Alert
 from graphtap.analysis.structure.compute import Compute
@@ -22,16 +19,14 @@ from graphtap.analysis.structure.tree import UNNAMED, Module
 from graphtap.graph import topology
 from graphtap.graph.layers.outline import ROOT
 from graphtap.graph.names import public_name
-from graphtap.render import html, summary_table, words
+from graphtap.render import html, summary_table, thumbnails, words
 from graphtap.render.blocks import MissingLayoutError
 from graphtap.render.chart import chart
-from graphtap.render.colours import INFINITE, NAN, RISING, SIGNED, coloured, data_url
 from graphtap.render.picture import figure, title
 from graphtap.render.terminal import number, safe
 
 # What all thumbnails may take together, as text.
 _PICTURE_BYTES = 5_000_000
-_SHADES = 63
 
 
 class ReportLayout:
@@ -52,8 +47,7 @@ class ReportLayout:
         self._place = {node: at for at, node in enumerate(contents.tree.root.work)}
         self._add_module(contents.tree.root, -1)
 
-    def page(self, notes: Sequence[str], tokens: Sequence[str] = ()) -> Markup:
-        """The HTML page. `tokens` are those of the first sample, if it is a text."""
+    def page(self, notes: Sequence[str]) -> Markup:
         contents, tensors = self._contents, self._contents.tensors
         steps = [
             name for name in tensors if name in self._steps and tensors[name].statistics.is_float
@@ -84,7 +78,9 @@ class ReportLayout:
             title=title(self._tree.source),
             totals=summary_table.totals(self._summary),
             notes=list(dict.fromkeys(notes)),
-            images={name: _thumbnail(pixels) for name, pixels in contents.images.items()},
+            images={
+                name: thumbnails.input_image(pixels) for name, pixels in contents.images.items()
+            },
             samples=contents.samples,
             alerts=self.alerts,
             home=self._row_of,
@@ -94,7 +90,7 @@ class ReportLayout:
             charts=self._charts(steps, 640 if tall else 610),
             data={
                 "rows": self._rows,
-                "tokens": list(map(safe, tokens)),
+                "colours": thumbnails.COLOURS,
                 "steps": [self._row_of[name] for name in steps],
                 "tensors": [
                     [safe(name), _entry_data(p) | pictures.get(name, {}), troubles.get(name, [])]
@@ -191,7 +187,7 @@ class ReportLayout:
         )
         for name in names:
             if room > 0:
-                found[name] = {"tiles": _tiles(tiled[name])}
+                found[name] = {"tiles": thumbnails.strip(tiled[name])}
                 room -= len(found[name]["tiles"]["url"])
         return found, len(tiled) - len(found)
 
@@ -204,13 +200,6 @@ def _largest(accumulator: Accumulator) -> float | None:
     if accumulator.nans:
         return math.nan
     return math.inf if accumulator.infinities else accumulator.peak or None
-
-
-def _thumbnail(pixels: Any) -> str:
-    pixels = np.where(np.isnan(pixels), NAN, np.where(np.isinf(pixels), INFINITE, pixels))
-    image = Image.fromarray(pixels.astype(np.uint8))
-    image.thumbnail((160, 160))
-    return data_url(image)
 
 
 def _entry_data(entry: TensorEntry) -> dict[str, Any]:
@@ -236,48 +225,6 @@ def _distribution(accumulator: Accumulator) -> dict[str, Any] | None:
         "counts": accumulator.histogram.counts.tolist() if s.min < s.max else [],
         "span": [float(edges[0]), float(edges[-1])],
     }
-
-
-def _tiles(tiles: Tiles) -> dict[str, Any]:
-    """A tensor's thumbnails as one strip. Each has its own scale, with one colour for zero."""
-    nans, infinities = np.isnan(tiles.maps), np.isinf(tiles.maps)
-    maps = np.where(nans | infinities, 0, tiles.maps).astype(np.float64)
-    signed = tiles.kind != "attention" and bool(maps.min() < -0.05 * maps.max())
-    peaks = np.abs(maps).max((1, 2), keepdims=True)
-    shares = maps / np.where(peaks > 0, peaks, 1)
-    shares = shares / 2 + 0.5 if signed else np.maximum(shares, 0)
-    # Most attention goes to a few tokens, which would leave the rest black.
-    shares = np.sqrt(shares) if tiles.kind == "attention" else shares
-    shades = np.select([nans, infinities], [_SHADES, _SHADES + 1], np.rint(shares * (_SHADES - 1)))
-    image = Image.fromarray(np.hstack(list(shades)).astype(np.uint8))
-    scale = coloured(np.linspace(0, 1, _SHADES), SIGNED if signed else RISING)
-    image.putpalette(scale.tobytes() + bytes(NAN + INFINITE))
-    shown, colours = (
-        len(tiles.numbers),
-        "Red is positive, blue negative" if signed else "Black is 0",
-    )
-    colours += ", green NaN" if nans.any() else ""
-    colours += ", cyan infinite" if infinities.any() else ""
-    if tiles.kind == "attention":
-        what = f"Attention of {_part(shown, tiles.count, 'head')}: rows attend to columns"
-    elif tiles.kind == "features":
-        what = _part(shown, tiles.count, "channel")
-        if shown < tiles.count:
-            faulty = " are not finite or" if nans.any() or infinities.any() else ""
-            what += f", those that{faulty} vary most"
-    else:
-        what = f"{_part(maps.shape[1], tiles.count, 'channel')} down, positions across"
-    return {
-        "url": data_url(image),
-        "kind": tiles.kind,
-        "numbers": tiles.numbers,
-        "size": maps.shape[1:],
-        "caption": f"{what}. First sample. {colours}.",
-    }
-
-
-def _part(shown: int, count: int, noun: str) -> str:
-    return (f"{shown} of " if shown < count else "") + words.several(count, noun)
 
 
 def headline(alert: Alert) -> str:

@@ -76,7 +76,8 @@ def test_a_text_file_to_explain_is_read_like_a_table():
     text_model()
     source = gt.load("text.onnx").source
     found = examples.from_texts(source, [Path(written("a.txt", "a c\r\n", "utf-16"))])
-    assert (found.tokens, found.files) == (["a", "c"], [Path("a.txt")])
+    assert found.tokenizer.decode(found.inputs["input_ids"][0].tolist()) == "a c"
+    assert found.files == [Path("a.txt")]
 
 
 def test_columns_that_other_labels_leave_unused_are_named():

@@ -1,12 +1,14 @@
 """The report, driven in headless Chromium."""
 
 import io
+import re
 
 import numpy as np
 import pytest
 from onnx import helper
 from PIL import Image
 
+import graphtap as gt
 from harness.mxnet_files import WEIGHTS, checkpoint, classifier
 from harness.onnx_models import CNN, build, parse, randn, run_plain
 from tests.render.commands import IMAGE, SCRIPT, command, hostile, written
@@ -22,6 +24,11 @@ def row(page, path):
 
 def selected(page):
     return page.inner_text("#detail h3")
+
+
+def tooltip(tile):
+    tile.page.wait_for_function("tile => tile.title", arg=tile.element_handle())
+    return tile.evaluate("tile => [tile.title, tile.title = ''][0]")
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +84,21 @@ def test_a_selected_layer_shows_its_numbers_histograms_and_feature_maps(report, 
     assert selected(page) == "pool"
 
 
+def test_a_feature_map_enlarges_and_another_channel_can_be_chosen(report, visit):
+    page = visit(report)
+    row(page, "stem.relu").click()
+    page.locator("#detail .tile").nth(2).click()
+    assert page.inner_text("#viewer h3").endswith("channel 2")
+    page.click('#viewer [aria-label="channel 5"]')
+    values = gt.load(CNN).tap("relu0")({"image": randn(2, 3, 32, 32)}).values["relu0"][0, 5]
+    assert page.locator(".colour-bar span").last.inner_text() == f"{values.max():.3g}"
+    pixels = screenshot(page.locator("#viewer .map")).sum(-1)
+    brightest = np.array(np.unravel_index(pixels.argmax(), pixels.shape)) + 5
+    assert values[tuple(brightest * 16 // len(pixels))] == values.max() and len(pixels) > 500
+    page.keyboard.press("Escape")
+    assert not page.is_visible("#viewer")
+
+
 def test_the_picture_and_the_charts_lead_to_layers(report, visit):
     page = visit(report)
     headings = page.locator("#charts h2").all_inner_texts()
@@ -106,8 +128,81 @@ def test_attention_maps_name_their_tokens(tmp_path, visit):
     assert heads.count() == 3
     assert f"Tokens: [CLS] {text} [SEP]" in page.inner_text("#detail")
     heads.first.hover(position={"x": 100, "y": 30})
-    assert heads.first.get_attribute("title") == "a → [SEP]"
+    assert tooltip(heads.first).startswith("a (1) → [SEP] (4): ")
+    heads.first.click()
+    for axis in ("queries", "keys"):
+        page.wait_for_selector(f"#viewer .{axis}")
+        assert page.locator(f".{axis} span").all_inner_texts() == ["[CLS]", *text.split(), "[SEP]"]
     assert page.locator("#warnings .good").count() == 1
+
+
+def one_head(folder, count):
+    """A model with one head, `count` different words for it, and NumPy's attention on those."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = [f"w{n}" for n in range(count)]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "texts.csv").write_text(f"text\n{' '.join(words)}\nw1 w2\n")
+    q, k = randn(count, 8), randn(count, 8, seed=1)
+    text = """g (int64[N,T] input_ids) => (y) {
+        a = Gather(q, input_ids) b = Gather(k, input_ids) t = Transpose<perm=[0,2,1]>(b)
+        s = MatMul(a, t) [head] p = Softmax(s) y = MatMul(p, b) }"""
+    weights = np.exp(q.astype(np.float64) @ k.T)
+    model = parse(text, weights={"q": q, "k": k})
+    return model, " ".join(words), weights / weights.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize(("count", "option"), [(48, "--text"), (150, "--data")])
+def test_the_pointer_names_the_pair_that_it_is_on_and_its_weight(tmp_path, visit, count, option):
+    model, text, weights = one_head(tmp_path, count)
+    given = text if option == "--text" else tmp_path / "texts.csv"
+    page = visit(written("report", model, tmp_path / "r.html", option, given))
+    row(page, "head").click()
+
+    def check(said, query, key):
+        pair, _, weight = said.rpartition(": ")
+        assert pair == f"w{query} ({query}) → w{key} ({key})"
+        assert float(weight) == pytest.approx(weights[query, key], rel=5.1e-4)
+
+    tile, strongest = (
+        page.locator("#detail .tile"),
+        np.unravel_index(weights.argmax(), (count,) * 2),
+    )
+    pixels = screenshot(tile)
+    box = tile.bounding_box()
+    # The brightest pixels are the strongest pair's, from its first corner to its last.
+    brightest = np.argwhere((pixels == (0xFC, 0xFD, 0xB0)).all(-1))
+    for y, x in (brightest[[0, -1]] + np.floor([box["y"], box["x"]])).tolist():
+        page.mouse.move(x, y)
+        pair = tuple(map(int, re.findall(r"\((\d+)\)", said := tooltip(tile))))
+        check(said, *pair)
+        assert weights[pair] > 0.98 * weights[strongest]
+    tile.click()
+    page.wait_for_selector("#viewer canvas")
+    for axis in ("queries", "keys"):
+        assert page.locator(f".{axis} span").all_inner_texts() == text.split()
+    assert page.locator(".colour-bar span").last.inner_text() == f"{weights.max():.3g}"
+    query, key = (page.locator(f".{a} span").nth(n) for a, n in (("queries", 31), ("keys", 40)))
+    page.mouse.move(key.bounding_box()["x"] + 6, query.bounding_box()["y"] + 6)
+    check(page.inner_text("#viewer output"), 31, 40)
+    page.keyboard.press("ArrowDown")
+    check(page.inner_text("#viewer output"), 32, 40)
+
+
+def test_a_head_that_is_too_large_keeps_its_strongest_weights(tmp_path, visit, monkeypatch):
+    monkeypatch.setattr("graphtap.analysis.report.thumbnails._MOST_WEIGHTS", 20)
+    model, text, weights = one_head(tmp_path, 8)
+    page = visit(written("report", model, tmp_path / "r.html", "--text", text))
+    kept = np.array(
+        page.evaluate("weightsOf(known.tensors.get('p').tiles.heads[0]).then(Array.from)")
+    )
+    floor = np.sort(weights, None)[-21]
+    np.testing.assert_allclose(kept, np.where(weights > floor, weights, -1).ravel(), rtol=5.1e-4)
+    row(page, "head").click()
+    page.click("#detail .tile")
+    assert f"at most {floor:.3g}, left out" in page.inner_text("#viewer[open] .legend")
 
 
 def test_names_stay_text_and_a_warning_leads_to_its_layer(tmp_path, visit):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from graphtap.analysis.report import fused_attention, thumbnails
 from graphtap.analysis.report.non_finite import Cause, CauseFinder
 from graphtap.analysis.report.thumbnails import Tiles
+from graphtap.analysis.report.token_labels import TokenLabels
 from graphtap.analysis.statistics import units, unpadding
 from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.checks import Alert, TensorStatistics, alerts
@@ -45,6 +46,8 @@ class _ForwardPass:
     inputs: Mapping[str, Any]
     result: Result
     count: int
+    # Only the first run has them, since it alone gives thumbnails.
+    tokens: TokenLabels | None = None
 
 
 class ReportContents:
@@ -80,8 +83,9 @@ class ReportContents:
         labels: Any = None,
         recipe: Recipe | None = None,
         samples_first: bool = False,
+        tokenizer: Any = None,
     ) -> None:
-        """Add one batch. A run that fails adds nothing."""
+        """Add one batch. A run that fails adds nothing. `tokenizer` replaces the model's own."""
         model = load(self._model, inputs)
         if not self.samples and model is not self._model:
             self._open(model)
@@ -95,6 +99,8 @@ class ReportContents:
         run = _ForwardPass(fitted.arrays, result, self._count(fitted.arrays))
         if not self.samples:
             self.sizes = fitted.sizes
+            if self.tree.operations.attentions:
+                run.tokens = TokenLabels(self.tree.source, fitted.arrays, tokenizer)
             self._keep_images(fitted.arrays, run.count, recipe)
         self.samples += run.count
         before = self._fault_counts()
@@ -166,7 +172,9 @@ class ReportContents:
                 # Samples and heads may share an axis, and the samples are then the outer part.
                 batch = batch if maps is x and batch is not None and batch < x.ndim - 2 else 0
                 heads = np.moveaxis(maps, batch, 0).reshape(-1, *maps.shape[-2:])
-                return thumbnails.attention_maps(heads[: max(len(heads) // run.count, 1)])
+                labels = run.tokens.of(found, *heads.shape[1:]) if run.tokens else ((), ())
+                own = heads[: max(len(heads) // run.count, 1)]
+                return thumbnails.attention_maps(own, labels, len(self.tree.operations.attentions))
         channel = axes.channel(value)
         if channel is None or batch is None:
             return None

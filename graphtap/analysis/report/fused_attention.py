@@ -19,7 +19,7 @@ _PAST_VALUES = {"Attention": 5, "MultiHeadAttention": 7, "GroupQueryAttention": 
 def attention_weights(
     model: Model, attention: Attention, inputs: Mapping[str, Any], known: Mapping[str, Any]
 ) -> Array | None:
-    """The maps as samples × heads × queries × keys, if the values are a separate input.
+    """The maps as samples × heads × queries × keys, if the operator takes values as an input.
 
     The output is the map times the values, so values that are rows of the identity give the map
     itself, with whatever masks, scales and rotations the operator applies.
@@ -29,16 +29,20 @@ def attention_weights(
     if node.op_type not in _PAST_VALUES or operators.projects_input(node):
         return None
     past = facts.input_at(node, _PAST_VALUES[node.op_type])
-    if len(names) < 3 or names.count(names[2]) > 1 or names[2] not in known or not heads:
+    # GroupQueryAttention can take queries, keys and values side by side in its first input.
+    is_packed = node.op_type == "GroupQueryAttention" and not names[2]
+    holder = names[0] if is_packed else names[2] if len(names) > 2 else ""
+    if names.count(holder) > 1 or holder not in known or not heads:
         return None
-    values, out = known[names[2]], topology.name_of(node.outputs[0])
+    values, out = known[holder], topology.name_of(node.outputs[0])
     if past is not None and np.size(known.get(past.name or "", 1)):
         return None
     if values.ndim == 4:
         batch, groups, keys, width = values.shape
     else:
         groups = facts.attribute(node, "kv_num_heads") or heads
-        (batch, keys), width = values.shape[:2], values.shape[2] // groups
+        batch, keys = values.shape[:2]
+        width = values.shape[2] // (heads + 2 * groups if is_packed else groups)
     if not 0 < keys <= _MOST_KEYS:
         return None
     # With every input patched, the node runs alone.
@@ -47,9 +51,11 @@ def attention_weights(
 
     def weighed(rows: Array) -> Array:
         x = np.broadcast_to(rows.astype(values.dtype), (batch, groups, keys, width))
-        x = x if values.ndim == 4 else x.transpose(0, 2, 1, 3).reshape(values.shape)
-        fed = {names[2]: np.ascontiguousarray(x)}
-        run = tap({**inputs, **fed}) if names[2] in inputs else tap(inputs, patch=fed)
+        if values.ndim == 3:
+            x = x.transpose(0, 2, 1, 3).reshape(batch, keys, -1)
+            x = np.concatenate([values[..., : -x.shape[2]], x], -1)
+        fed = {holder: np.ascontiguousarray(x)}
+        run = tap({**inputs, **fed}) if holder in inputs else tap(inputs, patch=fed)
         y: Array = run.values[out].astype(np.float32)
         return y if y.ndim == 4 else y.reshape(batch, -1, heads, width).transpose(0, 2, 1, 3)
 

@@ -11,6 +11,7 @@ from graphtap.datasets.dataset import Dataset
 from graphtap.datasets.model_fit import with_model_classes
 from graphtap.datasets.reader import BatchReader
 from graphtap.errors import GradientError, GraphtapError, InputError
+from graphtap.inputs.text import is_tokenizer
 from graphtap.model import Model
 
 _SAMPLES = 32
@@ -33,10 +34,14 @@ def run_data(
     data = with_model_classes(data, model.source, scored=contents.has_labels)
     reader = BatchReader(data, model.source, list(model.inputs), skip_bad)
     rows = np.linspace(0, len(data) - 1, min(most or _SAMPLES, len(data))).round().astype(int)
+    given = reader.prepare.settings.preprocess
+    tokenizer = given if is_tokenizer(given) else None
     for batch in reader.batches(rows):
         for part in [batch.take([i]) for i in range(len(batch))] if batch.apart else [batch]:
             wanted = part.labels if contents.has_labels else None
-            contents.run(part.inputs, wanted, reader.prepare.recipe, samples_first=True)
+            contents.run(
+                part.inputs, wanted, reader.prepare.recipe, samples_first=True, tokenizer=tokenizer
+            )
     if not contents.samples:
         raise InputError(f"none of the {len(rows)} samples that were tried could be read.")
     share = f"{contents.samples:,} of the {len(data):,} samples"

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from graphtap.analysis.report.packed_weights import PackedHead, pack
 from graphtap.graph.facts import Array
 
 _MOST_CHANNELS, _MOST_HEADS = 8, 32
-_SIDE, _ATTENTION_SIDE, _STRIP = 56, 96, (48, 128)
+_SIDE, _ATTENTION_SIDE, _STRIP = 56, 128, (48, 128)
+# The attention weights that a page holds, over all layers. Each takes under 3 bytes.
+_MOST_WEIGHTS = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,12 @@ class Tiles:
     numbers: tuple[int, ...]
     # How many channels or heads there are.
     count: int
+    # The rows and columns of a map before it was shrunk.
+    full_size: tuple[int, ...]
+    # The names of the rows and of the columns, where they have any.
+    labels: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    # For attention, each head's weights at full size.
+    heads: tuple[PackedHead, ...] = ()
 
 
 def feature_maps(sample: Array) -> Tiles | None:
@@ -38,7 +48,8 @@ def feature_maps(sample: Array) -> Tiles | None:
         groups = np.array_split(np.arange(len(x)), min(len(x), _STRIP[0]))
         faulty: Array = np.asarray(~np.isfinite(x).all(1))
         rows = [group[faulty[group].argmax()] for group in groups]
-        return Tiles("sequence", _shrunk(x[None, rows], _STRIP), (0,), len(x))
+        labels = tuple(map(str, rows)), ()
+        return Tiles("sequence", _shrunk(x[None, rows], _STRIP), (0,), len(x), x.shape, labels)
     if x.ndim == 4 and x.size:
         # A volume is cut through its middle, unless that would hide a NaN or an infinity.
         faulty, middle = np.asarray(~np.isfinite(x).all((0, 2, 3))), x.shape[1] // 2
@@ -50,15 +61,23 @@ def feature_maps(sample: Array) -> Tiles | None:
     chosen = np.sort(np.argsort(-spread, kind="stable")[:_MOST_CHANNELS])
     zoom = min(_SIDE / max(x.shape[1:]), 1)
     size = max(round(x.shape[1] * zoom), 1), max(round(x.shape[2] * zoom), 1)
-    return Tiles("features", _shrunk(x[chosen], size), tuple(chosen.tolist()), len(x))
+    return Tiles("features", _shrunk(x[chosen], size), tuple(chosen.tolist()), len(x), x.shape[1:])
 
 
-def attention_maps(heads: Array) -> Tiles | None:
-    """Thumbnails of one sample's attention, given as heads × queries × keys."""
+def attention_maps(
+    heads: Array, labels: tuple[tuple[str, ...], tuple[str, ...]], layers: int
+) -> Tiles | None:
+    """One sample's attention, given as heads × queries × keys, in one of so many `layers`."""
     if not heads.size:
         return None
-    maps = _shrunk(_float32(heads[:_MOST_HEADS]), (_ATTENTION_SIDE, _ATTENTION_SIDE))
-    return Tiles("attention", maps, tuple(range(len(maps))), len(heads))
+    maps = _float32(heads[:_MOST_HEADS])
+    packed = tuple(pack(head, _MOST_WEIGHTS // (layers * len(maps))) for head in maps)
+    # A mean would dim a single strong pair.
+    for axis, count in enumerate(heads.shape[1:], 1):
+        starts = np.arange(0, count, math.ceil(count / _ATTENTION_SIDE))
+        maps = np.maximum.reduceat(maps, starts, axis)
+    numbers = tuple(range(len(maps)))
+    return Tiles("attention", maps, numbers, len(heads), heads.shape[1:], labels, packed)
 
 
 def _float32(x: Array) -> Array:

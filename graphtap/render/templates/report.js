@@ -79,33 +79,13 @@ function histogram(title, spread, series) {
   return plot;
 }
 
-function thumbnails({url, kind, numbers, size: [high, wide], caption}) {
-  const zoom = (kind === "attention" ? 104 : 78) / Math.max(high, wide);
-  const [width, height] = kind === "sequence"
-    ? [Math.min(wide * 16, 512), Math.min(high * 12, 96)] : [wide, high].map(n => Math.max(Math.round(n * zoom), 8));
-  const named = kind === "attention" && high === wide && wide === data.tokens.length;
-  const tiles = numbers.map((number, i) => {
-    const tile = element("div", "tile");
-    Object.assign(tile.style, {
-      width: `${width}px`, height: `${height}px`,
-      background: `url("${url}") ${-i * width}px 0 / ${numbers.length * width}px ${height}px`,
-    });
-    if (named) tile.addEventListener("mousemove", ({offsetX, offsetY}) => {
-      tile.title = `${data.tokens[Math.floor(offsetY * high / height)]} → ${data.tokens[Math.floor(offsetX * wide / width)]}`;
-    });
-    return element("figure", "", tile, element("figcaption", "", kind === "sequence" ? "" : number));
-  });
-  const captions = named ? [caption, `Tokens: ${data.tokens.join(" ")}`] : [caption];
-  return [element("div", `tiles ${kind}`, ...tiles), ...captions.map(text => element("p", "caption", text))];
-}
-
 function card(name, probe, title) {
   const plots = [[title, probe.values, "series0"], ["Gradient", probe.grads, "series1"]];
   return element(
     "div", "card",
     element("code", "", name), " ", element("span", "faint", probe.about),
     ...probe.troubles.map(([grave, text]) => element("div", grave ? "bad" : "warning", text)),
-    ...(probe.tiles ? thumbnails(probe.tiles) : []),
+    ...(probe.tiles ? thumbnails(name, probe.tiles) : []),
     element("div", "plots", ...plots.filter(plot => plot[1]).map(plot => histogram(...plot))),
   );
 }
@@ -191,10 +171,12 @@ document.addEventListener("click", event => {
 });
 
 // Start with as many whole levels as fill the pane.
-for (let depth = 1; depth < 12; depth++) {
-  const level = rows.filter(row => row.depth === depth && row.children.some(child => !child.node));
-  if (unfolded(rows[0]).length + level.flatMap(row => row.children).length > 40) break;
-  for (const row of level) row.open = true;
+function start() {
+  for (let depth = 1; depth < 12; depth++) {
+    const level = rows.filter(row => row.depth === depth && row.children.some(child => !child.node));
+    if (unfolded(rows[0]).length + level.flatMap(row => row.children).length > 40) break;
+    for (const row of level) row.open = true;
+  }
+  drawTree();
+  select(rows[0]);
 }
-drawTree();
-select(rows[0]);

@@ -200,3 +200,36 @@ def test_a_fused_attention_gives_up_its_maps():
     (maps,) = attention_maps(gathered(parse(text, 23), {"q": q, "k": k, "v": v}))
     weights = np.tril(np.exp(q[0] @ k[0].swapaxes(1, 2) / np.sqrt(3)))
     assert_allclose(maps, weights / weights.sum(-1, keepdims=True), atol=1e-6)
+
+
+def test_packed_queries_keys_and_values_give_up_their_maps():
+    text = """g (float[N,11,32] qkv, int32[N] last, int32 total) => (float[N,11,16] y) {
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            qkv, , , , , last, total) }"""
+    model, qkv = parse(text), randn(1, 11, 32)
+    if not any(opset.domain == "com.microsoft" for opset in model.opset_import):
+        model.opset_import.add(domain="com.microsoft", version=1)
+    inputs = {"qkv": qkv, "last": np.int32([10]), "total": np.array(11, np.int32)}
+    (maps,) = attention_maps(gathered(model, inputs))
+    q, k = qkv[0, :, :16].reshape(11, 2, 8).swapaxes(0, 1), qkv[0, :, 16:24]
+    weights = np.tril(np.exp(q @ k.T / np.sqrt(8)))
+    assert_allclose(maps, weights / weights.sum(-1, keepdims=True), atol=1e-6)
+
+
+def test_cross_attention_has_one_text_on_each_axis_even_if_they_are_as_long():
+    text = """g (int64[N,S] input_ids, int64[N,T] decoder_input_ids) => (y) {
+        e = Gather(w, input_ids) d = Gather(w, decoder_input_ids) k = Transpose<perm=[0,2,1]>(e)
+        s = MatMul(d, k) p = Softmax(s) y = MatMul(p, e) }"""
+    inputs = {"input_ids": np.array([[1, 2]]), "decoder_input_ids": np.array([[3, 4]])}
+    contents = gathered(parse(text, weights={"w": randn(9, 4)}), inputs)
+    assert contents.tensors["p"].tiles.labels == (("id 3", "id 4"), ("id 1", "id 2"))
+
+
+def test_a_cache_comes_before_the_new_tokens():
+    text = """g (int64[N,T] input_ids, float[N,1,P,4] past_key) => (y, present_key) {
+        e = Gather(w, input_ids) one = Constant<value_ints=[1]>() q = Unsqueeze(e, one)
+        present_key = Concat<axis=2>(past_key, q) k = Transpose<perm=[0,1,3,2]>(present_key)
+        s = MatMul(q, k) p = Softmax(s) y = MatMul(p, present_key) }"""
+    inputs = {"input_ids": np.array([[5]]), "past_key": randn(1, 1, 2, 4)}
+    contents = gathered(parse(text, weights={"w": randn(9, 4)}), inputs)
+    assert contents.tensors["p"].tiles.labels == (("id 5",), ("(cached)", "(cached)", "id 5"))
