@@ -122,9 +122,9 @@ def dataset(
     names = [text] if isinstance(text, str) else list(text or ())
     if len(names) > 2 or not all(isinstance(name, str) for name in names):
         raise InputError(f"text names one column, or two for pairs, not {text!r:.60}.")
-    # A function is given each row of a dict as it is.
-    as_rows = isinstance(source, Mapping) and callable(preprocess) and not is_tokenizer(preprocess)
-    table = None if as_rows and not names else _typed_table(source)
+    table = (
+        _typed_table(source) if names or not _is_plain_arrays(source, labels, preprocess) else None
+    )
     source_path, source = source, source if table is None else table
     is_manifest = _is_path(source) and str(source).lower().endswith(tables.SUFFIXES)
     if names and table is None and not is_manifest:
@@ -179,6 +179,20 @@ def dataset(
 
 def _is_path(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
+
+
+def _is_plain_arrays(source: Any, labels: Any, preprocess: Any) -> bool:
+    """Whether a dict or a DataFrame is to be read as arrays, whatever its columns are called.
+
+    A function is given each row as it is, and beside labels of their own all numbers are features.
+    """
+    has_function = callable(preprocess) and not is_tokenizer(preprocess)
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        numeric = all(kind.kind in "fiub" for kind in source.dtypes)
+        is_unnamed = source.columns.dtype.kind == "i"
+        given = labels is not None and not isinstance(labels, str)
+        return numeric and (is_unnamed or given or (has_function and labels is None))
+    return isinstance(source, Mapping) and has_function
 
 
 def _typed_table(source: Any) -> columns.TypedTable | None:

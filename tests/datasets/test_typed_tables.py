@@ -115,6 +115,12 @@ def test_columns_of_numbers_are_one_input(form):
         batches(passing("N,3").tap([]), form(columns))
 
 
+def test_beside_labels_of_their_own_all_numbers_are_features():
+    points = pd.DataFrame({"x": [1.0, 2.0], "y": [3.0, 4.0]})
+    (batch,) = batches(passing("N,2").tap([]), (points, [0, 1]))
+    assert (batch.predictions.tolist(), batch.labels.tolist()) == ([[1, 3], [2, 4]], [0, 1])
+
+
 def test_a_tokenised_table_gives_its_own_tokens_padded():
     columns = COLUMNS | {"input_ids": [[3], [3, 3], [1]], "attention_mask": [[1], [1, 1], [1]]}
     batch = tokens(as_parquet(columns))

@@ -29,7 +29,7 @@ from graphtap.formats import description, editing
 from graphtap.formats.files import check_writable
 from graphtap.formats.source import Source
 from graphtap.graph import facts
-from graphtap.graph.scores import holds_probabilities
+from graphtap.graph.scores import ScoreKind, holds_probabilities, score_kind
 from graphtap.graph.topology import name_of
 from graphtap.inputs.class_names import class_names
 from graphtap.model import Model, load
@@ -100,6 +100,9 @@ def _evident_task(source: Source, data: Dataset) -> str | None:
 def _may_detect(source: Source, data: Dataset) -> bool:
     """Whether a model for images has outputs that are tables, and there are no labels to go by."""
     outputs = [source.values[name_of(value)] for value in source.model.graph.outputs]
+    # Probabilities for each pixel or token are a table too.
+    if all(score_kind(value) is not ScoreKind.LOGITS for value in outputs):
+        return False
     ranks = [facts.rank_of(value) for value in outputs]
     has_boxes = 3 in ranks or any(
         (facts.shape_of(v) or ())[-1:] in ((4,), (5,), (6,), (7,)) and source.axes.batch(v) is None

@@ -168,7 +168,7 @@ def contents(
         found.labels = _labels(manifest, labels, names)
     if ids := ids or (manifest.find(IDS) if found.kind != "files" else None):
         found.ids = listings.ids_in(manifest, ids)
-    found.columns = {name: _Rows(table, name) for name in free if name not in media}
+    found.columns = {name: _as_array(table, name) for name in free if name not in media}
     return found
 
 
@@ -209,6 +209,15 @@ class _Encoded(Sequence[Any]):
             return cell
         path = cell.get("path")
         return cell["bytes"] or (os.path.abspath(self._find(path)) if path else None)
+
+
+def _as_array(table: TypedTable, name: str) -> Any:
+    cells, first = table.columns[name], table.firsts[name]
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "fiub":
+        return cells
+    if isinstance(first, int | float | np.number) and isinstance(cells, list):
+        return np.array([np.nan if cell is None else cell for cell in cells])
+    return _Rows(table, name)
 
 
 class _Rows:

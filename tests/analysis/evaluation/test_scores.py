@@ -128,6 +128,12 @@ def test_several_classes_for_a_sample(op, form):
     assert [c.recall for c in found.classes] == pytest.approx(recalls)
 
 
+def test_probabilities_for_each_step_are_not_taken_for_boxes():
+    x = randn(2, 9, 6)
+    found = gt.evaluate(passing("N,9,6", "Softmax"), x)
+    assert [row.prediction for row in found.predictions] == x.argmax(2).tolist()
+
+
 def test_the_command_answers_first_and_writes_predictions_with_or_without_labels():
     saved(["cat", "=dog", "fox"])
     np.savez("data.npz", x=Z, labels=Y)
