@@ -64,31 +64,43 @@ def brute_force(network: str, shift: str, folder: Path) -> dict:
 
 def compared(network: str, shift: str, folder: Path) -> dict[str, float]:
     """The points that each method loses, and more on the trials. Prints a line."""
-    truth, (x, y, test_x, test_y) = brute_force(network, shift, folder), task(network, shift)
+    truth, (x, y, *_) = brute_force(network, shift, folder), task(network, shift)
     accuracy = {block: max(scores) for block, scores in truth["accuracy"].items()}
     best, data, row = max(accuracy, key=accuracy.get), gt.dataset(x, labels=y), {}
     for by in ("rgn", "snr", "fisher", "trials"):
         start = time.process_time()
         model = gt.Model(gt.load(folder / f"{network}.onnx").source, Runtime(threads=1))
-        first = gt.rank(model, data, purpose="finetune", by=by)[0]
+        first = gt.rank(model, data, purpose="finetune", by=by, candidates=list(accuracy))[0]
         row[f"points lost by {by}"] = accuracy[best] - accuracy[first.layer]
     row |= {"seconds of trials": time.process_time() - start, "of brute force": truth["seconds"]}
-    tuned = gt.finetune(model, data, train=first.layer, lr=first.lr)
-    reached = 100 * (tuned.tap("logits")(test_x).outputs["logits"].argmax(1) == test_y).mean()
-    row |= {"best": accuracy[best], "expected": 100 * first.expected, "finetune reaches": reached}
-    row["share within two errors"] = abs(100 * first.expected - reached) <= 200 * first.error
     print(f"{network}, {shift}: {first.layer} for {best} |", *(f"{n:.1f}" for n in row.values()))
     return row
+
+
+def promised(network: str, shift: str, folder: Path) -> dict[str, float]:
+    """What the ranking expects, and what the command that it prints reaches. Prints a line."""
+    pretrained(network, folder)
+    x, y, test_x, test_y = task(network, shift)
+    model = gt.Model(gt.load(folder / f"{network}.onnx").source, Runtime(threads=1))
+    first = gt.rank(model, (x, y), purpose="finetune")[0]
+    tuned = gt.finetune(model, (x, y), train=first.layer, lr=first.lr)
+    expected, reached = 100 * first.expected, 100 * gt.evaluate(tuned, (test_x, test_y)).accuracy
+    print(f"{network}, {shift}: {first.layer} | {expected:.1f} {reached:.1f}", flush=True)
+    within = abs(expected - reached) <= 200 * first.error
+    return {"expected": expected, "finetune reaches": reached, "share within two errors": within}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", type=Path, help="A folder for the networks and brute force.")
     parser.add_argument("--tuning", action="store_true", help="Run the cases it was tuned on.")
+    parser.add_argument("--promise", action="store_true", help="Check `expected` instead.")
+    parser.add_argument("--network", help="Run only the cases of this one.")
     args = parser.parse_args()
     args.cache.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    rows = [compared(*case, args.cache) for case in (TUNING_CASES if args.tuning else CASES)]
+    cases = [c for c in (TUNING_CASES if args.tuning else CASES) if args.network in (None, c[0])]
+    rows = [(promised if args.promise else compared)(*case, args.cache) for case in cases]
     print("The means of those columns:")
     for title in rows[0]:
         print(f"  {title}: {np.mean([row[title] for row in rows]):.2f}")

@@ -37,7 +37,7 @@ MODELS = {
     "vit": ((3e-5, 1e-4, 3e-4), ("fashion", "digits"), "inverted"),
     "minilm": ((3e-5, 1e-4, 1e-3), ("fortunes", "word order"), "reversed"),
 }
-BATCH, TOKENS = 32, 24
+BATCH = 32
 _FORTUNES = ("computers", "politics", "science", "work", "definitions", "songs-poems")
 
 
@@ -119,16 +119,20 @@ def samples(name: str, task: str, args: argparse.Namespace) -> tuple[dict, np.nd
         from transformers import AutoTokenizer
 
         texts, y = _texts(task, count)
-        options = {"truncation": True, "max_length": TOKENS, "padding": "max_length"}
+        options = {"truncation": True, "max_length": args.tokens, "padding": "max_length"}
         ids = AutoTokenizer.from_pretrained(MINILM)(texts, **options)
         return {key: np.array(ids[key]) for key in ("input_ids", "attention_mask")}, y
     x, y = (array[:count] for array in images("digits" if task == "digits" else "fashion"))
     return {"x": prepared(1 - x if task == "inverted" else x, name, args.size)}, y
 
 
+def _extent(name: str, args: argparse.Namespace) -> int:
+    return args.tokens if name == "minilm" else args.size
+
+
 def exported(name: str, x: dict, args: argparse.Namespace) -> gt.Model:
     """The model with a head of 1,000 outputs, which graphtap has to replace."""
-    path = args.cache / f"{name}-{args.size}-classifier.onnx"
+    path = args.cache / f"{name}-{_extent(name, args)}-classifier.onnx"
     if not path.exists():
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
@@ -209,6 +213,7 @@ def main() -> None:
     parser.add_argument("--part", choices=["promise", "auto", "search"], action="append")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--size", type=int, default=112, help="The side of the images.")
+    parser.add_argument("--tokens", type=int, default=32, help="The length of the texts.")
     parser.add_argument("--samples", type=int, default=500, help="How many to train on.")
     parser.add_argument("--tested", type=int, default=1000, help="How many to test on.")
     parser.add_argument("--steps", type=int, default=300, help="Of each run of the search.")
@@ -226,7 +231,8 @@ def main() -> None:
             for seed, (part, rows) in itertools.product(range(args.seeds), results.items()):
                 halves = np.split(np.random.default_rng(seed).permutation(len(y)), [args.samples])
                 data = [({key: a[own] for key, a in x.items()}, y[own]) for own in halves]
-                case = f"{name}-{args.size}-{task}-{args.samples}-{args.tested}-{seed}-{part}"
+                case = f"{name}-{_extent(name, args)}-{task}-{args.samples}-{args.tested}"
+                case += f"-{seed}-{part}"
                 if part == "search":
                     path = args.cache / f"{case}-{args.steps}-{int(args.single_blocks)}.json"
                     rows.append(kept(path, search, name, *data, seed, args))

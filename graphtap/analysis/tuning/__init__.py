@@ -10,7 +10,8 @@ fine-tuning by training each for a few steps. `finetune` trains the best block, 
 In the order of the data's way:
 
 - `task`: the labelled samples, what their labels mean, and their splits and batches.
-  `sample_source` reads them, and `augmenting` flips and crops them.
+  `task_data` fits them to the model, `sample_source` reads them, and `augmenting` flips and
+  crops them.
 - `candidates`: the layers to take features from, and the blocks of weights that can be trained.
 - `features`: pools each candidate's output, and ranks it by a score from `transfer`.
 - `head_replacement`: gives the model a last layer that fits the labels.

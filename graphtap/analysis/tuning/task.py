@@ -11,8 +11,10 @@ import numpy as np
 
 from graphtap.analysis.tuning import augmenting
 from graphtap.analysis.tuning.sample_source import SampleSource, joined_labels
+from graphtap.analysis.tuning.task_data import BINARY, training_data, validation_data
 from graphtap.datasets import model_fit
 from graphtap.datasets.dataset import Dataset, dataset
+from graphtap.datasets.reader import BatchReader
 from graphtap.datasets.samples import Samples
 from graphtap.datasets.sources import multi_labels
 from graphtap.errors import InputError, listing
@@ -20,13 +22,11 @@ from graphtap.formats.description import MULTI_LABEL
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.facts import Array
-from graphtap.inputs.class_names import class_names, described_classes
 from graphtap.plan import IGNORED_LABEL, CrossEntropy, MeanSquaredError
 from graphtap.runs import metrics
 
 # A callback that is given a description of the current work, and the share of it that is done.
 Progress = Callable[[str, float], object]
-BINARY = "binary-cross-entropy"
 LOSSES = ("cross-entropy", BINARY, "mse")
 _MOST_CLASSES = 100_000
 
@@ -53,6 +53,7 @@ class Task:
     `dense` labels have a class for each pixel or token, and `soft` ones are probabilities.
     `numbered` classes came as numbers, not as names. `rows` are the samples that have a label.
     The rows of the user's own validation set come after the data's, and are `validation_rows`.
+    `new_classes` are those that the model's head is known not to be for.
     """
 
     def __init__(self, source: Source, data: Any, options: TaskOptions) -> None:
@@ -64,10 +65,10 @@ class Task:
         self._augmentations = augmenting.kinds_in(options.augment)
         self._notes: dict[str, None] = {}
         self.skipped: dict[Any, str] = {}
-        self.data = self._fitted(dataset(data), options)
+        self.data, self.new_classes = training_data(dataset(data), source, loss, options.head)
         self._sources = [SampleSource(self.data, source, options.skip_bad)]
         if options.validation is not None:
-            other = self._fitted_validation(dataset(options.validation))
+            other = validation_data(dataset(options.validation), self.data, source)
             self._sources.append(SampleSource(other, source, options.skip_bad))
         self._count = len(self._sources[0])
         self.masks = isinstance(self.data.label_source.values, list)
@@ -82,59 +83,6 @@ class Task:
         self._check_classes(options.validation is not None)
         self.class_weights = self._weights_of(options.class_weights)
 
-    def _fitted(self, data: Dataset, options: TaskOptions) -> Dataset:
-        """The data with the model's preprocessing, and with its class numbers if they apply."""
-        source, data = self._source, model_fit.with_saved_preprocessing(data, self._source)
-        if data.label_source.boxes is not None:
-            raise InputError("detectors cannot be ranked or tuned on boxes, only evaluated.")
-        known = described_classes(source)
-        are_own = bool(data.classes) and not model_fit.missing_classes(data, known)
-        are_lists = not are_own and multi_labels.are_lists(data.label_source)
-        described = source.description.task == MULTI_LABEL
-        if options.loss == BINARY or (options.loss is None and (are_lists or described)):
-            listed = model_fit.as_multi_label(data)
-            fits = options.loss or are_lists or not model_fit.missing_classes(listed, known)
-            data = listed if fits else data
-        # A few of a configuration's thousand classes are a new task, unless the head is to stay.
-        if options.head == "keep" or len(data.classes) == len(class_names(source)):
-            known = class_names(source)
-        missing = model_fit.missing_classes(data, known) if known else []
-        # Classes that the model's head is known not to be for.
-        self.new_classes = missing if described_classes(source) else []
-        if options.head == "keep":
-            model_fit.check_classes(data, source)
-        if options.head != "new" and known and not missing and model_fit.label_names(data, known):
-            return model_fit.renumbered(data, known, source.name)
-        return data
-
-    def _fitted_validation(self, other: Dataset) -> Dataset:
-        """A validation set with the data's class numbers, and its settings where it has none."""
-        data, own = self.data, other.preparation
-        if own.preprocess is None and (own.kind == data.preparation.kind or own.kind == "files"):
-            own = replace(own, preprocess=data.preparation.preprocess, chat=data.preparation.chat)
-        own = replace(
-            own,
-            sizes=data.preparation.sizes,
-            sample_rate=own.sample_rate or data.preparation.sample_rate,
-        )
-        own = replace(own, first_rate=own.first_rate and data.preparation.first_rate)
-        other = replace(other, preparation=own, batch_size=other.batch_size or data.batch_size)
-        other = model_fit.as_multi_label(other) if data.label_source.multi else other
-        other = model_fit.with_saved_preprocessing(other, self._source)
-        if other.count is not None and other.label_source.values is None:
-            raise InputError("the validation set has no labels. `--validation-labels` names them.")
-        if isinstance(other.label_source.values, list) != isinstance(
-            data.label_source.values, list
-        ):
-            raise InputError("only one of the data and the validation set has masks as labels.")
-        if not data.classes:
-            if other.classes:
-                raise InputError("the validation set has class names, and the data numbers.")
-            return other
-        if missing := model_fit.missing_classes(other, data.classes):
-            raise model_fit.lacking("the training data", missing, data.classes)
-        return model_fit.renumbered(other, data.classes, "the training data")
-
     def _check_classes(self, has_validation: bool) -> None:
         if not self.rows.size or (has_validation and not self.validation_rows.size):
             raise InputError("no sample has a label. Fill in the labels, or name others.")
@@ -147,7 +95,7 @@ class Task:
             )
 
     @property
-    def reader(self) -> Any:
+    def reader(self) -> BatchReader:
         return self._sources[0].reader
 
     @property
