@@ -16,6 +16,7 @@ from markupsafe import Markup
 
 from graphtap.errors import byte_size
 from graphtap.formats.files import atomic, check_writable
+from graphtap.render.prose import breakable, prose
 from graphtap.render.terminal import number, safe_lines
 
 
@@ -34,7 +35,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(number=number, byte_size=byte_size)
+    templates.filters.update(number=number, byte_size=byte_size, prose=prose, breakable=breakable)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates
 

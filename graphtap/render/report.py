@@ -86,7 +86,7 @@ class ReportLayout:
             home=self._row_of,
             picture=drawing,
             tall=tall,
-            differentiated=contents.objective is not None,
+            objective=contents.differentiated,
             charts=self._charts(steps, 640 if tall else 610),
             data={
                 "rows": self._rows,
@@ -130,6 +130,7 @@ class ReportLayout:
         self._steps.update(dict.fromkeys(layer.outputs))
         if module.depth and not module.children and len(module.own) == 1:
             self._show(index, "tensors", [*layer.outputs, *_output_names(module.own)])
+            self._name_node(index, module.own[0])
             return
         places: dict[Module | ir.Node, int] = {node: self._place[node] for node in module.own}
         for child in module.children:
@@ -147,9 +148,14 @@ class ReportLayout:
         facts = {"MACs": words.at_least(words.count(macs.value), *macs)}
         index = self._add_row(parent, name, name.rpartition("/")[2] or name, about, facts)
         self._rows[index]["node"] = True
+        self._name_node(index, node)
         self._show(index, "tensors", _output_names([node]))
         if not module.depth and not module.children:
             self._steps.update(dict.fromkeys(_output_names([node])))
+
+    def _name_node(self, index: int, node: ir.Node) -> None:
+        """Let a search find a row by the node that it stands for."""
+        self._rows[index] |= {"op": safe(node.op_type), "source": safe(topology.name_of(node))}
 
     def _charts(self, names: Sequence[str], width: int) -> dict[str, Markup]:
         tensors = [self._contents.tensors[name] for name in names]

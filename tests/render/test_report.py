@@ -57,6 +57,9 @@ def test_search_finds_layers_by_path_type_and_tensor(report, visit):
         ("linear", ["fc"]),
         ("conv0", ["stem.conv"]),
         ("(", ["stem.conv", "block.conv1", "block.conv2", "fc"]),
+        ("op:Conv", ["stem.conv", "block.conv1", "block.conv2"]),
+        ("block.*v?", ["block.conv1", "block.conv2"]),
+        ("op:Re?u stem", ["stem.relu"]),
         ("nothing", []),
     ]:
         page.fill("#search", words)
@@ -79,6 +82,7 @@ def test_a_selected_layer_shows_its_numbers_histograms_and_feature_maps(report, 
     bars = values.locator(".bars div").evaluate_all("bars => bars.map(bar => bar.title)")
     assert sum(int(bar.rpartition(": ")[2]) for bar in bars) == logits.size
     assert "mean 1" in gradient.inner_text()
+    assert page.inner_text("#objective") == "of the sum of logits"
     assert "fc.weight" in page.inner_text("#detail")
     page.keyboard.press("ArrowUp")
     assert selected(page) == "pool"
@@ -109,8 +113,27 @@ def test_the_picture_and_the_charts_lead_to_layers(report, visit):
     assert selected(page) == "stem.conv"
 
 
-def test_it_fits_a_phone(report, visit):
+def test_a_layer_has_a_link_and_a_list_can_be_copied(report, visit):
     page = visit(report)
+    row(page, "stem.relu").click()
+    row(page, "fc").click()
+    assert page.url.endswith("#layer=fc")
+    page.go_back()
+    assert selected(page) == "stem.relu"
+    page.reload()
+    assert selected(page) == "stem.relu"
+    page.fill("#search", "block.conv*")
+    page.click("#tree .copy")
+    page.fill("#search", "")
+    page.keyboard.press("ControlOrMeta+v")
+    assert page.input_value("#search") == "block.conv1 block.conv2"
+
+
+def test_it_fits_a_phone_and_follows_dark_mode(report, visit):
+    page = visit(report)
+    page.emulate_media(color_scheme="dark")
+    paper = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", paper))) < 50
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
@@ -271,7 +294,9 @@ def test_a_data_set_is_summed_up_with_the_gradients_of_its_loss(tmp_path, visit)
         Image.new("RGB", (32, 32), (51 * shade,) * 3).save(path)
     options = "--data", tmp_path / "photos", "--loss", "cross-entropy"
     page = visit(written("report", CNN, tmp_path / "r.html", *options))
-    assert "over 3 of the 3 samples" in page.inner_text("body")
+    assert "over 3 of the 3 samples in photos." in page.inner_text("body")
+    assert str(tmp_path) not in page.content() and "`" not in page.inner_text("body")
+    assert page.inner_text("#objective").endswith("cross-entropy between the labels and logits")
     values, gradient = page.locator("#detail .card").first.locator(".histogram").all_inner_texts()
     assert "mean 0.200" in values and "max 0.400" in values
     assert gradient.startswith("Gradient")

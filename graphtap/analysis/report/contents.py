@@ -19,17 +19,26 @@ from graphtap.analysis.statistics.checks import Alert, TensorStatistics, alerts
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.summary import release
 from graphtap.analysis.structure.tree import Tree
+from graphtap.compiler.expressions.expression import Expression
+from graphtap.compiler.objective import tensors_read
 from graphtap.errors import GraphtapError
 from graphtap.graph import attention, facts
 from graphtap.graph.facts import Array
 from graphtap.inputs import examples, feeds
 from graphtap.inputs.image_recipe import Recipe
 from graphtap.model import Model, load
-from graphtap.plan import CrossEntropy, MeanSquaredError
+from graphtap.plan import Cotangents, CrossEntropy, MeanSquaredError, Sum, TopClass
 from graphtap.results import Result, brief
 from graphtap.tap import Tap
 
 _LOSSES = (CrossEntropy, MeanSquaredError)
+_OBJECTIVE_WORDS = {
+    CrossEntropy: "the summed cross-entropy between the labels and",
+    MeanSquaredError: "the samples' summed mean squared errors between the labels and",
+    TopClass: "the sum of each sample's highest score in",
+    Sum: "the sum of",
+    Cotangents: "the sum of the given cotangents times",
+}
 
 
 @dataclass
@@ -76,6 +85,17 @@ class ReportContents:
     @property
     def has_labels(self) -> bool:
         return isinstance(self.objective, _LOSSES)
+
+    @property
+    def differentiated(self) -> tuple[str, str] | None:
+        """What the gradients are of: words, and the tensor or expression that follows them."""
+        resolved = self._tap.runner.plan.objective if self._tap else None
+        if resolved is None:
+            return None
+        given = getattr(self.objective, "tensor", self.objective)
+        is_written = isinstance(given, str | Expression)
+        subject = str(given) if is_written else ", ".join(tensors_read(resolved))
+        return _OBJECTIVE_WORDS[type(resolved)], subject
 
     def run(
         self,

@@ -12,7 +12,7 @@ from graphtap.graph.facts import Array
 
 _MOST_CHANNELS, _MOST_HEADS = 8, 32
 _SIDE, _ATTENTION_SIDE, _STRIP = 56, 128, (48, 128)
-# The attention weights that a page holds, over all layers. Each takes under 3 bytes.
+# The attention weights that a page holds, over all layers. Each takes up to about 3 bytes.
 _MOST_WEIGHTS = 3_000_000
 
 

@@ -191,7 +191,7 @@ async function enlarge(name, tiles, index, shown = {}) {
     choice.addEventListener("click", () => enlarge(name, tiles, i, shown));
     return choice;
   });
-  part("h3").textContent = `${name}: ${mapName(tiles, index)}`;
+  part("h3").replaceChildren(...breakable(name), `: ${mapName(tiles, index)}`);
   part(".choices").replaceChildren(...(choices.length > 1 ? [isAttention ? "Head" : "Channel", ...choices] : []));
   part(".legend").replaceChildren(...colourBar(tiles, index, leavesOut));
   part(".frame").replaceChildren(element("div", "corner"), axes[1], axes[0], picture);

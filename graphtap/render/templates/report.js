@@ -9,7 +9,7 @@ let selected = rows[0], visible = [];
 rows.forEach((row, index) => {
   const parent = rows[row.parent];
   Object.assign(row, {index, children: [], depth: parent ? parent.depth + 1 : 0, trouble: 0});
-  row.words = [row.path, row.about, ...row.tensors, ...row.weights].join(" ").toLowerCase();
+  row.words = [row.path, row.source ?? "", row.about, ...row.tensors, ...row.weights].join(" ").toLowerCase();
   row.open = !parent;
   parent?.children.push(row);
   for (const what in known) {
@@ -33,9 +33,28 @@ function unfolded(row, found = []) {
   return found;
 }
 
+// A name that can wrap between its parts.
+const breakable = name => name.split(/(?<=\w[/.])(?=\w)/).flatMap((part, i) => i ? [element("wbr"), part] : [part]);
+
+// As `wildcard` in selection.py. A lookahead stands in for its atomic groups.
+function wildcard(pattern) {
+  const [first, ...rest] = pattern.split("*").map(part => part.replace(/[\\^$.+()[\]{}|]/g, "\\$&").replaceAll("?", "."));
+  const middle = rest.slice(0, -1).map((part, i) => `(?=(.*?${part}))(?:\\${i + 1})`).join("");
+  const whole = new RegExp(`^${first}${middle}${rest.length ? `.*${rest.at(-1)}` : ""}$`, "s");
+  return name => whole.test(name);
+}
+
+// A word may be anywhere in a row, in either case. A pattern matches whole names, as in --select.
+function searchTest(word) {
+  if (!/^op:|[*?]/.test(word)) return row => row.words.includes(word.toLowerCase());
+  const test = wildcard(word.replace(/^op:/, ""));
+  if (word.startsWith("op:")) return row => row.op && test(row.op);
+  return row => [row.path, ...(row.op ? [row.source, ...row.tensors] : []), ...row.weights].some(test);
+}
+
 function drawTree() {
-  const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
-  const hits = words.length ? rows.filter(row => words.every(w => row.words.includes(w))) : null;
+  const tests = search.value.split(/\s+/).filter(Boolean).map(searchTest);
+  const hits = tests.length ? rows.filter(row => tests.every(test => test(row))) : null;
   visible = hits ? hits.slice(0, MOST_HITS) : unfolded(rows[0]);
   const list = document.createDocumentFragment();
   for (const row of visible) {
@@ -49,7 +68,10 @@ function drawTree() {
     list.append(line);
   }
   if (hits && !hits.length) list.append(element("p", "faint", "Nothing matches."));
-  if (hits?.length > MOST_HITS) list.append(element("p", "faint", `and ${hits.length - MOST_HITS} more`));
+  if (hits?.length) {
+    const count = hits.length > MOST_HITS ? `and ${hits.length - MOST_HITS} more` : `${hits.length} found`;
+    list.append(element("p", "faint", count, copyButton(() => hits.map(row => row.path).join("\n"))));
+  }
   // Rows out of sight are then not laid out, and so are blank in print.
   tree.classList.toggle("long", visible.length > MOST_HITS);
   tree.replaceChildren(list);
@@ -83,14 +105,24 @@ function card(name, probe, title) {
   const plots = [[title, probe.values, "series0"], ["Gradient", probe.grads, "series1"]];
   return element(
     "div", "card",
-    element("code", "", name), " ", element("span", "faint", probe.about),
+    element("code", "", ...breakable(name)), " ", element("span", "faint", probe.about),
     ...probe.troubles.map(([grave, text]) => element("div", grave ? "bad" : "warning", text)),
     ...(probe.tiles ? thumbnails(name, probe.tiles) : []),
     element("div", "plots", ...plots.filter(plot => plot[1]).map(plot => histogram(...plot))),
   );
 }
 
-function select(row) {
+const linkTo = row => `#${new URLSearchParams({[row.node ? "node" : "layer"]: row.path})}`.replaceAll("%2F", "/");
+
+function linkedRow() {
+  const asked = new URLSearchParams(location.hash.slice(1));
+  return rows.find(row => asked.get(row.node ? "node" : "layer") === row.path);
+}
+
+// `record` is the method of `history` that notes the step, if any.
+function select(row, record = "pushState") {
+  // A notebook's frame has no address of its own.
+  if (record && location.protocol !== "about:" && linkedRow() !== row) history[record](null, "", linkTo(row));
   selected = row;
   for (const line of tree.querySelectorAll('[aria-selected="true"]')) line.ariaSelected = false;
   const line = tree.querySelector(`[data-index="${row.index}"]`);
@@ -104,7 +136,8 @@ function select(row) {
     ...row.weights.map(name => [name, known.weights.get(name), "Weights"]),
   ];
   detail.replaceChildren(
-    element("h3", "", row.path),
+    element("h3", "", ...breakable(row.path)), copyButton(() => row.path),
+    ...(location.protocol === "about:" ? [] : [copyButton(() => location.href.split("#")[0] + linkTo(row), "Copy link")]),
     element("p", "", row.about),
     element("p", "faint", row.facts.map(fact => fact.join(" ")).join(" · ")),
     ...cards.slice(0, MOST_CARDS).map(item => card(...item)),
@@ -117,12 +150,12 @@ function unfoldTo(row) {
   for (let up = rows[row.parent]; up; up = rows[up.parent]) up.open = true;
 }
 
-function reveal(row) {
+function reveal(row, record) {
   if (!row) return;
   search.value = "";
   unfoldTo(row);
   drawTree();
-  select(row);
+  select(row, record);
   document.getElementById("layers").scrollIntoView();
 }
 
@@ -147,7 +180,7 @@ tree.addEventListener("click", ({target}) => {
 });
 tree.addEventListener("keydown", event => {
   const step = {ArrowUp: -1, ArrowDown: 1}[event.key], open = {ArrowLeft: false, ArrowRight: true}[event.key];
-  if (step) select(visible[visible.indexOf(selected) + step] ?? selected);
+  if (step) select(visible[visible.indexOf(selected) + step] ?? selected, "replaceState");
   else if (open !== undefined) fold(selected, open);
   else return;
   event.preventDefault();
@@ -164,10 +197,15 @@ document.addEventListener("click", event => {
   const [block, column, link] = ["#picture [data-layer]", ".chart rect", "#warnings a"].map(s => event.target.closest(s));
   if (block) reveal(rows.find(row => !row.node && row.path === block.dataset.layer));
   if (column) reveal(rows[data.steps[column.dataset.index]]);
-  if (link) {
+  if (link && !event.ctrlKey && !event.metaKey) {
     event.preventDefault();
-    reveal(rows[link.hash.slice(1)]);
+    reveal(rows[link.dataset.row]);
   }
+});
+for (const link of document.querySelectorAll("#warnings a")) link.href = linkTo(rows[link.dataset.row]);
+addEventListener("popstate", () => {
+  viewer.close();
+  linkedRow() ? reveal(linkedRow(), null) : select(rows[0], null);
 });
 
 // Start with as many whole levels as fill the pane.
@@ -178,5 +216,5 @@ function start() {
     for (const row of level) row.open = true;
   }
   drawTree();
-  select(rows[0]);
+  linkedRow() ? reveal(linkedRow(), null) : select(rows[0], null);
 }

@@ -1,0 +1,41 @@
+"""Notes and names, which are written for a terminal, as a page shows them."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from markupsafe import Markup
+
+from graphtap.render.terminal import safe_lines
+
+_PATH_START = re.compile(r"""(?:^|(?<=[\s'"`(=]))(?:/|[A-Za-z]:[\\/])""")
+_PATH_END = re.compile(r"""[\s'"`),;:.]|$""")
+_LONGEST_PATH = 1024
+
+
+def prose(note: str) -> Markup:
+    """A note with `code` set as code, and with files named without their folders."""
+    parts = re.split("`([^`]+)`", safe_lines(_without_folders(note)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts)
+    )
+
+
+def breakable(name: str) -> Markup:
+    """A name that can wrap between its parts."""
+    return Markup("<wbr>").join(re.split(r"(?<=\w[/.])(?=\w)", safe_lines(name)))
+
+
+def _without_folders(text: str) -> str:
+    """Tensors have names like paths, so only what is on the disk counts as one."""
+    at = 0
+    while start := _PATH_START.search(text, at):
+        at = start.start()
+        rest = text[at : at + _LONGEST_PATH]
+        tried = [rest[: end.start()] for end in _PATH_END.finditer(rest)]
+        path = next(filter(os.path.exists, reversed(tried)), "")
+        name = os.path.basename(os.path.normpath(path)) if path else ""
+        text = text[:at] + name + text[at + len(path) :] if name else text
+        at += len(name) or 1
+    return text
