@@ -22,6 +22,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.rewrites.prune import prune
+from graphtap.support.memory import trim_heap
 
 Range = tuple[float, float]
 
@@ -66,13 +67,17 @@ def calibrate(
             # Its own session would be unoptimised, and would lack the user's operators.
             options = session_options(samples.model.runtime, optimise=True)
             calibrator.infer_session = ort.InferenceSession(augmented, options, [CPU])
-            return _collected(calibrator, names, tensors, samples, fewest)
+            ranges = _collected(calibrator, names, tensors, samples, fewest)
         except (OSError, MemoryError):
             raise
         except Exception as cause:
             raise ModelError(
                 f"ONNX Runtime cannot calibrate {source.name}: {plain_message(cause)}"
             ) from cause
+    # It holds two copies of the weights.
+    del calibrator
+    trim_heap()
+    return ranges
 
 
 def _collected(

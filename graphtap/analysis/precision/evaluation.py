@@ -112,7 +112,9 @@ class Evaluator(contextlib.ExitStack):
         Each is the fastest of several runs, since other work on the machine only ever adds time.
         """
         runtime = replace(self.samples.model.runtime, fuses_quantised=True)
-        taps = [Model(x, runtime).tap([]) for x in (self.samples.model.source, source)]
+        model = self.samples.model
+        is_plain = self.samples.reference_runtime == model.runtime and not self.judged.is_chosen
+        taps = [self._reference if is_plain else model.tap([]), Model(source, runtime).tap([])]
         batch = self.samples.smallest
 
         def seconds(tap: Tap) -> float:

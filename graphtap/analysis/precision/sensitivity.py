@@ -14,6 +14,7 @@ from graphtap.analysis.diff.feeding.batches import SampleBatch
 from graphtap.analysis.precision.evaluation import Evaluator
 from graphtap.analysis.precision.samples import feeds_for
 from graphtap.errors import GradientError
+from graphtap.formats.onnx.writing import stored_bytes
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.facts import Array
@@ -22,6 +23,8 @@ from graphtap.model import Model
 from graphtap.tap import Tap
 
 NO_GRADIENT = "The model has no gradient, so each rounding was weighed by its own size alone"
+
+_LARGE = 400 * 10**6
 
 
 @dataclass
@@ -66,6 +69,9 @@ class Sensitivity:
                 continue
             result = tap(feeds, grad=cotangents)
             yield GradientBatch(result.values, result.grads, batch)
+        # Its session holds the weights three times, and may not be needed again.
+        if stored_bytes(self._model.source.standard) > _LARGE:
+            self._tap = None
 
     def _compile(self, cotangents: Mapping[str, Array]) -> Tap:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +21,8 @@ from graphtap.analysis.precision.sensitivity import GradientBatch, Sensitivity
 from graphtap.analysis.precision.strategy import NODE, OUTPUT, Choice, Job, Strategy
 from graphtap.engines.onnxruntime.saturation import cpu_saturates
 from graphtap.errors import ModelError
-from graphtap.graph import operators, topology
-from graphtap.graph.builder import Builder
+from graphtap.graph import facts, operators, topology
+from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import Array
 from graphtap.graph.kinds import kinds
 from graphtap.graph.rewrites.upgrade import upgrade
@@ -96,8 +96,8 @@ class Int8(Strategy):
                     node.replace_input_with(index, own)
         nodes = {name_of(node): node for node in model.graph}
         for unit in self.units:
-            if weights := {index: self._rounded(unit.node, x) for index, x in _weights(unit)}:
-                self._twins[unit.name] = _twin(b, nodes[unit.name], weights)
+            if weights := dict(_weights(unit)):
+                self._twins[unit.name] = _twin(b, nodes[unit.name], weights, self._rounded)
         model.graph.sort()
         rounding = (x for x in self.units if x.kind in (UnitKind.PRODUCT, UnitKind.COMPUTING))
         tensors = [*self.product_inputs.values(), *(name for x in rounding for name in x.outputs)]
@@ -223,11 +223,28 @@ def _weights(unit: Unit) -> list[tuple[int, Array]]:
     return [(index, array) for index, array in arrays if array is not None]
 
 
-def _twin(b: Builder, node: ir.Node, weights: Mapping[int, Array]) -> list[tuple[str, str]]:
-    """Add a copy of a node with other weights. Return the names of each result and its copy's."""
+def _twin(
+    b: Builder,
+    node: ir.Node,
+    weights: Mapping[int, Array],
+    rounded: Callable[[ir.Node, Array], Array],
+) -> list[tuple[str, str]]:
+    """Add a copy of a node with rounded weights. Return the names of each result and its copy's."""
+
+    def rounded_weight(weight: Array) -> Tensor:
+        # It is rounded as it is written, so that no second copy of all weights is held.
+        name, shape = b.name("graphtap/rounded"), ir.Shape(weight.shape)
+        tensor = ir.LazyTensor(
+            lambda: ir.Tensor(rounded(node, weight)), ir.DataType.FLOAT, shape, name=name
+        )
+        value = ir.Value(name=name, shape=shape, const_value=tensor)
+        facts.describe_constant(value, tensor)
+        b.graph.register_initializer(value)
+        return b[value]
+
     given = [None if value is None else b[value] for value in node.inputs]
     for index, weight in weights.items():
-        given[index] = b.const(weight)
+        given[index] = rounded_weight(weight)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     twin = b.node(node.op_type, len(node.outputs), *given, domain=node.domain, **attributes)
     both = zip(node.outputs, twin.outputs, strict=True)

@@ -43,7 +43,8 @@ class Pieces:
         self.opsets: dict[str, int] = {}
 
     def add(self, proto: onnx.ModelProto) -> None:
-        graph = ir.serde.deserialize_model(proto).graph
+        # A message keeps the memory of the float32 weights that were deleted from it.
+        graph = ir.serde.deserialize_model(onnx.load_from_string(proto.SerializeToString())).graph
         self.values |= topology.values_by_name(graph)
         self.nodes |= {name_of(node): node for node in graph}
         self.opsets |= graph.opset_imports
