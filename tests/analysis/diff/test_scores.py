@@ -6,7 +6,9 @@ import pytest
 from scipy import special
 
 import graphtap as gt
+from graphtap.analysis.diff.scoring.metrics import ClassScores
 from graphtap.errors import InputError, NotFoundError
+from graphtap.graph.scores import ScoreKind
 from harness.onnx_models import parse, randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import MLP, W, X, model, named
 
@@ -311,3 +313,9 @@ def test_rows_that_were_picked_in_another_order_get_advice_that_works():
     found = gt.diff(a, b, x, tolerance=0.01)
     assert not found.match and found.verdict.endswith("give `--on scores`.")
     assert gt.diff(a, b, x, tolerance=0.01, on="scores").match
+
+
+def test_a_score_that_overflows_does_not_count_as_agreement():
+    reference = np.array([[2.0, 1.0], [2.0, 1.0]])
+    scores = ClassScores(reference, np.array([[np.inf, np.inf], [3, 1]]), ScoreKind.LOGITS)
+    assert scores.changed.tolist() == [True, False]

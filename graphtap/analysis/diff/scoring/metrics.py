@@ -97,7 +97,8 @@ class ClassScores:
         """Whether each row's top class is another, or cannot be told."""
         single = self.reference.shape[1] == 1
         a, b = (x[:, 0] for x in self._logs) if single else (self.reference, self.other)
-        return np.asarray((a.argmax(-1) != b.argmax(-1)) | np.isnan(b).any(-1))
+        unknown = np.isnan(b) | (np.isposinf(b) & ~np.isposinf(a))
+        return np.asarray((a.argmax(-1) != b.argmax(-1)) | unknown.any(-1))
 
     @property
     def divergences(self) -> Array:
