@@ -43,7 +43,7 @@ def title(found: Explanation) -> str:
 def _caption(found: Explanation, sample: int) -> str:
     text = f"{found.labels[sample]}: score {number(found.score[sample])}"
     if found.box is not None:
-        text += f", box {', '.join(f'{x:.0f}' for x in found.box[sample])}"
+        text += f", box {', '.join(str(round(x)) for x in found.box[sample])}"
     if found.completeness_error is None or found.baseline_score is None:
         return text
     error, start = found.completeness_error[sample], found.baseline_score[sample]

@@ -19,7 +19,7 @@ import numpy as np
 from graphtap.analysis.saliency import detections, methods
 from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.analysis.saliency.export import NO_DETECTIONS, SaliencyMethod
-from graphtap.analysis.saliency.targets import Target
+from graphtap.analysis.saliency.targets import Target, before_sigmoid
 from graphtap.compiler.names import ModelNames
 from graphtap.compiler.selectors import branch_of, with_selectors
 from graphtap.errors import GradientError, InputError, listing
@@ -144,6 +144,10 @@ def explain(
         raise InputError("`detection` goes with a class as its target, and with no region.")
     explainer = _explainer(loaded, example, target, layer)
     if region is not None:
+        if detections.is_class(loaded.source, target):
+            explainer = Explainer(
+                explainer.model, example, before_sigmoid(explainer.source, explainer.target)
+            )
         explainer.set_region(region)
     return _explained(
         _plan(explainer, method, layer, bool(images) or region is not None), steps, baseline

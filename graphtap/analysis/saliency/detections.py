@@ -46,11 +46,15 @@ class DetectedImage:
         """An image of a batch. None if the outputs are not known as boxes and scores."""
         explainer = batch.of_sample(index, batch.target)
         outputs, names = explainer.outputs(), class_names(explainer.source)
-        if outputs and not any(np.size(x) for x in outputs.values() if np.ndim(x) > 1):
+        tables = [x for x in outputs.values() if isinstance(x, np.ndarray) and x.ndim > 1]
+        if tables and not any(x.size for x in tables):
             raise InputError(f"{explainer.source.name} finds nothing in this image.")
         # Axes of size 1, such as that of the samples, are ignored.
         layout = find_layout(outputs, len(names) or None)
         if layout is None or outputs[layout.scores.output].dtype.kind != "f":
+            return None
+        # One row of four numbers is more likely a second head, unless suppression has left it.
+        if layout.classes is None and len(layout.boxes.read(outputs)) < 2:
             return None
         explainer = batch.of_sample(index, Target(layout.scores.output))
         height, width = explainer.spatial_sizes[-2:]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -263,6 +263,16 @@ def _default_target(source: Source, request: ObjectiveFinder) -> Target:
     # A confident softmax has almost no gradient, and Grad-CAM is defined on what goes into it.
     note = f"The scores are those before the softmax. The target {name!r} explains those after."
     return Target(topology.name_of(logits), axis if same else 1, notes=[note])
+
+
+def before_sigmoid(source: Source, target: Target) -> Target:
+    """The target at the logits, since a sigmoid has no gradient where the model is sure."""
+    node = source.values[target.tensor].producer()
+    logits = topology.inputs_of(node)[0] if node is not None and node.op_type == "Sigmoid" else None
+    if logits is None or logits.name not in source.outline.tensors:
+        return target
+    note = "The scores are those before the sigmoid."
+    return replace(target, tensor=topology.name_of(logits), notes=[*target.notes, note])
 
 
 def _is_one_row(logits: ir.Value, probabilities: ir.Value) -> bool:

@@ -101,6 +101,17 @@ def test_a_classifier_has_no_detections(cnn):
         gt.explain(cnn, X, detection=0)
 
 
+def test_a_second_head_with_four_outputs_is_no_box():
+    body = """c = Conv (x, kernel) p = GlobalAveragePool (c) f = Flatten (p)
+        logits = MatMul (f, ten) pose = MatMul (f, four)"""
+    shapes = {"kernel": (2, 3, 3, 3), "ten": (2, 10), "four": (2, 4)}
+    weights = {name: np.ones(shape, "f") for name, shape in shapes.items()}
+    found = gt.explain(
+        parse(f"g (float[N,3,32,32] x) => (logits, pose) {{ {body} }}", 18, weights), X
+    )
+    assert (found.method, found.box) == ("gradcam", None)
+
+
 def segmenter():
     weights = {
         "patch": np.full((2, 3, 4, 4), 1 / 48, "f"),
@@ -117,6 +128,15 @@ def test_a_segmenter_is_explained_at_a_point_or_in_a_region(region):
     assert found.score[0] == pytest.approx(0.8)
     with pytest.raises(gt.InputError, match="within the 32×32 pixels"):
         gt.explain(segmenter(), X, region=(40, 2))
+
+
+def test_a_point_is_explained_where_a_sigmoid_has_saturated():
+    model = segmenter()
+    model.graph.node.append(onnx.helper.make_node("Sigmoid", ["y"], ["mask"]))
+    model.graph.output[0].name = "mask"
+    found = gt.explain(model, 100 * X, region=(17, 9))
+    assert peak_is_in(found.map[0], BOXES[1])
+    assert found.score[0] == pytest.approx(80)
 
 
 def run(*words):
