@@ -24,8 +24,8 @@ from graphtap.graph.layers.selection import Patterns
 from graphtap.inputs import masks
 from graphtap.plan import IGNORED_LABEL
 from graphtap.runs.batch import Batch, FileCallback, PictureCallback, RunInfo
-from graphtap.runs.metrics import SampleMetrics, Scorer
 from graphtap.runs.outputs import check_outputs
+from graphtap.runs.scorer import SampleMetrics, Scorer
 
 if TYPE_CHECKING:
     from PIL import Image

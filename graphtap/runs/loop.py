@@ -23,10 +23,10 @@ from graphtap.plan import CrossEntropy
 from graphtap.runs import cluster, job_locks
 from graphtap.runs.batch import Callbacks, Key, RunInfo, Shard, tensors_of
 from graphtap.runs.batch_runner import BatchRunner
-from graphtap.runs.metrics import Scorer
 from graphtap.runs.outputs import check_outputs
 from graphtap.runs.runner import Runner
 from graphtap.runs.sample_probe import TensorLayouts
+from graphtap.runs.scorer import Scorer
 from graphtap.runs.store import shards, writing
 from graphtap.runs.store.describing import manifest_of
 from graphtap.runs.store.manifest import Manifest

@@ -20,7 +20,7 @@ from graphtap.inputs.class_names import class_names
 from graphtap.plan import IGNORED_LABEL
 from graphtap.runs import metrics
 from graphtap.runs.batch import Batch, RunInfo
-from graphtap.runs.metrics import SampleMetrics, Scorer
+from graphtap.runs.scorer import SampleMetrics, Scorer
 
 MOST_WORST = 20
 # A longer regression output is not kept as a sample's prediction.
