@@ -415,3 +415,15 @@ def test_under_torch_compile():
 def test_bad_arguments(options, message):
     with pytest.raises(gt.GraphtapError, match=message):
         gt.probe(**{"model": nn.Linear(2, 2), **options})
+
+
+def test_a_snapshot_says_when_the_weights_gradients_are_not_of_its_pass():
+    net, x = nn.Linear(2, 1), torch.ones(3, 2)
+    probe = gt.probe(net)
+    net(x).sum().backward()
+    assert not probe.snapshot().notes
+    with torch.no_grad():
+        net(x)
+    assert "the weights' gradients are earlier ones" in probe.snapshot().notes[0]
+    net.zero_grad()
+    assert not probe.snapshot().notes

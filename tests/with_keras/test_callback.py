@@ -131,6 +131,26 @@ def test_a_list_of_ids_goes_to_the_data_that_it_fits():
         net.fit(X, Y, validation_data=(X + 1, Y), callbacks=watch([], ids=PATHS), **QUIET)
 
 
+def test_shuffled_samples_that_differ_only_in_weight_keep_their_ids():
+    net, seen = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), []
+    net.compile("sgd", "mse")
+    x, weights = np.zeros((32, 1)), np.arange(32) / 3
+    net.fit(x, x + 1, sample_weight=weights, callbacks=watch(seen), verbose=0)
+    # Each prediction is 0 and each label 1, so a sample's loss is its weight.
+    np.testing.assert_allclose(seen[0].loss, weights[seen[0].ids], rtol=1e-6)
+
+
+def test_a_list_of_labels_goes_to_a_dict_of_outputs_as_in_the_loss():
+    given, seen = keras.Input((1,)), []
+    net = keras.Model(given, {"z": keras.layers.Identity()(given), "a": given * 2})
+    net.compile("sgd", "mse")
+    x = np.ones((2, 1))
+    logs = net.evaluate(x, [x * 10, x * 20], callbacks=watch(seen), return_dict=True, verbose=0)
+    for name in "za":
+        error = seen[0].outputs[name] - seen[0].labels[name]
+        assert np.mean(error**2) == logs[f"{name}_loss"]
+
+
 def test_ids_are_refused_where_the_order_is_not_known(model):
     seen = []
     model.evaluate(Batches(), callbacks=watch(seen, ids=PATHS), verbose=0)

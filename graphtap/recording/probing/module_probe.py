@@ -166,11 +166,20 @@ class ModuleProbe:
         recorder.notes = [*self._mode_notes(), *self.notes]
         if self._weight_writes != self._writes_to_weights():
             recorder.notes.append("The weights have changed since this pass, and are the new ones.")
+        if self._has_only_earlier_gradients(calls):
+            recorder.notes.append(
+                "This pass has had no `backward()`, so the weights' gradients are earlier ones."
+            )
         recorder.run()
         result = recorder.result()
         if isinstance(self._reduce, str):
             result.context = replace(result.context, reduce=self._reduce)
         return result
+
+    def _has_only_earlier_gradients(self, calls: list[ModuleCall]) -> bool:
+        if not self._gradients or any(call.has_gradients for call in calls):
+            return False
+        return any(weight.grad is not None for weight in self.parameters.get_list())
 
     def _mode_notes(self) -> list[str]:
         paths = [self._paths[m] or self._name for m in self._in_training if modes.mode_matters(m)]

@@ -39,13 +39,13 @@ class KerasBatches:
 
     def batch(self, step: KerasStep, function: CapturingFunction, epoch: int | None) -> Batch:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(step.data)
-        arrays = _in_numpy((x, y))
+        arrays = _in_numpy((x, y, weights))
         flat = [array for array in keras.tree.flatten(arrays) if array is not None]
         inputs, capture = self._inputs(arrays[0]), function.capture
         ids = self._ids(inputs, flat, int(flat[0].shape[0]))
         outputs = self._outputs(step, capture)
         values, context = self._values(step, capture)
-        labels = None if self._phase == "predict" else _labels(arrays[1], list(outputs))
+        labels = None if self._phase == "predict" else _labels(arrays[1], list(outputs), capture)
         result = Result(values, outputs=outputs, context=context)
         batch = Batch(result, self._index, ids, inputs, labels, phase=self._phase, epoch=epoch)
         self._index += 1
@@ -135,10 +135,16 @@ def _in_numpy(structure: Any) -> Any:
     return containers.replaced(structure, _is_array, convert)
 
 
-def _labels(y: Any, outputs: list[str]) -> Any:
+def _labels(y: Any, outputs: list[str], capture: StepCapture) -> Any:
     """An array, or for several outputs a dict of arrays by name."""
     if not isinstance(y, tuple | list):
         return y
     if len(y) == 1:
         return y[0]
-    return dict(zip(outputs, y, strict=True)) if len(y) == len(outputs) else y
+    if len(y) != len(outputs):
+        return y
+    # Keras pairs a list of labels with a dict of outputs in the order of the sorted keys.
+    leaves = keras.tree.flatten(_packed(capture, outputs))
+    names = [leaf for leaf in leaves if isinstance(leaf, str)]
+    paired = dict(zip(names if sorted(names) == sorted(outputs) else outputs, y, strict=True))
+    return {name: paired[name] for name in outputs}

@@ -93,7 +93,7 @@ class SampleIds:
         self._samples = self._batches = 0
 
     def __call__(self, inputs: Mapping[str, Any], arrays: Sequence[Any], count: int) -> list[Any]:
-        """The next batch's ids. `arrays` are its inputs and labels, in the order of the data's."""
+        """The next batch's ids. `arrays` are its inputs, labels and weights, as in the data."""
         ids, data, start = self._ids, self._data, self._samples
         self._samples, self._batches = start + count, self._batches + 1
         if isinstance(ids, str) or callable(ids):

@@ -26,7 +26,7 @@ class KerasData:
     """The data of one phase. `count` and `batches` are None where they are not known."""
 
     given: Any
-    # If the data is arrays, those of the inputs and the labels.
+    # If the data is arrays, those of the inputs, the labels and the sample weights.
     arrays: list[Any] | None = None
     count: int | None = None
     batches: int | None = None
@@ -70,10 +70,10 @@ def validation_data_of(loop: Mapping[str, Any]) -> KerasData | None:
 
 
 def _described(packed: Any) -> KerasData:
-    x, y, _ = keras.utils.unpack_x_y_sample_weight(packed)
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(packed)
     kinds = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(x).__mro__}
     if x is not None and _are_arrays((x, y)):
-        arrays = [array for array in keras.tree.flatten((x, y)) if array is not None]
+        arrays = [array for array in keras.tree.flatten((x, y, weights)) if array is not None]
         return KerasData(arrays[0], arrays, int(arrays[0].shape[0]))
     if isinstance(x, keras.utils.PyDataset):
         return _of_py_dataset(x)
