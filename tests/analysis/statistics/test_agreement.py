@@ -81,6 +81,8 @@ def test_nan_at_padding_is_still_reported():
     loaded, inputs = gt.load(model("batch", table)), feeds(LENGTHS["ragged"])
     contents = ReportContents(loaded)
     contents.run(inputs)
-    assert next(iter(contents.alerts({})[0].found.items())) == ("e", "56 values are NaN at padding")
+    cause, effects = contents.alerts({})[:2]
+    assert list(cause.found) == ["Gather_0.table"]
+    assert next(iter(effects.found.items())) == ("e", "56 values are NaN at padding")
     tap = loaded.tap()
     assert tensors.first_fault(tensors.rows(tap, tap(inputs), inputs)).tensor == "e"
