@@ -81,8 +81,9 @@ def test_nan_at_padding_is_still_reported():
     loaded, inputs = gt.load(model("batch", table)), feeds(LENGTHS["ragged"])
     contents = ReportContents(loaded)
     contents.run(inputs)
-    cause, effects = contents.alerts({})[:2]
-    assert list(cause.found) == ["Gather_0.table"]
-    assert next(iter(effects.found.items())) == ("e", "56 values are NaN at padding")
+    assert list(contents.alerts({})[0].found.items())[:2] == [
+        ("Gather_0.table", "4 values are NaN"),
+        ("e", "56 values are NaN at padding"),
+    ]
     tap = loaded.tap()
     assert tensors.first_fault(tensors.rows(tap, tap(inputs), inputs)).tensor == "e"
