@@ -96,3 +96,15 @@ def test_a_checkpoint_of_2016_gets_a_new_head(tmp_path):
     found, _ = loaded(tuned.cut("prob1"), tmp_path, x)
     np.testing.assert_array_equal(found.argmax(1), y)
     np.testing.assert_allclose(found.sum(1), 1, atol=1e-5)
+
+
+def test_a_kernel_that_is_patched_anew_gives_each_run_its_own_result(resnet):
+    symbol, _, weights = resnet
+    x = randn(2, 3, 16, 16)
+    name = next(n for n, w in weights.items() if "stage2" in n and w.ndim == 4)
+    models = (gt.load(symbol, x, weights=weights, engine=e) for e in ("mxnet", "onnxruntime"))
+    taps = [model.tap([], patch={name: weights[name]}) for model in models]
+    for seed in range(3):
+        patch = {name: randn(*weights[name].shape, seed=seed) / 10}
+        found, expected = (next(iter(tap(x, patch=patch).outputs.values())) for tap in taps)
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)

@@ -140,7 +140,9 @@ class Executor:
                 if (variable := rewrite.patch_names.get(name, "")) in used
             }
             for name, array in given.items():
-                self._arrays[name][:] = np.array(array, self._arrays[name].dtype, order="C")
+                # A run may have put a kernel in oneDNN's layout, into which only `copyto` writes.
+                bound = self._arrays[name]
+                self._array(np.array(array, bound.dtype, order="C")).copyto(bound)
             heads = self._bound.forward(is_train=bool(self._grads))
             self._is_spent = False
             shown = heads[len(heads) - len(rewrite.shown) :]
