@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.saliency.explainer import Explainer
-from graphtap.analysis.saliency.targets import Target
-from graphtap.errors import InputError, NotFoundError, nearest
+from graphtap.analysis.saliency.targets import Target, class_numbers
+from graphtap.errors import InputError
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.detections import CONFIDENT, Detections, DetectorLayout, find_layout
@@ -61,11 +60,13 @@ class DetectedImage:
         return cls(explainer, outputs, layout, layout.detections(outputs, (height, width)))
 
     def targets(self, number: int | None, only: Any) -> Iterator[Target]:
-        """The detection of that number, or the first few. `only` is a class's number or name."""
+        """The detection of that number, or the first few. `only` must pass `is_class`."""
         found, names = self.found, dict(enumerate(class_names(self.explainer.source)))
         places = np.arange(len(found.scores))
         if only is not None:
-            places = places[found.classes == _class_number(only, names)]
+            by_name = class_numbers(self.explainer.source)
+            kind = by_name[only.casefold()] if isinstance(only, str) else only
+            places = places[found.classes == kind]
         which = "" if only is None else f" of the class {only!r}"
         if len(places) <= (number or 0):
             raise InputError(
@@ -95,17 +96,8 @@ class DetectedImage:
         )
 
 
-def _class_number(given: Any, names: Mapping[int, str]) -> int:
-    if not isinstance(given, str):
-        return operator.index(given)
-    numbers = {name.casefold(): number for number, name in names.items()}
-    if given.casefold() not in numbers:
-        raise NotFoundError(f"{given!r} is not a class. {nearest(given, list(names.values()))}")
-    return numbers[given.casefold()]
-
-
 def is_class(source: Source, target: Any) -> bool:
     """Whether a target is a class, or none, and not a tensor or an expression."""
     if isinstance(target, str):
-        return target.casefold() in (name.casefold() for name in class_names(source))
+        return target.casefold() in class_numbers(source)
     return target is None or isinstance(target, int | np.integer)

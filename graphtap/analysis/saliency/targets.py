@@ -190,13 +190,19 @@ def _one_token(tokenizer: Any, text: str) -> int | None:
     return None
 
 
+def class_numbers(source: Source) -> dict[str, int]:
+    """The number of each class, by its case-folded name."""
+    named = reversed(list(enumerate(class_names(source))))
+    numbers = {name.casefold(): number for number, name in named}
+    # ImageNet's classes have several names each, as in "tabby, tabby cat".
+    parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}
+    return parts | numbers
+
+
 def _of_model(source: Source, given: Any) -> Target:
     """The target for None, class numbers or names, a tensor's name, or an indexed name."""
     request, names = ObjectiveFinder(ModelNames(source)), dict(enumerate(class_names(source)))
-    numbers = {name.casefold(): number for number, name in reversed(names.items())}
-    # ImageNet's classes have several names each, as in "tabby, tabby cat".
-    parts = {p.strip(): number for name, number in numbers.items() for p in name.split(",")}
-    numbers = parts | numbers
+    numbers = class_numbers(source)
     if isinstance(given, str) and given.casefold() not in numbers:
         try:
             objective = request.objective(given)

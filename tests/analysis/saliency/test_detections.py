@@ -96,6 +96,12 @@ def test_what_cannot_be_explained_is_named(options, words):
         gt.explain(detector(), X, **options)
 
 
+def test_a_class_is_named_as_for_a_classifier(tmp_path):
+    onnx.save(detector(), "m.onnx")
+    (tmp_path / "config.json").write_text('{"id2label": {"0": "dog", "1": "tabby, tabby cat"}}')
+    assert gt.explain("m.onnx", X, target="Tabby").box.tolist() == BOXES
+
+
 def test_a_classifier_has_no_detections(cnn):
     with pytest.raises(gt.InputError, match="not known as boxes and scores"):
         gt.explain(cnn, X, detection=0)
