@@ -65,9 +65,12 @@ def command(
     writes_model = out is not None and out.suffix.lower() == ".onnx"
     if class_input and not writes_model:
         raise InputError("`--class-input` is for a model that `-o explained.onnx` writes.")
+    if writes_model and (region, steps, baseline) != (None, None, None):
+        raise InputError("`--region`, `--steps` and `--baseline` cannot be written into a model.")
     if not feeding.is_given and not writes_model:
         raise InputError("give either `--input FILE` or `--text TEXT`.")
-    from graphtap.analysis.saliency import explain, self_explaining
+    from graphtap.analysis.saliency import explain, export, self_explaining
+    from graphtap.inputs.examples import Example
     from graphtap.inputs.input_files import read_one
     from graphtap.render import saliency
 
@@ -78,10 +81,14 @@ def command(
         paths.check([out], [source])
     numbered = target is not None and target.isascii() and target.removeprefix("-").isdecimal()
     wanted = int(target) if target and numbered else target
-    if out is not None and writes_model and not feeding.is_given:
-        made_up, _ = feeding.run(model, list(model.inputs), lambda inputs: None)
-        self_explaining(model, made_up.inputs, wanted, method, layer).save(out, class_input)
-        output.show_notes([f"Wrote {out}, with one more output: saliency."])
+    if out is not None and writes_model:
+        if feeding.is_given:
+            example = feeding.example(model)
+        else:
+            example = Example(feeding.run(model, list(model.inputs), lambda inputs: None)[0].inputs)
+        setup = self_explaining(model, example, wanted, method, layer, detection)
+        notes = export.save(setup, out, class_input)
+        output.show_notes([*notes, f"Wrote {out}, with one more output: saliency."])
         return
     found = explain(
         model,
@@ -95,6 +102,6 @@ def command(
         baseline=None if baseline is None else read_one(baseline),
     )
     if out is not None:
-        found.save(out, class_input=class_input)
+        found.save(out)
     output.show_table(saliency.lines(found))
     output.show_notes(["`-o map.png` draws the map." if out is None else f"Wrote {out}."])

@@ -3,12 +3,16 @@
 Exports differ in whether boxes and scores are joined, on which axis, in the form of a box, and in
 whether non-maximum suppression has been done. The graph seldom says, so `find_layout` judges by
 the shapes and numbers of one image's outputs, and `DetectorLayout.about` says what it found.
+
+The decoding also takes expressions, as samples × rows × columns, for a model that explains itself.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -37,12 +41,13 @@ class Detections:
 
 def box_iou(a: Array, b: Array, crowds: Array | None = None) -> Array:
     """The IoU of each box of `a` with each of `b`. For `crowds` in `b`, it is a share of `a`."""
-    a, b = a[:, None, :4], b[None, :, :4]
+    a, b = a[..., None, :4], b[..., None, :, :4]
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = sides.clip(0).prod(-1)
     own, other = ((x[..., 2:] - x[..., :2]).clip(0).prod(-1) for x in (a, b))
     union = own + other - shared if crowds is None else np.where(crowds, own, own + other - shared)
-    return np.asarray(shared / np.maximum(union, 1e-12))
+    iou: Array = shared / np.maximum(union, 1e-12)
+    return iou
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,11 @@ class Columns:
     stop: int | None = None
     turned: bool = False
 
-    def read(self, outputs: Mapping[str, Array]) -> Array:
-        array = np.asarray(outputs[self.output], np.float64)
-        if array.ndim > 2:
-            array = array.reshape(_long_shape(array))
-        if array.ndim < 2:
-            array = array.reshape(-1, 1)
-        return (array.T if self.turned else array)[:, self.start : self.stop]
+    def read(self, outputs: Mapping[str, Any]) -> Array:
+        table: Array = outputs[self.output]
+        if isinstance(table, np.ndarray):
+            table = np.asarray(table, np.float64).reshape(table_shape(table.shape))
+        return (table.swapaxes(-1, -2) if self.turned else table)[..., self.start : self.stop]
 
 
 @dataclass(frozen=True)
@@ -100,24 +103,30 @@ class DetectorLayout:
         scores = _activated(self.scores.read(outputs), self.activation)
         return scores * self.objectness.read(outputs) if self.objectness else scores
 
+    def candidates(self, outputs: Mapping[str, Array]) -> Array:
+        """The probabilities, with zeros for the background and for all but a softmax's winner."""
+        table = self.probabilities(outputs)
+        columns = np.arange(self.class_count or table.shape[-1])
+        if self.background is not None:
+            table = np.where(columns == self.background, 0, table)
+        if self.activation == "softmax":
+            table = np.where(table.argmax(-1)[..., None] == columns, table, 0)
+        return table
+
     def corners(self, outputs: Mapping[str, Array], size: tuple[int, int]) -> Array:
         """Every box as x1, y1, x2, y2, in an input of this height and width."""
         boxes = self.boxes.read(outputs)
         if self.form == "cxcywh":
-            boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+            centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+            boxes = np.concatenate([centres - halves, centres + halves], -1)
         elif self.form == "yxyx":
-            boxes = boxes[:, [1, 0, 3, 2]]
-        return boxes * np.tile(size[::-1], 2) if self.relative else boxes
+            boxes = boxes[..., [1, 0, 3, 2]]
+        return boxes * np.tile(size[::-1], 2).astype(boxes.dtype) if self.relative else boxes
 
     def detections(self, outputs: Mapping[str, Array], size: tuple[int, int]) -> Detections:
         """The detections in one image's outputs, which have no axis of samples."""
-        boxes, table = self.corners(outputs, size), self.probabilities(outputs)
-        if self.background is not None:
-            table = np.where(np.arange(table.shape[1]) == self.background, 0, table)
+        boxes, table = self.corners(outputs, size), self.candidates(outputs)
         rows, columns = np.nonzero(table >= LEAST_SCORE)
-        if self.activation == "softmax":
-            best = columns == table.argmax(1)[rows]
-            rows, columns = rows[best], columns[best]
         order = np.argsort(-table[rows, columns], kind="stable")[:_MOST_CANDIDATES]
         rows, columns = rows[order], columns[order]
         classes = self.classes.read(outputs)[rows, 0].astype(np.int64) if self.classes else columns
@@ -139,14 +148,21 @@ def _unsuppressed(boxes: Array, classes: Array) -> Array:
 
 def _activated(scores: Array, activation: str) -> Array:
     if activation == "softmax":
-        grown = np.exp(scores - scores.max(1, keepdims=True))
-        return np.asarray(grown / grown.sum(1, keepdims=True))
-    return np.asarray(np.exp(-np.logaddexp(0, -scores))) if activation else scores
+        grown = np.exp(scores - scores.max(-1, keepdims=True))
+        scores = grown / grown.sum(-1, keepdims=True)
+    elif activation:
+        scores = 1 / (1 + np.exp(-scores.clip(-80)))
+    return scores
 
 
-def _long_shape(array: Array) -> tuple[int, ...]:
+def table_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The two axes of one image's output. A vector is one column."""
+    return _long_shape(shape) if len(shape) > 1 else (math.prod(shape), 1)
+
+
+def _long_shape(given: tuple[int, ...]) -> tuple[int, ...]:
     """A shape without axes of size 1, as far as two axes remain."""
-    shape = list(array.shape)
+    shape = list(given)
     while len(shape) > 2 and 1 in shape:
         shape.remove(1)
     return tuple(shape)
@@ -167,7 +183,7 @@ def find_layout(outputs: Mapping[str, Array], classes: int | None = None) -> Det
     suppression finds nothing shows no layout.
     """
     numeric = {
-        name: array.reshape(_long_shape(array))
+        name: array.reshape(_long_shape(array.shape))
         for name, array in outputs.items()
         if isinstance(array, np.ndarray) and array.dtype.kind in "fiu" and array.size
     }
@@ -181,7 +197,8 @@ def find_layout(outputs: Mapping[str, Array], classes: int | None = None) -> Det
         return None
     boxes = layout.boxes.read(outputs)
     ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.98
-    # TensorFlow's detection API is known by its names.
+    # transformers and TensorFlow's detection API are known by their names.
+    ordered &= not (layout.boxes.output == "pred_boxes" and layout.activation)
     corners = "yxyx" if layout.boxes.output.startswith("detection_boxes") else "xyxy"
     relative = bool(np.quantile(np.abs(boxes), 0.95) <= 2)
     layout = replace(layout, form=corners if ordered else "cxcywh", relative=relative)

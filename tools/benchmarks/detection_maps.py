@@ -2,9 +2,10 @@
 
     python -m tools.benchmarks.detection_maps [detector] [detr]
 
-The detector with a YOLOv8 head sees drawn shapes, and DETR sees sheets of crops of one photo. The
-cost is the CPU time of the run that finds the detections and of making one map, once compiled, as a
-multiple of a plain run's.
+The detector with a YOLOv8 head sees drawn shapes, and DETR sees sheets with copies of one photo. As
+a control, each box is also tried with the map of the next detection of its class. The cost is the
+CPU time of the run that finds the detections and of making one map, once compiled, as a multiple of
+a plain run's.
 """
 
 from __future__ import annotations
@@ -17,14 +18,18 @@ import numpy as np
 from PIL import Image
 
 import graphtap as gt
-from graphtap.analysis.saliency import methods
+from graphtap.analysis.saliency.cam import cam
 from graphtap.analysis.saliency.detections import DetectedImage
 from graphtap.analysis.saliency.explainer import Explainer
+from graphtap.analysis.saliency.method_setup import set_up
 from graphtap.analysis.saliency.targets import Target
 from graphtap.inputs.examples import Example
 from tools.benchmarks import pretrained
 
 _SURE = 0.5
+# The method was chosen on other sheets of the first photos, and on none of the further ones.
+_PHOTOS = "astronaut.png chelsea.png coffee.png motorcycle_left.png"
+_FURTHER_PHOTOS = "camera.png horse.png rocket.jpg clock_motion.png"
 
 
 def shapes() -> Iterator[np.ndarray]:
@@ -35,7 +40,7 @@ def shapes() -> Iterator[np.ndarray]:
 
 def sheets(size: int = 320) -> Iterator[np.ndarray]:
     folder, random = pretrained.photo_folder(), np.random.default_rng(0)
-    for name in ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png") * 2:
+    for name in _PHOTOS.split() * 2 + _FURTHER_PHOTOS.split() * 3:
         photo, sheet = (
             Image.open(folder / name).convert("RGB"),
             Image.new("RGB", (size, size), "grey"),
@@ -49,7 +54,7 @@ def sheets(size: int = 320) -> Iterator[np.ndarray]:
 
 
 def measure(path, images: np.ndarray) -> str:
-    model, hits, costs = gt.load(path), [], []
+    model, hits, controls, costs = gt.load(path), [], [], []
     example = Example({next(iter(model.inputs)): images})
     batch = Explainer(model, example, Target(next(iter(model.outputs))))
     for index in range(len(images)):
@@ -57,15 +62,26 @@ def measure(path, images: np.ndarray) -> str:
         image.explainer.outputs()
         plain, found = time.process_time() - start, image.found
         classes = found.classes[found.scores >= _SURE].tolist()
-        for number in (i for i, kind in enumerate(classes) if classes.count(kind) > 1):
-            [target] = image.targets(number, None)
-            image.explainer.aim(target)
-            layers, start = image.explainer.layers(None, True), time.process_time()
-            heat = methods.cam(image.explainer, "layercam", layers).map[0]
-            costs.append(1 + (time.process_time() - start) / plain)
-            peak = np.array(np.unravel_index(heat.argmax(), heat.shape))[::-1] + 0.5
-            hits.append(bool((target.box[:2] <= peak).all() and (peak <= target.box[2:]).all()))
-    return f"{sum(hits)} of {len(hits)} peaks in their box, at {np.median(costs):.1f} plain runs"
+        for kind in (kind for kind in set(classes) if classes.count(kind) > 1):
+            boxes, peaks = [], []
+            for number in range(classes.count(kind)):
+                [target] = image.targets(number, kind)
+                image.explainer.aim(target)
+                setup, start = set_up(image.explainer, None, None, True), time.process_time()
+                heat = cam(setup).map[0]
+                costs.append(1 + (time.process_time() - start) / plain)
+                boxes.append(target.box)
+                peaks.append(np.array(np.unravel_index(heat.argmax(), heat.shape))[::-1] + 0.5)
+            hits += map(_holds, boxes, peaks)
+            controls += map(_holds, boxes, np.roll(peaks, -1, 0))
+    return (
+        f"{sum(hits)} of {len(hits)} peaks in their box ({sum(controls)} in the control), at "
+        f"{np.median(costs):.1f} plain runs"
+    )
+
+
+def _holds(box: np.ndarray, point: np.ndarray) -> bool:
+    return bool((box[:2] <= point).all() and (point <= box[2:]).all())
 
 
 def main() -> None:

@@ -3,26 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from graphtap.analysis.saliency.detection_score import DetectionScore
 from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.analysis.saliency.targets import Target, class_numbers
-from graphtap.errors import InputError
+from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.detections import CONFIDENT, Detections, DetectorLayout, find_layout
 from graphtap.graph.facts import Array
 from graphtap.graph.scores import holds_probabilities
 from graphtap.inputs.class_names import class_names
+from graphtap.inputs.decoders import decoder_of
+from graphtap.inputs.examples import Example
+from graphtap.model import Model
 
 # How many detections are explained, unless one is asked for.
 _FEW = 3
 
 
-def may_detect(source: Source) -> bool:
+def detected(model: Model, example: Example, must: bool) -> list[DetectedImage]:
+    """The detections in each image. It is empty for a model that is no detector."""
+    source, found = model.source, list[DetectedImage | None]()
+    scores = [name for name, info in model.outputs.items() if str(info.dtype).startswith("float")]
+    has_image = any(np.ndim(x) > 2 for x in example.inputs.values()) and not decoder_of(source)
+    if scores and has_image and (must or _may_detect(source)):
+        whole = Explainer(model, example, Target(scores[0]))
+        for index in range(whole.count * (whole.colour_axis is not None)):
+            found.append(DetectedImage.of(whole, index, found[0] if found else None))
+            if found[0] is None:
+                break
+    if must and not (found and all(found)):
+        shapes = listing(f"{name} {list(info.shape or ())}" for name, info in model.outputs.items())
+        raise InputError(
+            f"the outputs of {source.name} are not known as boxes and scores: {shapes}."
+        )
+    return list(filter(None, found)) if all(found) else []
+
+
+def _may_detect(source: Source) -> bool:
     """Whether the outputs could be boxes and scores. A classifier is spared a run to find out."""
     outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
     if len(outputs) > 1:
@@ -39,17 +62,25 @@ class DetectedImage:
     outputs: Mapping[str, Array]
     layout: DetectorLayout
     found: Detections
+    # What to call the image, if it is one of several.
+    name: str
 
     @classmethod
-    def of(cls, batch: Explainer, index: int) -> DetectedImage | None:
-        """An image of a batch. None if the outputs are not known as boxes and scores."""
+    def of(
+        cls, batch: Explainer, index: int, first: DetectedImage | None = None
+    ) -> DetectedImage | None:
+        """An image of a batch, read as the `first` was. None if it has no boxes and scores."""
         explainer = batch.of_sample(index, batch.target)
         outputs, names = explainer.outputs(), class_names(explainer.source)
+        name = f"image {index}" if batch.count > 1 else ""
         tables = [x for x in outputs.values() if isinstance(x, np.ndarray) and x.ndim > 1]
         if tables and not any(x.size for x in tables):
-            raise InputError(f"{explainer.source.name} finds nothing in this image.")
+            raise InputError(
+                f"{explainer.source.name} finds nothing in {name or 'this image'}. Give `--input` "
+                "an image with an object that it knows."
+            )
         # Axes of size 1, such as that of the samples, are ignored.
-        layout = find_layout(outputs, len(names) or None)
+        layout = first.layout if first else find_layout(outputs, len(names) or None)
         if layout is None or outputs[layout.scores.output].dtype.kind != "f":
             return None
         # One row of four numbers is more likely a second head, unless suppression has left it.
@@ -57,41 +88,54 @@ class DetectedImage:
             return None
         explainer = batch.of_sample(index, Target(layout.scores.output))
         height, width = explainer.spatial_sizes[-2:]
-        return cls(explainer, outputs, layout, layout.detections(outputs, (height, width)))
+        return cls(explainer, outputs, layout, layout.detections(outputs, (height, width)), name)
 
     def targets(self, number: int | None, only: Any) -> Iterator[Target]:
         """The detection of that number, or the first few. `only` must pass `is_class`."""
-        found, names = self.found, dict(enumerate(class_names(self.explainer.source)))
-        places = np.arange(len(found.scores))
-        if only is not None:
-            by_name = class_numbers(self.explainer.source)
-            kind = by_name[only.casefold()] if isinstance(only, str) else only
-            places = places[found.classes == kind]
+        found, kind = self.found, self._class_number(only)
+        places = np.flatnonzero((found.classes == kind) | (kind is None))
         which = "" if only is None else f" of the class {only!r}"
         if len(places) <= (number or 0):
             raise InputError(
-                f"this image has {len(places)} detections{which}, so there is no number "
-                f"{number or 0}. They are counted from 0."
+                f"{self.name or 'this image'} has {len(places)} detections{which}, so there is no "
+                f"number {number or 0}. They are counted from 0."
             )
         confident = max(int(np.sum(found.scores[places] >= CONFIDENT)), 1)
         for index in range(min(confident, _FEW)) if number is None else [number]:
-            yield self._target(index, int(places[index]), names)
+            yield self._target(self.unseen_target(index, kind), index, int(places[index]))
 
-    def _target(self, number: int, place: int, names: dict[int, str]) -> Target:
+    def unseen_target(self, number: int, only: Any) -> Target:
+        """The detection of that number in any image, which a written model finds for itself."""
+        shapes = {name: np.shape(x) for name, x in self.outputs.items() if hasattr(x, "shape")}
+        score = DetectionScore(self.layout, shapes, number, self._class_number(only))
+        return Target(self.layout.scores.output, notes=[self.layout.about], detection=score)
+
+    def _class_number(self, only: Any) -> int | None:
+        if only is None:
+            return None
+        named = isinstance(only, str)
+        kind = class_numbers(self.explainer.source)[only.casefold()] if named else int(only)
+        if (count := self.layout.class_count) is not None and not 0 <= kind < count:
+            raise InputError(f"the classes are 0 to {count - 1}, so there is no class {kind}.")
+        return kind
+
+    def _target(self, unseen: Target, number: int, place: int) -> Target:
         layout, found = self.layout, self.found
+        names = dict(enumerate(class_names(self.explainer.source)))
         name, kind, row = layout.scores.output, int(found.classes[place]), found.rows[place]
         weights = {name: np.zeros(self.outputs[name].shape)}
         layout.scores.read(weights)[row, 0 if layout.classes else kind] = 1
         if layout.objectness is not None:
             layout.objectness.read(weights)[row, 0] = 1
         score = float(found.scores[place])
-        doubt = f"Warning: detection {number} scores only {score:.2g}, so it is likely no object."
-        return Target(
-            name,
+        called = f"detection {number}" + (self.name and f" of {self.name}")
+        doubt = f"Warning: {called} scores only {score:.2g}, so it is likely no object."
+        return replace(
+            unseen,
             classes=[kind],
             notes=[layout.about, *([doubt] if score < CONFIDENT else [])],
             fixed=weights[name].astype(self.outputs[name].dtype),
-            label=f"detection {number}, {names.get(kind) or f'class {kind}'} at {score:.0%}",
+            label=f"{called}, {names.get(kind) or f'class {kind}'} at {score:.0%}",
             box=found.boxes[place],
         )
 

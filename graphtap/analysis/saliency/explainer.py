@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.saliency import targets
-from graphtap.analysis.saliency.score_graph import ScoreGraph
+from graphtap.analysis.saliency.patches import Patches
+from graphtap.analysis.saliency.score_graph import ScoreGraph, inputs_before
+from graphtap.analysis.structure.compute import size_at
 from graphtap.compiler.expressions import calls
-from graphtap.compiler.names import ModelNames
 from graphtap.errors import InputError
-from graphtap.graph import topology
+from graphtap.graph import facts
 from graphtap.graph.facts import Array
-from graphtap.graph.subgraph import nodes_behind
 from graphtap.inputs import examples, feeds
 from graphtap.inputs.decoder_inputs import last_real
 from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.sample_axis import traced_layout
 from graphtap.inputs.text import token_texts
 from graphtap.model import Model
+from graphtap.plan import TopClass
 from graphtap.results import Result
 from graphtap.runs.sample_probe import measured_layout
 from graphtap.tap import Tap
@@ -39,9 +40,7 @@ class Explainer:
         self.source = source
         self.model, self.example = model, example
         self._measured_axes: dict[str, int | None] = {}
-        scores = source.values[self.target.tensor]
-        read = {v for node in nodes_behind([scores]) for v in topology.reads(node)}
-        needed = [topology.name_of(v) for v in source.standard.graph.inputs if v in read]
+        needed = inputs_before(source, self.target.tensor)
         fitted = feeds.fit_inputs(source, example.inputs, needed, any_batch=True)
         self.inputs, self.notes = example.inputs | fitted.arrays, list(example.notes)
         self._sizes = fitted.sizes
@@ -88,13 +87,17 @@ class Explainer:
         channel = self.channel_axis(self.input, self.inputs[self.input])
         return tuple(np.delete(self.samples.shape, [0, channel]).tolist())
 
-    def grid(self, layer: str, tokens: Any) -> tuple[int, int]:
-        """The rows and columns of the image's patches, which are the last of a layer's tokens."""
-        found = self.graph.grid(tokens, *self.spatial_sizes) if isinstance(tokens, int) else None
+    def size_of(self, dim: Any) -> int | None:
+        """A dimension's size for these inputs, if the graph shows it."""
+        return size_at(dim, self._sizes)
+
+    def patches(self, layer: str, tokens: int | None) -> Patches:
+        """Where the image's patches are among a layer's tokens."""
+        found = self.graph.patches(tokens, self.spatial_sizes) if tokens else None
         if found is None:
             raise InputError(
-                f"the {tokens} tokens of {layer!r} make no grid over the image. Choose another "
-                "layer with `--layer`, or use `--method integrated`."
+                f"the {tokens or 'dynamic'} tokens of {layer!r} make no grid over the image. "
+                "Choose another layer with `--layer`, or use `--method integrated`."
             )
         return found
 
@@ -129,22 +132,15 @@ class Explainer:
             real = next((mask for mask in reversed(masks.values()) if mask.shape == shape), None)
         return np.ones(shape, bool) if real is None else real
 
-    def layers(self, given: str | None, every_scale: bool) -> list[str]:
-        """The tensors for a class activation map. There are none if the model has no such."""
-        source, graph = self.model.source, self.graph
-        if given is not None:
-            return [ModelNames(source).tensor(given, "Grad-CAM")]
-        if self.target.expression is not None:
-            # The last tensor that it reads holds the scores, and is no feature map itself.
-            tree = self.target.expression.tree
-            read = {call.name for call in calls.in_order(tree) if call.function == calls.TENSOR}
-            data = [n for n, x in source.outline.tensors.items() if n in read and x.kind == "data"]
-            if not data:
-                return []
-            graph = ScoreGraph(source, data[-1], self._sizes)
-        is_image = self.colour_axis is not None
-        scales = graph.scales(self.spatial_sizes) if every_scale and is_image else []
-        return scales or list(filter(None, [graph.layer()]))
+    def layer_graph(self) -> ScoreGraph | None:
+        """The graph in which to look for a class activation map's layers."""
+        if self.target.expression is None:
+            return self.graph
+        # The last tensor that it reads holds the scores, and is no feature map itself.
+        source, tree = self.model.source, self.target.expression.tree
+        read = {call.name for call in calls.in_order(tree) if call.function == calls.TENSOR}
+        data = [n for n, x in source.outline.tensors.items() if n in read and x.kind == "data"]
+        return ScoreGraph(source, data[-1], self._sizes) if data else None
 
     def batch_axis(self, name: str, array: Array) -> int | None:
         """The axis of samples in a tensor's value. None if a single sample has no such axis."""
@@ -205,16 +201,48 @@ class Explainer:
         return result
 
     def gradients(self, tensors: Sequence[str]) -> Result:
-        """A run with the target's gradient at some tensors.
-
-        A first run finds the top class, with the same compiled graph.
-        """
-        scores, key = self.target.key, (self.target.tensor, *tensors)
+        """A run with the target's gradient at some tensors."""
+        scores, select = self.target.key, [*map(self._selection, (*tensors, self.target.tensor))]
+        if self._weights is None and (objective := self._top_class()) is not None:
+            return self.run(self.model.tap(select, outputs=False, grad=objective))
+        key = (self.target.tensor, *tensors)
         if key not in self._taps:
-            select = [self._selection(name) for name in (*tensors, self.target.tensor)]
             self._taps[key] = self.model.tap(select, outputs=False, grad={scores: 0.0})
-        tap, known = self._taps[key], self._weights
-        return self.run(tap, grad={scores: self.weights(self.run(tap)) if known is None else known})
+        tap, cotangent = self._taps[key], self._cotangent()
+        if cotangent is None:
+            cotangent = self.weights(self.run(tap))
+        return self.run(tap, grad={scores: cotangent})
+
+    def _class_shape(self) -> tuple[Any, ...]:
+        """The scores' shape, if the target is a whole class, and the samples are first."""
+        target, value = self.target, self.source.values[self.target.tensor]
+        shape = facts.shape_of(value) or ()
+        is_part = any(x is not None for x in (target.index, target.positions, target.region))
+        if is_part or len(shape) < 2 or not (target.axis or 0) % len(shape):
+            return ()
+        return shape if self.source.axes.batch(value) == 0 or shape[0] == self.count == 1 else ()
+
+    def _top_class(self) -> Any:
+        """An objective that finds each sample's top class in the graph, if that is the target."""
+        target, shape = self.target, self._class_shape()
+        if not shape or target.classes is not None:
+            return None
+        if len(shape) == 2:
+            return TopClass(target.tensor, 1)
+        if not self.model.runtime.abilities.runs_onnx:
+            return None
+        return targets.of_classes(target.by_class(self.model[target.tensor]))
+
+    def _cotangent(self) -> Any:
+        """The weights of the scores, or what broadcasts to them, if it needs no run to find."""
+        if self._weights is not None or self.target.expression is not None:
+            return 1.0 if self._weights is None else self._weights
+        shape, axis = self._class_shape(), self.target.axis or 0
+        if not shape or self.target.classes is None or not isinstance(shape[axis], int):
+            return None
+        sizes = [self.count, *[1] * (len(shape) - 1)]
+        sizes[axis] = shape[axis]
+        return self.target.weights(np.zeros(sizes, np.float32), 0)
 
     def weights(self, result: Result) -> Array:
         """The cotangent of the scores. The first result chooses the classes, for all later ones."""

@@ -1,19 +1,26 @@
-"""Grad-CAM, LayerCAM, input gradients and integrated gradients."""
+"""Input gradients and integrated gradients, and what every method returns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphtap.analysis.saliency.explainer import Explainer
-from graphtap.errors import GradientError, InputError, listing
+from graphtap.errors import InputError
 from graphtap.graph.facts import Array
 from graphtap.inputs import feeds
 from graphtap.inputs.decoders import decoder_of
 from graphtap.results import Result
+
+# Unless the steps are given, the second number is tried where the first leaves too large an error.
+_STEPS = (50, 200)
+_FIRST_TOKEN_KEPT = (
+    "The baseline keeps the first token, which therefore scores 0. Without it, the attributions "
+    "did not add up to the score's rise."
+)
+_LARGEST_ERROR = 0.05
 
 
 @dataclass
@@ -37,75 +44,11 @@ class Attribution:
         return error
 
 
-def _gradient(explainer: Explainer, result: Result, tensor: str) -> Array:
+def gradient_at(explainer: Explainer, result: Result, tensor: str) -> Array:
     grad = result.grads.get(tensor)
     if not isinstance(grad, np.ndarray):
         raise InputError(f"{tensor!r} is not a floating-point tensor that the run went through.")
     return grad.astype(np.result_type(grad.dtype, np.float32))
-
-
-def class_activations(method: str, value: Any, grad: Any) -> Any:
-    """The sum of the weighted channels, cut off at zero. It takes arrays or expressions.
-
-    Grad-CAM weighs a whole channel by its mean gradient, so every object of a class lights up.
-    LayerCAM weighs each element by its own gradient, where that is positive.
-    """
-    places = tuple(range(2, grad.ndim))
-    weights = grad.mean(axis=places, keepdims=True) if method == "gradcam" else np.maximum(grad, 0)
-    return np.maximum((weights * value).sum(axis=1), 0)
-
-
-def cam(explainer: Explainer, method: str, layers: Sequence[str]) -> Attribution:
-    """The sum of the layers' class activation maps. The attribution is on the finest grid."""
-    result, maps, reached = explainer.gradients(layers), [], []
-    for layer in layers:
-        value, grad = result.values[layer], _gradient(explainer, result, layer)
-        channel = explainer.channel_axis(layer, value)
-        value, grad = (explainer.by_sample(layer, array) for array in (value, grad))
-        if value.ndim < 3:
-            raise InputError(
-                f"{layer!r} has shape {list(value.shape)}, so it has no places for Grad-CAM to "
-                "tell apart. Choose a layer before the pooling."
-            )
-        value, grad = (
-            _on_grid(explainer, layer, np.moveaxis(a, channel, 1)) for a in (value, grad)
-        )
-        maps.append(class_activations(method, value.astype(grad.dtype), grad))
-        reached += [layer] if grad.any() else []
-    if not reached:
-        raise GradientError(
-            f"the map is empty, since the score's gradient at {listing(map(repr, layers), 3)} is "
-            "zero. Choose a layer on the way to this score, and in a transformer, one before the "
-            "last attention. A probability of exactly 0 or 1 has no gradient either."
-        )
-    finest, sizes = max(maps, key=np.size).shape[1:], explainer.spatial_sizes[-maps[0].ndim + 1 :]
-    own, heat = (np.sum([_upsampled(x, to) for x in maps], 0) for to in (finest, sizes))
-    found = Attribution(", ".join(reached), explainer.score(result), own, heat)
-    why = f"nothing at {found.layer!r} speaks for"
-    if not own.any():
-        raise GradientError(f"the map is empty: {why} the score. `--method integrated` has signs.")
-    if not own.reshape(explainer.count, -1).any(1).all():
-        found.notes.append(f"Warning: a map is empty: {why} its class.")
-    return found
-
-
-def _on_grid(explainer: Explainer, layer: str, x: Array) -> Array:
-    """Samples × channels × positions, with the tokens of an image back in their grid."""
-    if explainer.colour_axis is None or x.ndim != 3:
-        return x
-    grid = explainer.grid(layer, x.shape[2])
-    return x[:, :, -grid[0] * grid[1] :].reshape(*x.shape[:2], *grid)
-
-
-def _upsampled(maps: Array, sizes: tuple[int, ...]) -> Array:
-    """Linear interpolation of the last axes, between the centres of cells."""
-    for axis, size in enumerate(sizes, -len(sizes)):
-        count = maps.shape[axis]
-        at = np.clip((np.arange(size) + 0.5) * count / size - 0.5, 0, count - 1)
-        low = at.astype(int)
-        share = (at - low).astype(maps.dtype).reshape(-1, *[1] * (-axis - 1))
-        maps = maps.take(low, axis) * (1 - share) + maps.take(np.ceil(at).astype(int), axis) * share
-    return maps
 
 
 def _channels(explainer: Explainer, array: Array) -> tuple[int, ...]:
@@ -120,7 +63,7 @@ def _channels(explainer: Explainer, array: Array) -> tuple[int, ...]:
 def gradient(explainer: Explainer) -> Attribution:
     """The gradient at the input. Its map is the gradient's norm at each pixel or token."""
     result = explainer.gradients([explainer.start])
-    grad, score = _gradient(explainer, result, explainer.start), explainer.score(result)
+    grad, score = gradient_at(explainer, result, explainer.start), explainer.score(result)
     own = explainer.by_sample(explainer.start, grad)
     heat = np.sqrt(np.square(own, dtype=np.float64).sum(_channels(explainer, grad))).astype(
         own.dtype
@@ -131,7 +74,32 @@ def gradient(explainer: Explainer) -> Attribution:
     return found
 
 
-def integrated(explainer: Explainer, steps: int, baseline: Any) -> Attribution:
+def integrated(explainer: Explainer, steps: int | None, baseline: Any) -> Attribution:
+    """Integrated gradients, with more steps if the completeness error asks for them."""
+    counts = [steps] if steps else list(_STEPS)
+    tries = [(count, baseline) for count in counts]
+    if baseline is None and (kept := _first_token_kept(explainer)) is not None:
+        tries[1:] = [(count, kept) for count in counts]
+    for count, origin in tries:
+        found = _along_line(explainer, count, origin)
+        found.notes += [] if origin is baseline else [_FIRST_TOKEN_KEPT]
+        if _is_complete(found):
+            return found
+    found.notes.append(
+        f"Warning: after {count} steps, the completeness error is above "
+        f"{_LARGEST_ERROR:.0%} of the score's rise. More `--steps` make it smaller."
+    )
+    return found
+
+
+def _is_complete(found: Attribution) -> bool:
+    """Whether integrated gradients sum to the score's rise, within the allowed error."""
+    assert found.error is not None and found.baseline_score is not None
+    allowed = _LARGEST_ERROR * np.abs(found.score - found.baseline_score) + 1e-5 * abs(found.score)
+    return not (np.abs(found.error) > allowed).any()
+
+
+def _along_line(explainer: Explainer, steps: int, baseline: Any) -> Attribution:
     """The gradient along the straight line from the baseline, by Gauss-Legendre quadrature."""
     start, scores = explainer.start, explainer.target.key
     forward = explainer.tap(start)
@@ -149,14 +117,14 @@ def integrated(explainer: Explainer, steps: int, baseline: Any) -> Attribution:
 
     mean = np.zeros(end.shape)
     for point, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True):
-        mean += weight / 2 * _gradient(explainer, run((point + 1) / 2), start)
+        mean += weight / 2 * gradient_at(explainer, run((point + 1) / 2), start)
     own = explainer.by_sample(start, mean * way).astype(np.result_type(end.dtype, np.float32))
     return Attribution(
         start, score, own, own.sum(_channels(explainer, end)), explainer.score(run(0))
     )
 
 
-def first_token_kept(explainer: Explainer) -> Array | None:
+def _first_token_kept(explainer: Explainer) -> Array | None:
     """A decoder's baseline with each prompt's first token, if that differs from the default.
 
     Decoders make that token an attention sink, so abruptly that quadrature misses the change.

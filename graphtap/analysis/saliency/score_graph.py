@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.analysis.saliency.patches import Patches, find_patches
 from graphtap.analysis.structure.compute import shape_at
 from graphtap.analysis.structure.operations import Operations
 from graphtap.errors import GradientError
@@ -18,12 +19,34 @@ from graphtap.graph.kinds import Kind
 from graphtap.graph.subgraph import nodes_behind
 from graphtap.inputs.decoders import decoder_of
 
-# Class, distillation and register tokens, which come before the patches.
-_MOST_EXTRA_TOKENS = 16
 # The most convolutions of a head, before its last.
 _HEAD_DEPTH = 2
 # Token numbers are still token numbers after these.
 _INDEXING = operators.MOVES | operators.CASTS | operators.named("Clip Where")
+
+
+def _operations(source: Source) -> Operations:
+    if Operations not in source.memo:
+        source.memo[Operations] = Operations(source)
+    found: Operations = source.memo[Operations]
+    return found
+
+
+def _nodes_before(source: Source, scores: str) -> tuple[list[ir.Node], list[str]]:
+    """The nodes that a tensor depends on, in order, and the inputs that they read."""
+    key, graph = (_nodes_before, scores), source.standard.graph
+    if key not in source.memo:
+        before = nodes_behind([source.values[scores]])
+        read = {value for node in before for value in topology.reads(node)}
+        inputs = [topology.name_of(value) for value in graph.inputs if value in read]
+        source.memo[key] = [node for node in graph if node in before], inputs
+    found: tuple[list[ir.Node], list[str]] = source.memo[key]
+    return found
+
+
+def inputs_before(source: Source, scores: str) -> list[str]:
+    """The inputs that a tensor depends on."""
+    return _nodes_before(source, scores)[1]
 
 
 class ScoreGraph:
@@ -31,17 +54,19 @@ class ScoreGraph:
 
     def __init__(self, source: Source, scores: str, sizes: Mapping[str, int]) -> None:
         self._source, self._sizes, self._scores = source, sizes, source.values[scores]
-        self._operations = Operations(source)
-        before = nodes_behind([self._scores])
-        self._nodes = [node for node in source.standard.graph if node in before]
+        self._nodes, self._inputs = _nodes_before(source, scores)
+
+    @property
+    def _operations(self) -> Operations:
+        # The gradient at a float input needs none of this analysis.
+        return _operations(self._source)
 
     def explained(self, arrays: Mapping[str, Any]) -> tuple[str, str]:
         """The main input, and the tensor that stands for it: itself, or its tokens' embeddings."""
-        read = {value for node in self._nodes for value in topology.reads(node)}
         found, decoder = [], decoder_of(self._source)
-        for value in self._source.standard.graph.inputs:
-            name = topology.name_of(value)
-            if value not in read or not isinstance(arrays.get(name), np.ndarray):
+        for name in self._inputs:
+            value = self._source.values[name]
+            if not isinstance(arrays.get(name), np.ndarray):
                 continue
             start, rows = (value, 0) if facts.is_float(value) else self._converted(value)
             if start is not None:
@@ -106,7 +131,44 @@ class ScoreGraph:
 
         A detector has a head for each scale. The gradient then shows which of them a score is from.
         """
-        found, pending, seen = dict[str, None](), [self._scores], {self._scores}
+        return self._heads([self._scores], image)
+
+    def read_by_queries(self, image: tuple[int, ...]) -> list[str]:
+        """What a transformer detector's queries learn of the image from.
+
+        With deformable attention, those are the feature maps that it samples. Otherwise they are
+        the image's tokens, as the later half of the attentions read them.
+        """
+        samplers = [node for node in self._nodes if node.op_type == "GridSample"]
+        sampled = [self._heads(topology.inputs_of(node)[:1], image) for node in samplers]
+        if maps := list(dict.fromkeys(name for names in sampled for name in names)):
+            return maps
+        of_image, read = set[ir.Value](), dict[str, None]()
+        for node in self._nodes:
+            family, inputs = self._operations.family_of_part(node), self._data(node)
+            if family == "conv":
+                # An attention inside the backbone is none of the encoder's.
+                of_image, read = of_image | set(node.outputs), {}
+            elif family == "attention":
+                tokens = self._attended(node)
+                if tokens in of_image and tokens is not None and len(self._shape(tokens)) == 3:
+                    read[topology.name_of(tokens)] = None
+            elif not of_image.isdisjoint(inputs) and not self._mixes_tokens(node):
+                of_image.update(node.outputs)
+        return list(read)[len(read) // 2 :]
+
+    def patches(self, tokens: int, image: tuple[int, ...]) -> Patches | None:
+        return find_patches(self._nodes, self._sizes, tokens, image)
+
+    def _mixes_tokens(self, node: ir.Node) -> bool:
+        """Whether a node multiplies or gathers data by data, as queries do to reach the image."""
+        kinds, gathers = self._operations.kinds, node.op_type.startswith("Gather")
+        operands = node.inputs if gathers else operators.operands(node)[:2]
+        by_data = sum(x is not None and kinds[x] is Kind.DATA for x in operands) > 1
+        return by_data and (gathers or operators.family(node.op_type) == "dense")
+
+    def _heads(self, ends: list[ir.Value], image: tuple[int, ...]) -> list[str]:
+        found, pending, seen = dict[str, None](), list(ends), set(ends)
         while pending:
             if (node := pending.pop().producer()) is None:
                 continue
@@ -192,17 +254,3 @@ class ScoreGraph:
                 break
             projected, value = projected or family in ("dense", "conv"), data[0]
         return value if projected and self._is_named(value) else None
-
-    def grid(self, tokens: int, height: int, width: int) -> tuple[int, int] | None:
-        """The rows and columns of the patches that are the last of so many `tokens`."""
-        grids = []
-        for node in self._nodes:
-            if self._operations.family_of_part(node) == "conv":
-                match self._shape(node.outputs[0]):
-                    case (_, _, int(rows), int(columns)):
-                        # Later stages may merge neighbours.
-                        grids += [(-(-rows >> k), -(-columns >> k)) for k in range(5)]
-        common = math.gcd(height, width)
-        grids += [(height // p, width // p) for p in range(1, common + 1) if not common % p]
-        most = min(_MOST_EXTRA_TOKENS, tokens // 4)
-        return next((grid for grid in grids if 0 <= tokens - math.prod(grid) <= most), None)

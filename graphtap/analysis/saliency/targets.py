@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from graphtap.analysis.saliency.detection_score import DetectionScore
 from graphtap.compiler.expressions import calls
 from graphtap.compiler.expressions.expression import Expression
 from graphtap.compiler.expressions.extension import Expressions
@@ -52,6 +53,8 @@ class Target:
     # For a detection: the cotangent that picks its score, and what to call it.
     fixed: Array | None = None
     label: str | None = None
+    # The same detection's score as an expression.
+    detection: DetectionScore | None = None
     # A detection's box, or the region whose scores are summed, in the input's pixels.
     box: Array | None = None
     # That region as shares of the input's width and height.
@@ -101,6 +104,13 @@ class Target:
             )
         return found
 
+    def by_class(self, scores: Any) -> Any:
+        """The expression `scores` as samples × classes, summed over any places."""
+        if scores.ndim < 3:
+            return scores
+        scores = np.moveaxis(scores, self.axis or 1, 1).astype(np.result_type(scores.dtype, "f"))
+        return scores.sum(axis=tuple(range(2, scores.ndim)))
+
     def _cells(self, sizes: tuple[int, ...]) -> tuple[slice, slice]:
         """The rows and columns of a map of scores that the region touches."""
         if len(sizes) != 2 or self.region is None or sizes == (1, 1):
@@ -121,6 +131,12 @@ class Target:
         )
         view = view[None] if batch is None else view
         return view[:, None] if axis is None else view
+
+
+def of_classes(scores: Any, classes: Any = None) -> Any:
+    """The expression for each sample's score of its class. By default, that is its top class."""
+    chosen = scores.argmax(axis=1) if classes is None else classes
+    return np.take_along_axis(scores, chosen[:, None], 1)
 
 
 def resolve(source: Source, given: Any, tokenizer: Any = None) -> tuple[Source, Target]:

@@ -37,8 +37,9 @@ OUTPUTS = {
 }
 
 
-def detector(form="joined"):
+def detector(form="joined", same_box=(0, 0)):
     cells = [(x, y, x + s, y + s) for s in (4, 8) for y in range(0, 32, s) for x in range(0, 32, s)]
+    cells[same_box[1]] = cells[same_box[0]]
     weights = {
         "patch": np.full((2, 3, 4, 4), 1 / 48, "f"),
         "pool": np.full((2, 2, 2, 2), 1 / 8, "f"),
@@ -85,6 +86,7 @@ def test_a_score_of_the_coarse_scale_is_explained_on_every_scale_that_feeds_it()
     [
         ({"detection": 50}, "there is no number 50"),
         ({"detection": -1}, "whole number"),
+        ({"target": 2}, "there is no class 2"),
         ({"target": 0}, "0 detections of the class 0"),
         ({"detection": 0, "target": "y[:, 5, 0]"}, "goes with a class"),
         ({"target": "y[:, 5, 0]"}, "the map is empty"),
@@ -94,6 +96,53 @@ def test_a_score_of_the_coarse_scale_is_explained_on_every_scale_that_feeds_it()
 def test_what_cannot_be_explained_is_named(options, words):
     with pytest.raises(gt.GraphtapError, match=words):
         gt.explain(detector(), X, **options)
+
+
+def written(path, x, **more):
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    return run_plain(path, {"x": x, **more})["saliency"]
+
+
+@pytest.mark.parametrize("form", OUTPUTS)
+@pytest.mark.parametrize("number", [None, 1])
+def test_a_written_detector_finds_its_detection_in_other_images(form, number):
+    gt.explain(detector(form), X, detection=number).save("explained.onnx")
+    x = np.concatenate([X[..., ::-1], X.swapaxes(2, 3)])[: 1 if "suppressed" in form else 2]
+    expected = gt.explain(detector(form), x, detection=number or 0)
+    np.testing.assert_allclose(written("explained.onnx", x), expected.map, rtol=1e-4, atol=1e-12)
+    assert not written("explained.onnx", 0 * x).any()
+
+
+def test_a_written_detector_refuses_a_batch_whose_detections_it_would_mix():
+    gt.explain(detector("suppressed in the graph"), X).save("explained.onnx")
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        written("explained.onnx", np.concatenate([X, X]))
+
+
+def test_a_written_detector_passes_over_suppressed_boxes():
+    x = X.copy()
+    x[..., 20:24, 4:8] = 0.9
+    # The box of that second cell is now the same as its brighter neighbour's.
+    model = detector(same_box=(40, 41))
+    found = gt.explain(model, x, detection=1)
+    found.save("explained.onnx")
+    assert found.box.tolist() == [BOXES[1]]
+    np.testing.assert_allclose(written("explained.onnx", x), found.map, rtol=1e-4)
+
+
+def test_a_written_detector_takes_a_class_for_each_image():
+    gt.explain(detector(), X).save("explained.onnx", class_input=True)
+    heat = written("explained.onnx", np.concatenate([X, X]), saliency_class=np.array([0, 1]))
+    assert not heat[0].any()
+    assert peak_is_in(heat[1], BOXES[0])
+
+
+def test_the_detections_of_several_images_say_whose_they_are():
+    found = gt.explain(detector(), np.concatenate([X, X * (X == 1)]))
+    names = ["detection 0 of image 0", "detection 1 of image 0", "detection 0 of image 1"]
+    assert [label.split(",")[0] for label in found.labels] == names
+    with pytest.raises(gt.InputError, match="image 1 has 0 detections"):
+        gt.explain(detector(), np.concatenate([X, 0 * X]))
 
 
 def test_a_class_is_named_as_for_a_classifier(tmp_path):
@@ -158,6 +207,12 @@ def test_the_command_draws_the_box():
     assert "detection 1, class 1 at 69%" in printed
     assert "box 16, 8, 20, 12" in printed
     assert Image.open("map.png").width > 400
+
+
+def test_the_command_writes_a_detector_without_an_input():
+    onnx.save(detector(), "m.onnx")
+    run("m.onnx", "--detection", "1", "-o", "explained.onnx")
+    assert peak_is_in(written("explained.onnx", X)[0], BOXES[1])
 
 
 def test_the_command_writes_a_model_without_an_input():

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import graphtap as gt
+from graphtap.runs.runner import Runner
 from harness.mxnet_files import IMAGES, WEIGHTS, checkpoint, classified, classifier
 from harness.onnx_models import parse, randn, relative_error, run_plain
 
@@ -233,6 +234,33 @@ def test_the_map_is_drawn_over_the_part_of_a_photo_that_scores(tmp_path):
 def test_a_bad_request_is_named(options, message):
     with pytest.raises(gt.GraphtapError, match=message):
         explained("cnn", **options)
+
+
+@pytest.mark.parametrize("target", [None, [1, 3], "logits[:, 1] - logits[:, 3]"])
+@pytest.mark.parametrize("method", ["gradient", "gradcam"])
+def test_a_class_takes_one_tap_and_one_run(monkeypatch, method, target):
+    calls = []
+    for owner, name in ((gt.Model, "tap"), (Runner, "run")):
+        monkeypatch.setattr(owner, name, counted(getattr(owner, name), calls))
+    explained("cnn", method=method, target=target)
+    assert calls == ["tap", "run"]
+
+
+def counted(function, calls):
+    def wrapper(*args, **options):
+        calls.append(function.__name__)
+        return function(*args, **options)
+
+    return wrapper
+
+
+def test_a_segmenters_top_class_has_the_highest_total():
+    model = parse("g (float[N,2,4,4] x) => (y) { y = Mul(x, x) }")
+    x = np.ones((2, 2, 4, 4), "f")
+    x[0, 0], x[0, 1, 0, 0], x[1, 1] = 2, 5, 3
+    found = gt.explain(model, x, method="gradient")
+    assert_array_equal(found.target, [0, 1])
+    assert_array_equal(found.attribution, 2 * x * np.eye(2)[..., None, None])
 
 
 def test_nan_is_refused_and_not_drawn():
