@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from graphtap.support.mxnet_import import make_mxnet_importable
+from graphtap.support.import_hooks import around_import
+from graphtap.support.late_sympy import with_late_sympy
+from graphtap.support.mxnet_import import as_mxnet_expects
 
 if TYPE_CHECKING:
     from graphtap import callbacks as callbacks
@@ -50,9 +52,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-make_mxnet_importable()
+around_import("mxnet", as_mxnet_expects)
+around_import("onnx_ir", with_late_sympy)
 
-# Each name is imported on first use, since importing onnx alone takes most of a second.
+# Each name is imported on first use, since importing onnx alone takes longer than all of `--help`.
 _EXPORTS = {
     "analysis.diff": "diff",
     "analysis.evaluation": "evaluate",

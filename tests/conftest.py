@@ -1,6 +1,9 @@
+import math
+
 import pytest
 
 import graphtap as gt
+from graphtap.engines.onnxruntime import staged
 from tests.old_versions import reason_to_skip
 from tests.runs.helpers import CNN
 
@@ -24,3 +27,14 @@ def cnn():
 @pytest.fixture(scope="session")
 def tap(cnn):
     return cnn.tap(["image", "relu1", "logits"])
+
+
+@pytest.fixture(params=["in the graph", "in stages"])
+def either_pooling(request, monkeypatch):
+    """Runs a test with each way of pooling. Stages are as short as can be."""
+    if request.param == "in the graph":
+        monkeypatch.setattr(staged, "_LEAST_SHARE", math.inf)
+    else:
+        monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
+        monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
+        monkeypatch.setattr(staged, "_STAGE_TENSORS", 1)

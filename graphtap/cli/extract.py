@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,6 +88,7 @@ def command(
     from graphtap.analysis.statistics import tensors
     from graphtap.formats import array_file
     from graphtap.formats.onnx import writing
+    from graphtap.model import Model
     from graphtap.render.words import several
 
     stepping.check(
@@ -118,7 +121,8 @@ def command(
     )
     # The steps are an answer by themselves, and a table of every tensor would bury it.
     is_bare = stepping.is_on and selection is None and not (objective or out or show_all)
-    tap = model.tap(
+    is_table_only = file is None and data is None and not stepping.is_on and max_memory is None
+    tap = Model(model.source, replace(model.runtime, summarises=is_table_only)).tap(
         [] if is_bare else selection,
         grad=objective,
         grad_parameters=grad_parameters or None,
@@ -139,7 +143,8 @@ def command(
             output.show_notes([*done.lines, ""] if done.lines and (rows or notes) else done.lines)
     elif data is None:
         labels = differentiating.read_labels()
-        given, result = feeding.run(model, tap.inputs, lambda inputs: tap(inputs, labels=labels))
+        run = functools.partial(tensors.run_for_rows, tap) if is_table_only else tap
+        given, result = feeding.run(model, tap.inputs, lambda inputs: run(inputs, labels=labels))
         notes = [*given.notes, *result.notes]
         loss = None if result.loss is None else float(result.loss.sum())
         with ThreadPoolExecutor(1) as pool:

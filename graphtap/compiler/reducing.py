@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
 from graphtap.graph import topology
 from graphtap.graph.builder import Builder, origin_of
 from graphtap.graph.copying import Copier
+from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.reduce import Reducer
 from graphtap.graph.subgraph import nodes_behind
 from graphtap.plan import ARGUMENT, EXPRESSION, FUNCTION, REDUCED, Plan
@@ -29,6 +30,13 @@ class PlanReducer:
             return self._reducers[how](given or value, like=value)
         result = self._tensors[REDUCED + name]
         return result if given is None else self._applied(name, result, given), None
+
+    def on_arrays(
+        self, name: str, given: ir.Value | None, expose: Callable[[ir.Value], str]
+    ) -> ArrayPooling | None:
+        """The same as a function of a run's outputs, or None if it belongs in the graph."""
+        reducer, value = self._reducers.get(self._plan.reduction_of(name)), self._tensors[name]
+        return None if reducer is None else reducer.on_arrays(given or value, value, expose)
 
     def _applied(self, name: str, result: ir.Value, given: ir.Value) -> ir.Value:
         """A copy of the nodes of a tensor's function, with `given` as their argument."""

@@ -19,6 +19,7 @@ from graphtap.formats.source import Source
 from graphtap.graph import facts, topology
 from graphtap.graph.builder import Builder
 from graphtap.graph.derivative_nodes import derivatives_in
+from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.expose import ABSENT, NESTED_OPSET, Exposer, Probe, can_expose
 from graphtap.graph.rewrites.loops import scans_to_loops
 from graphtap.graph.rewrites.output_names import name_outputs
@@ -32,6 +33,8 @@ from graphtap.plan import Edge, Plan
 from graphtap.support.memory import paused_collector
 
 K = TypeVar("K")
+# A tensor to expose, with any new name for it, or the probe of one that is pooled after the run.
+_Wanted = tuple[ir.Value, str | None] | Probe
 
 
 @dataclass
@@ -55,6 +58,13 @@ class RewrittenModel:
     saved_names: list[tuple[str, str]] = field(default_factory=list)
     # The outputs that a saved file has only under those names.
     renamed: set[str] = field(default_factory=set)
+    # The results that are left to be pooled from the outputs, by the names that their probes read.
+    poolings: dict[str, ArrayPooling] = field(default_factory=dict)
+
+    def probes(self) -> Iterator[Probe]:
+        for probes in (self.outputs, self.values, self.grads, self.weight_grads, self.edges):
+            yield from probes.values()
+        yield from filter(None, [self.loss])
 
     def feed(self, feeds: Feeds) -> dict[str, Any]:
         given = {
@@ -113,8 +123,13 @@ class RewrittenModel:
 
 
 @paused_collector()
-def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
-    """Build the graph for a plan. The source is unchanged, and shares its weights with it."""
+def rewrite(
+    source: Source, plan: Plan, on_cpu: bool = True, pools_arrays: bool = False
+) -> RewrittenModel:
+    """Build the graph for a plan. The source is unchanged, and shares its weights with it.
+
+    With `pools_arrays`, the reductions that NumPy can do are left to the result's `poolings`.
+    """
     rewritten = RewrittenModel(source.standard.clone())
     graph = rewritten.model.graph
     if not plan.trust_names:
@@ -141,9 +156,23 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
     tensors = topology.values_by_name(graph)
     b = Builder(graph)
     reducer = PlanReducer(b, plan, tensors)
+    to_pool: dict[ir.Value, None] = {}
+
+    def expose(value: ir.Value) -> str:
+        to_pool[value] = None
+        return topology.name_of(value)
+
+    def reduced(name: str, grad: ir.Value | None = None, label: str = "") -> _Wanted:
+        if pools_arrays and (pooling := reducer.on_arrays(name, grad, expose)):
+            probe = Probe(b.name(f"pooled:{label}:{name}"))
+            rewritten.poolings[probe.output] = pooling
+            return probe
+        result, new_name = reducer(name, grad)
+        return result, f"{label}:{name}" if label else new_name
+
     outputs = {name: (tensors[name], None) for name in plan.outputs}
-    values = {name: reducer(name) for name in _exposable(graph, tensors, plan, rewritten)}
-    wanted: list[tuple[dict[Any, Probe], Mapping[Any, tuple[ir.Value, str | None]]]] = [
+    values = {name: reduced(name) for name in _exposable(graph, tensors, plan, rewritten)}
+    wanted: list[tuple[dict[Any, Probe], Mapping[Any, _Wanted]]] = [
         (rewritten.outputs, outputs),
         (rewritten.values, values),
     ]
@@ -153,19 +182,15 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
             found = autodiff.differentiate(b, plan, _sample_axes(source) if plan.per_sample else {})
         rewritten.notes = list(dict.fromkeys(rewritten.notes + found.notes))
         rewritten.cotangents, rewritten.labels, loss = found.cotangents, found.labels, found.loss
-
-        def gradient(name: str, grad: ir.Value, label: str) -> tuple[ir.Value, str]:
-            return reducer(name, grad)[0], f"{label}:{name}"
-
         grads = {
-            name: gradient(name, found.grads[name], "grad")
+            name: reduced(name, found.grads[name], "grad")
             for name in plan.grads
             if name in found.grads
         }
         edges = {
             edge: grads[edge.tensor]
             if grad is found.grads[edge.tensor]
-            else gradient(edge.tensor, grad, "partial_grad")
+            else reduced(edge.tensor, grad, "partial_grad")
             for edge, grad in found.edges.items()
         }
         weights = {
@@ -182,8 +207,11 @@ def rewrite(source: Source, plan: Plan, on_cpu: bool = True) -> RewrittenModel:
 
     graph.outputs.clear()
     exposer = Exposer(b, tensors)
+    # These come first, so that they keep their names.
+    graph.outputs.extend(to_pool)
     for probes, items in wanted:
-        probes.update({key: exposer.add(*item) for key, item in items.items()})
+        for key, item in items.items():
+            probes[key] = item if isinstance(item, Probe) else exposer.add(*item)
     rewritten.loss = None if loss is None else exposer.add(loss, "loss")
     exposer.finish()
     prune(graph)

@@ -58,6 +58,8 @@ class Runtime:
     rounds_halves: bool = False
     # Whether a quantised graph is fused, as in a default session. Otherwise it runs as written.
     fuses_quantised: bool = False
+    # Whether calls will bring `Feeds.summarise`, so that a run need not hold all its tensors.
+    summarises: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:
@@ -103,7 +105,7 @@ def _imported_late(name: str) -> Callable[..., Any]:
 
 ENGINES = {
     "onnxruntime": Engine(
-        compile=_imported_late("onnxruntime.program:OnnxProgram"),
+        compile=_imported_late("onnxruntime.staged:compile_program"),
         check=_imported_late("onnxruntime.providers:providers"),
         runs_onnx=True,
         keeps_on_device=True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -117,6 +117,7 @@ class Runner:
         keep_on_device: bool = False,
         state: Collection[str] | None = None,
         is_later_step: bool = False,
+        summarise: Callable[[str, Any], Any] | None = None,
     ) -> Result:
         """Run one batch, as a call of the tap does.
 
@@ -124,6 +125,7 @@ class Runner:
         labels are a data set's, and not yet laid out like the tensor that the loss reads. With
         `state`, the run is a step: it gives every output, and those named may stay on the device.
         With `is_later_step`, the first step's check of the names and estimate of the memory stand.
+        `Feeds` describes `summarise`.
         """
         if keep_on_device:
             self.runtime.require("keeps_on_device", "keep_on_device")
@@ -174,6 +176,7 @@ class Runner:
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]
         if inputs.split is None:
+            run.summarise = summarise
             return self.names.result(program(run), notes)
         if keep_on_device:
             raise InputError(

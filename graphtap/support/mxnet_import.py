@@ -7,8 +7,7 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from collections.abc import Iterator
 
 # What MXNet 1.9 reads from NumPy as it is imported, and later versions of NumPy lack.
 _INFINITY = float("inf")
@@ -28,30 +27,6 @@ _WITHOUT_SUCCESSOR = ("in1d", "mirr", "msort", "npv", "pmt", "ppmt", "pv", "rate
 
 def _gone(*arguments: object, **options: object) -> None:
     raise NotImplementedError("this version of NumPy no longer has the function.")
-
-
-def make_mxnet_importable() -> None:
-    """Install an import hook. It changes nothing until someone imports `mxnet`."""
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-
-
-class _Finder:
-    @staticmethod
-    def find_spec(
-        name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "mxnet" else None
-        if spec is None or not isinstance(spec.loader, SourceFileLoader):
-            return None
-        spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: types.ModuleType) -> None:
-        with as_mxnet_expects():
-            super().exec_module(module)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,8 @@ from graphtap.analysis.statistics import tensors
 from graphtap.analysis.statistics.totals import Totals
 from harness.onnx_models import parse, randn
 
+pytestmark = pytest.mark.usefixtures("either_pooling")
+
 REAL = np.array([[1, 1, 1, 0], [1, 1, 0, 0], [1, 1, 1, 1]])
 OTHER = np.array([[1, 0, 0, 0], [1, 1, 1, 1], [1, 1, 0, 0]])
 LOW = np.float32((REAL - 1) * 1e4)

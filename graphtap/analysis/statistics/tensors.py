@@ -78,6 +78,15 @@ class Row:
         return next((name for name in checks if CHECKS[name].find(self.statistics)), None)
 
 
+@dataclass(frozen=True)
+class _Summary:
+    """What a row needs of an array that was not kept."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    statistics: TensorStatistics
+
+
 def shape_of(value: Any) -> tuple[int | None, ...]:
     if isinstance(value, dict):
         return (len(value),)
@@ -92,7 +101,7 @@ def _dtype(value: Any) -> str:
     if isinstance(value, list):
         first = next((item for item in value if item is not None), None)
         return "list" if first is None else f"list of {_dtype(first)}"
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | _Summary):
         return "string" if value.dtype == object else value.dtype.name
     return "map" if isinstance(value, dict) else "none"
 
@@ -133,12 +142,40 @@ def rows(tap: Tap, result: Result, inputs: Mapping[str, Any] | None = None) -> l
     for row, value in described(tapped, result):
         name, source = row.tensor, tapped.source
         tensor, masks = tapped.tensor(name), tapped.mask_inputs(name, inputs)
-        row.statistics.add_values(unpadding.of_run(source, tensor, value, masks))
-        grads = unpadding.of_run(source, tensor, result.grads.get(name), masks)
-        row.statistics.grads.add(grads.parts)
+        grads = _statistics(source, tensor, result.grads.get(name), masks).values
+        row = replace(
+            row, statistics=replace(_statistics(source, tensor, value, masks), grads=grads)
+        )
         is_small = isinstance(value, np.ndarray) and 0 < value.size <= MOST_SHOWN
         found.append(replace(row, array=value) if is_small and name in tapped.named else row)
     return tapped.finished(found, unpadded=bool(inputs))
+
+
+def _statistics(
+    source: Source, tensor: str, value: Any, inputs: Mapping[str, Any] | None
+) -> TensorStatistics:
+    if isinstance(value, _Summary):
+        return value.statistics
+    statistics = TensorStatistics()
+    statistics.add_values(unpadding.of_run(source, tensor, value, inputs))
+    return statistics
+
+
+def run_for_rows(tap: Tap, inputs: Mapping[str, Any], labels: Any = None) -> Result:
+    """A result that serves only for `rows`, since its large arrays may have been freed.
+
+    They are if the model's runtime `summarises`.
+    """
+
+    def summarise(tensor: str, array: Array) -> Any:
+        if not isinstance(array, np.ndarray) or array.size <= MOST_SHOWN:
+            return array
+        return _Summary(array.shape, array.dtype, _statistics(source, tensor, array, inputs))
+
+    source = tap.runner.source
+    # Threads would each work this out.
+    source.axes.padding  # noqa: B018
+    return tap.runner.run(inputs, labels, summarise=summarise)
 
 
 def with_padding_notes(source: Source, every: list[Row]) -> list[Row]:

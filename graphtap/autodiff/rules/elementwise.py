@@ -143,7 +143,7 @@ def absolute(op: Op, grad: Tensor) -> Tensor:
 @rule("Erf")
 def erf(op: Op, grad: Tensor) -> Tensor:
     x = op.input
-    return grad * (-(x * x)).op("Exp") * (2 / math.sqrt(math.pi))
+    return grad * (math.log(2 / math.sqrt(math.pi)) - x * x).op("Exp")
 
 
 @rule("Sin")

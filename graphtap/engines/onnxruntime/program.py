@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.compiler.program import Feeds, Fetched
-from graphtap.compiler.rewrite import rewrite
+from graphtap.compiler.rewrite import RewrittenModel, rewrite
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import cross_check, placement, transpose_fusion, versions
 from graphtap.engines.onnxruntime.library import too_old
@@ -29,6 +29,24 @@ from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 
 
+def program_notes(source: Source, rewritten: RewrittenModel, runtime: Runtime) -> list[str]:
+    """The notes that hold for every run."""
+    notes = [*rewritten.notes, *versions.notes(rewritten.model.graph)]
+    notes += transpose_fusion.notes(source.standard.graph)
+    if providers(runtime)[0].name == CPU and runtime.provider_options:
+        ignored = listing(dict(runtime.provider_options))
+        notes.append(
+            f"This runs on the CPU, which ignores the provider options {ignored}. Give "
+            "`--device` or `--provider` too."
+        )
+    return notes
+
+
+def is_optimised(source: Source, runtime: Runtime) -> bool:
+    # Fusion changes the results of a quantised graph by far more than rounding does.
+    return runtime.fuses_quantised or not is_quantised(source.standard.graph)
+
+
 class OnnxProgram:
     """The rewritten graph in one session."""
 
@@ -41,14 +59,7 @@ class OnnxProgram:
         self.inputs = self._rewritten.inputs
         self._lock = ForkSafeLock()
         self._open()
-        self.notes = [*self._rewritten.notes, *versions.notes(self._rewritten.model.graph)]
-        self.notes += transpose_fusion.notes(source.standard.graph)
-        if provider.name == CPU and runtime.provider_options:
-            ignored = listing(dict(runtime.provider_options))
-            self.notes.append(
-                f"This runs on the CPU, which ignores the provider options {ignored}. Give "
-                "`--device` or `--provider` too."
-            )
+        self.notes = program_notes(source, self._rewritten, runtime)
         # The notes on the device, with the number of moves to the CPU that they allow for.
         self._placed: tuple[int, list[str]] | None = None
         # What the comparison with the CPU found, or None while it is still to be made.
@@ -60,8 +71,7 @@ class OnnxProgram:
         self._session, self._process = self._session_on(self._runtime), os.getpid()
 
     def _session_on(self, runtime: Runtime) -> Session:
-        # Fusion changes the results of a quantised graph by far more than rounding does.
-        optimise = runtime.fuses_quantised or not is_quantised(self._source.standard.graph)
+        optimise = is_optimised(self._source, runtime)
         return Session(self._rewritten.model, runtime, self._source.name, optimise)
 
     # It is not cached, since a node that fails in a run is moved to the CPU.

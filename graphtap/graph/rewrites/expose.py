@@ -57,9 +57,20 @@ class Probe:
     lengths: Probe | None = None
     single: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the value is the output as it comes."""
+        return not (self.steps or self.stacked or self.lengths) and self.narrow is None
+
+    def outputs(self) -> Iterator[str]:
+        """The names of all the outputs that `read` needs."""
+        yield self.output
+        for probe in (*(step.control for step in self.steps), *filter(None, [self.lengths])):
+            yield from probe.outputs()
+
     def read(self, outputs: Mapping[str, Any]) -> Any:
         """The value, or `ABSENT` if it was never computed."""
-        if not (self.steps or self.stacked or self.lengths) and self.narrow is None:
+        if self.is_plain:
             return outputs[self.output]
         controls = [step.control.records(outputs) for step in self.steps]
         return _assemble(list(zip(self.steps, controls, strict=True)), self.records(outputs))

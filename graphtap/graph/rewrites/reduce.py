@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,9 +14,12 @@ from graphtap.graph.builder import Builder, Tensor
 from graphtap.graph.facts import DataType
 from graphtap.graph.padding import Mask
 from graphtap.graph.padding.reordering import is_reordered
+from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.rewrites.reductions import REDUCTIONS, Pooling, Reduction
+from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
+from graphtap.graph.shapes.dims import Dim
 
 MASK_OPSET = 11
 _MOST_AXES = 12
@@ -41,6 +45,7 @@ class Reducer:
         self._flattened: dict[str, None] = {}
         self._has_pooled = False
         self._reduced: dict[ir.Value, ir.Value] = {}
+        self._real: dict[tuple[ir.Graph, Mask, Dim], Tensor] = {}
         self._reduction = None if how in (None, SIZE) else REDUCTIONS[str(how)]
         if self._reduction is not None:
             self._axes = Axes(builder.root)
@@ -83,26 +88,15 @@ class Reducer:
         if self.how == SIZE:
             with self.b.inside(topology.graph_of(value)):
                 return self.b[value].shape.reduce("ReduceProd").value, f"{SIZE}:{value.name}"
-        like, reduction = like or value, self._reduction
-        numeric = facts.is_tensor(value) and value.dtype != DataType.STRING
-        rank = facts.rank_of(like)
-        pools = rank is None or rank > 2
-        if reduction is None or not numeric:
+        like = like or value
+        if (reduction := self._needed(value, like)) is None:
             return value, None
-        name, padding = topology.name_of(like), self._padding
-        self._has_pooled |= pools
-        if rank is None and padding.masks:
-            self._unmasked[name] = None
-        has_token_rows = rank == 2 and 0 in padding.token_axes(like)
-        if has_token_rows and self._axes.batch(like) is None and not padding.is_shared(like):
-            self._flattened[name] = None
-        if reduction.keeps_single and not pools:
-            return value, None
+        name, rank = topology.name_of(like), facts.rank_of(like)
         with self.b.inside(topology.graph_of(value)), self.b.naming(f"{self.how}/{name}"):
             x = _widened(self.b[value], reduction)
             if rank is None:
                 result = self._any_rank(reduction, x, like)
-            elif pools:
+            elif rank > 2:
                 result = self._known_rank(reduction, x, like, rank, masks)
             else:
                 result = reduction.compute(
@@ -110,6 +104,43 @@ class Reducer:
                 )
         self._reduced[result.value] = value
         return result.value, f"{self.how}:{name}"
+
+    def on_arrays(
+        self, value: ir.Value, like: ir.Value, expose: Callable[[ir.Value], str]
+    ) -> ArrayPooling | None:
+        """The reduction as a function of a run's outputs, or None if it belongs in the graph.
+
+        `expose` makes a tensor an output, and gives its name.
+        """
+        function = None if self._reduction is None else self._reduction.on_arrays
+        rank, dtype = facts.rank_of(like), value.dtype
+        is_plain = value.graph is self.b.root and dtype is not None and is_native(dtype)
+        if function is None or rank is None or not is_plain or not self._needed(value, like):
+            return None
+        pooling = ArrayPooling(function, _sum_type(dtype).numpy(), expose(value))
+        if rank <= 2:
+            return pooling
+        batch, channel, masks = self._roles(like, rank, None)
+        with self.b.naming(f"{self.how}/{like.name}"):
+            real = {a: self._real_tokens(mask, self.b[like], a) for a, mask in masks.items()}
+        names = tuple((axis, expose(tokens.value)) for axis, tokens in real.items())
+        return replace(pooling, axes=(batch, channel), masks=names)
+
+    def _needed(self, value: ir.Value, like: ir.Value) -> Reduction | None:
+        """The reduction, unless the tensor stays as it is. This also gathers the notes on it."""
+        numeric = facts.is_tensor(value) and value.dtype != DataType.STRING
+        if (reduction := self._reduction) is None or not numeric:
+            return None
+        rank = facts.rank_of(like)
+        pools = rank is None or rank > 2
+        name, padding = topology.name_of(like), self._padding
+        self._has_pooled |= pools
+        if rank is None and padding.masks:
+            self._unmasked[name] = None
+        has_token_rows = rank == 2 and 0 in padding.token_axes(like)
+        if has_token_rows and self._axes.batch(like) is None and not padding.is_shared(like):
+            self._flattened[name] = None
+        return None if reduction.keeps_single and not pools else reduction
 
     def schedule(self) -> None:
         """Order the nodes so that each tensor is reduced, and freed, as soon as it is made.
@@ -134,6 +165,28 @@ class Reducer:
         rank: int,
         given: Mapping[int, Mask] | None,
     ) -> Tensor:
+        batch, channel, masks = self._roles(like, rank, given)
+        pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
+        laid = {
+            axis: _laid_over(self._real_tokens(mask, x, axis), rank, batch, axis)
+            for axis, mask in masks.items()
+        }
+        result = reduction.compute(Pooling(x, rank, pooled, laid, _has_positions(like, pooled)))
+        if batch < channel:
+            return result
+        return result.transpose([1, 0, 2] if reduction.columns else [1, 0])
+
+    def _real_tokens(self, mask: Mask, x: Tensor, axis: int) -> Tensor:
+        """Samples × tokens, 1 at the real ones. Tensors with the same tokens share it."""
+        key = self.b.graph, mask, dims.unknown() if x.dims is None else x.dims[axis]
+        if key not in self._real:
+            self._real[key] = mask.real_in_graph(x, axis)
+        return self._real[key]
+
+    def _roles(
+        self, like: ir.Value, rank: int, given: Mapping[int, Mask] | None
+    ) -> tuple[int, int, dict[int, Mask]]:
+        """The axes of a tensor's samples and channels, and the masks of its token axes."""
         batch = self._axes.batch(like)
         if self.channel_axis is None:
             channel = self._axes.channel_or_usual(like, rank)
@@ -155,12 +208,7 @@ class Reducer:
         batch = self._axes.merged_batch(like) if batch is None else batch
         if batch is None or batch == channel:
             batch = int(channel == 0)
-        pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
-        masks = {a: _laid_over(fitting[a], x, rank, batch, a) for a in tokens if a in fitting}
-        result = reduction.compute(Pooling(x, rank, pooled, masks, _has_positions(like, pooled)))
-        if batch < channel:
-            return result
-        return result.transpose([1, 0, 2] if reduction.columns else [1, 0])
+        return batch, channel, {axis: fitting[axis] for axis in tokens if axis in fitting}
 
     def _any_rank(self, reduction: Reduction, x: Tensor, like: ir.Value) -> Tensor:
         """View the tensor as samples × before × channels × after, from its run-time shape."""
@@ -218,11 +266,14 @@ def _widened(x: Tensor, reduction: Reduction) -> Tensor:
     """`x` as float32 or float64. Sums in a narrow type overflow, and often have no kernel."""
     if reduction.keeps_type and (is_native(x.dtype) or x.dtype == DataType.BFLOAT16):
         return x
-    return x.cast(DataType.DOUBLE if x.dtype in _WIDE else DataType.FLOAT)
+    return x.cast(_sum_type(x.dtype))
 
 
-def _laid_over(mask: Mask, x: Tensor, rank: int, batch: int, token: int) -> Tensor:
-    """1 at real tokens and 0 at padding, shaped to broadcast against `x`."""
-    real = mask.real_in_graph(x, token)
+def _sum_type(dtype: DataType | None) -> DataType:
+    return DataType.DOUBLE if dtype in _WIDE else DataType.FLOAT
+
+
+def _laid_over(real: Tensor, rank: int, batch: int, token: int) -> Tensor:
+    """Samples × tokens, shaped to broadcast against a tensor that has them on these axes."""
     real = real.transpose([0, 1] if batch < token else [1, 0])
     return real.unsqueeze([axis for axis in range(rank) if axis not in (batch, token)])

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphtap.graph.builder import Tensor
-from graphtap.graph.facts import DataType
+from graphtap.graph.facts import Array, DataType
+from graphtap.graph.rewrites import array_reductions
 from graphtap.plan import STATS
 
 
@@ -73,6 +74,8 @@ class Reduction:
     keeps_type: bool = False
     # The length of a last axis that `compute` adds, or 0 for none.
     columns: int = 0
+    # The same in NumPy, if that can be faster.
+    on_arrays: Callable[[Array], Array] | None = None
 
 
 def _mean(p: Pooling) -> Tensor:
@@ -161,10 +164,10 @@ def _stats(p: Pooling) -> Tensor:
 
 
 REDUCTIONS = {
-    "mean": Reduction(_mean, keeps_single=True),
-    "max": Reduction(_max, keeps_single=True),
+    "mean": Reduction(_mean, keeps_single=True, on_arrays=array_reductions.mean),
+    "max": Reduction(_max, keeps_single=True, on_arrays=array_reductions.maximum),
     "first": Reduction(_first, keeps_single=True, keeps_type=True),
     "last": Reduction(_last, keeps_single=True, keeps_type=True),
-    "norm": Reduction(_norm),
-    "stats": Reduction(_stats, columns=len(STATS)),
+    "norm": Reduction(_norm, on_arrays=array_reductions.norm),
+    "stats": Reduction(_stats, columns=len(STATS), on_arrays=array_reductions.stats),
 }

@@ -14,6 +14,8 @@ from graphtap.graph.shapes import dims
 from graphtap.graph.subgraph import nodes_behind
 from graphtap.plan import Plan
 
+_NOMINAL = 128
+
 
 class Footprint:
     """A lower bound on a plan's memory. A size that depends on the data counts as 1."""
@@ -74,6 +76,11 @@ def bytes_of(value: ir.Value, root: ir.Graph, sizes: Mapping[str, int]) -> int |
     return _evaluate(_size(value), sizes) if known else None
 
 
+def nominal_bytes(value: ir.Value) -> int:
+    """The size of a tensor if every dynamic dimension is 128, for comparing it with others."""
+    return _evaluate(_size(value), {}, _NOMINAL)
+
+
 def runs_out(loop: ir.Node) -> bool:
     """Whether a loop always runs its full trip count, as its condition never ends it early."""
     body = facts.attribute(loop, "body")
@@ -90,8 +97,8 @@ def _size(value: ir.Value) -> dims.Shape:
     return (width, *(facts.shape_of(value) or ()))
 
 
-def _evaluate(factors: dims.Shape, sizes: Mapping[str, int]) -> int:
+def _evaluate(factors: dims.Shape, sizes: Mapping[str, int], default: int = 1) -> int:
     total = 1
     for dim in factors:
-        total *= max(dims.evaluate(dim, sizes), 0)
+        total *= max(dims.evaluate(dim, sizes, default), 0)
     return total

@@ -7,6 +7,8 @@ from graphtap import plan
 from graphtap.graph.rewrites.reductions import REDUCTIONS
 from harness.onnx_models import parse, randn
 
+pytestmark = pytest.mark.usefixtures("either_pooling")
+
 FORMULAS = {
     "mean": lambda x: x.mean(-1),
     "max": lambda x: x.max(-1),

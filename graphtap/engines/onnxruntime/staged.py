@@ -1,0 +1,215 @@
+"""A plan that runs on the CPU in stages, with the tensors of each reduced before the next starts.
+
+Reducing most of a model's tensors inside its graph takes tens of nodes for each, and many passes
+over it. NumPy is faster, but to fetch every tensor first would take too much memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphtap.compiler.program import Feeds, Fetched, Program
+from graphtap.compiler.rewrite import RewrittenModel, rewrite
+from graphtap.engines import Runtime
+from graphtap.engines.onnxruntime import versions
+from graphtap.engines.onnxruntime.program import OnnxProgram, is_optimised, program_notes
+from graphtap.engines.onnxruntime.providers import CPU, providers
+from graphtap.engines.onnxruntime.session import Session
+from graphtap.errors import GraphtapError
+from graphtap.formats.source import Source
+from graphtap.graph import facts
+from graphtap.graph.rewrites.reductions import REDUCTIONS
+from graphtap.graph.rewrites.stages import GraphStage, into_stages
+from graphtap.graph.shapes.footprint import nominal_bytes
+from graphtap.graph.topology import name_of
+from graphtap.plan import Plan
+from graphtap.support.forks import ForkSafeLock
+from graphtap.support.memory import paused_collector
+
+# Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
+_LEAST_SHARE = 1 / 8
+# A stage gives a few times the bytes of the largest tensor. Each has a session, with its threads.
+_STAGE_TENSORS, _LEAST_STAGE_BYTES, _MOST_STAGES = 4, 2**24, 32
+# Threads are not worth starting for less.
+_LEAST_THREADED_BYTES, _MOST_THREADS = 2**22, 8
+
+
+def compile_program(source: Source, plan: Plan, runtime: Runtime) -> Program:
+    """The plan in stages where that is faster, and otherwise in one session."""
+    is_plain_cpu = providers(runtime)[0].name == CPU and not runtime.rounds_halves
+    if is_plain_cpu and _pays(source, plan, runtime):
+        try:
+            return StagedProgram(source, plan, runtime)
+        except _NoStagesError:
+            pass
+    return OnnxProgram(source, plan, runtime)
+
+
+def _pays(source: Source, plan: Plan, runtime: Runtime) -> bool:
+    def is_slow(name: str) -> bool:
+        how = plan.reduction_of(name)
+        if how not in REDUCTIONS or REDUCTIONS[how].on_arrays is None:
+            return how is None and runtime.summarises
+        return how == "stats" or bool(source.axes.padding.masks_of(source.values[name]))
+
+    if not (slow := [source.values[name] for name in plan.values if is_slow(name)]):
+        return False
+    every = (value for node in source.standard.graph for value in node.outputs)
+    return sum(map(nominal_bytes, slow)) >= _LEAST_SHARE * sum(map(nominal_bytes, every))
+
+
+class _NoStagesError(Exception):
+    """The graph cannot be cut finely enough, or the runtime refuses a stage."""
+
+
+class StagedProgram:
+    """A session for each stage. What needs the whole graph goes to an `OnnxProgram`."""
+
+    @paused_collector()
+    def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
+        self._source, self._plan, self._runtime = source, plan, runtime
+        self._rewritten = rewritten = rewrite(source, plan, pools_arrays=True)
+        self.inputs, self.notes = rewritten.inputs, program_notes(source, rewritten, runtime)
+        self._summarised = _summarised(rewritten, plan) if runtime.summarises else {}
+        pooled = {name for pooling in rewritten.poolings.values() for name in pooling.reads}
+        self._kept = {name for probe in rewritten.probes() for name in probe.outputs()}
+        self._stages = _stages(rewritten, (pooled - self._kept) | self._summarised.keys())
+        self._lock = ForkSafeLock()
+        try:
+            self._open()
+        except GraphtapError as cause:
+            raise _NoStagesError from cause
+
+    def _open(self) -> None:
+        def configure(options: Any) -> None:
+            # Each session's arena would keep the memory that the next stage should use.
+            options.enable_cpu_mem_arena = False
+
+        name, optimise = self._source.name, is_optimised(self._source, self._runtime)
+        self._sessions = [
+            Session(stage.model, self._runtime, name, optimise, configure) for stage in self._stages
+        ]
+        self._process = os.getpid()
+
+    @functools.cached_property
+    def _whole(self) -> OnnxProgram:
+        return OnnxProgram(self._source, self._plan, self._runtime)
+
+    @property
+    def placement(self) -> dict[str, str]:
+        return self._whole.placement
+
+    def save(self, path: Path) -> None:
+        self._whole.save(path)
+
+    def __call__(self, feeds: Feeds) -> Fetched:
+        if feeds.keep_on_device:
+            return self._whole(feeds)
+        with self._lock:
+            if self._process != os.getpid():
+                # A forked child has none of its parent's threads.
+                self._open()
+        given = self._rewritten.feed(feeds)
+        doubts = versions.check_feeds(self._rewritten.model.graph, given)
+        try:
+            results = self._run(given, feeds.summarise)
+        except (GraphtapError, ValueError):
+            # Its error names the user's inputs, and not a stage's.
+            return self._whole(feeds)
+        fetched = self._rewritten.read(results)
+        if fetched.loss is not None:
+            fetched.loss = np.asarray(fetched.loss)
+        fetched.notes = [*(note for session in self._sessions for note in session.notes), *doubts]
+        return fetched
+
+    def _run(self, given: Mapping[str, Any], summarise: Any) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        alive = dict(given)
+        threads = self._runtime.threads or min(os.cpu_count() or 1, _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            for stage, session, (pooled, summarised, kept, spent) in zip(
+                self._stages, self._sessions, self._schedule, strict=True
+            ):
+                made = session.run({name: alive[tensor] for name, tensor in stage.reads.items()})
+                size = sum(getattr(array, "nbytes", 0) for array in made.values())
+                alive |= made
+                del made
+                results |= {name: alive[name] for name in kept}
+                jobs: dict[str, Callable[[], Any]] = {
+                    name: functools.partial(self._rewritten.poolings[name], alive)
+                    for name in pooled
+                }
+                for name in summarised if summarise else ():
+                    jobs[name] = functools.partial(summarise, self._summarised[name], alive[name])
+                each = pool.map if threads > 1 and size >= _LEAST_THREADED_BYTES else map
+                results |= zip(jobs, each(lambda job: job(), jobs.values()), strict=True)
+                del jobs
+                for name in spent:
+                    del alive[name]
+        return results
+
+    @functools.cached_property
+    def _schedule(self) -> list[tuple[list[str], list[str], list[str], list[str]]]:
+        """What is pooled, summarised, kept and freed after each stage."""
+        made = dict.fromkeys(map(name_of, self._rewritten.model.graph.inputs), 0)
+        last: dict[str, int] = {}
+        for place, stage in enumerate(self._stages):
+            outputs = dict.fromkeys(map(name_of, stage.model.graph.outputs), place)
+            made |= outputs
+            last |= outputs | dict.fromkeys(stage.reads.values(), place)
+        steps: list[tuple[list[str], list[str], list[str], list[str]]]
+        steps = [([], [], [], []) for _ in self._stages]
+        for name, pooling in self._rewritten.poolings.items():
+            place = max(made[read] for read in pooling.reads)
+            steps[place][0].append(name)
+            last |= {read: max(last.get(read, 0), place) for read in pooling.reads}
+        for name in self._summarised:
+            steps[made[name]][1].append(name)
+        for name in self._kept.intersection(made):
+            steps[made[name]][2].append(name)
+        for name, place in last.items():
+            steps[place][3].append(name)
+        return steps
+
+
+def _summarised(rewritten: RewrittenModel, plan: Plan) -> dict[str, str]:
+    """The outputs that are an unreduced value or gradient, each with the name of its tensor."""
+    return {
+        probe.output: name
+        for name, probe in (*rewritten.values.items(), *rewritten.grads.items())
+        if probe.is_plain and plan.reduction_of(name) is None and name not in plan.outputs
+    }
+
+
+def _stages(rewritten: RewrittenModel, passing: set[str]) -> list[GraphStage]:
+    """The stages, each with a share of the outputs that are `passing`, and not kept."""
+    graph = rewritten.model.graph
+    sizes = {value: nominal_bytes(value) * (value.name in passing) for value in _ordered(rewritten)}
+    total, largest = sum(sizes.values()), max(sizes.values())
+    budget = max(_STAGE_TENSORS * largest, total // _MOST_STAGES, _LEAST_STAGE_BYTES)
+    if not all(facts.is_tensor(value) for value in graph.inputs):
+        raise _NoStagesError
+    stages = into_stages(rewritten.model, sizes, budget)
+    by_name = {name_of(value): size for value, size in sizes.items()}
+    given = (sum(by_name.get(name_of(v), 0) for v in s.model.graph.outputs) for s in stages)
+    if not stages or max(given) > 4 * budget:
+        raise _NoStagesError
+    return stages
+
+
+def _ordered(rewritten: RewrittenModel) -> Iterator[ir.Value]:
+    """The outputs as the graph computes them, but with each mask before its first tensor."""
+    graph = rewritten.model.graph
+    place: dict[ir.Node | None, int] = {node: i for i, node in enumerate(graph)}
+    outputs = {name_of(value): value for value in graph.outputs}
+    reads = {pooling.output: pooling.reads for pooling in rewritten.poolings.values()}
+    for name in sorted(outputs, key=lambda name: place.get(outputs[name].producer(), -1)):
+        yield from (outputs[read] for read in reads.get(name, [name]))
