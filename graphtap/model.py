@@ -31,6 +31,7 @@ from graphtap.inputs import examples
 from graphtap.inputs.class_names import class_names
 from graphtap.results import Collection, Result, Table
 from graphtap.runs.portable import PortableSource, portable
+from graphtap.runs.program_cache import ProgramCache
 from graphtap.runs.runner import Runner
 from graphtap.support.display import Shown
 from graphtap.support.memory import as_bytes
@@ -153,7 +154,11 @@ class Model(Shown):
         options = TapOptions(
             select, grad, grad_parameters, reduce, channel_axis, patch, outputs, budget, per_sample
         )
-        return Tap(Runner(self.source, self.runtime, options))
+        return Tap(Runner(self.source, self.runtime, options, cache=self._programs))
+
+    @functools.cached_property
+    def _programs(self) -> ProgramCache:
+        return ProgramCache()
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -199,7 +199,9 @@ class InputOptions:
             given.notes.append("Preprocessing is for images, so the arrays were left as they are.")
         return given
 
-    def example(self, model: Model, needed: Sequence[str] | None = None) -> Example:
+    def example(
+        self, model: Model, needed: Sequence[str] | None = None, shows_tokens: bool = True
+    ) -> Example:
         """The inputs that were given, with what is needed to show them."""
         from graphtap.inputs import examples
 
@@ -209,7 +211,7 @@ class InputOptions:
             self._check_no_chat()
             recipe = self.recipe(model) if given.has_images else None
             found = examples.Example(given.inputs, given.notes, given.files, recipe)
-            return examples.with_tokenizer(source, found, self.tokenizer)
+            return examples.with_tokenizer(source, found, self.tokenizer, shows_tokens)
         made = examples.from_texts(source, prompts, self.tokenizer, self.chat, needed, given.inputs)
         return dataclasses.replace(
             made, notes=given.notes + made.notes, files=given.files + made.files
@@ -239,7 +241,7 @@ class InputOptions:
         source = model.source
         chosen = sizes.chosen_sizes(source, self.dims)
         if self.is_given:
-            found = self.example(model, needed)
+            found = self.example(model, needed, shows_tokens=False)
             given = input_files.Given(found.inputs, found.files, found.notes, bool(found.recipe))
             try:
                 return given, call(given.inputs)

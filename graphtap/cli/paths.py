@@ -30,7 +30,6 @@ def check(
 ) -> None:
     """Fail before the work is done, if an output cannot or must not be written."""
     from graphtap.formats.files import check_writable
-    from graphtap.runs.outputs import check_outputs
 
     written = [file for file in files if file is not None]
     for file in written:
@@ -39,6 +38,8 @@ def check(
     written += [] if metrics is None else [Path(metrics)]
     pictures = [] if masks is None else [Path(masks)]
     if written or pictures or store:
+        from graphtap.runs.outputs import check_outputs
+
         check_outputs(written, sources, data, pictures=pictures, store=store, inputs=_named())
 
 

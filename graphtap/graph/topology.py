@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     """The branches or body of a node."""
-    if not (attributes := node.attributes):
+    # This is called for every node in every traversal, and the mapping's own methods are slow.
+    if not (attributes := node.attributes.data):
         return []
     return [attr.value for attr in attributes.values() if type(attr.value) is ir.Graph]
 

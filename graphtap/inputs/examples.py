@@ -125,9 +125,12 @@ def are_texts(arguments: Sequence[str]) -> bool:
     return bool(arguments) and all(argument.lower().endswith(".txt") for argument in arguments)
 
 
-def with_tokenizer(source: Source, found: Example, given: Any) -> Example:
+def with_tokenizer(
+    source: Source, found: Example, given: Any, shows_tokens: bool = True
+) -> Example:
     """The example with what a decoder lacks, and with the tokenizer that shows its ids as text."""
-    tokenizer = None if takes_no_text(source) else text.tokenizer_beside(source, given)
+    is_needed = shows_tokens and not takes_no_text(source)
+    tokenizer = text.tokenizer_beside(source, given) if is_needed else None
     padding = (
         None if given is None else text.fitter_for(source, _names(source), given).tokenizer.padding
     )

@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from graphtap.errors import InputError
 from graphtap.formats.files import writing_to
 from graphtap.runs.batch import Shard
@@ -47,6 +45,8 @@ def _overlap(a: Shard, b: Shard) -> bool:
 @contextlib.contextmanager
 def locked(path: Path, output: Path) -> Iterator[None]:
     """Hold one job's lock file, and remove it afterwards. It is an error if it is taken."""
+    import filelock
+
     lock = filelock.FileLock(path, blocking=False)
     try:
         lock.acquire()

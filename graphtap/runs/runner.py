@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ from graphtap.inputs.sample_axis import sample_count
 from graphtap.plan import Patch, Plan, ZeroChannels
 from graphtap.results import Result
 from graphtap.runs.fixed_batch import FixedBatch, SampleIndex
+from graphtap.runs.program_cache import ProgramCache, Programs
 from graphtap.runs.result_names import ResultNames
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import check_fits
@@ -42,9 +44,17 @@ class Runner:
     """The implementation of a `Tap`, and the interface that data-set runs and analyses use."""
 
     def __init__(
-        self, source: Source, runtime: Runtime, options: TapOptions, is_twin: bool = False
+        self,
+        source: Source,
+        runtime: Runtime,
+        options: TapOptions,
+        is_twin: bool = False,
+        cache: ProgramCache | None = None,
     ) -> None:
-        """`is_twin` says that the options were written for another graph of the same model."""
+        """`is_twin` says that the options were written for another graph of the same model.
+
+        `cache` holds earlier programs for `source`.
+        """
         if options.per_sample:
             runtime.require("runs_onnx", "per_sample")
         self._request = request = request_for(source, options)
@@ -65,7 +75,9 @@ class Runner:
         self.plan = plan = self._with_patches(self.patches)
         self._footprint = Footprint(self.source.standard.graph, self.source.values, plan)
         self._sample_index = SampleIndex.of(self.source, plan.objective)
-        self._programs: list[tuple[Plan, Program]] = []
+        # A tap must not keep the model's other programs alive.
+        self._cache = None if cache is None else weakref.ref(cache)
+        self._programs = Programs() if cache is None else cache.programs(request, runtime)
         self._check_memory(feeds.Inputs())
         self.program = self._compiled(self._runnable(self.plan))
 
@@ -225,11 +237,12 @@ class Runner:
 
     def _compiled(self, plan: Plan) -> Program:
         """The program for a variant of the plan, as for labels that are probabilities."""
-        with self._compiling:
-            program = next((program for known, program in self._programs if known == plan), None)
+        compiled = self._programs.compiled
+        with self._programs.lock:
+            program = next((program for known, program in compiled if known == plan), None)
             if program is None:
                 program = compile_plan(self.source, plan, self.runtime, self.options.max_memory)
-                self._programs.append((plan, program))
+                compiled.append((plan, program))
         return program
 
     def _check_memory(self, inputs: feeds.Inputs) -> None:
@@ -242,6 +255,8 @@ class Runner:
             row = sum(bytes_of(values[name], graph, {}) or 0 for name in self.plan.weight_grads)
             rows = row * sample_count(self.source, inputs.arrays)
             needed = max(needed, min(rows, most or rows))
+        if self._cache and (cache := self._cache()):
+            cache.note_run(self._programs, self._footprint.total(inputs.sizes))
         check_fits(
             needed,
             f"this request of {self.source.name}",

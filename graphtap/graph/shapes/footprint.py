@@ -30,7 +30,7 @@ class Footprint:
         self._returned += [values[name] for name in plan.weight_grads]
         ends = [v for v in self._returned + selected if v.graph is graph]
         needed = nodes_behind(graph.outputs if plan.objective else ends)
-        self._intermediate = {_size(value) for node in needed for value in node.outputs}
+        self._intermediate = Counter(_size(value) for node in needed for value in node.outputs)
         self._kept = Counter((_size(value), topology.graph_of(value)) for value in self._returned)
 
     def bytes(
@@ -44,6 +44,10 @@ class Footprint:
         return max(
             [min(kept, most or kept), *(_evaluate(size, sizes) for size in self._intermediate)]
         )
+
+    def total(self, sizes: Mapping[str, int]) -> int:
+        """The bytes of all the tensors that the forward pass makes."""
+        return sum(_evaluate(size, sizes) * count for size, count in self._intermediate.items())
 
     def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
         trips = 1

@@ -10,8 +10,6 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-import filelock
-
 from graphtap.datasets.samples import Chunk
 from graphtap.errors import InputError, listing
 from graphtap.formats import array_file
@@ -165,6 +163,8 @@ def create(
 
     `explore` completes `wanted`, and returns the constant tensors.
     """
+    import filelock
+
     # What fails on the first samples must fail before anything is deleted.
     constants = explore()
     with writing_to(folder):
