@@ -34,12 +34,12 @@ def _photo() -> Path:
 
 
 def saliency(arguments: Namespace) -> None:
-    """ResNet-50 on a photo, beside Captum. graphtap's times include compiling."""
+    """ResNet-50 on a photo, beside Captum. graphtap's first call includes compiling."""
     import torch
     from captum import attr
 
     net, model = _resnet_module(), gt.load(resnet_file())
-    first = gt.explain(model, _photo(), preprocess="imagenet")
+    first = gt.explain(resnet_file(), _photo(), preprocess="imagenet")
     x = np.float32((first.images / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225))
     x, target = x.transpose(0, 3, 1, 2).copy(), int(first.target[0])
 
@@ -53,11 +53,17 @@ def saliency(arguments: Namespace) -> None:
     }
     settings = {"relu_attributions": True, "abs": False, "internal_batch_size": 5}
     for method, (peer, option) in peers.items():
-        start, steps = time.perf_counter(), 50 if method == "integrated" else None
-        found = gt.explain(model, x, target=target, method=method, steps=steps)
-        middle, given = time.perf_counter(), torch.tensor(x, requires_grad=True)
-        expected = peer.attribute(given, target=target, **{option: settings[option]}).detach()
-        print(f"  {method}: {middle - start:.2f} s, Captum {time.perf_counter() - middle:.2f} s")
+        steps, ours, theirs = 50 if method == "integrated" else None, [], []
+        for _ in range(1 if steps else 6):
+            start = time.perf_counter()
+            found = gt.explain(model, x, method=method, steps=steps)
+            middle, given = time.perf_counter(), torch.tensor(x, requires_grad=True)
+            expected = peer.attribute(given, target=target, **{option: settings[option]}).detach()
+            ours.append(middle - start)
+            theirs.append(time.perf_counter() - middle)
+        print(f"  {method}: first call {ours[0]:.2f} s, Captum {theirs[0]:.2f} s")
+        if not steps:
+            print(f"    later calls {min(ours[1:]):.3f} s, Captum {min(theirs[1:]):.3f} s")
         check_same(method, [found.attribution.ravel()], [expected.numpy().ravel()], 0.01)
     rise = (found.score - found.baseline_score)[0]
     ours, theirs = found.completeness_error[0], expected.sum().item() - rise

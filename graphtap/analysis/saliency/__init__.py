@@ -7,6 +7,7 @@ its layers. `explainer` runs the model for `cam` and the other `methods`, for an
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from graphtap.analysis.saliency.method_setup import CAMS, MethodSetup, checked_m
 from graphtap.analysis.saliency.targets import before_sigmoid
 from graphtap.compiler.names import ModelNames
 from graphtap.compiler.selectors import branch_of, with_selectors
-from graphtap.errors import InputError
+from graphtap.errors import GradientError, InputError
 from graphtap.formats.source import Source
 from graphtap.inputs import examples
 from graphtap.inputs.decoders import decoder_of
@@ -63,13 +64,9 @@ def explain(
     loaded = load(loaded, example.inputs)
     images = detections.detected(loaded, example, detection is not None) if region is None else []
     if images and detections.is_class(loaded.source, target):
-        parts = []
-        for image in images:
-            for own in image.targets(detection, target):
-                image.explainer.aim(own)
-                setup = set_up(image.explainer, method, layer, True)
-                parts.append(_explained(setup, steps, baseline))
-        return joined(parts)
+        targets = [(x.explainer, own) for x in images for own in x.targets(detection, target)]
+        setups = (set_up(explainer.aim(own), method, layer, True) for explainer, own in targets)
+        return _explained(setups, steps, baseline)
     if detection is not None:
         raise InputError(_NOT_A_CLASS)
     explainer = _explainer(loaded, example, target, layer)
@@ -79,9 +76,8 @@ def explain(
                 explainer.model, example, before_sigmoid(explainer.source, explainer.target)
             )
         explainer.set_region(region)
-    return _explained(
-        set_up(explainer, method, layer, bool(images) or region is not None), steps, baseline
-    )
+    setup = set_up(explainer, method, layer, bool(images) or region is not None)
+    return _explained([setup], steps, baseline)
 
 
 def self_explaining(
@@ -96,8 +92,7 @@ def self_explaining(
     loaded = load(model, example.inputs)
     images = detections.detected(loaded, example, detection is not None)
     if images and detections.is_class(loaded.source, target):
-        explainer = images[0].explainer
-        explainer.aim(images[0].unseen_target(detection or 0, target))
+        explainer = images[0].explainer.aim(images[0].unseen_target(detection or 0, target))
     elif detection is not None:
         raise InputError(_NOT_A_CLASS)
     else:
@@ -105,12 +100,23 @@ def self_explaining(
     return set_up(explainer, checked_method(method, layer, None, None), layer, bool(images))
 
 
-def _explained(setup: MethodSetup, steps: int | None, baseline: Any) -> Explanation:
-    if setup.method in CAMS:
-        return explanation_of(setup, cam.cam(setup))
-    if setup.method == "gradient":
-        return explanation_of(setup, methods.gradient(setup.explainer))
-    return explanation_of(setup, methods.integrated(setup.explainer, steps, baseline))
+def _explained(setups: Iterable[MethodSetup], steps: int | None, baseline: Any) -> Explanation:
+    """The explanations as one. An empty map is a warning, and an error if all are empty."""
+    parts, reasons = [], []
+    for setup in setups:
+        if setup.method in CAMS:
+            found = cam.cam(setup)
+        elif setup.method == "gradient":
+            found = methods.gradient(setup.explainer)
+        else:
+            found = methods.integrated(setup.explainer, steps, baseline)
+        if found.why_empty is not None:
+            reasons.append(found.why_empty)
+            found.notes.append(f"Warning: the map of {setup.target.label} is empty: {reasons[-1]}")
+        parts.append(explanation_of(setup, found))
+    if len(reasons) == len(parts):
+        raise GradientError(f"the map is empty: {reasons[0]}")
+    return parts[0] if len(parts) == 1 else joined(parts)
 
 
 def _explainer(model: Model, example: examples.Example, target: Any, layer: Any) -> Explainer:

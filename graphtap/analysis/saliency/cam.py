@@ -9,7 +9,7 @@ import numpy as np
 
 from graphtap.analysis.saliency.method_setup import MethodSetup
 from graphtap.analysis.saliency.methods import Attribution, gradient_at
-from graphtap.errors import GradientError, InputError, listing
+from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 
 # The width of the Gaussian that smooths a map, in cells. On DETR, 1 to 1.5 do equally well.
@@ -63,21 +63,21 @@ def cam(setup: MethodSetup) -> Attribution:
             value, grad = map(explainer.patches(layer, value.shape[2]).on_grid, (value, grad))
         maps.append(class_activations(setup.method, value, grad, are_tokens))
         reached += [layer] if grad.any() else []
-    if not reached:
-        raise GradientError(
-            f"the map is empty, since the score's gradient at {listing(map(repr, layers), 3)} is "
-            "zero. Choose a layer on the way to this score, and in a transformer, one before the "
-            "last attention. A probability of exactly 0 or 1 has no gradient either."
-        )
     finest, sizes = max(maps, key=np.size).shape[1:], explainer.spatial_sizes[-maps[0].ndim + 1 :]
     own = np.sum([_upsampled(x, finest) for x in maps], 0)
     plane = np.broadcast_to(0, sizes)
     heat = np.sum([smoothed(x, plane) if setup.smooth else _upsampled(x, sizes) for x in maps], 0)
-    found = Attribution(", ".join(reached), explainer.score(result), own, heat)
+    found = Attribution(", ".join(reached or layers), explainer.score(result), own, heat)
     why = f"nothing at {found.layer!r} speaks for"
-    if not own.any():
-        raise GradientError(f"the map is empty: {why} the score. `--method integrated` has signs.")
-    if not own.reshape(explainer.count, -1).any(1).all():
+    if not reached:
+        found.why_empty = (
+            f"the score's gradient at {listing(map(repr, layers), 3)} is zero. Choose a layer on "
+            "the way to this score, and in a transformer, one before the last attention. A "
+            "probability of exactly 0 or 1 has no gradient either, nor has a saturated quantiser."
+        )
+    elif not own.any():
+        found.why_empty = f"{why} the score. `--method integrated` has signs."
+    elif not own.reshape(explainer.count, -1).any(1).all():
         found.notes.append(f"Warning: a map is empty: {why} its class.")
     return found
 

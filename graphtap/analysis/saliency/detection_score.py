@@ -29,17 +29,19 @@ class DetectionScore:
     number: int
     only: int | None
 
-    def has_samples(self, model: Model) -> bool:
+    def has_samples(self, model: Model, image: Any) -> bool:
         """Whether the scores have an axis of samples. Suppression in the graph may drop it."""
-        name, source = self.layout.scores.output, model.source
-        return len(self.shapes[name]) > 2 or source.axes.batch(source.values[name]) == 0
+        name = self.layout.scores.output
+        return (
+            len(self.shapes[name]) > 2 or (model[name].tree.dims or ())[:1] == image.tree.dims[:1]
+        )
 
-    def expression(self, model: Model, samples: Any, classes: Any = None) -> Any:
+    def expression(self, model: Model, image: Any, classes: Any = None) -> Any:
         """Samples × boxes × classes, which is zero but for that detection's score, if it exists.
 
-        `classes` has each sample's class, in place of `only`.
+        `image` is the input, and `classes` has each sample's class, in place of `only`.
         """
-        layout, samples = self.layout, samples if self.has_samples(model) else 1
+        layout, samples = self.layout, image.shape[0] if self.has_samples(model, image) else 1
         parts = filter(None, (layout.boxes, layout.scores, layout.classes, layout.objectness))
         tables = {part.output: self._table(model, part, samples) for part in parts}
         only = self.only if classes is None else classes[:, None, None]

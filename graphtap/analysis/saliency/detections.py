@@ -13,10 +13,10 @@ from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.analysis.saliency.targets import Target, class_numbers
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
-from graphtap.graph import facts, topology
+from graphtap.graph import facts, operators, topology
 from graphtap.graph.detections import CONFIDENT, Detections, DetectorLayout, find_layout
 from graphtap.graph.facts import Array
-from graphtap.graph.scores import holds_probabilities
+from graphtap.graph.scores import ScoreKind, holds_probabilities, score_kind
 from graphtap.inputs.class_names import class_names
 from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.examples import Example
@@ -32,6 +32,7 @@ def detected(model: Model, example: Example, must: bool) -> list[DetectedImage]:
     scores = [name for name, info in model.outputs.items() if str(info.dtype).startswith("float")]
     has_image = any(np.ndim(x) > 2 for x in example.inputs.values()) and not decoder_of(source)
     if scores and has_image and (must or _may_detect(source)):
+        _check_scores_survive(source, scores[0])
         whole = Explainer(model, example, Target(scores[0]))
         for index in range(whole.count * (whole.colour_axis is not None)):
             found.append(DetectedImage.of(whole, index, found[0] if found else None))
@@ -45,10 +46,37 @@ def detected(model: Model, example: Example, must: bool) -> list[DetectedImage]:
     return list(filter(None, found)) if all(found) else []
 
 
+def _suppresses(source: Source) -> bool:
+    if _suppresses not in source.memo:
+        nodes = topology.all_nodes(source.standard.graph)
+        source.memo[_suppresses] = any(node.op_type == "NonMaxSuppression" for node in nodes)
+    return bool(source.memo[_suppresses])
+
+
+def _check_scores_survive(source: Source, name: str) -> None:
+    """Refuse an output whose probabilities were quantised on the scale of its boxes' pixels."""
+    last = source.values[name].producer()
+    if last is None or last.op_type != "DequantizeLinear":
+        return
+    step, node = facts.constant_of(topology.inputs_of(last)[1]), last
+    while node.op_type in operators.PASS_THROUGH and (
+        before := topology.inputs_of(node)[0].producer()
+    ):
+        node = before
+    joins = operators.float_equivalent(node.op_type) == "Concat"
+    if not joins or step is None or step.max() < CONFIDENT:
+        return
+    if any(score_kind(part) is ScoreKind.SIGMOIDS for part in topology.inputs_of(node)):
+        raise InputError(
+            f"{name!r} is quantised in steps of {step.max():.2g}, which suit its boxes and erase "
+            "its scores. Quantise the model again, and leave the nodes that join them in float."
+        )
+
+
 def _may_detect(source: Source) -> bool:
     """Whether the outputs could be boxes and scores. A classifier is spared a run to find out."""
     outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
-    if len(outputs) > 1:
+    if len(outputs) > 1 or _suppresses(source):
         return True
     rank, has_batch = facts.rank_of(outputs[0]), source.axes.batch(outputs[0]) is not None
     return not holds_probabilities(outputs[0]) and rank in (None, 2 + has_batch)

@@ -61,9 +61,10 @@ class Explainer:
         if self.target.positions is not None:
             self.target.positions = last_real(self._real_tokens())
 
-    def aim(self, target: targets.Target) -> None:
+    def aim(self, target: targets.Target) -> Explainer:
         """Explain other elements of the same tensor, with the taps that are compiled."""
         self.target, self._weights = target, target.fixed
+        return self
 
     def of_sample(self, index: int, target: targets.Target) -> Explainer:
         """An explainer of one sample alone."""

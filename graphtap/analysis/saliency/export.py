@@ -33,7 +33,7 @@ def save(setup: MethodSetup, path: str | os.PathLike[str], class_input: bool) ->
         raise InputError(f"{source.name} already has a tensor called {OUTPUT!r}.")
     image, colours = _samples_first(setup, explainer.input), explainer.colour_axis + 1
     classes = placeholder(CLASS_INPUT, (None,), "int64") if class_input else None
-    score, notes = _score(setup, image.shape[0], classes), list(target.notes)
+    score, notes = _score(setup, image, classes), list(target.notes)
     if setup.method == "gradient":
         at_input = _samples_first(setup, explainer.start, score)
         heat = np.sqrt((at_input**2).sum(axis=colours))
@@ -43,7 +43,7 @@ def save(setup: MethodSetup, path: str | os.PathLike[str], class_input: bool) ->
         maps = (_cam(setup, score, layer) for layer in setup.layers)
         first, *rest = (smoothed(x, plane) if setup.smooth else x.resize(sizes) for x in maps)
         heat = sum(rest, first)
-    if target.detection and not target.detection.has_samples(model) and image.shape[0] != 1:
+    if target.detection and not target.detection.has_samples(model, image) and image.shape[0] != 1:
         # A batch would be ranked as one image. This makes the runtime refuse it.
         heat = heat.reshape(1, *heat.shape[1:])
         notes.append("The detections have no axis of samples, so it takes one image at a time.")
@@ -52,11 +52,11 @@ def save(setup: MethodSetup, path: str | os.PathLike[str], class_input: bool) ->
     return notes
 
 
-def _score(setup: MethodSetup, samples: Any, classes: Any) -> Any:
+def _score(setup: MethodSetup, image: Any, classes: Any) -> Any:
     """The expression whose sum is explained. `classes` is the input that gives them, if any."""
     model, target = setup.explainer.model, setup.target
     if target.detection is not None:
-        return target.detection.expression(model, samples, classes)
+        return target.detection.expression(model, image, classes)
     if target.index is not None:
         if classes is not None:
             raise InputError("the target is no class, so there can be no input for one.")

@@ -10,6 +10,7 @@ from graphtap.analysis.saliency.explainer import Explainer
 from graphtap.analysis.saliency.targets import Target
 from graphtap.compiler.names import ModelNames
 from graphtap.errors import InputError, listing
+from graphtap.graph.operators import is_quantised
 
 CAMS = ("gradcam", "layercam")
 METHODS = (*CAMS, "gradient", "integrated")
@@ -42,6 +43,10 @@ def set_up(
                 f"{explainer.source.name} has no feature map or attention for Grad-CAM. Name a "
                 "layer with `--layer`, or use `--method integrated`."
             )
+    graph = explainer.source.standard.graph
+    if layers == [explainer.input] and not (method or layer) and is_quantised(graph):
+        method, chosen, layers = "gradient", "gradient", []
+        explainer.notes.append("The feature maps are integers, so the gradient is at the input.")
     chosen = chosen if layers or method else "integrated"
     return MethodSetup(explainer, replace(explainer.target), chosen, layers, smooth)
 

@@ -33,6 +33,8 @@ class Attribution:
     map: Array
     baseline_score: Array | None = None
     notes: list[str] = field(default_factory=list)
+    # The reason, if no sample has a class activation map.
+    why_empty: str | None = None
 
     @property
     def error(self) -> Array | None:

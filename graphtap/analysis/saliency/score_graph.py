@@ -173,6 +173,7 @@ class ScoreGraph:
             if (node := pending.pop().producer()) is None:
                 continue
             family, inputs = self._operations.family_of_part(node), self._data(node)
+            inputs = list(map(self._before_quantising, inputs))
             if family == "attention" or node.op_type.startswith("Global"):
                 return []
             if (family == "conv" or node.op_type == "ConvTranspose") and self._fits(inputs, image):
@@ -183,8 +184,21 @@ class ScoreGraph:
         return list(found)
 
     def _data(self, node: ir.Node) -> list[ir.Value]:
-        kinds = self._operations.kinds
-        return [x for x in topology.reads(node) if kinds[x] is Kind.DATA and facts.is_float(x)]
+        """The activations that a node reads, as floats or quantised, without indices or scales."""
+        kinds, reads = self._operations.kinds, topology.reads(node)
+        data = [x for x in reads if kinds[x] is Kind.DATA and facts.shape_of(x) != ()]
+        return [x for x in data if facts.is_float(x) or self._is_quantised(x)]
+
+    def _is_quantised(self, value: ir.Value) -> bool:
+        node = value.producer()
+        sums = node is not None and node.op_type.endswith("Integer")
+        return sums or value.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+
+    def _before_quantising(self, value: ir.Value) -> ir.Value:
+        node = value.producer()
+        if node is None or node.op_type not in operators.QUANTISERS or facts.is_float(value):
+            return value
+        return topology.inputs_of(node)[0]
 
     def _fits(self, values: list[ir.Value], image: tuple[int, ...]) -> bool:
         """Whether the first tensor is a map over the image. A box's bins are convolved too."""
@@ -204,7 +218,8 @@ class ScoreGraph:
                 convolutions += 1
                 if convolutions > _HEAD_DEPTH or self._spatial_sizes(inputs[0]) != sizes:
                     break
-                found = inputs[0] if self._is_map(inputs[0]) and inputs[0].producer() else found
+                read = self._before_quantising(inputs[0])
+                found = read if self._is_map(read) and read.producer() else found
                 if not passed.issuperset(inputs[0].consumers()):
                     break
             elif node.op_type in ("Add", "Concat") and len(inputs) > 1:

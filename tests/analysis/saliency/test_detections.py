@@ -1,15 +1,19 @@
 """Maps for one detection, and for a region of a segmenter."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from onnxruntime import quantization
 from PIL import Image
 
 import graphtap as gt
 from graphtap.cli import main
 from harness.onnx_models import parse, run_plain
 
+UINT8 = quantization.QuantType.QUInt8
 # Two squares of one class. The brighter scores higher.
 BOXES = [[0, 20, 4, 24], [16, 8, 20, 12]]
 X = np.zeros((1, 3, 32, 32), "f")
@@ -34,6 +38,15 @@ OUTPUTS = {
         labels = Gather <axis = 1> (kept, second) rows = Gather <axis = 1> (kept, third)
         kept_scores = GatherND (scores, kept) kept_boxes = Gather <axis = 1> (p, rows)""",
     ),
+    "suppressed, with each image's number": (
+        "y",
+        f"""{_TURNED} kept = NonMaxSuppression (p, scores, ten, half, half)
+        numbers = Cast <to = 1> (kept)
+        image, label, row = Split <axis = 1, num_outputs = 3> (numbers)
+        pairs = Gather <axis = 1> (kept, outer) box = GatherND (p, pairs)
+        flat_score = GatherND (scores, kept) score = Unsqueeze (flat_score, one)
+        y = Concat <axis = 1> (image, box, label, score)""",
+    ),
 }
 
 
@@ -51,7 +64,7 @@ def detector(form="joined", same_box=(0, 0)):
     weights |= {"zero": np.float32(0), "half": np.float32([0.5]), "one": [1], "ten": [10]}
     outputs, end = OUTPUTS[form]
     text = f"g (float[N,3,32,32] x) => ({outputs}) {{ {_HEADS} {end} }}"
-    return parse(text, weights=weights | {"second": 1, "third": 2})
+    return parse(text, weights=weights | {"second": 1, "third": 2, "outer": [0, 2]})
 
 
 def peak_is_in(heat, box):
@@ -143,6 +156,42 @@ def test_the_detections_of_several_images_say_whose_they_are():
     assert [label.split(",")[0] for label in found.labels] == names
     with pytest.raises(gt.InputError, match="image 1 has 0 detections"):
         gt.explain(detector(), np.concatenate([X, 0 * X]))
+
+
+def quantised(kind):
+    onnx.save(onnx.shape_inference.infer_shapes(detector()), "float.onnx")
+    if kind == "dynamic":
+        quantization.quantize_dynamic("float.onnx", "int8.onnx", weight_type=UINT8)
+        return "int8.onnx"
+    batches = iter([{"x": 1.1 * X}])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    options = {"activation_type": UINT8, "weight_type": UINT8, "op_types_to_quantize": ["Conv"]}
+    quantization.quantize_static(
+        "float.onnx", "int8.onnx", reader, quantization.QuantFormat[kind], **options
+    )
+    return "int8.onnx"
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "QDQ", "QOperator"])
+def test_an_int8_detector(kind):
+    found = gt.explain(quantised(kind), X)
+    assert found.box[:2].tolist() == BOXES
+    assert all(map(peak_is_in, found.map, BOXES))
+
+
+def test_one_empty_map_of_several_is_a_warning():
+    found = gt.explain(detector(), np.where(X == 1, 2, X))
+    assert [heat.any() for heat in found.map] == [False, True]
+    assert "Warning: the map of detection 0" in str(found)
+
+
+def test_scores_that_were_quantised_with_the_boxes_are_refused():
+    body = """c = Conv (x, w) flat = Reshape (c, rows) s = Sigmoid (flat)
+        j = Concat <axis = 1> (flat, s)
+        q = QuantizeLinear (j, step) y = DequantizeLinear (q, step)"""
+    weights = {"w": np.ones((4, 3, 8, 8), "f"), "rows": [0, 4, -1], "step": np.float32(2.5)}
+    with pytest.raises(gt.InputError, match="erase its scores"):
+        gt.explain(parse(f"g (float[N,3,32,32] x) => (y) {{ {body} }}", weights=weights), X)
 
 
 def test_a_class_is_named_as_for_a_classifier(tmp_path):
