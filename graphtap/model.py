@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,6 +75,11 @@ class Model(Shown):
         model = object.__new__(type(self))
         vars(model).update(attributes, source=self.source)
         return model
+
+    def with_runtime(self, **changes: Any) -> Model:
+        """For graphtap's own modules: a copy with some fields of its `Runtime` changed."""
+        runtime = replace(self.runtime, **changes)
+        return self._with({**vars(self), "runtime": runtime, "_programs": self._programs})
 
     def __repr__(self) -> str:
         return (

@@ -70,6 +70,8 @@ class _Commands(click.Group):
                 stream.reconfigure(errors="backslashreplace")
         # Or Python would search all that was imported for cycles, only to exit.
         atexit.register(gc.freeze)
+        # Imports and graphs make many objects that all stay, and few cycles that die.
+        gc.set_threshold(50_000)
         try:
             return super().invoke(ctx)
         except GraphtapError as error:

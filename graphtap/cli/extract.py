@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +87,6 @@ def command(
     from graphtap.analysis.statistics import tensors
     from graphtap.formats import array_file
     from graphtap.formats.onnx import writing
-    from graphtap.model import Model
     from graphtap.render.words import several
 
     stepping.check(
@@ -122,7 +120,7 @@ def command(
     # The steps are an answer by themselves, and a table of every tensor would bury it.
     is_bare = stepping.is_on and selection is None and not (objective or out or show_all)
     is_table_only = file is None and data is None and not stepping.is_on and max_memory is None
-    tap = Model(model.source, replace(model.runtime, summarises=is_table_only)).tap(
+    tap = model.with_runtime(summarises=is_table_only).tap(
         [] if is_bare else selection,
         grad=objective,
         grad_parameters=grad_parameters or None,

@@ -124,11 +124,16 @@ class RewrittenModel:
 
 @paused_collector()
 def rewrite(
-    source: Source, plan: Plan, on_cpu: bool = True, pools_arrays: bool = False
+    source: Source,
+    plan: Plan,
+    on_cpu: bool = True,
+    pools_arrays: bool = False,
+    optimised: bool = True,
 ) -> RewrittenModel:
     """Build the graph for a plan. The source is unchanged, and shares its weights with it.
 
     With `pools_arrays`, the reductions that NumPy can do are left to the result's `poolings`.
+    `on_cpu` and `optimised` say how it will run, so that the backward graph can suit that.
     """
     rewritten = RewrittenModel(source.standard.clone())
     graph = rewritten.model.graph
@@ -142,7 +147,7 @@ def rewrite(
     if plan.objective is not None or derivatives_in(graph):
         from graphtap import autodiff
 
-        graph.meta["on_accelerator"] = not on_cpu
+        graph.meta.update(on_accelerator=not on_cpu, unoptimised=on_cpu and not optimised)
         autodiff.prepare(rewritten.model, plan)
         if derivatives_in(graph):
             with _naming_the_cause(source, graph):

@@ -60,6 +60,8 @@ class Runtime:
     fuses_quantised: bool = False
     # Whether calls will bring `Feeds.summarise`, so that a run need not hold all its tensors.
     summarises: bool = False
+    # Whether a tap will run so few samples that on a CPU optimising would cost more than it saves.
+    runs_briefly: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.engine, str) or self.engine not in ENGINES:

@@ -91,6 +91,14 @@ def trim_heap() -> None:
         trim(0)
 
 
+def reuse_large_blocks() -> None:
+    """Have glibc reuse freed blocks of up to 32 MB, as it does once it has seen one that large.
+
+    Until then it returns each to the system, and the next one costs a fault for every page.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 def as_bytes(size: Any) -> int:
     """A number of bytes, or text such as `500MB` or `1.5GiB`."""
     text = f"{size:.0f}" if isinstance(size, Real) else str(size)

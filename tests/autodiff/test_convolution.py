@@ -5,6 +5,7 @@ from onnx import helper
 from torch.nn import functional
 
 import graphtap as gt
+from graphtap.engines.onnxruntime import program
 from harness.finite_differences import check_op, gradients
 from harness.onnx_models import build, randn, relative_error
 from tests.autodiff.drawing import Draw, by_torch, case, check_drawn
@@ -106,6 +107,12 @@ def test_fused_conv_matches_pytorch(name, parameters, activation):
     found = gradients("FusedConv", *inputs, cotangent=seed, **attrs)
     expected = by_torch(lambda x, w, b, z: activation(torch.conv2d(x, w, b) + z), seed, *inputs)
     assert max(map(relative_error, found, expected)) < 1e-5
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_unoptimised_graph_goes_back_through_its_own_weights(seed, monkeypatch):
+    monkeypatch.setattr(program, "is_optimised", lambda source, runtime: False)
+    check_drawn(conv, seed)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -12,8 +12,8 @@ import numpy as np
 from graphtap.graph.facts import Array
 from graphtap.support.memory import release
 
-# As float64, this many numbers stay in the processor's cache.
-_CHUNK = 2**16
+# As float64, this many numbers stay in the processor's cache. With fewer, threads wait for the GIL.
+_CHUNK = 2**18
 _MOST_BINS = 64
 # Attention masks add this, or less, to the scores of what must be ignored.
 _MASKED = -9000

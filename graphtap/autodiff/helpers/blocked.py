@@ -15,13 +15,16 @@ from graphtap.graph.facts import DataType
 
 # Set in `Graph.meta` if the graph is not going to run on the CPU.
 ON_ACCELERATOR = "on_accelerator"
+# Set there if it is going to run as it is written.
+UNOPTIMISED = "unoptimised"
 _BLOCK = 8
 
 
 def is_blockable(x: Tensor) -> bool:
     """Whether `x` is a batch of images that the runtime could hold in blocks of channels."""
     b, dims = x.b, x.dims
-    if b.graph is not b.root or b.root.meta.get(ON_ACCELERATOR) or x.dtype != DataType.FLOAT:
+    has_blocks = not (b.root.meta.get(ON_ACCELERATOR) or b.root.meta.get(UNOPTIMISED))
+    if b.graph is not b.root or not has_blocks or x.dtype != DataType.FLOAT:
         return False
     return dims is not None and len(dims) == 4 and isinstance(dims[1], int) and not dims[1] % _BLOCK
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from graphtap.autodiff.helpers.blocked import ON_ACCELERATOR
+from graphtap.autodiff.helpers.blocked import ON_ACCELERATOR, UNOPTIMISED
 from graphtap.autodiff.helpers.numerics import wide
 from graphtap.autodiff.helpers.sizes import CHUNK, Size, at_least, fixed, half, in_chunks, product
 from graphtap.autodiff.registry import Op
@@ -93,7 +93,8 @@ def convolve(image: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int =
 
 def spread(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1) -> Tensor:
     """The transpose of `convolve`: each window's value goes back to its elements, weighted."""
-    if any(a.stride > 1 for a in axes):
+    # Without constant folding, the weights would be flipped in every run.
+    if any(a.stride > 1 for a in axes) or windows.b.root.meta.get(UNOPTIMISED):
         return _transposed_conv(windows, w, axes, groups)
     # Conv has faster kernels than ConvTranspose, and keeps the CPU's blocked layout.
     before = [a.reach - 1 - a.before for a in axes]
@@ -120,8 +121,13 @@ def _transposed_conv(windows: Tensor, w: Tensor, axes: Sequence[WindowAxis], gro
 def _flipped(w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
     """The kernel mirrored, with the input and output channels of each group swapped."""
     outputs, inputs, kernel = w.size(0) // groups, w.size(1), [a.kernel for a in axes]
-    taps = w.reshape([groups, outputs, inputs, product(kernel)]).slice(-1, -END, 3, -1)
-    return taps.transpose([0, 2, 1, 3]).reshape([groups * inputs, outputs, *kernel])
+    count = product(kernel)
+    # The runtime is slow at slicing or transposing along a short last axis.
+    taps = w.reshape([groups, outputs, inputs * count]).transpose([0, 2, 1])
+    if fixed([count]) != [1]:
+        taps = taps.reshape([groups * inputs, count, outputs]).slice(-1, -END, 1, -1)
+        taps = taps.transpose([0, 2, 1])
+    return taps.reshape([groups * inputs, outputs, *kernel])
 
 
 def lattice(b: Builder, counts: Sequence[Size], steps: Sequence[Size]) -> Tensor:

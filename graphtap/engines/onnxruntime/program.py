@@ -43,6 +43,8 @@ def program_notes(source: Source, rewritten: RewrittenModel, runtime: Runtime) -
 
 
 def is_optimised(source: Source, runtime: Runtime) -> bool:
+    if runtime.runs_briefly and providers(runtime)[0].name == CPU:
+        return False
     # Fusion changes the results of a quantised graph by far more than rounding does.
     return runtime.fuses_quantised or not is_quantised(source.standard.graph)
 
@@ -53,7 +55,9 @@ class OnnxProgram:
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         self._provider = provider = providers(runtime)[0]
         self._source, self._runtime = source, runtime
-        self._rewritten = rewrite(source, plan, provider.name == CPU)
+        self._rewritten = rewrite(
+            source, plan, provider.name == CPU, optimised=is_optimised(source, runtime)
+        )
         if runtime.rounds_halves and provider.widens_halves:
             round_after_every_node(self._rewritten.model.graph)
         self.inputs = self._rewritten.inputs

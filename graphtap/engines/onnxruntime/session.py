@@ -59,6 +59,8 @@ def session_options(runtime: Runtime, optimise: bool) -> Any:
     options.enable_mem_pattern = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if runtime.runs_briefly:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     for library in runtime.custom_ops:
         if not Path(library).is_file():
             raise ModelError(f"the custom operator library {library} does not exist.")

@@ -32,7 +32,7 @@ from graphtap.graph.shapes.footprint import nominal_bytes
 from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
-from graphtap.support.memory import paused_collector
+from graphtap.support.memory import paused_collector, reuse_large_blocks
 
 # Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
 _LEAST_SHARE = 1 / 8
@@ -76,7 +76,9 @@ class StagedProgram:
     @paused_collector()
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         self._source, self._plan, self._runtime = source, plan, runtime
-        self._rewritten = rewritten = rewrite(source, plan, pools_arrays=True)
+        self._rewritten = rewritten = rewrite(
+            source, plan, pools_arrays=True, optimised=is_optimised(source, runtime)
+        )
         self.inputs, self.notes = rewritten.inputs, program_notes(source, rewritten, runtime)
         self._summarised = _summarised(rewritten, plan) if runtime.summarises else {}
         pooled = {name for pooling in rewritten.poolings.values() for name in pooling.reads}
@@ -92,7 +94,10 @@ class StagedProgram:
         def configure(options: Any) -> None:
             # Each session's arena would keep the memory that the next stage should use.
             options.enable_cpu_mem_arena = False
+            # The idle threads of all the sessions would take the cores from the one that runs.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
+        reuse_large_blocks()
         name, optimise = self._source.name, is_optimised(self._source, self._runtime)
         self._sessions = [
             Session(stage.model, self._runtime, name, optimise, configure) for stage in self._stages

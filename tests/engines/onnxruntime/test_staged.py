@@ -1,6 +1,5 @@
 """Taps that run in stages, with their tensors pooled or summarised by NumPy in between."""
 
-import dataclasses
 import json
 import weakref
 
@@ -133,9 +132,7 @@ def test_long_sums_keep_their_digits():
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_an_engine_that_summarises_gives_what_the_function_returns(threads):
-    model = gt.load(transformer())
-    runtime = dataclasses.replace(model.runtime, summarises=True, threads=threads)
-    tap = gt.Model(model.source, runtime).tap()
+    tap = gt.load(transformer()).with_runtime(summarises=True, threads=threads).tap()
     whole, found = tap(FEEDS), tap.runner.run(FEEDS, summarise=lambda name, x: (name, x.sum()))
     assert all(found.values[name] == (name, whole.values[name].sum()) for name in HIDDEN)
 
