@@ -20,6 +20,7 @@ from harness.onnx_models import randn, relative_error
 from tests.analysis.saliency.test_detections import X, detector
 from tests.render.conftest import browser  # noqa: F401
 
+pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROOT = Path(__file__).resolve().parents[3]
 PACKAGE = ROOT / "build/web/node_modules/onnxruntime-web/dist"

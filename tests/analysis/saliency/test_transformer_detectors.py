@@ -28,7 +28,7 @@ class Detector(nn.Module):
         self.kind, self.patches = kind, nn.Conv2d(3, 12, 8, stride=8)
         self.queries = nn.Parameter(torch.randn(1, 12, 12))
         self.encoder, self.decoder = nn.ModuleList([Block(), Block()]), Block()
-        self.value = nn.Linear(12, 12)
+        self.value, self.projection = nn.Linear(12, 12), nn.Conv2d(12, 12, 1)
         self.classes, self.boxes = nn.Linear(12, 3), nn.Linear(12, 4)
         # The last class stands for no object.
         self.classes.bias.data[-1] = 3
@@ -47,6 +47,12 @@ class Detector(nn.Module):
         self.read.append(memory)
         weights = (queries @ memory.transpose(1, 2)).softmax(-1)
         return self.decoder(queries + weights @ self.value(memory))
+
+    def deformable(self, features, queries):
+        self.read.append(features.relu())
+        places = queries[:, :, None, :2].tanh()
+        sampled = nn.functional.grid_sample(self.projection(self.read[0]), places)
+        return self.decoder(queries + sampled[..., 0].transpose(1, 2))
 
     def yolos(self, features, queries):
         tokens = torch.cat([queries[:, :1], features.flatten(2).transpose(1, 2), queries], 1)
@@ -70,7 +76,8 @@ def expected_map(kind, x, number):
     scores, classes = logits.softmax(-1)[:, :-1].max(-1)
     query = scores.argsort(descending=True)[number]
     grads = torch.autograd.grad(logits[query, classes[query]], net.read)
-    cells = sum((a * g).relu().sum(-1)[0] for a, g in zip(net.read, grads, strict=True))
+    channels = 1 if kind == "deformable" else 2
+    cells = sum((a * g).relu().sum(channels).ravel() for a, g in zip(net.read, grads, strict=True))
     rows, columns = x.shape[1] // 8, x.shape[2] // 8
     cells = cells[int(kind == "yolos") :][: rows * columns].reshape(rows, columns).detach().numpy()
     down, across = (
@@ -80,7 +87,7 @@ def expected_map(kind, x, number):
     return down @ cells @ across.T
 
 
-@pytest.mark.parametrize("kind", ["detr", "yolos"])
+@pytest.mark.parametrize("kind", ["detr", "yolos", "deformable"])
 def test_the_map_is_taken_at_the_patches_and_not_at_the_queries(kind):
     found = gt.explain(detector(kind)[1], X, detection=2)
     assert relative_error(found.map, np.stack([expected_map(kind, x, 2) for x in X])) < 1e-4
