@@ -162,9 +162,12 @@ def correlate(
     pixels = _channels_last(wide(framed(image, axes)), blocks, product(a.span for a in axes))
     rows = _channels_last(wide(windows), blocks, product(a.count for a in axes))
     starts, offsets = window_positions(b, axes, batch)
+    is_pointwise = fixed([taps, *(a.stride for a in axes)]) == [1] * (len(axes) + 1)
 
     def add_chunk(start: Size, end: Size, total: Tensor) -> list[Tensor]:
         part = rows.slice(start, end, 1)
+        if is_pointwise and not depthwise:
+            return [total + part.transpose([0, 2, 1]) @ pixels.slice(start, end, 1)]
         patches = pixels.op("Gather", starts.slice(start, end).unsqueeze(1) + offsets, axis=1)
         if depthwise:
             products = (patches * part.unsqueeze(2)).reshape([-1, taps * groups])
@@ -184,8 +187,11 @@ def correlate(
 def _channels_last(x: Tensor, blocks: int, area: Size) -> Tensor:
     """N × C × … as `blocks` tables, each with a row for each pixel of the batch."""
     batch, width = x.size(0), x.size(1) // blocks
-    tables = x.reshape([batch, blocks, width, area]).transpose([1, 0, 3, 2])
-    return tables.reshape([blocks, batch * area, width])
+    # The runtime has fast kernels only for transposes that move one axis.
+    pixels = x.reshape([batch, blocks * width, area]).transpose([0, 2, 1])
+    if blocks == 1:
+        return pixels.reshape([1, batch * area, width])
+    return pixels.reshape([batch * area, blocks, width]).transpose([1, 0, 2])
 
 
 def axis_count(op: Op) -> int:
