@@ -43,7 +43,7 @@ def norm(x: Array) -> float:
 
 def finite_norm(x: Array) -> float:
     """The norm of `x` without its masked, NaN and infinite elements."""
-    return norm(comparable(x, x)[0])
+    return _comparable(x, x)[2]
 
 
 def rms(x: Array) -> float:
@@ -63,13 +63,23 @@ def masked(x: Array) -> Array | None:
 
 def comparable(a: Array, b: Array) -> tuple[Array, Array]:
     """Both arrays, with zeros where both are masked, or are the same NaN or infinity."""
+    return _comparable(a, b)[:2]
+
+
+def _comparable(a: Array, b: Array) -> tuple[Array, Array, float]:
+    """The same, with the norm of the first."""
     a, b = wide(a), wide(b)
+    # One pass shows that most arrays hold neither.
+    if (size := norm(a)) < -_MASK / 2:
+        return a, b, size
     if (in_a := masked(a)) is not None and (in_b := masked(b)) is not None:
         a, b = np.where(in_a & in_b, 0, a), np.where(in_a & in_b, 0, b)
-    if not math.isfinite(norm(a)):
+        size = norm(a)
+    if not math.isfinite(size):
         same = ~np.isfinite(a) & ((a == b) | (np.isnan(a) & np.isnan(b)))
         a, b = np.where(same, 0, a), np.where(same, 0, b)
-    return a, b
+        size = norm(a)
+    return a, b, size
 
 
 def difference(a: Array, b: Array) -> Array:
@@ -92,12 +102,12 @@ def error(a: Any, b: Any) -> float:
         return 0.0 if a is None and b is None else math.inf
     if not (is_float(a) or is_float(b)) or "O" in (a.dtype.kind, b.dtype.kind):
         return float(np.mean(a != b)) if a.size else 0.0
-    a, b = comparable(a, b)
+    a, b, size = _comparable(a, b)
     with np.errstate(all="ignore"):
         gap = norm(np.asarray(b - a))
     if not math.isfinite(gap):
         return math.inf
-    return gap and gap / (norm(a) or gap)
+    return gap and gap / (size or gap)
 
 
 def gain(a: Array, b: Array) -> tuple[float, float]:
