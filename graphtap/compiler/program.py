@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,6 +22,8 @@ class Feeds:
     keep_on_device: bool = False
     # Outputs that only feed the next run. An engine may leave them on its device.
     kept_outputs: Collection[str] = ()
+    # The sizes of the model's named dimensions, where they are known.
+    sizes: Mapping[str, int] = field(default_factory=dict)
     # Takes a tensor's name, and its value or gradient. An engine may call it on any unreduced
     # result, from any thread, and give what it returns in the array's place.
     summarise: Callable[[str, Array], Any] | None = None

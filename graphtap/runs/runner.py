@@ -188,7 +188,7 @@ class Runner:
         notes = without_kind(source.notes, NoteKind.ASSUMED_SHAPE)
         notes += [*self._request.notes, *inputs.notes, *program.notes]
         if inputs.split is None:
-            run.summarise = summarise
+            run.summarise, run.sizes = summarise, inputs.sizes
             return self.names.result(program(run), notes)
         if keep_on_device:
             raise InputError(

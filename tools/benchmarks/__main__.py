@@ -8,13 +8,16 @@ It needs the `test` extra and Polygraphy, and downloads ResNet-50 and MiniLM. Li
 from __future__ import annotations
 
 import argparse
+import compileall
 
-from tools.benchmarks import commands, large, networks, recipes, scaling, seeing
-from tools.benchmarks.measuring import hardware
+from tools.benchmarks import commands, everything, large, networks, recipes, scaling, seeing
+from tools.benchmarks.measuring import ROOT, hardware
 
 BENCHMARKS = {
     "resnet": networks.resnet,
     "minilm": networks.minilm,
+    "table": everything.table,
+    "pooled": everything.pooled,
     "save": commands.save,
     "mxnet": commands.mxnet,
     "help": commands.help_time,
@@ -35,6 +38,8 @@ parser.add_argument("--rounds", type=int, default=9)
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(unknown)}")
+# An installed package is compiled, and whole commands are timed with their imports.
+compileall.compile_dir(ROOT / "graphtap", quiet=1)
 print(hardware())
 for name in arguments.names or BENCHMARKS:
     print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)

@@ -26,7 +26,7 @@ def _polygraphy() -> str:
     return beside or shutil.which("polygraphy") or sys.exit("Run `pip install polygraphy`.")
 
 
-def _show(found: dict[str, tuple[float, float]]) -> None:
+def show(found: dict[str, tuple[float, float]]) -> None:
     base, *_ = found.values()
     for name, (seconds, peak) in found.items():
         shares = f"{seconds / base[0]:5.2f}× the time, {peak / base[1]:4.2f}× the memory"
@@ -48,7 +48,7 @@ def save(arguments: Namespace) -> None:
             "Polygraphy": [*peer, "--load-inputs", given, "--save-outputs", theirs],
             "graphtap": [*GRAPHTAP, "extract", minilm_file(), "-i", x, "-o", ours],
         }
-        _show(whole(commands, min(arguments.rounds, 5), {"Polygraphy": theirs, "graphtap": ours}))
+        show(whole(commands, min(arguments.rounds, 5), {"Polygraphy": theirs, "graphtap": ours}))
         expected, found = RunResults.load(theirs)[0][1][0], gt.open(ours).values
         check_same("files", [found[name] for name in expected], list(expected.values()), 1e-4)
 
@@ -56,7 +56,7 @@ def save(arguments: Namespace) -> None:
 def help_time(arguments: Namespace) -> None:
     """`--help`."""
     commands = {"Polygraphy": [_polygraphy(), "--help"], "graphtap": [*GRAPHTAP, "--help"]}
-    _show(whole(commands, arguments.rounds))
+    show(whole(commands, arguments.rounds))
 
 
 def mxnet(arguments: Namespace) -> None:
@@ -75,7 +75,7 @@ def reduced_memory(arguments: Namespace) -> None:
             extract = [*GRAPHTAP, "extract", path, "-i", x.name, "--reduce"]
             commands = {"plain session": [sys.executable, "-c", PLAIN, path, x.name]}
             print(f"  {path.name}, {next(iter(feeds.values())).shape}")
-            _show(whole(commands | {how: [*extract, how] for how in ("mean", "max", "stats")}))
+            show(whole(commands | {how: [*extract, how] for how in ("mean", "max", "stats")}))
 
 
 def split_memory(arguments: Namespace) -> None:
@@ -84,5 +84,5 @@ def split_memory(arguments: Namespace) -> None:
         a, b = Path(name, "a.safetensors"), Path(name, "b.safetensors")
         extract = [*GRAPHTAP, "extract", resnet_file(), "--dim", "batch=16"]
         split = [*extract, "--max-memory", "300MB", "-o", b]
-        _show(whole({"one pass": [*extract, "-o", a], "--max-memory 300MB": split}))
+        show(whole({"one pass": [*extract, "-o", a], "--max-memory 300MB": split}))
         check_same("files", *(list(gt.open(path).values.values()) for path in (a, b)), 1e-5)

@@ -27,6 +27,9 @@ from graphtap.results import Result
 from graphtap.runs.sample_probe import measured_layout
 from graphtap.tap import Tap
 
+# For more, ONNX Runtime's optimiser repays its time.
+_FEW_SAMPLES = 8
+
 
 class Explainer:
     """A model with the inputs and the target to explain.
@@ -204,11 +207,14 @@ class Explainer:
     def gradients(self, tensors: Sequence[str]) -> Result:
         """A run with the target's gradient at some tensors."""
         scores, select = self.target.key, [*map(self._selection, (*tensors, self.target.tensor))]
+        # A detector's tap runs once for each detection.
+        is_brief = self.count <= _FEW_SAMPLES and self.target.box is None
+        model = self.model.with_runtime(runs_briefly=is_brief)
         if self._weights is None and (objective := self._top_class()) is not None:
-            return self.run(self.model.tap(select, outputs=False, grad=objective))
+            return self.run(model.tap(select, outputs=False, grad=objective))
         key = (self.target.tensor, *tensors)
         if key not in self._taps:
-            self._taps[key] = self.model.tap(select, outputs=False, grad={scores: 0.0})
+            self._taps[key] = model.tap(select, outputs=False, grad={scores: 0.0})
         tap, cotangent = self._taps[key], self._cotangent()
         if cotangent is None:
             cotangent = self.weights(self.run(tap))

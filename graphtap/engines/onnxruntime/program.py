@@ -15,6 +15,7 @@ from graphtap.compiler.rewrite import RewrittenModel, rewrite
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import cross_check, placement, transpose_fusion, versions
 from graphtap.engines.onnxruntime.library import too_old
+from graphtap.engines.onnxruntime.output_buffers import output_buffers
 from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.qualified import is_qualified
 from graphtap.engines.onnxruntime.session import Session
@@ -61,7 +62,7 @@ class OnnxProgram:
         if runtime.rounds_halves and provider.widens_halves:
             round_after_every_node(self._rewritten.model.graph)
         self.inputs = self._rewritten.inputs
-        self._lock = ForkSafeLock()
+        self._lock, self._has_run = ForkSafeLock(), False
         self._open()
         self.notes = program_notes(source, self._rewritten, runtime)
         # The notes on the device, with the number of moves to the CPU that they allow for.
@@ -130,11 +131,19 @@ class OnnxProgram:
                 f"on the device. Select others than {listing(dict.fromkeys(self._host_only))}."
             )
         doubts = versions.check_feeds(self._rewritten.model.graph, given)
-        fetched = self._rewritten.read(self._session.run(given, self._kept(feeds)))
+        fetched = self._rewritten.read(self._run(given, feeds))
         if fetched.loss is not None:
             fetched.loss = np.asarray(fetched.loss)
         fetched.notes = [*self._checked(given, fetched), *self.device_notes, *doubts]
         return fetched
+
+    def _run(self, given: dict[str, Any], feeds: Feeds) -> dict[str, Any]:
+        is_first, self._has_run, kept = not self._has_run, True, self._kept(feeds)
+        if is_first and self._provider.name == CPU and not kept:
+            buffers = output_buffers(self._rewritten.model.graph, feeds.sizes)
+            if buffers and not self._host_only:
+                return self._session.run_into(given, buffers)
+        return self._session.run(given, kept)
 
     def _kept(self, feeds: Feeds) -> bool | set[str]:
         """Whether the outputs stay on the device, or which do. What is selected comes back."""

@@ -38,6 +38,7 @@ from graphtap.errors import GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
 from graphtap.graph import topology
+from graphtap.graph.operators import is_quantised
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
 from graphtap.support.forks import never_free_in_children
@@ -59,8 +60,6 @@ def session_options(runtime: Runtime, optimise: bool) -> Any:
     options.enable_mem_pattern = False
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if runtime.runs_briefly:
-        options.add_session_config_entry("session.disable_prepacking", "1")
     for library in runtime.custom_ops:
         if not Path(library).is_file():
             raise ModelError(f"the custom operator library {library} does not exist.")
@@ -111,6 +110,8 @@ class Session:
         wanted = self.provider.name
         self._output_names = list(map(topology.name_of, model.graph.outputs))
         self._optimise = optimise
+        # Integer kernels are far slower on weights that are not packed.
+        self._packs = not runtime.runs_briefly or wanted != CPU or is_quantised(model.graph)
         may_crash = optimise and transpose_fusion.crashing_transposes(model.graph)
         self._disabled_optimisers = [transpose_fusion.OPTIMISER] if may_crash else None
         # The model is kept only where it may be opened again.
@@ -220,6 +221,8 @@ class Session:
         options = session_options(self._runtime, optimise)
         if self.provider.name != CPU:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if not self._packs:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if self._configure is not None:
             self._configure(options)
         if self._lent:
@@ -277,6 +280,26 @@ class Session:
         except ModelError as failure:
             results = self._with_fallback(opened.on_cpu, failure, run)
         return dict(zip(self._output_names, results, strict=True))
+
+    def run_into(self, feeds: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
+        """As `run` on the CPU, but with some outputs written into these arrays, if they fit."""
+        session = self._opened.session
+        try:
+            binding = session.io_binding()
+            for name, value in feeds.items():
+                binding.bind_cpu_input(name, value)
+            for name in self._output_names:
+                x = buffers.get(name)
+                where = () if x is None else (x.dtype, x.shape, x.ctypes.data)
+                binding.bind_output(name, "cpu", 0, *where)
+            session.run_with_iobinding(binding, self._quiet)
+        except Exception:
+            # If the buffers are not the cause, this gives the error.
+            return self.run(feeds)
+        return {
+            name: buffers[name] if name in buffers else safe_output(value.numpy(), feeds.get(name))
+            for name, value in zip(self._output_names, binding.get_outputs(), strict=True)
+        }
 
     def _run(self, feeds: Mapping[str, Any], kept: set[str], opened: _Opened) -> list[Any]:
         try:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,12 @@ from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import paused_collector, reuse_large_blocks
+from graphtap.support.threads import map_in_threads
 
 # Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
 _LEAST_SHARE = 1 / 8
 # A stage gives a few times the bytes of the largest tensor. Each has a session, with its threads.
 _STAGE_TENSORS, _LEAST_STAGE_BYTES, _MOST_STAGES = 4, 2**24, 32
-# Threads are not worth starting for less.
-_LEAST_THREADED_BYTES, _MOST_THREADS = 2**22, 8
 
 
 def compile_program(source: Source, plan: Plan, runtime: Runtime) -> Program:
@@ -70,6 +69,17 @@ class _NoStagesError(Exception):
     """The graph cannot be cut finely enough, or the runtime refuses a stage."""
 
 
+@dataclass
+class _AfterStage:
+    """The tensors that a stage has made, and by name what is done before the next one starts."""
+
+    made: list[str]
+    kept: list[str] = field(default_factory=list)
+    pooled: list[str] = field(default_factory=list)
+    summarised: list[str] = field(default_factory=list)
+    freed: list[str] = field(default_factory=list)
+
+
 class StagedProgram:
     """A session for each stage. What needs the whole graph goes to an `OnnxProgram`."""
 
@@ -82,8 +92,9 @@ class StagedProgram:
         self.inputs, self.notes = rewritten.inputs, program_notes(source, rewritten, runtime)
         self._summarised = _summarised(rewritten, plan) if runtime.summarises else {}
         pooled = {name for pooling in rewritten.poolings.values() for name in pooling.reads}
-        self._kept = {name for probe in rewritten.probes() for name in probe.outputs()}
-        self._stages = _stages(rewritten, (pooled - self._kept) | self._summarised.keys())
+        kept = {name for probe in rewritten.probes() for name in probe.outputs()}
+        self._stages = _stages(rewritten, (pooled - kept) | self._summarised.keys())
+        self._after = self._schedule(kept)
         self._lock = ForkSafeLock()
         try:
             self._open()
@@ -138,50 +149,40 @@ class StagedProgram:
     def _run(self, given: Mapping[str, Any], summarise: Any) -> dict[str, Any]:
         results: dict[str, Any] = {}
         alive = dict(given)
-        threads = self._runtime.threads or min(os.cpu_count() or 1, _MOST_THREADS)
-        with ThreadPoolExecutor(threads) as pool:
-            for stage, session, (pooled, summarised, kept, spent) in zip(
-                self._stages, self._sessions, self._schedule, strict=True
-            ):
-                made = session.run({name: alive[tensor] for name, tensor in stage.reads.items()})
-                size = sum(getattr(array, "nbytes", 0) for array in made.values())
-                alive |= made
-                del made
-                results |= {name: alive[name] for name in kept}
-                jobs: dict[str, Callable[[], Any]] = {
-                    name: functools.partial(self._rewritten.poolings[name], alive)
-                    for name in pooled
-                }
-                for name in summarised if summarise else ():
-                    jobs[name] = functools.partial(summarise, self._summarised[name], alive[name])
-                each = pool.map if threads > 1 and size >= _LEAST_THREADED_BYTES else map
-                results |= zip(jobs, each(lambda job: job(), jobs.values()), strict=True)
-                del jobs
-                for name in spent:
-                    del alive[name]
+
+        def reduced(name: str) -> Any:
+            if name in self._summarised:
+                return summarise(self._summarised[name], alive[name])
+            return self._rewritten.poolings[name](alive)
+
+        for stage, session, after in zip(self._stages, self._sessions, self._after, strict=True):
+            alive |= session.run({name: alive[tensor] for name, tensor in stage.reads.items()})
+            results |= {name: alive[name] for name in after.kept}
+            names = after.pooled + (after.summarised if summarise else [])
+            size = sum(getattr(alive[name], "nbytes", 0) for name in after.made)
+            found = map_in_threads(reduced, names, size, self._runtime.threads)
+            results |= zip(names, found, strict=True)
+            for name in after.freed:
+                del alive[name]
         return results
 
-    @functools.cached_property
-    def _schedule(self) -> list[tuple[list[str], list[str], list[str], list[str]]]:
-        """What is pooled, summarised, kept and freed after each stage."""
+    def _schedule(self, kept: set[str]) -> list[_AfterStage]:
+        steps = [_AfterStage(list(map(name_of, s.model.graph.outputs))) for s in self._stages]
         made = dict.fromkeys(map(name_of, self._rewritten.model.graph.inputs), 0)
         last: dict[str, int] = {}
-        for place, stage in enumerate(self._stages):
-            outputs = dict.fromkeys(map(name_of, stage.model.graph.outputs), place)
-            made |= outputs
-            last |= outputs | dict.fromkeys(stage.reads.values(), place)
-        steps: list[tuple[list[str], list[str], list[str], list[str]]]
-        steps = [([], [], [], []) for _ in self._stages]
+        for place, (stage, step) in enumerate(zip(self._stages, steps, strict=True)):
+            made |= dict.fromkeys(step.made, place)
+            last |= dict.fromkeys([*step.made, *stage.reads.values()], place)
         for name, pooling in self._rewritten.poolings.items():
             place = max(made[read] for read in pooling.reads)
-            steps[place][0].append(name)
+            steps[place].pooled.append(name)
             last |= {read: max(last.get(read, 0), place) for read in pooling.reads}
         for name in self._summarised:
-            steps[made[name]][1].append(name)
-        for name in self._kept.intersection(made):
-            steps[made[name]][2].append(name)
+            steps[made[name]].summarised.append(name)
+        for name in kept.intersection(made):
+            steps[made[name]].kept.append(name)
         for name, place in last.items():
-            steps[place][3].append(name)
+            steps[place].freed.append(name)
         return steps
 
 

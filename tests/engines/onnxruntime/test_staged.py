@@ -44,7 +44,7 @@ def short_stages(monkeypatch):
     monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
     monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
     monkeypatch.setattr(staged, "_STAGE_TENSORS", 1)
-    monkeypatch.setattr(staged, "_LEAST_THREADED_BYTES", 0)
+    monkeypatch.setattr("graphtap.support.threads._LEAST_MEAN_BYTES", 0)
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ class ModelRun(Activations):
         self.tapped, self.uses_tf32 = tapped, runtime.tf32
         fitted = fit_inputs(tapped.source, feeds, tapped.tap.inputs)
         self.feeds = feeds = {**feeds, **fitted.arrays}
+        self._sizes = fitted.sizes
         # For each input, the name under which the user gave it.
         self.origins: dict[str, str] = {}
         self.tensors = tapped.source.values
@@ -160,7 +161,7 @@ class ModelRun(Activations):
                     name = key.removeprefix(GIVEN)
                     value = values[name] if name in values else self.feeds[name]
                     feeds[key] = self.encoded(name, value)
-            return self._decoded(program(Feeds(feeds)).outputs)
+            return self._decoded(program(Feeds(feeds, sizes=self._sizes)).outputs)
 
         return run_part
 

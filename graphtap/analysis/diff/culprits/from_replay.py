@@ -27,6 +27,7 @@ from graphtap.analysis.diff.result import Culprit, Pair
 from graphtap.graph import facts
 from graphtap.graph.operators import PASS_THROUGH
 from graphtap.graph.topology import name_of
+from graphtap.support.threads import map_in_threads
 
 
 @dataclass
@@ -57,7 +58,9 @@ class ReplayCulprits:
 
     def reported_pairs(self, ends: list[TensorPair]) -> tuple[list[Pair], list[Pair]]:
         """The pair at the end of each step, in B's order; and those of the outputs, `ends`."""
-        reported = {name: self._reported_pair(pair) for name, pair in self.replay.pairs.items()}
+        pairs = self.replay.pairs
+        found = map_in_threads(self._reported_pair, pairs.values(), self.replay.bytes_of(pairs))
+        reported = dict(zip(pairs, found, strict=True))
         order = {name: i for i, name in enumerate(self.b.values)}
         inner = sorted(
             (reported[name] for name in self.replay.steps), key=lambda x: order[x.tensor]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -103,8 +104,21 @@ class ComparisonRunner:
         if isinstance(b, Recording):
             return self._run_against(0, b, given), b
         assert given is not None
-        first = self._run(a, self.assignments(0, given)[0][0])
-        return first, self._best_run(1, given, first)
+        run_a = functools.partial(self._run, a, self.assignments(0, given)[0][0])
+        if not all(
+            x.runtime.place == "cpu" and x.runtime.abilities.runs_concurrently for x in (a, b)
+        ):
+            first = run_a()
+            return first, self._best_run(1, given, lambda: first)
+        # One side compiles while the other runs.
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(run_a)
+            try:
+                second = self._best_run(1, given, running.result)
+            finally:
+                # An error of A's comes before one of B's.
+                first = running.result()
+        return first, second
 
     def synthetic_inputs(self, dims: Mapping[str, int]) -> Batch:
         """Seeded random inputs that suit both models."""
@@ -142,7 +156,7 @@ class ComparisonRunner:
             )
         held = {name: recording.given[name] for name in recording.declared_inputs}
         try:
-            run = self._best_run(index, given or held or recording.given, recording)
+            run = self._best_run(index, given or held or recording.given, lambda: recording)
             guessed = not (given or held) and any(n != o for n, o in run.origins.items())
             # An activation can have the shape of an input.
             if guessed and io_pairs.agreement(recording, run) < 0.9:
@@ -161,8 +175,8 @@ class ComparisonRunner:
         tap = run.tapped.model.tap(run.tapped.watched, reduce=recording.reduce)
         return Recording(tap(run.feeds), run.name)
 
-    def _best_run(self, index: int, given: Batch, other: Activations) -> ModelRun:
-        """The model's run under the assignment of inputs that agrees best with `other`."""
+    def _best_run(self, index: int, given: Batch, other: Callable[[], Activations]) -> ModelRun:
+        """The model's run under the assignment of inputs that agrees best with the `other` side."""
         model = (self.a, self.b)[index]
         assert isinstance(model, Model)
         assignments = self.assignments(index, given)
@@ -180,10 +194,10 @@ class ComparisonRunner:
             except (ModelError, InputError) as error:
                 failure = failure or error
                 continue
-            score = io_pairs.agreement(other, run) if len(assignments) > 1 else 0.0
+            score = io_pairs.agreement(other(), run) if len(assignments) > 1 else 0.0
             if best is None or score > 1.2 * best[0] + 0.1:
                 best, self.chosen[index] = (score, run, origins), assignment
-            if score > 0.9 * min(len(run.computed), len(other.computed)):
+            if score > 0.9 * min(len(run.computed), len(other().computed)):
                 break
         if best is None:
             assert failure is not None

@@ -24,6 +24,7 @@ from graphtap.analysis.diff.pairing.tensor_pair import TensorPair
 from graphtap.errors import ModelError
 from graphtap.graph import operators, topology
 from graphtap.graph.topology import name_of
+from graphtap.support.threads import map_in_threads
 
 # The most alignments in a row, and the most trial runs that repairs may spend in all.
 _MAX_ROUNDS, _MAX_TRIALS = 12, 120
@@ -62,13 +63,17 @@ class Replay:
             self._errors[tensor] = measure.error(self.expected(tensor), self.values[tensor])
         return self._errors[tensor]
 
+    def bytes_of(self, tensors: Iterable[str]) -> int:
+        return sum(getattr(self.values[name], "nbytes", 0) for name in tensors)
+
     def expected(self, tensor: str) -> Any:
         """The value of a tensor's partner, in the tensor's layout."""
         return self.pairs[tensor].partner_value(self.reference)
 
     def suspects(self) -> list[PairedStep]:
         """The steps whose local error exceeds the rounding error of a well-conditioned step."""
-        steps = self.steps.items()
+        steps, new = self.steps.items(), self.steps.keys() - self._errors.keys()
+        map_in_threads(self.error, new, self.bytes_of(new))
         return [
             step
             for name, step in steps

@@ -106,7 +106,9 @@ class Neighbourhood:
 
         For groups far apart, it is assumed if the later one is also the deeper.
         """
-        later, earlier = np.broadcast_arrays(later, earlier)
-        deeper = (later > earlier) & (self._depths[later] > self._depths[earlier])
-        rows, gaps = later[deeper], (later - earlier)[deeper]
+        gaps: Array = np.subtract(later, earlier)
+        deeper = (gaps > 0) & (self._depths[later] > self._depths[earlier])
+        if not deeper.any():
+            return False
+        rows, gaps = np.add(gaps, earlier, dtype=np.intp)[deeper], gaps[deeper]
         return bool((gaps >= _WINDOW).any() or self._depends_on[rows, gaps].any())
