@@ -12,6 +12,7 @@ from graphtap.cli import data_options, judging_options, options, output, paths, 
 from graphtap.errors import InputError
 
 if TYPE_CHECKING:
+    from graphtap.analysis.diff import Diff
     from graphtap.analysis.diff.activations.opening import OpenedSide
 
 DRIFT_STATUS = 1
@@ -78,6 +79,7 @@ _loading_of_b = options.group(
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Culprits to show.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every pair.")
 @options.output("Write an HTML page.")
+@options.node_data
 @options.loading
 @_loading_of_b
 def command(
@@ -96,6 +98,7 @@ def command(
     top: int,
     as_json: bool,
     out: Path | None,
+    node_data: Path | None,
 ) -> None:
     """Name the node where B, a port or a quantised form of A, goes wrong.
 
@@ -104,7 +107,8 @@ def command(
     """
     from graphtap.analysis.diff import DiffOptions, compare
     from graphtap.model import Model
-    from graphtap.render import diff, html
+    from graphtap.render import diff
+    from graphtap.render.node_data import check
 
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"cannot write {out}: its name must end in .html. --json prints JSON.")
@@ -112,23 +116,46 @@ def command(
     inputs, notes = _inputs(sides, feeding, reading, generate is not None)
     sources = [side.source for side in sides if isinstance(side, Model)]
     paths.check([out], sources, None if reading.data is None else inputs)
+    if node_data is not None:
+        if fused:
+            raise InputError("node data names the nodes of B's file, which `--fused` replaces.")
+        check(node_data, sources[-1] if sources else None)
     on, metric = list(judging.on) or None, judging.metric
     asked = DiffOptions(names, fused, tolerance, on, metric, feeding.dims, reading.skip_bad, repro)
     if generate is not None:
         asked = replace(asked, generate=generate, chat=feeding.chat, tokenizer=feeding.tokenizer)
     result = compare(*sides, inputs, asked)
     result.notes += notes
-    if out is not None:
-        html.write(out, diff.page(result))
+    written = _write(result, sides, fused, out, node_data) if out or node_data else []
     if as_json:
         output.show_json(diff.record(result))
     else:
         verdict, *rest = diff.lines(result, output.width(), top)
         click.secho(verdict, fg="green" if result.match else "red", bold=True)
         click.echo("\n".join(rest))
-        output.show_notes([f"Wrote {out}."] if out else [])
+        output.show_notes([f"Wrote {path}." for path in written])
     if not result.match:
         raise click.exceptions.Exit(DRIFT_STATUS)
+
+
+def _write(
+    result: Diff,
+    sides: tuple[OpenedSide, OpenedSide],
+    fused: bool,
+    out: Path | None,
+    folder: Path | None,
+) -> list[Path]:
+    from graphtap.analysis.diff.activations.opening import fused_model
+    from graphtap.analysis.diff.layer_errors import LayerErrors
+    from graphtap.model import Model
+    from graphtap.render import diff_page, html, node_data
+
+    shown = sides[0], fused_model(sides[1]) if fused else sides[1]
+    errors = LayerErrors(result, *(s.source if isinstance(s, Model) else None for s in shown))
+    if out is not None:
+        html.write(out, diff_page.page(result, errors))
+    files = node_data.write(folder, errors.source, errors.measures()) if folder else []
+    return [out, *files] if out else files
 
 
 def _open(

@@ -40,6 +40,14 @@ def output(
     )
 
 
+node_data = click.option(
+    "--node-data",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Also write each node's figures as node data for Model Explorer.",
+)
+
+
 def group(
     name: str, kind: type, *options: Callable[[Command], Command]
 ) -> Callable[[Command], Command]:

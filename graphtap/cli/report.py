@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     help="How many samples of --data to run, evenly spread (32).",
 )
 @options.differentiating
+@click.option("--time", is_flag=True, help="Also measure the time of each layer.")
+@options.node_data
 @options.loading
 def command(
     path: str,
@@ -36,6 +38,8 @@ def command(
     reading: data_options.DataOptions,
     samples: int | None,
     differentiating: options.ObjectiveOptions,
+    time: bool,
+    node_data: Path | None,
     loading: options.LoadOptions,
 ) -> None:
     """Write one page on a model and what happens inside it."""
@@ -49,6 +53,7 @@ def command(
     from graphtap.analysis.report.contents import ReportContents
     from graphtap.analysis.report.running import run_data
     from graphtap.inputs.sizes import chosen_sizes
+    from graphtap.render.node_data import check
 
     model = loading.load(path, feeding)
     data = None
@@ -57,6 +62,10 @@ def command(
         one_by_one = replace(reading, batch_size=reading.batch_size or 1)
         data = one_by_one.open(model, feeding, differentiating.labels)
     paths.check([out], [model.source], data)
+    if node_data is not None:
+        check(node_data, model.source)
+    if time:
+        model.runtime.require("runs_onnx", "the time of each layer")
     chosen_sizes(model.source, feeding.dims)
     contents = ReportContents(model, differentiating.objective())
     example = None
@@ -69,10 +78,12 @@ def command(
         notes = [f"Input: {about}", *example.notes]
     else:
         notes = _run_inputs(contents, model, feeding, differentiating)
-    report = Report(contents, feeding.dims, notes, example)
+    report = Report(contents, feeding.dims, notes, example, time=time)
     report.save(out)
     output.show_notes(report.warnings, "yellow")
     output.show_notes([*report.notes, f"Wrote {out} ({byte_size(out.stat().st_size)})."])
+    if node_data is not None:
+        output.show_notes([f"Wrote {path}." for path in report.save_node_data(node_data)])
 
 
 def _run_inputs(

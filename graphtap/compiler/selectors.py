@@ -7,7 +7,7 @@ Each lies on the way to the outputs, so a patch of it takes effect, and its grad
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -105,6 +105,24 @@ def _extended(source: Source, has_attentions: bool) -> Source:
     return found
 
 
+def hidden_states(stream: ResidualStream) -> list[ir.Value]:
+    # With several stacks, as an encoder's and a decoder's, one numbering would mislead.
+    stacks = stream.stacks()
+    return stacks[0] if len(stacks) == 1 else []
+
+
+def attention_groups(
+    graph: ir.Graph, stream: ResidualStream, nodes: Iterable[ir.Node]
+) -> dict[str, list[ir.Node]]:
+    """The attentions of a graph's top level, by selector."""
+    crossing = {sublayer.attention for sublayer in stream.sublayers if sublayer.is_cross}
+    own = [node for node in nodes if node.graph is graph]
+    return {
+        ATTENTIONS: [node for node in own if node not in crossing],
+        CROSS_ATTENTIONS: [node for node in own if node in crossing],
+    }
+
+
 def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str, list[str]]:
     graph = model.graph
     if has_attentions:
@@ -113,7 +131,7 @@ def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str
         upgrade(model, autodiff.GRADIENT_OPSET)
     kind = kinds(graph)
     stream = ResidualStream(graph, kind)
-    stacks, b = stream.stacks(), Builder(graph)
+    states, b = hidden_states(stream), Builder(graph)
     found: dict[str, list[str]] = {HIDDEN_STATES: []}
     zeros: _Zeros = {}
     maps = attention.attentions(graph, kind, Axes(graph).batch) if has_attentions else {}
@@ -122,17 +140,15 @@ def _add_selectors(model: ir.Model, name: str, has_attentions: bool) -> dict[str
         with b.naming(wanted := f"{group}.{len(found[group])}"):
             found[group].append(_named(b, value, wanted, heads, zeros))
 
-    # With several stacks, as an encoder's and a decoder's, one numbering would mislead.
-    for value in stacks[0] if len(stacks) == 1 else ():
+    for value in states:
         add(HIDDEN_STATES, value)
     if has_attentions:
         found |= {ATTENTIONS: [], CROSS_ATTENTIONS: []}
-        crossing = {sublayer.attention for sublayer in stream.sublayers if sublayer.is_cross}
-        for node, each in maps.items():
-            if node.graph is graph:
-                group = CROSS_ATTENTIONS if node in crossing else ATTENTIONS
+        for group, nodes in attention_groups(graph, stream, maps).items():
+            for node in nodes:
                 is_fused = node.op_type in operators.ATTENTION
-                add(group, _written_out(b, node, name) if is_fused else node.outputs[0], each.heads)
+                weights = _written_out(b, node, name) if is_fused else node.outputs[0]
+                add(group, weights, maps[node].heads)
     graph.sort()
     return found
 

@@ -7,7 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphtap.analysis.structure.diagram import Block, Repeat
+from graphtap.analysis.structure.diagram import Block, Repeat, layer_of
+from graphtap.analysis.structure.inferred_modules import InferredModule
 from graphtap.analysis.structure.tree import UNNAMED
 from graphtap.errors import GraphtapError
 from graphtap.render import words
@@ -25,6 +26,7 @@ _SPACING = {
     "compound_padding": 21,
     "compound_header": 0,
 }
+_LONGEST_TITLE = 36
 # A figure has no room for the rest.
 _SETTINGS = ("type", "in", "out", "kernel", "stride", "heads", "dropout")
 
@@ -47,7 +49,7 @@ def draw(blocks: Sequence[Block]) -> Canvas:
     places: dict[Repeat | None, int | None] = {None: None}
     for repeat in repeats:
         # The main line runs down the middle, with the title beside it.
-        width = min(2 * text_width(_title(repeat), 12) + 36, 260)
+        width = min(2 * text_width(_title(repeat), 12) + 56, 280)
         places[repeat] = graph.node(width=width, height=30, parent=places[repeat.parent])
     index = {}
     for block in blocks:
@@ -68,7 +70,7 @@ def draw(blocks: Sequence[Block]) -> Canvas:
         for repeat, placed in zip(repeats, layout.nodes, strict=False)
     ]
     for repeat, centre, width, height in boxes:
-        with canvas.layer(repeat.units[0][0].path):
+        with canvas.layer(layer_of(repeat.units[0][0])):
             canvas.box(centre, width, height, rx=9, fill=_WASH, stroke="#aab4be")
     for wire in wires:
         canvas.wire(wire)
@@ -128,8 +130,12 @@ def _repeats(repeat: Repeat | None) -> list[Repeat]:
 
 
 def _title(repeat: Repeat) -> str:
-    name = span([module.name for unit in repeat.units for module in unit])
-    return f"{shortened(name, 24)}  × {len(repeat.units)}"
+    first, *others = repeat.units[0]
+    if not any(isinstance(module, InferredModule) for module in repeat.units[0]):
+        name = span([module.name for unit in repeat.units for module in unit])
+    else:
+        name = "" if others or not first.children else first.type.removesuffix(" block")
+    return f"{shortened(name, 24)}  × {len(repeat.units)}".strip()
 
 
 def _caption(
@@ -149,7 +155,7 @@ def _caption(
         return sum(_crosses(wire, place[1], text_width(place[0], 12) + 4, 16) for wire in wires)
 
     title, (x, y) = best = min(places, key=crossings)
-    with canvas.layer(repeat.units[0][0].path):
+    with canvas.layer(layer_of(repeat.units[0][0])):
         if crossings(best):
             canvas.box((x, y), text_width(title, 12), 14, fill=_WASH)
         canvas.text((x, y + 4), title, 12, bold=True)
@@ -158,17 +164,21 @@ def _caption(
 def _lines(block: Block) -> tuple[str, str]:
     settings = words.settings({k: v for k, v in block.settings.items() if k in _SETTINGS})
     name = shortened(block.name, 34)
+    title = block.type
     # A layer whose class is unknown is better told by its name.
-    title, name = (name or "Block", "") if block.type == UNNAMED else (block.type, name)
+    if block.type == UNNAMED:
+        title, name = (name, block.purpose) if name else (block.purpose or "Block", "")
     shape = words.shape(block.shape) if block.shape else ""
-    return f"{shortened(title, 34)} {settings}".strip(), " · ".join(filter(None, (name, shape)))
+    title, is_long = shortened(title, 56), len(title + settings) > _LONGEST_TITLE
+    below = " · ".join(filter(None, (name, settings * is_long, shape)))
+    return title if is_long else f"{title} {settings}".strip(), below
 
 
 def _size(block: Block) -> tuple[float, float]:
     if block.family == "sign":
         return 2 * _SIGN, 2 * _SIGN
     title, below = _lines(block)
-    width = max(text_width(title, 12.5), text_width(below, 10)) + 20
+    width = max(text_width(title, 13.2), text_width(below, 10)) + 20
     return max(width, 84), 36 if below else 24
 
 

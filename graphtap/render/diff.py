@@ -1,4 +1,4 @@
-"""A comparison as one screen of text, as a page, and as JSON."""
+"""A comparison as one screen of text, and as JSON."""
 
 from __future__ import annotations
 
@@ -8,13 +8,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from markupsafe import Markup
-
 from graphtap.analysis.diff import Culprit, Diff, Pair, Score
 from graphtap.analysis.diff.verdict import format_error, format_share, format_value
 from graphtap.errors import listing
-from graphtap.render import generated_diff, html
-from graphtap.render.chart import chart
+from graphtap.render import generated_diff
 from graphtap.render.terminal import safe, table
 from graphtap.render.words import several
 
@@ -48,11 +45,11 @@ def _first_notes(notes: Sequence[str]) -> list[str]:
     )
 
 
-def _error(error: float | None) -> str:
+def error_text(error: float | None) -> str:
     return "" if error is None else format_error(error)
 
 
-def _effect(effect: float) -> str:
+def effect_text(effect: float) -> str:
     return "<1%" if 0 < effect < 0.005 else f"{effect:.0%}"
 
 
@@ -64,9 +61,9 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
         "culprit": [c.node for c in worst],
         "layer": [c.layer for c in worst],
         "op": [c.op for c in worst],
-        "effect": [_effect(c.effect) for c in worst],
-        "local error": [_error(c.local_error) for c in worst],
-        "total error": [_error(c.total_error) for c in worst],
+        "effect": [effect_text(c.effect) for c in worst],
+        "local error": [error_text(c.local_error) for c in worst],
+        "total error": [error_text(c.total_error) for c in worst],
     }
     if all(c.layer in (c.node, "model") for c in worst):
         del columns["layer"]
@@ -79,7 +76,7 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
     for row, culprit in zip(cells, worst, strict=True):
         found += [row, f"  {safe(culprit.cause)}"] if culprit.cause else [row]
     if rest := culprits[top:]:
-        share = _effect(sum(culprit.effect for culprit in rest))
+        share = effect_text(sum(culprit.effect for culprit in rest))
         found.append(f"and {len(rest):,} more, with {share} of the effect. --top N shows more.")
     return found
 
@@ -87,8 +84,8 @@ def _culprits(culprits: Sequence[Culprit], width: int | None, top: int) -> list[
 def _advice(found: Diff) -> list[str]:
     if found.advice is None:
         return []
-    if not _is_worth_pasting(found):
-        return [_gain(found)]
+    if not is_worth_pasting(found):
+        return [gain(found)]
     names = [safe(json.dumps(name, ensure_ascii=False)) for name in found.advice.nodes]
     if len(names) > _MOST_NAMES:
         # A block list works only as a whole, so it is never cut.
@@ -96,22 +93,22 @@ def _advice(found: Diff) -> list[str]:
             ", ".join(name.replace(" ", "\0") for name in names), 96, **_WHOLE_WORDS
         )
         return [
-            _gain(found),
+            gain(found),
             "nodes_to_exclude=[",
             *(f"  {x}".replace("\0", " ") for x in items),
             "]",
         ]
-    return [_gain(found), "nodes_to_exclude=[", *(f"  {name}," for name in names), "]"]
+    return [gain(found), "nodes_to_exclude=[", *(f"  {name}," for name in names), "]"]
 
 
-def _is_worth_pasting(found: Diff) -> bool:
+def is_worth_pasting(found: Diff) -> bool:
     """Whether the advised nodes lower the score at all, as far as the simulation shows."""
     if (advice := found.advice) is None or advice.expected is None or found.score is None:
         return advice is not None
     return advice.expected < (found.score if advice.as_written is None else advice.as_written)
 
 
-def _gain(found: Diff) -> str:
+def gain(found: Diff) -> str:
     """What to do with the advised nodes, and what that should give."""
     advice = found.advice
     assert advice is not None
@@ -123,7 +120,7 @@ def _gain(found: Diff) -> str:
     run = "a simulation" if advice.as_written is None else "a simulation of the graph as written"
     before, after = (format_value(x, found.metric) for x in (start, advice.expected))
     if advice.expected > _LITTLE_GAIN * start:
-        nodes = nodes if _is_worth_pasting(found) else "the worst few"
+        nodes = nodes if is_worth_pasting(found) else "the worst few"
         return (
             f"No few nodes carry the error: in {run}, leaving {nodes} in float32 takes it "
             f"from {before} to {after}. `graphtap quantize` searches further."
@@ -131,7 +128,7 @@ def _gain(found: Diff) -> str:
     return f"{text}. In {run}, that takes the score from {before} to {after}:"
 
 
-def _culprit_indices(found: Diff, top: int | None = None) -> set[int]:
+def culprit_indices(found: Diff, top: int | None = None) -> set[int]:
     worst = {culprit.pair for culprit in found.culprits[:top]}
     return {index for index, pair in enumerate(found.pairs) if pair in worst}
 
@@ -141,7 +138,7 @@ def _plot(found: Diff, most: int) -> list[str]:
 
     A column shows its pairs' largest errors.
     """
-    pairs, marked = found.pairs, _culprit_indices(found, TOP)
+    pairs, marked = found.pairs, culprit_indices(found, TOP)
     if len(pairs) < 3:
         return []
     columns = min(most, 3 * len(pairs))
@@ -184,7 +181,7 @@ def score_lines(scores: Sequence[Score], metric: str) -> Iterator[str]:
         values = (f"{x.name} {format_value(x.value, metric)}" for x in scores)
         yield f"Scores by {metric}: {listing(values, 5)}."
     for score in [score for score in scores if score.top1_agreement is not None][:3]:
-        yield f"{score.name}: {_class_figures(score)}."
+        yield f"{score.name}: {class_figures(score)}."
 
 
 def _scores(found: Diff) -> Iterator[str]:
@@ -194,7 +191,7 @@ def _scores(found: Diff) -> Iterator[str]:
         yield f"Not judged: {several(len(errors), 'cache')}, up to {format_error(max(errors))} off."
 
 
-def _class_figures(score: Score) -> str:
+def class_figures(score: Score) -> str:
     if score.top1_agreement is None or score.kl_divergence is None:
         return ""
     agreement = format_share(score.top1_agreement)
@@ -206,39 +203,6 @@ def _pairing(found: Diff) -> Iterator[str]:
     for letter, names in (("A", found.unpaired_a), ("B", found.unpaired_b)):
         if names:
             yield f"Unpaired in {letter}: {listing(names, 2)}."
-
-
-def page(found: Diff) -> Markup:
-    return html.render("diff.html", title=f"{found.b} against {found.a}", **_context(found))
-
-
-def _context(found: Diff) -> dict[str, Any]:
-    pairs, marked = found.pairs, _culprit_indices(found)
-    series = {"total error": [pair.total_error for pair in pairs]}
-    local = any(pair.local_error is not None for pair in pairs)
-    if local:
-        series["local error"] = [pair.local_error or 0.0 for pair in pairs]
-    labels = [pair.tensor for pair in pairs]
-    plotted = any(error != 0 for errors in series.values() for error in errors)
-    across = "pairs, in B's order of execution"
-    figure = plotted and chart(
-        labels, series, log=True, across=across, marked=_culprit_indices(found, TOP), width=1100
-    )
-    return {
-        "found": found,
-        "figure": figure,
-        "generated": found.generation and generated_diff.context(found.generation),
-        "marked": marked,
-        "local": local,
-        "error": _error,
-        "effect": _effect,
-        "value": lambda value: format_value(value, found.metric),
-        "class_figures": _class_figures,
-        "gain": found.advice and _gain(found),
-        "excluded": _is_worth_pasting(found)
-        and found.advice
-        and json.dumps(found.advice.nodes, indent=4, ensure_ascii=False),
-    }
 
 
 def record(found: Diff) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from graphtap.datasets.sources import tables
 from graphtap.errors import InputError, listing
 from graphtap.inputs import examples, sizes, synthetic
 from graphtap.model import load
-from graphtap.render import html, picture
+from graphtap.render import html, node_data, picture
 from graphtap.render.report import ReportLayout, headline
 from graphtap.render.terminal import safe
 from graphtap.runs.outputs import check_outputs
@@ -68,8 +68,10 @@ class Report:
         notes: Sequence[str],
         example: examples.Example | None = None,
         data: Dataset | None = None,
+        time: bool = False,
     ) -> None:
-        layout = ReportLayout(contents, dims)
+        layout = ReportLayout(contents, dims, time)
+        self._measures = layout.measures
         self.html = str(layout.page(notes))
         self.warnings = list(map(headline, layout.alerts))
         self.notes = list(dict.fromkeys([*notes, *contents.notes]))
@@ -82,8 +84,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         # The frame keeps the page's styles and script apart from the notebook's.
-        frame = '<iframe sandbox="allow-scripts" width="100%" height="800" srcdoc="{}"></iframe>'
-        return Markup(frame).format(self.html)
+        frame = '<iframe sandbox="{}" width="100%" height="800" srcdoc="{}"></iframe>'
+        return Markup(frame).format("allow-scripts allow-downloads", self.html)
 
     @staticmethod
     def check_suffix(path: Path) -> None:
@@ -95,6 +97,10 @@ class Report:
         self.check_suffix(Path(path))
         check_outputs([Path(path)], [self._source], self._data, inputs=self._files)
         html.write(Path(path), self.html)
+
+    def save_node_data(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each colouring of the graph as node data for Model Explorer, and list the files."""
+        return node_data.write(Path(folder), self._source, self._measures)
 
 
 def draw(
@@ -124,12 +130,14 @@ def report(
     samples: int | None = None,
     preprocess: Any = None,
     dims: Mapping[str, int] | None = None,
+    time: bool = False,
 ) -> Report:
     """One page on a model, and on the values and gradients inside it.
 
     `inputs` are arrays, images or texts, with `preprocess` as for `gt.explain`; by default they
     are synthetic. They can also be a `gt.dataset`, a folder or a manifest, of which 32 `samples`
-    are run. `grad` and `labels` are as for a tap. `dims` sets dynamic dimensions by name.
+    are run. `grad` and `labels` are as for a tap. `dims` sets dynamic dimensions by name. With
+    `time`, each node is timed, as `gt.summary` does it.
     """
     dims = dims or {}
     _check_counts({"samples": samples, **dims})
@@ -146,11 +154,11 @@ def report(
         data = dataset(data, batch_size=data.batch_size or 1)
         data = replace(data, preparation=replace(data.preparation, sizes=chosen))
         notes = running.run_data(contents, loaded, data, samples)
-        return Report(contents, dims, notes, data=data)
+        return Report(contents, dims, notes, data=data, time=time)
     if inputs is not None:
         example = examples.example(source, inputs, preprocess)
         contents.run(example.inputs, labels, example.recipe, tokenizer=example.tokenizer)
-        return Report(contents, dims, example.notes, example)
+        return Report(contents, dims, example.notes, example, time=time)
 
     def run_synthetic() -> list[str]:
         names = list(loaded.inputs)
@@ -158,7 +166,7 @@ def report(
         return ["No inputs were given, so these are made up (seeded, random)."]
 
     notes = running.run_if_possible(run_synthetic, grad is not None or labels is not None)
-    return Report(contents, dims, notes)
+    return Report(contents, dims, notes, time=time)
 
 
 def _is_data_set(given: Any) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,18 @@ from markupsafe import Markup
 
 from graphtap.errors import byte_size
 from graphtap.formats.files import atomic, check_writable
-from graphtap.render.prose import breakable, prose
+from graphtap.render.prose import breakable, prose, without_folders
 from graphtap.render.terminal import number, safe_lines
 
 
 def _printable(value: Any) -> Any:
     """A value without control characters, which XML forbids and which can reorder text."""
     return safe_lines(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _verbatim(name: str) -> Markup:
+    """A file beside the templates that is no template, such as a library."""
+    return Markup(files("graphtap.render").joinpath("templates", name).read_text("utf-8"))
 
 
 @functools.cache
@@ -36,6 +42,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(number=number, byte_size=byte_size, prose=prose, breakable=breakable)
+    templates.filters.update(without_folders=without_folders)
+    templates.globals["verbatim"] = _verbatim
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates
 

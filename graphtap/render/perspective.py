@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import math
+import string
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphtap.analysis.structure.backbone import DrawnLayer, SideBranch, Stage
 from graphtap.graph.layers.outline import ROOT
 from graphtap.render import words
-from graphtap.render.canvas import FAINT, Canvas, colour, shortened, text_width
+from graphtap.render.canvas import FAINT, WIRE, Canvas, colour, shortened, text_width
 
 # At this width, the labels are about 6 points high across a printed page.
-_ROW_WIDTH = 980
-_GAP, _LEAD, _LINE, _SIGN, _LANE = 16, 26, 13, 8, 17
+_ROW_WIDTH = 870
+# What it costs to cut a skip at the end of a row, beside the 1 of a further row.
+_CUT_SKIP = 0.4
+_GAP, _LEAD, _LINE, _SIGN, _LANE, _TAG_RISE = 16, 26, 13, 8, 17, 24
 # How far a block's depth reaches to the right, and upwards.
 _RIGHT, _UP = 0.3, 0.34
 
@@ -47,9 +50,7 @@ class _Block:
     def room(self) -> float:
         """The width that the block takes in its row."""
         widest = max((text_width(label, 11) for label in self.labels), default=0)
-        return max(2 * self.half_width + _GAP, widest + _GAP * 0.7) + (
-            _GAP / 2 if not widest else 0
-        )
+        return max(2 * self.half_width + _GAP, widest + _GAP) + (_GAP / 2 if not widest else 0)
 
 
 def draw(stages: Sequence[Stage]) -> Canvas:
@@ -57,8 +58,10 @@ def draw(stages: Sequence[Stage]) -> Canvas:
     canvas, blocks = Canvas(), _sized([step for stage in stages for step in stage.steps])
     order = {step: index for index, step in enumerate(blocks)}
     top, end = 0.0, None
-    for row in _rows(stages, blocks, order):
-        line = _Row(canvas, row, blocks, order, top)
+    rows = _rows(stages, blocks, order)
+    letters = _letters(rows, order)
+    for row in rows:
+        line = _Row(canvas, row, blocks, order, top, letters)
         if end is not None:
             x, y, far = end
             turn, start = top - 12, -_LEAD
@@ -94,27 +97,44 @@ def _sized(steps: Sequence[DrawnLayer]) -> dict[DrawnLayer, _Block]:
 def _rows(
     stages: Sequence[Stage], blocks: dict[DrawnLayer, _Block], order: dict[DrawnLayer, int]
 ) -> list[list[Stage]]:
-    """Rows of about one width, broken only where no skip passes."""
-    passed = {
+    """Rows of about one width, broken where few skips pass."""
+    passing = Counter(
         index
         for step in blocks
         for branch in step.skips
         for index in range(order[branch.end] + 2, order[step] + 1)
-    }
-    widths = [_stage_width(stage, blocks) for stage in stages]
-    wanted = sum(widths) / math.ceil(sum(widths) / _ROW_WIDTH or 1)
-    rows: list[list[Stage]] = [[]]
-    for stage, width, done in zip(stages, widths, itertools.accumulate(widths), strict=True):
-        full = done - width / 2 > wanted * len(rows)
-        if full and rows[-1] and order[stage.steps[0]] not in passed:
-            rows.append([])
-        rows[-1].append(stage)
-    last, before = (
-        sum(_stage_width(stage, blocks) for stage in row) for row in (rows[-1], rows[0])
     )
-    if len(rows) > 1 and last < before / 5:
-        rows[-2:] = [rows[-2] + rows[-1]]
-    return rows if stages else []
+    edges = [0.0, *itertools.accumulate(_stage_width(stage, blocks) for stage in stages)]
+    # For each number of stages, the least cost of rows for them, and where those rows start.
+    best: list[tuple[float, list[int]]] = [(0, [])]
+    for end in range(1, len(edges)):
+        starts = [at for at in range(end) if edges[end] - edges[at] <= _ROW_WIDTH] or [end - 1]
+        costs = [
+            best[at][0]
+            + 1
+            + (1 - (edges[end] - edges[at]) / _ROW_WIDTH) ** 2
+            + _CUT_SKIP * passing[order[stages[at].steps[0]]]
+            for at in starts
+        ]
+        cost, start = min(zip(costs, starts, strict=True))
+        best.append((cost, [*best[start][1], start]))
+    return [list(stages[a:b]) for a, b in itertools.pairwise([*best[-1][1], len(stages)])]
+
+
+def _letters(
+    rows: Sequence[Sequence[Stage]], order: dict[DrawnLayer, int]
+) -> dict[DrawnLayer, str]:
+    """A letter for each layer whose skip goes to a later row. Both ends of the skip show it."""
+    left = {
+        branch.end
+        for row in rows
+        for stage in row
+        for step in stage.steps
+        for branch in step.skips
+        if order[branch.end] + 1 < order[row[0].steps[0]]
+    }
+    names = itertools.chain(string.ascii_uppercase, map(str, itertools.count(1)))
+    return dict(zip(sorted(left, key=order.__getitem__), names, strict=False))
 
 
 def _captions(stage: Stage) -> list[str]:
@@ -137,8 +157,9 @@ class _Row:
         blocks: dict[DrawnLayer, _Block],
         order: dict[DrawnLayer, int],
         top: float,
+        letters: dict[DrawnLayer, str],
     ) -> None:
-        self._canvas, self._order = canvas, order
+        self._canvas, self._order, self._letters = canvas, order, letters
         self._blocks = [blocks[step] for stage in stages for step in stage.steps]
         self._spans: list[tuple[Stage, float, float]] = []
         x = 0.0
@@ -149,19 +170,42 @@ class _Row:
             for block in (blocks[step] for step in stage.steps):
                 block.x, at = at + block.room / 2, at + block.room
             x += width
+        # How high each block reaches, with the letters and skips above it.
+        self._heights = [block.half_height for block in self._blocks]
+        self._tags = self._lettered_ends()
         self._skips = self._lanes()
         self._below = max(block.half_height for block in self._blocks)
-        self.y = top + max([self._below, *(rise + _LINE for *_, rise in self._skips)])
+        self.y = top + max(self._heights) + 5
+
+    def _lettered_ends(self) -> list[tuple[_Block, str, str | None]]:
+        """The ends of skips between rows: a block, the letters, and for an arrival its layers."""
+        first, found = self._order[self._blocks[0].step], list[tuple[_Block, str, str | None]]()
+        for index, block in enumerate(self._blocks):
+            far = [skip for skip in block.step.skips if self._order[skip.end] + 1 < first]
+            if far:
+                via = far[0].via if len(far) == 1 else ""
+                found.append((block, ", ".join(self._letters[skip.end] for skip in far), via))
+            if block.step in self._letters:
+                found.append((block, self._letters[block.step], None))
+            if far or block.step in self._letters:
+                self._heights[index] = self._tag_rise(block) + 8 + _LINE * bool(far and via)
+        return found
+
+    def _tag_rise(self, block: _Block) -> float:
+        """How high a block's letter stands. Its text reaches over the block before."""
+        at = self._blocks.index(block)
+        return max(block.half_height + _TAG_RISE, self._blocks[max(at - 1, 0)].half_height)
 
     def _lanes(self) -> list[tuple[int, int, SideBranch, float]]:
         """The first block that each skip passes, the one that it joins, and how high it rises."""
         first = self._order[self._blocks[0].step]
         skips = [
-            (self._order[branch.end] - first + 1, index, branch)
+            (start, index, branch)
             for index, block in enumerate(self._blocks)
             for branch in block.step.skips
+            if (start := self._order[branch.end] - first + 1) >= 0
         ]
-        heights, lanes = [block.half_height for block in self._blocks], []
+        heights, lanes = self._heights, []
         for start, end, branch in sorted(skips, key=lambda skip: skip[1] - skip[0]):
             rise = max(heights[start : end + 1]) + 13
             heights[start : end + 1] = [rise + (_LINE - 4 if branch.via else -5)] * (
@@ -169,6 +213,17 @@ class _Row:
             )
             lanes.append((start, end, branch, rise))
         return lanes
+
+    def _tag(self, block: _Block, letters: str, via: str | None) -> None:
+        canvas, (x, foot) = self._canvas, self._top_of(block)
+        is_met = any(self._blocks[end] is block for _, end, *_ in self._skips)
+        if is_met or sum(other is block for other, *_ in self._tags) > 1:
+            x += 12 if via is None else -12
+        y = self.y - self._tag_rise(block)
+        canvas.wire([(x, foot), (x, y + 8)][:: 1 if via is None else -1])
+        canvas.box((x, y), max(text_width(letters, 10) + 8, 16), 16, rx=8, fill=WIRE)
+        canvas.text((x, y + 3.5), letters, 10, fill="white", bold=True)
+        canvas.text((x + 8, y - 12), via or "", 10, fill=FAINT, anchor="end")
 
     def draw(self, continued: bool) -> tuple[float, float]:
         """Draw the row, and give the place where the main line leaves it."""
@@ -185,6 +240,8 @@ class _Row:
             x, target = self._fork(start), self._blocks[end]
             canvas.wire([(x, y), (x, y - rise), (target.x, y - rise), self._top_of(target)])
             canvas.text(((x + target.x) / 2, y - rise - 4), branch.via, 10, fill=FAINT)
+        for tag in self._tags:
+            self._tag(*tag)
         lines = max(len(list(filter(None, block.labels))) for block in self._blocks)
         floor = y + self._below + 6 + _LINE * lines + 5
         for stage, left, right in self._spans:

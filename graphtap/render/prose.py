@@ -16,7 +16,7 @@ _LONGEST_PATH = 1024
 
 def prose(note: str) -> Markup:
     """A note with `code` set as code, and with files named without their folders."""
-    parts = re.split("`([^`]+)`", safe_lines(_without_folders(note)))
+    parts = re.split("`([^`]+)`", safe_lines(without_folders(note)))
     return Markup().join(
         Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts)
     )
@@ -24,10 +24,20 @@ def prose(note: str) -> Markup:
 
 def breakable(name: str) -> Markup:
     """A name that can wrap between its parts."""
-    return Markup("<wbr>").join(re.split(r"(?<=\w[/.])(?=\w)", safe_lines(name)))
+    return Markup("<wbr>").join(re.split(r"(?<=[^\W_][/._])(?=[^\W_])", safe_lines(name)))
 
 
-def _without_folders(text: str) -> str:
+def short_paths(*paths: str) -> list[str]:
+    """The names of some files, with as few of their folders as tell them apart."""
+    parts = [re.split(r"[\\/]", path) for path in paths]
+    for count in range(1, max(map(len, parts)) + 1):
+        found = ["/".join(own[-count:]) for own in parts]
+        if len(set(found)) == len(set(paths)):
+            return found
+    return list(paths)
+
+
+def without_folders(text: str) -> str:
     """Tensors have names like paths, so only what is on the disk counts as one."""
     at = 0
     while start := _PATH_START.search(text, at):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from graphtap.analysis.tuning.results import Candidate, Ranking
 from graphtap.errors import listing
 from graphtap.render import html, terminal, words
 from graphtap.render.chart import chart
+from graphtap.render.prose import without_folders
 
 MOST_ROWS = 14
 _TITLES = {
@@ -116,23 +119,31 @@ def record(ranking: Ranking, command: str) -> dict[str, Any]:
 def page(ranking: Ranking, model: str, command: str) -> str:
     forward = sorted(ranking, key=lambda item: item.position)
     labels, first = [item.layer for item in forward], [forward.index(ranking[0])]
-    plots: dict[str, dict[str, list[float | None]]] = {
-        "Score": {_TITLES[ranking.by]: [item.score for item in forward]}
-    }
+    plot = functools.partial(
+        chart,
+        labels,
+        across="layers, in forward order",
+        marked=first,
+        mark="ranked first",
+        width=600,
+    )
+    purpose = ranking.purpose.replace("finetune", "fine-tuning")
+    charts, by, metric = {}, _TITLES[ranking.by], ranking.metric
+    if ranking[0].score is not None:
+        charts["Score"] = plot({by: [item.score for item in forward]}, title="Score", up=by)
     if ranking[0].expected is not None:
-        plots[f"Held-out {ranking.metric}"] = {ranking.metric: [item.expected for item in forward]}
+        title, errors = f"Held-out {metric}", {metric: [item.error for item in forward]}
+        expected = {metric: [item.expected for item in forward]}
+        charts[title] = plot(expected, title=title, up=metric, errors=errors)
     header, rows = cells(ranking)
     return html.render(
         "ranking.html",
-        title=f"Layers of {model}, ranked for {ranking.purpose.replace('finetune', 'fine-tuning')}",
+        title=f"Layers of {without_folders(model)}, ranked for {purpose}",
         answer=answer(ranking),
         decided=ranking.decided or ranking.purpose == "features",
-        command=command,
-        charts={
-            title: chart(labels, series, across="layers, in forward order", marked=first, width=600)
-            for title, series in plots.items()
-            if ranking[0].score is not None
-        },
+        # It runs from where the ranking was made, which need not be named.
+        command=command.replace(f" {os.path.join(os.getcwd(), '')}", " "),
+        charts=charts,
         header=header,
         rows=rows,
         notes=[f"Ranked on {words.several(ranking.samples, 'sample')}.", *ranking.notes],

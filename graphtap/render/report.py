@@ -6,23 +6,25 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import onnx_ir as ir
 from markupsafe import Markup
 
 from graphtap.analysis.report.contents import ReportContents, TensorEntry
+from graphtap.analysis.report.measures import measures
 from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.checks import Alert
+from graphtap.analysis.structure.boxes import Box, boxes_of
 from graphtap.analysis.structure.compute import Compute
 from graphtap.analysis.structure.summary import summarise
 from graphtap.analysis.structure.summary_records import Summary
-from graphtap.analysis.structure.tree import UNNAMED, Module
+from graphtap.analysis.structure.tree import Module
 from graphtap.graph import topology
 from graphtap.graph.layers.outline import ROOT
-from graphtap.graph.names import public_name
 from graphtap.render import html, summary_table, thumbnails, words
 from graphtap.render.blocks import MissingLayoutError
 from graphtap.render.chart import chart
+from graphtap.render.explorer import Explorer
 from graphtap.render.picture import figure, title
+from graphtap.render.prose import prose
 from graphtap.render.terminal import number, safe
 
 # What all thumbnails may take together, as text.
@@ -32,20 +34,24 @@ _PICTURE_BYTES = 5_000_000
 class ReportLayout:
     """Lays out a report. Its rows are the layers in forward order, each above its own nodes."""
 
-    def __init__(self, contents: ReportContents, dims: Mapping[str, int]) -> None:
+    def __init__(self, contents: ReportContents, dims: Mapping[str, int], time: bool) -> None:
         self._contents, self._tree = contents, contents.tree
         self._sizes = contents.counted_at(dims)
         self._summary: Summary = summarise(contents.tree, self._sizes, select="*")
         self._macs = Compute(contents.tree.source, self._sizes)
         self._weights = contents.weights()
         self.alerts: list[Alert] = contents.alerts(self._weights)
-        self._rows: list[dict[str, Any]] = []
+        self._explorer = explorer = Explorer(boxes_of(contents.tree, self._sizes))
+        timing = contents.timing(dims) if time else None
+        self.measures = measures(contents, explorer.root, self._sizes, self._weights, timing)
         # The deepest row that shows each tensor and weight.
         self._row_of: dict[str, int] = {}
         # The outputs of layers, which the charts follow.
         self._steps: dict[str, None] = {}
-        self._place = {node: at for at, node in enumerate(contents.tree.root.work)}
-        self._add_module(contents.tree.root, -1)
+        for box in explorer.index:
+            self._fill_row(box)
+        if not contents.tree.root.children:
+            self._steps |= {n: None for b in explorer.index if b.node for n in b.tensors}
 
     def page(self, notes: Sequence[str]) -> Markup:
         contents, tensors = self._contents, self._contents.tensors
@@ -55,11 +61,11 @@ class ReportLayout:
         try:
             canvas = figure(self._tree, self._sizes)
         except MissingLayoutError as missing:
-            drawing, tall = Markup("<p>Not drawn: {}</p>").format(missing), False
+            drawing, tall = Markup("<p>Not drawn: {}</p>").format(prose(str(missing))), False
         else:
             left, top, right, bottom = canvas.bounds
             drawing = canvas.svg(title(self._tree.source))
-            tall = bottom - top > right - left and bool(steps)
+            tall = bottom - top > right - left and right - left < 720 and bool(steps)
         pictures, dropped = self._pictures()
         left_out = f"To keep the file small, {dropped:,} tensors inside layers have no thumbnails."
         notes = [*notes, *contents.notes, *([left_out] if dropped else [])]
@@ -85,13 +91,13 @@ class ReportLayout:
             alerts=self.alerts,
             home=self._row_of,
             picture=drawing,
+            is_drawn=drawing.startswith("<svg"),
             tall=tall,
             objective=contents.differentiated,
-            charts=self._charts(steps, 640 if tall else 610),
-            data={
-                "rows": self._rows,
+            charts=self._charts(steps, 680),
+            data=self._explorer_data(steps)
+            | {
                 "colours": thumbnails.COLOURS,
-                "steps": [self._row_of[name] for name in steps],
                 "tensors": [
                     [safe(name), _entry_data(p) | pictures.get(name, {}), troubles.get(name, [])]
                     for name, p in tensors.items()
@@ -103,63 +109,49 @@ class ReportLayout:
             },
         )
 
-    def _add_row(
-        self, parent: int, path: str, name: str, about: str, facts: Mapping[str, str]
-    ) -> int:
-        shown = {what: text for what, text in facts.items() if text}
-        row = {"parent": parent, "path": safe(path), "name": safe(name), "about": safe(about)}
-        self._rows.append({**row, "facts": list(shown.items()), "tensors": [], "weights": []})
-        return len(self._rows) - 1
+    def _explorer_data(self, steps: Sequence[str]) -> dict[str, Any]:
+        grave = next((alert for alert in self.alerts if alert.grave), None)
+        starts = [*self._contents.origins, *(grave.found if grave else ())]
+        return self._explorer.data(
+            self.measures,
+            "nan" if grave else "activation" if self.measures[0].values else "kind",
+            next((self._row_of[name] for name in starts if name in self._row_of), None),
+            [self._row_of[name] for name in steps],
+            self._tree.source,
+        )
 
-    def _show(self, index: int, what: str, names: Iterable[str]) -> None:
+    def _fill_row(self, box: Box) -> None:
+        if box.module is not None:
+            facts = self._fill_layer(box, box.module)
+        else:
+            nodes = (topology.name_of(leaf.node) for leaf in box.leaves() if leaf.node)
+            macs = self._macs.total(nodes)
+            facts = {"MACs": words.at_least(words.count(macs.value), *macs)}
+            self._show(box, "tensors", box.tensors)
+        self._explorer.rows[box]["facts"] = [fact for fact in facts.items() if fact[1]]
+
+    def _fill_layer(self, box: Box, module: Module) -> dict[str, str]:
+        layer, (cells,) = module.layer, summary_table.cells([self._summary.layers[module.path]])
+        own = [leaf for leaf in box.leaves() if leaf.family == "attention" and leaf.kind == "node"]
+        maps = [name for leaf in own if leaf.node in module.own for name in leaf.tensors]
+        inputs = () if module.depth else layer.inputs
+        self._show(box, "tensors", [*inputs, *maps, *layer.outputs, *box.tensors])
+        below = {path for child in module.children for path in child.layer.parameters}
+        self._show(box, "weights", (path for path in layer.parameters if path not in below))
+        self._steps.update(dict.fromkeys(layer.outputs))
+        return dict(zip(summary_table.HEADER[2:], cells[2:], strict=True))
+
+    def _show(self, box: Box, what: str, names: Iterable[str]) -> None:
         known = self._contents.tensors if what == "tensors" else self._weights
         kept = [name for name in dict.fromkeys(names) if name in known]
-        self._rows[index][what] = list(map(safe, kept))
-        self._row_of.update(dict.fromkeys(kept, index))
-
-    def _add_module(self, module: Module, parent: int) -> None:
-        layer, (cells,) = module.layer, summary_table.cells([self._summary.layers[module.path]])
-        facts = dict(zip(summary_table.HEADER[2:], cells[2:], strict=True))
-        about = "" if module.type == UNNAMED else words.signature(module.type, module.settings)
-        index = self._add_row(parent, module.path, module.name, about, facts)
-        maps = [n for n in module.own if self._tree.operations.family(n) == "attention"]
-        inputs = layer.inputs if module.path == ROOT else ()
-        self._show(index, "tensors", [*inputs, *_output_names(maps), *layer.outputs])
-        below = {path for child in module.children for path in child.layer.parameters}
-        self._show(index, "weights", (path for path in layer.parameters if path not in below))
-        self._steps.update(dict.fromkeys(layer.outputs))
-        if module.depth and not module.children and len(module.own) == 1:
-            self._show(index, "tensors", [*layer.outputs, *_output_names(module.own)])
-            self._name_node(index, module.own[0])
-            return
-        places: dict[Module | ir.Node, int] = {node: self._place[node] for node in module.own}
-        for child in module.children:
-            places[child] = min((self._place[node] for node in child.work), default=0)
-        for item in sorted(places, key=places.__getitem__):
-            if isinstance(item, Module):
-                self._add_module(item, index)
-            else:
-                self._add_node(item, index, module)
-
-    def _add_node(self, node: ir.Node, parent: int, module: Module) -> None:
-        name, operations = topology.name_of(node), self._tree.operations
-        about = words.signature(node.op_type, operations.settings([node]))
-        macs = self._macs.total([name])
-        facts = {"MACs": words.at_least(words.count(macs.value), *macs)}
-        index = self._add_row(parent, name, name.rpartition("/")[2] or name, about, facts)
-        self._rows[index]["node"] = True
-        self._name_node(index, node)
-        self._show(index, "tensors", _output_names([node]))
-        if not module.depth and not module.children:
-            self._steps.update(dict.fromkeys(_output_names([node])))
-
-    def _name_node(self, index: int, node: ir.Node) -> None:
-        """Let a search find a row by the node that it stands for."""
-        self._rows[index] |= {"op": safe(node.op_type), "source": safe(topology.name_of(node))}
+        self._explorer.rows[box][what] = list(map(safe, kept))
+        if box.family != "output":
+            self._row_of.update(dict.fromkeys(kept, self._explorer.index[box]))
 
     def _charts(self, names: Sequence[str], width: int) -> dict[str, Markup]:
         tensors = [self._contents.tensors[name] for name in names]
-        labels = [self._rows[self._row_of[name]]["path"] for name in names]
+        makers = self._tree.source.outline.tensors
+        labels = [name if makers[name].layer == ROOT else makers[name].layer for name in names]
         grave = {name for alert in self.alerts if alert.grave for name in list(alert.found)[:1]}
         found = {}
         for heading, part in (("Activations", "values"), ("Gradients", "grads")):
@@ -169,11 +161,14 @@ class ReportLayout:
                     labels,
                     {
                         "root mean square": [accumulator.rms for accumulator in accumulators],
-                        "largest": list(map(_largest, accumulators)),
+                        "largest magnitude": list(map(_largest, accumulators)),
                     },
+                    title=f"{heading} against depth",
+                    up=f"size of the {heading.lower()}",
                     log=True,
                     across=f"{words.several(len(names), 'layer')}, from input to output",
                     marked=[i for i, name in enumerate(names) if name in grave],
+                    mark="first NaN or infinity",
                     width=width,
                 )
         return found
@@ -196,10 +191,6 @@ class ReportLayout:
                 found[name] = {"tiles": thumbnails.strip(tiled[name])}
                 room -= len(found[name]["tiles"]["url"])
         return found, len(tiled) - len(found)
-
-
-def _output_names(nodes: Iterable[ir.Node]) -> list[str]:
-    return [public_name(value) for node in nodes for value in topology.outputs_of(node)]
 
 
 def _largest(accumulator: Accumulator) -> float | None:

@@ -3,12 +3,13 @@
 import itertools
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from onnx import helper
 
 from harness.mxnet_files import SHARED
 from harness.onnx_models import CNN, build, parse, randn
-from tests.render.commands import hostile, written
+from tests.render.commands import flat_transformer, hostile, written
 
 pytest.importorskip("torch")
 
@@ -82,6 +83,41 @@ def test_a_transformer_is_a_block_diagram_with_one_layer_for_all(draw):
     assert sorted(order, key=tops.__getitem__) == order
     assert texts(svg).count("Attention heads=3") == 1
     assert {"layers.0-2  × 3", "words · 7×12"} < set(tops)
+
+
+def pyramid():
+    """A feature pyramid without layer names, whose skips pass over most of it."""
+    lines, weights, last = [], {}, "x"
+    for level in range(5):
+        for at in range(4):
+            name, size = f"c{level}_{at}", 1 + 2 * (at % 3)
+            weights[f"w{name}"] = randn(4, 4, size, size)
+            window = f"pads={[size // 2] * 4}, strides={[1 + (at == 0)] * 2}"
+            lines += [f"{name} = Conv<{window}>({last}, w{name}) r{name} = Relu({name})"]
+            last = f"r{name}"
+    for level in reversed(range(4)):
+        lines += [f"u{level} = Resize({last}, , twice) s{level} = Add(u{level}, rc{level}_3)"]
+        last = f"s{level}"
+    text = f"g (float[1,4,64,64] x) => ({last}) {{ {' '.join(lines)} }}"
+    return parse(text, weights=weights | {"twice": np.float32([1, 1, 2, 2])})
+
+
+@pytest.mark.parametrize("style", ["perspective", "blocks"])
+def test_a_pyramid_fits_a_page(draw, style):
+    svg = draw(pyramid(), "--style", style)
+    assert int(svg.get("width")) < 1050 and int(svg.get("height")) < 1400
+    assert not any("layers" in text for text in texts(svg))
+    if style == "perspective":
+        # A skip between two rows has one letter at each end.
+        assert texts(svg).count("A") == 2
+    else:
+        assert texts(svg).count("Conv ×4") == 5
+
+
+def test_a_transformer_without_layer_names_has_its_blocks_named(draw):
+    found = [text for text in texts(draw(flat_transformer(5)[0])) if not text[0].isdigit()]
+    assert "Transformer  × 5" in found and "Linear + Relu 8→16" in found
+    assert [text.split()[0] for text in found].count("Attention") == 1
 
 
 def test_style_and_depth_choose(draw):

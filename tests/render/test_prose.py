@@ -14,4 +14,4 @@ def test_a_note_loses_its_folders_and_backticks_and_keeps_tensor_names(tmp_path)
 
 
 def test_a_name_wraps_between_its_parts():
-    assert breakable("/a.0/<b>c_d") == "/a.<wbr>0/&lt;b&gt;c_d"
+    assert breakable("/a.0/<b>c_d") == "/a.<wbr>0/&lt;b&gt;c_<wbr>d"

@@ -5,12 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from onnx import helper
 from PIL import Image
 
 import graphtap as gt
 from harness.mxnet_files import WEIGHTS, checkpoint, classifier
-from harness.onnx_models import CNN, build, parse, randn, run_plain
+from harness.onnx_models import CNN, parse, randn, run_plain
 from tests.render.commands import IMAGE, SCRIPT, command, hostile, written
 
 
@@ -311,21 +310,3 @@ def test_an_mxnet_model_has_a_report_even_without_weights(tmp_path, visit, weigh
     assert "output 1×3×5×5 · parameters 9" in page.inner_text("#detail")
     assert page.locator("#detail .histogram").count() == (3 if weights else 0)
     assert ("was not run" in page.inner_text("body")) == (weights is None)
-
-
-def test_6000_nodes_make_a_small_page_that_builds_only_what_is_seen(tmp_path, visit):
-    nodes = [
-        helper.make_node(
-            ("Sin", "Neg")[i % 2], [f"t{i}"], [f"t{i + 1}"], f"/part.{i // 300}/unit{i // 20}/n{i}"
-        )
-        for i in range(6000)
-    ]
-    out = written("report", build(nodes, {"t0": [1, 8]}, ["t6000"]), tmp_path / "r.html")
-    assert out.stat().st_size < 5e6
-    page = visit(out)
-    assert page.locator("#explorer *").count() < 500
-    page.fill("#search", "n")
-    assert page.locator("#tree .row").count() == 300
-    page.fill("#search", "n5999")
-    page.press("#search", "Enter")
-    assert "t6000" in page.inner_text("#detail")

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphtap.analysis.report import fused_attention, thumbnails
+from graphtap.analysis.report.gradient_faults import GradientCause, gradient_cause
 from graphtap.analysis.report.non_finite import Cause, CauseFinder
 from graphtap.analysis.report.thumbnails import Tiles
 from graphtap.analysis.report.token_labels import TokenLabels
@@ -18,6 +19,7 @@ from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.statistics.checks import Alert, TensorStatistics, alerts
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.summary import release
+from graphtap.analysis.structure.timing import Timing, timing
 from graphtap.analysis.structure.tree import Tree
 from graphtap.compiler.expressions.expression import Expression
 from graphtap.compiler.objective import tensors_read
@@ -73,6 +75,7 @@ class ReportContents:
         # The first sample of each input that is an image. Its pixels may be NaN or infinite.
         self.images: dict[str, Array] = {}
         self._cause: Cause | None = None
+        self._gradient_cause: GradientCause | None = None
         self._open(model)
 
     def _open(self, model: Model) -> None:
@@ -85,6 +88,20 @@ class ReportContents:
     @property
     def has_labels(self) -> bool:
         return isinstance(self.objective, _LOSSES)
+
+    @property
+    def origins(self) -> list[str]:
+        """The tensors or weights at which NaN or infinity starts: in values, then in gradients."""
+        names = (
+            self._cause and self._cause.name,
+            self._gradient_cause and self._gradient_cause.result,
+        )
+        return [name for name in names if name]
+
+    def timing(self, dims: Mapping[str, int]) -> Timing:
+        """The time of each node, at the sizes of the first run."""
+        sizes = self.counted_at(dims)
+        return timing(self._model, sizes, compute.Compute(self.tree.source, sizes))
 
     @property
     def differentiated(self) -> tuple[str, str] | None:
@@ -130,6 +147,13 @@ class ReportContents:
         if faulty := [n for n, count in self._fault_counts().items() if count > before.get(n, 0)]:
             cause = CauseFinder(self._model, run.inputs, result.values, self._masks).cause(faulty)
             self._cause = min(filter(None, (self._cause, cause)), default=None)
+        grads = {name: entry.statistics.grads for name, entry in self.tensors.items()}
+        spoiled = {name for name, g in grads.items() if g.nans or g.infinities}
+        if spoiled and self._gradient_cause is None:
+            forward = self._cause.name if self._cause else None
+            self._gradient_cause = gradient_cause(
+                self.tree.source.outline, spoiled, result.values, result.grads, forward
+            )
 
     def _fault_counts(self) -> dict[str, int]:
         """How many of each tensor's values have been NaN or infinite so far."""
@@ -234,4 +258,5 @@ class ReportContents:
         """The checks that fail, from the cause of any NaN or infinity. Weights precede tensors."""
         tensors = [(n, self.tensors[n]) for n in self._model.tensors if n in self.tensors]
         found = list(alerts([(n, entry.statistics) for n, entry in (*weights.items(), *tensors)]))
-        return self._cause.first_in(found) if self._cause else found
+        found = self._cause.first_in(found) if self._cause else found
+        return self._gradient_cause.first_in(found) if self._gradient_cause else found

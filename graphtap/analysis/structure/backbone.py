@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +26,8 @@ SIGNS = {
 }
 # With more steps than this, all those at one resolution become one.
 _MOST_STEPS = 56
+# A repeated unit is drawn in one row.
+_LONGEST_UNIT = 12
 
 
 @dataclass(eq=False)
@@ -83,14 +87,14 @@ def is_convolutional(tree: Tree) -> bool:
     return "conv" in families and not nested and not {"attention", "recurrent"} & set(families)
 
 
-def backbone(tree: Tree, sizes: Mapping[str, int]) -> list[Stage]:
+def backbone(tree: Tree, sizes: Mapping[str, int], is_brief: bool = False) -> list[Stage]:
+    """The stages of the main line. A long or a brief one has one layer for each resolution."""
     steps, ends = _steps(tree, sizes)
     line = _main_line(steps, [end.sources[0] for end in ends])
     _attach_branches(line, ends)
     stages = _folded(line)
-    return (
-        stages if sum(len(stage.steps) for stage in stages) <= _MOST_STEPS else _by_resolution(line)
-    )
+    is_brief = is_brief or sum(len(stage.steps) for stage in stages) > _MOST_STEPS
+    return _by_resolution(line) if is_brief else stages
 
 
 def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[DrawnLayer], list[DrawnLayer]]:
@@ -189,7 +193,7 @@ def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None
                 seen[step] = None
                 pending += [] if step in index_of else step.sources
         roots = [step for step in seen if step in index_of or step.family == "input"]
-        return roots, [step for step in seen if step not in roots]
+        return roots, [step for step in reversed(seen) if step not in roots]
 
     for before, step in itertools.pairwise(line):
         others = list(step.sources)
@@ -213,7 +217,11 @@ def _attach_branches(line: list[DrawnLayer], ends: Sequence[DrawnLayer]) -> None
 
 def _via(steps: Sequence[DrawnLayer]) -> str:
     layers = [step for step in steps if step.family not in ("sign", "concat")]
-    return layers[0].label if len(layers) == 1 else f"{len(layers)} layers" if layers else ""
+    if len(layers) == 1:
+        return layers[0].label
+    kinds = Counter(re.sub(r" [\d×?]+$", "", step.label) for step in layers)
+    names = [f"{count} {kind}" if count > 1 else kind for kind, count in kinds.items()][:3]
+    return ", ".join(names + ["…"] * (len(kinds) > 3))
 
 
 def _folded(line: list[DrawnLayer]) -> list[Stage]:
@@ -234,7 +242,8 @@ def _folded(line: list[DrawnLayer]) -> list[Stage]:
         parts, end = units(start, length, count), start + length * count
         hidden = line[start : end - 1]
         return (
-            len({exact(unit) for unit in parts[1:]}) == 1
+            length <= _LONGEST_UNIT
+            and len({exact(unit) for unit in parts[1:]}) == 1
             and parts[0][-1].shape == parts[1][-1].shape
             and not any(step.inputs or step.outputs for step in hidden)
             and all(

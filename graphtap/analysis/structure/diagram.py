@@ -5,22 +5,27 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import networkx as nx
 import onnx_ir as ir
 
 from graphtap.analysis.structure.backbone import SIGNS, own_shape
+from graphtap.analysis.structure.boxes import boxes_of, calls
 from graphtap.analysis.structure.compute import Sizes
-from graphtap.analysis.structure.operations import Settings, dominant_family
-from graphtap.analysis.structure.tree import Module, Tree, folded, stem
+from graphtap.analysis.structure.grouping import purpose
+from graphtap.analysis.structure.inferred_modules import InferredModule, regrouped
+from graphtap.analysis.structure.operations import Settings
+from graphtap.analysis.structure.tree import UNNAMED, Module, Tree, folded, stem
 from graphtap.graph import operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT
 
-# Layers are opened up to `_WANTED_BLOCKS` blocks. Past `_MOST_BLOCKS`, neighbours are joined.
-_WANTED_BLOCKS, _MOST_BLOCKS = 26, 120
+# Layers are opened up to this many blocks.
+WANTED_BLOCKS = 26
+# At a chosen depth, layers are grouped only past this many blocks.
+_MOST_BLOCKS = 120
 _MOST_TRIES, _MOST_UNGROUPED = 120, 3
 _MINOR = ("movement", "arithmetic", "other")
 
@@ -44,19 +49,44 @@ class Block:
     settings: Settings = field(default_factory=dict)
     shape: Sizes = ()
     repeat: Repeat | None = None
+    # What a layer does, if its type is unknown.
+    purpose: str = ""
     sources: dict[Block, None] = field(default_factory=dict, repr=False)
 
 
-def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> list[Block]:
+def diagram(
+    tree: Tree, sizes: Mapping[str, int], depth: int | None = None, most: int = WANTED_BLOCKS
+) -> list[Block]:
     """The blocks of a model, in forward order.
 
-    Without a `depth`, outer layers are opened first, while there is room.
+    Without a `depth`, outer layers are opened first, while there is room for `most` blocks.
     """
+    blocks = _blocks(tree, sizes, depth, most)
+    if unnamed := [block for block in blocks if block.type == UNNAMED]:
+        layers = {box.path: box for box in boxes_of(tree, sizes).walk() if box.kind == "layer"}
+        for block in unnamed:
+            block.purpose = purpose(layers[block.layer])
+    return blocks
+
+
+def _blocks(tree: Tree, sizes: Mapping[str, int], depth: int | None, most: int) -> list[Block]:
+    root = tree.root
     if depth is not None:
-        opened = {module for module in tree.root.walk() if module.depth < depth}
-        return _joined(_BlockGraph(tree, sizes, opened | {tree.root}).blocks)
-    opened = {tree.root}
-    best = _BlockGraph(tree, sizes, opened)
+        opened = {module for module in root.walk() if module.depth < depth}
+        blocks = _BlockGraph(tree, root, sizes, opened | {root}).blocks
+        if len(blocks) <= _MOST_BLOCKS:
+            return blocks
+    if sum(not child.children for child in root.children) + len(root.own) > most:
+        root = regrouped(tree, sizes, most)
+    blocks = _opened_to_fit(tree, root, sizes, most)
+    if len(blocks) > most and root is tree.root:
+        blocks = _opened_to_fit(tree, regrouped(tree, sizes, most), sizes, most)
+    return blocks
+
+
+def _opened_to_fit(tree: Tree, root: Module, sizes: Mapping[str, int], most: int) -> list[Block]:
+    opened = {root}
+    best = _BlockGraph(tree, root, sizes, opened)
     queue = deque(_numbered_groups(best.closed))
     for _ in range(_MOST_TRIES):
         if not queue:
@@ -65,25 +95,35 @@ def diagram(tree: Tree, sizes: Mapping[str, int], depth: int | None = None) -> l
         # Papers show attention as one block, unless the model is nothing else.
         if group[0].family == "attention" and group[0].settings and len(best.blocks) > 6:
             continue
-        trial = _BlockGraph(tree, sizes, opened.union(group))
-        if trial.complexity <= max(_WANTED_BLOCKS, best.complexity):
+        trial = _BlockGraph(tree, root, sizes, opened.union(group))
+        if trial.complexity <= max(most, best.complexity):
             queue += _numbered_groups([inner for inner in trial.closed if inner not in best.closed])
             opened, best = opened.union(group), trial
-    return _joined(best.blocks)
+    return best.blocks
 
 
 def _numbered_groups(modules: Sequence[Module]) -> list[list[Module]]:
-    """Groups of layers whose paths differ only in numbers. A group is opened as a whole."""
-    groups: dict[str, list[Module]] = {}
+    """Groups of layers whose paths differ only in numbers, or of inferred blocks of one kind.
+
+    A group is opened as a whole.
+    """
+    groups: dict[Hashable, list[Module]] = {}
     for module in modules:
-        groups.setdefault(stem(module.path), []).append(module)
+        key = (
+            (module.noun, module.family)
+            if isinstance(module, InferredModule)
+            else stem(module.path)
+        )
+        groups.setdefault(key, []).append(module)
     return list(groups.values())
 
 
 class _BlockGraph:
     """The blocks that show when the layers in `opened` show their insides."""
 
-    def __init__(self, tree: Tree, sizes: Mapping[str, int], opened: Collection[Module]) -> None:
+    def __init__(
+        self, tree: Tree, root: Module, sizes: Mapping[str, int], opened: Collection[Module]
+    ) -> None:
         self._tree, self._sizes, self._opened = tree, sizes, opened
         weights = reversed(tree.source.outline.parameters.values())
         self._weighted = {name: weight.path for weight in weights for name in weight.readers}
@@ -95,7 +135,7 @@ class _BlockGraph:
         self._twin: dict[ir.Node, ir.Node] = {}
         # Blocks of one node that has no weights.
         self._loose: set[Block] = set()
-        self._place(tree.root, None)
+        self._place(root, None)
         self.blocks = _with_operations_grouped(self._connect(), self._loose)
         arrows = sum(len(block.sources) for block in self.blocks)
         self.complexity = max(len(self.blocks), 0.8 * arrows)
@@ -109,7 +149,7 @@ class _BlockGraph:
             settings = self._tree.operations.settings([node])
             weight = self._weighted.get(topology.name_of(node), "") if family in _MINOR else ""
             name = weight.rpartition(".")[2]
-            block = Block(node.op_type, family, name, module.path, settings, repeat=repeat)
+            block = Block(node.op_type, family, name, layer_of(module), settings, repeat=repeat)
             self._single(node, block)
         for function in (part for part in module.parts if part not in module.children):
             block = Block(function.type, function.family, "", module.path, function.settings)
@@ -135,9 +175,11 @@ class _BlockGraph:
             (first, *others) = repeat.units[0]
             start = first.path.removesuffix(first.name) if others else f"{first.path}."
             name = "" if name == first.path and not others else name.removeprefix(start)
-        for nodes in _calls(module):
+        is_inferred = isinstance(module, InferredModule)
+        name = module.contents if isinstance(module, InferredModule) else name
+        for nodes in [module.work] if is_inferred else calls(module):
             block = Block(
-                module.type, module.family, name, module.path, module.settings, (), repeat
+                module.type, module.family, name, layer_of(module), module.settings, (), repeat
             )
             self._block.update(dict.fromkeys(nodes, block))
             if len(nodes) == 1:
@@ -147,7 +189,7 @@ class _BlockGraph:
         self._block[node] = block
         if node.name in self._weighted or topology.subgraphs(node):
             return
-        large = len(self._tree.root.work) > _WANTED_BLOCKS
+        large = len(self._tree.root.work) > WANTED_BLOCKS
         if block.family == "movement" or (large and block.family in _MINOR):
             self._minor.add(node)
         if large and block.family in (*_MINOR, "activation"):
@@ -283,37 +325,6 @@ def _is_chain(run: Sequence[Sequence[Module]]) -> bool:
     )
 
 
-def _calls(module: Module) -> list[list[ir.Node]]:
-    """A layer's nodes, in one list for each place where it is called, as a shared ReLU is."""
-    if module.children:
-        return [module.work]
-    calls: list[list[ir.Node]] = []
-    for node in module.work:
-        before = set(node.predecessors())
-        joined = [call for call in calls if not before.isdisjoint(call)]
-        calls = [call for call in calls if call not in joined] + [[*itertools.chain(*joined), node]]
-    return calls if len({tuple(n.op_type for n in call) for call in calls}) == 1 else [module.work]
-
-
-def _joined(blocks: list[Block]) -> list[Block]:
-    """The blocks, with neighbours merged if there are too many to read."""
-    if len(blocks) <= _MOST_BLOCKS:
-        return blocks
-    size = math.ceil(len(blocks) / _WANTED_BLOCKS)
-    whole: dict[Block, Block] = {}
-    for end, alike in itertools.groupby(
-        blocks, lambda b: b.family in ("input", "output") and b.family
-    ):
-        group = list(alike)
-        step = 1 if end and len(group) <= 8 else size
-        for part in (group[at : at + step] for at in range(0, len(group), step)):
-            names = [block.name or block.type for block in (part[0], part[-1])]
-            family = end or dominant_family(b.family for b in part if b.family != "sign")
-            joint = Block(
-                f"{len(part)} {end or 'layer'}s", family, " … ".join(names), part[0].layer
-            )
-            joint.shape = part[-1].shape
-            if len(part) == 1:
-                joint = Block(part[0].type, part[0].family, part[0].name, shape=part[0].shape)
-            whole.update(dict.fromkeys(part, joint))
-    return _merged(whole)
+def layer_of(module: Module) -> str:
+    """The path of the layer that a click on a module's block leads to."""
+    return module.first if isinstance(module, InferredModule) else module.path

@@ -2,7 +2,6 @@
 const viewer = document.getElementById("viewer");
 const LEFT_OUT = -1, LEFT_OUT_COLOUR = [72, 76, 86], LABEL_HEIGHT = 12, MOST_CELL = 44;
 const rgb = colour => `rgb(${colour})`;
-const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
 
 // The inverse of `pack` in packed_weights.py.
 async function unpack([codes]) {
