@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import importlib
 import io
@@ -17,6 +18,7 @@ from typing import Any
 import click
 
 from graphtap import __version__
+from graphtap.cli.help import format_options
 from graphtap.cli.output import CLOSED_PIPE_STATUS, ERROR_STATUS, INTERRUPTED_STATUS
 from graphtap.errors import GraphtapError
 
@@ -51,6 +53,7 @@ class _Commands(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{name}").command
         # Click would cut the summary off at the end of its line.
         command.short_help = (command.help or "").partition("\n")[0]
+        command.format_options = functools.partial(format_options, command)  # type: ignore[method-assign]
         return command
 
     def main(self, *args: Any, **options: Any) -> Any:

@@ -13,6 +13,7 @@ from graphtap.cli import (
     data_options,
     data_run,
     expression_options,
+    extract_report,
     options,
     output,
     paths,
@@ -21,8 +22,6 @@ from graphtap.cli import (
 from graphtap.errors import InputError, byte_size
 
 if TYPE_CHECKING:
-    from graphtap.analysis.statistics.tensors import Row
-    from graphtap.model import Model
     from graphtap.tap import Tap
 
 _FILE = click.Path(path_type=Path)
@@ -51,7 +50,9 @@ _FILE = click.Path(path_type=Path)
     "--grad-parameters", multiple=True, metavar="PATTERN", help="Give these weights' gradients."
 )
 @click.option("--per-sample", is_flag=True, help="Give those gradients for each sample.")
-@click.option("--all", "show_all", is_flag=True, help="Show constants and shape arithmetic too.")
+@click.option(
+    "--all", "show_all", is_flag=True, help="Show every row, with constants and shape arithmetic."
+)
 @options.output(
     "Write a .npz or .safetensors file. With --data or --generate, a folder.", metavar="PATH"
 )
@@ -134,6 +135,7 @@ def command(
     tap = _with_placeholders(tap, placeholders, has_data=data is not None)
     loss: float | None
     facts: dict[str, Any] = {}
+    made_up: list[str] = []
     if stepping.is_on:
         done = stepping.run(model, tap, feeding, reading.data, running, out)
         notes, rows, loss, facts = done.notes, done.rows, done.loss, done.facts
@@ -144,6 +146,7 @@ def command(
         run = functools.partial(tensors.run_for_rows, tap) if is_table_only else tap
         given, result = feeding.run(model, tap.inputs, lambda inputs: run(inputs, labels=labels))
         notes = [*given.notes, *result.notes]
+        made_up = [] if feeding.is_given else given.notes
         loss = None if result.loss is None else float(result.loss.sum())
         with ThreadPoolExecutor(1) as pool:
             # Both release the GIL for most of their time.
@@ -162,11 +165,24 @@ def command(
         notes.append(f"Wrote the rewritten graph to {save_graph}.")
     if file is out and not is_bare:
         named = None if show_all else [*select, *definitions.results]
-        _report(model, rows, loss, notes, named, facts if as_json else None)
+        report = extract_report.TensorReport(model, rows, loss, notes, named)
+        if as_json:
+            report.show_json(facts)
+        elif (width := output.width()) is None:
+            report.show_whole()
+        else:
+            weights = [row.tensor for row in rows if row.kind == "weight"]
+            keep = [*definitions.results, *(weights if _narrows(grad_parameters) else [])]
+            report.show_overview(width, None if show_all or _narrows(select) else keep, made_up)
     elif as_json:
         output.show_json({"model": model.source.name, **facts, "notes": notes})
     else:
         output.show_notes(notes)
+
+
+def _narrows(patterns: Sequence[str]) -> bool:
+    """Whether the patterns name some things, and do not just ask for everything."""
+    return any(pattern.strip("*") for pattern in patterns)
 
 
 def _with_placeholders(tap: Tap, arrays: dict[str, Any], has_data: bool) -> Tap:
@@ -179,48 +195,3 @@ def _with_placeholders(tap: Tap, arrays: dict[str, Any], has_data: bool) -> Tap:
             f"the placeholder {missing[0]!r} has no array. Give one with `-i {missing[0]}=FILE`."
         )
     return Tap(tap.runner.with_placeholders(arrays)) if arrays else tap
-
-
-def _report(
-    model: Model,
-    every: list[Row],
-    loss: float | None,
-    notes: list[str],
-    named: Sequence[str] | None,
-    json: dict[str, Any] | None,
-) -> None:
-    """Print the table of tensors, or if `json` is given, JSON with those further entries.
-
-    Caches, constants and shape arithmetic show only if they are `named`, or if that is None.
-    """
-    from graphtap.analysis.statistics import tensors
-    from graphtap.render import tensor_table
-
-    rows, cached = every, set[str]()
-    if named is not None:
-        cached = tensors.unnamed_caches(model.source, every, named)
-        rows = tensors.unfolded(
-            [row for row in every if row.tensor not in cached], {*named, *model.outputs}
-        )
-    warnings, folded = tensors.warnings(every), len(every) - len(rows)
-    if json is not None:
-        fault = tensors.first_fault(every)
-        output.show_json(
-            {
-                "model": model.source.name,
-                **json,
-                "tensors": tensor_table.records(rows),
-                "folded": folded,
-                "first_non_finite": fault and fault.tensor,
-                "notes": notes + warnings,
-            }
-        )
-        return
-    output.show_table(tensor_table.lines(rows, output.width()))
-    count = f"{len(rows)} tensor{'' if len(rows) == 1 else 's'}."
-    kinds = ["caches"] if cached else []
-    kinds += ["constants and shape arithmetic"] if folded > len(cached) else []
-    more = f" --all shows {folded} more: {', '.join(kinds)}." if folded else ""
-    summed = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
-    output.show_notes(["", count + more, *tensor_table.value_lines(rows), *summed, *notes])
-    output.show_notes(warnings, "yellow")

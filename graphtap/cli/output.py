@@ -36,6 +36,10 @@ def width() -> int | None:
     return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
 
 
+def height() -> int:
+    return shutil.get_terminal_size().lines
+
+
 def show_table(lines: Sequence[str]) -> None:
     click.echo("\n".join([click.style(lines[0], bold=True), *lines[1:]]))
 

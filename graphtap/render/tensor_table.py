@@ -13,7 +13,14 @@ from graphtap.plan import STATS
 from graphtap.render.terminal import number, table
 
 
-def lines(rows: Sequence[Row], width: int | None = None) -> list[str]:
+def lines(rows: Sequence[Row]) -> list[str]:
+    """Every row and every column, with whole names."""
+    found = columns(rows)
+    return table(list(found), list(zip(*found.values(), strict=True)), left=5)
+
+
+def columns(rows: Sequence[Row]) -> dict[str, list[str]]:
+    """The cells under each title."""
     grads = any(row.grad is not None for row in rows)
     header = ["layer", "tensor", "operator", "shape", "dtype", *STATS]
     dead = any(row.channels for row in rows)
@@ -23,7 +30,7 @@ def lines(rows: Sequence[Row], width: int | None = None) -> list[str]:
         _cells(row) + ([_dead(row)] if dead else []) + (_grad_cells(row) if grads else [])
         for row in rows
     ]
-    return table(header, cells, left=5, flexible=(0, 1), width=width)
+    return {title: [row[i] for row in cells] for i, title in enumerate(header)}
 
 
 def _cells(row: Row) -> list[str]:

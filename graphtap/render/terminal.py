@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-_GAP = 2
+GAP = 2
 _NARROWEST = 14
 
 
@@ -35,7 +35,7 @@ def number(x: float | None) -> str:
     return f"{x:.2e}"
 
 
-def _shorten(text: str, width: int) -> str:
+def shorten(text: str, width: int) -> str:
     """`text` cut to `width` cells. It keeps the end, where a model's names differ."""
     if cell_len(text) <= width:
         return text
@@ -60,15 +60,15 @@ def table(
     cells = [list(map(safe, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     if width is not None and flexible:
-        room = width - _GAP * (len(widths) - 1) - sum(widths) + sum(widths[i] for i in flexible)
+        room = width - GAP * (len(widths) - 1) - sum(widths) + sum(widths[i] for i in flexible)
         for done, i in enumerate(sorted(flexible, key=widths.__getitem__)):
             widths[i] = min(widths[i], max(room // (len(flexible) - done), _NARROWEST))
             room -= widths[i]
 
     def pad(i: int, cell: str) -> str:
-        cell = _shorten(cell, widths[i]) if width is not None else cell
+        cell = shorten(cell, widths[i]) if width is not None else cell
         # One endless name must not widen every line of a file.
         spaces = " " * (min(widths[i], 120) - cell_len(cell))
         return cell + spaces if i < left else spaces + cell
 
-    return [(" " * _GAP).join(pad(*item) for item in enumerate(row)).rstrip() for row in cells]
+    return [(" " * GAP).join(pad(*item) for item in enumerate(row)).rstrip() for row in cells]
