@@ -35,13 +35,16 @@ def gated(grad: Tensor, keep: Tensor) -> Tensor:
     return masked(grad, keep) if may_be_singular(grad) else grad * keep.cast(grad.dtype)
 
 
-def guarded(grad: Tensor, result: Tensor) -> Tensor:
-    """`result`, which is `grad` times a slope, with 0 where `grad` is 0, whatever the slope."""
+def guarded(grad: Tensor, result: Tensor, outside: Tensor | None = None) -> Tensor:
+    """`result`, which is `grad` times a slope, with 0 where `grad` is 0, whatever the slope.
+
+    It is also 0 at the mask `outside`.
+    """
     zero = grad.equal(0)
     if needs_exact_slopes(grad.b):
         # Where the slope is finite, the result is 0 already, and it still changes with `grad`.
         zero = zero & result.op("IsNaN")
-    result = grad.b.where(zero, 0, result)
+    result = grad.b.where(zero if outside is None else zero | outside, 0, result)
     result.value.meta[_SINGULAR] = True
     return result
 

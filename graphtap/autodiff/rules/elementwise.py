@@ -108,8 +108,9 @@ def _power_to_exponent(grad: Tensor, x: Tensor, y: Tensor) -> Tensor:
     grad, y = wide(grad), wide(y)
     x = x.cast(y.dtype)
     # The logarithm stays finite outside the mask, where a second derivative multiplies it by 0.
-    log = x.b.where(x <= 0, 1, x).op("Log")
-    return guarded(grad, masked(grad * y * log, ~(x <= 0)))
+    outside = x <= 0
+    log = (x.op("Relu") + outside.cast(x.dtype)).op("Log")
+    return guarded(grad, grad * y * log, outside)
 
 
 @rule("Sqrt")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from graphtap.engines.onnxruntime.session import Session
 from graphtap.errors import GraphtapError
 from graphtap.formats.source import Source
 from graphtap.graph import facts
+from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.reductions import REDUCTIONS
 from graphtap.graph.rewrites.stages import GraphStage, into_stages
 from graphtap.graph.shapes.footprint import nominal_bytes
@@ -33,12 +35,12 @@ from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import paused_collector, reuse_large_blocks
-from graphtap.support.threads import map_in_threads
 
 # Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
 _LEAST_SHARE = 1 / 8
 # A stage gives a few times the bytes of the largest tensor. Each has a session, with its threads.
 _STAGE_TENSORS, _LEAST_STAGE_BYTES, _MOST_STAGES = 4, 2**24, 32
+_LEAST_THREADED_BYTES = 2**20
 
 
 def compile_program(source: Source, plan: Plan, runtime: Runtime) -> Program:
@@ -150,20 +152,35 @@ class StagedProgram:
         results: dict[str, Any] = {}
         alive = dict(given)
 
-        def reduced(name: str) -> Any:
-            if name in self._summarised:
-                return summarise(self._summarised[name], alive[name])
-            return self._rewritten.poolings[name](alive)
+        def reduce(after: _AfterStage, arrays: dict[str, Any]) -> None:
+            # Both terms of a sum have the same gradient.
+            first: dict[ArrayPooling, str] = {}
+            for name in after.pooled:
+                twin = first.setdefault(pooling := self._rewritten.poolings[name], name)
+                results[name] = pooling(arrays) if twin == name else results[twin].copy()
+            for name in after.summarised if summarise else ():
+                results[name] = summarise(self._summarised[name], arrays[name])
+            arrays.clear()
 
-        for stage, session, after in zip(self._stages, self._sessions, self._after, strict=True):
-            alive |= session.run({name: alive[tensor] for name, tensor in stage.reads.items()})
-            results |= {name: alive[name] for name in after.kept}
-            names = after.pooled + (after.summarised if summarise else [])
-            size = sum(getattr(alive[name], "nbytes", 0) for name in after.made)
-            found = map_in_threads(reduced, names, size, self._runtime.threads)
-            results |= zip(names, found, strict=True)
-            for name in after.freed:
-                del alive[name]
+        # One thread reduces while the next stage runs. More would mostly wait for the GIL.
+        with ThreadPoolExecutor(1) as pool:
+            reducing = None
+            for stage, session, after in zip(
+                self._stages, self._sessions, self._after, strict=True
+            ):
+                alive |= session.run({name: alive[read] for name, read in stage.reads.items()})
+                results |= {name: alive[name] for name in after.kept}
+                if reducing is not None:
+                    reducing.result()
+                size = sum(getattr(alive[name], "nbytes", 0) for name in after.made)
+                if self._runtime.threads == 1 or size < _LEAST_THREADED_BYTES:
+                    reduce(after, dict(alive))
+                else:
+                    reducing = pool.submit(reduce, after, dict(alive))
+                for name in after.freed:
+                    del alive[name]
+            if reducing is not None:
+                reducing.result()
         return results
 
     def _schedule(self, kept: set[str]) -> list[_AfterStage]:
