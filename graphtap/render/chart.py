@@ -105,7 +105,7 @@ def chart(
         keys=keys,
         names=[(x(i), text) for i, text in names.items()],
         slant=_SLANT,
-        up=f"{up}, on a log scale" if log else up,
+        up=f"{up} (log scale)" if log else up,
         ticks=[(y(tick), _tick_text(tick, log)) for tick in ticks if finite or not faults],
         band=_BAND,
         faults=[x(i) for i in sorted(faults)],

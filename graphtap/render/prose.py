@@ -11,7 +11,8 @@ from graphtap.render.terminal import safe_lines
 
 _PATH_START = re.compile(r"""(?:^|(?<=[\s'"`(=]))(?:/|[A-Za-z]:[\\/])""")
 _PATH_END = re.compile(r"""[\s'"`),;:.]|$""")
-_LONGEST_PATH = 1024
+_BETWEEN_PARTS = re.compile(r"(?<=[^\W_][/._])(?=[^\W_])")
+_LONGEST_PATH, _LONGEST_WHOLE = 1024, 20
 
 
 def prose(note: str) -> Markup:
@@ -23,8 +24,10 @@ def prose(note: str) -> Markup:
 
 
 def breakable(name: str) -> Markup:
-    """A name that can wrap between its parts."""
-    return Markup("<wbr>").join(re.split(r"(?<=[^\W_][/._])(?=[^\W_])", safe_lines(name)))
+    """A text whose long names can wrap between their parts."""
+    words = safe_lines(name).split(" ")
+    parts = (_BETWEEN_PARTS.split(w) if len(w) > _LONGEST_WHOLE else [w] for w in words)
+    return Markup(" ").join(map(Markup("<wbr>").join, parts))
 
 
 def short_paths(*paths: str) -> list[str]:

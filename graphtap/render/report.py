@@ -164,7 +164,7 @@ class ReportLayout:
                         "largest magnitude": list(map(_largest, accumulators)),
                     },
                     title=f"{heading} against depth",
-                    up=f"size of the {heading.lower()}",
+                    up=f"{heading.lower()[:-1]} size",
                     log=True,
                     across=f"{words.several(len(names), 'layer')}, from input to output",
                     marked=[i for i, name in enumerate(names) if name in grave],

@@ -174,6 +174,21 @@ def test_the_graph_opens_where_a_nan_starts(tmp_path, visit):
     ]
 
 
+def test_a_nan_in_the_gradients_alone_is_told_from_one_in_the_values(tmp_path, visit):
+    model = parse("g (float[N,4] x) => (y) { [zero] z = Sub(x, x) [root] r = Sqrt(z) y = Neg(r) }")
+    page = visit(written("report", model, tmp_path / "r.html", "--grad", "y"))
+    assert (value(page, "root"), value(page, "zero")) == ("starts here", "in gradient")
+    assert "derivative of Sqrt 'root', which is infinite at zero" in page.inner_text("#warnings")
+
+
+def test_it_works_in_a_notebooks_frame(tmp_path, visit):
+    (path := tmp_path / "notebook.html").write_text(gt.report(CNN)._repr_html_(), "utf-8")
+    frame = visit(path).frames[1]
+    box(frame, "stem.relu").click()
+    frame.locator("#readers a").first.click()
+    assert selected(frame) == "block.conv1"
+
+
 def test_a_layer_that_is_called_twice_is_drawn_in_both_places(tmp_path, visit):
     model = parse(
         """g (float[N,4] x) => (y) { ["/relu/Relu"] a = Relu(x) ["/fc/MatMul"] b = MatMul(a, w)

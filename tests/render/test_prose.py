@@ -1,6 +1,6 @@
 """Notes as a page shows them."""
 
-from graphtap.render.prose import breakable, prose
+from graphtap.render.prose import breakable, prose, short_paths
 
 
 def test_a_note_loses_its_folders_and_backticks_and_keeps_tensor_names(tmp_path):
@@ -14,4 +14,11 @@ def test_a_note_loses_its_folders_and_backticks_and_keeps_tensor_names(tmp_path)
 
 
 def test_a_name_wraps_between_its_parts():
-    assert breakable("/a.0/<b>c_d") == "/a.<wbr>0/&lt;b&gt;c_<wbr>d"
+    found = breakable("m.onnx /encoder.0/<b>long_name")
+    assert found == "m.onnx /encoder.<wbr>0/&lt;b&gt;long_<wbr>name"
+
+
+def test_files_keep_only_the_folders_that_tell_them_apart():
+    assert short_paths("/home/a/x/m.onnx", "/home/b/x/m.onnx") == ["a/x/m.onnx", "b/x/m.onnx"]
+    assert short_paths("C:\\a\\m.onnx", "/b/n.onnx") == ["m.onnx", "n.onnx"]
+    assert short_paths("/a/m.onnx", "/a/m.onnx") == ["m.onnx", "m.onnx"]

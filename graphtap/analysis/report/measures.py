@@ -9,7 +9,14 @@ from graphtap.analysis.report.contents import ReportContents, TensorEntry
 from graphtap.analysis.statistics.accumulator import Accumulator
 from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.boxes import Box
-from graphtap.analysis.structure.measures import FINITE, ORIGIN, SPOILED, Measure, by_tensor
+from graphtap.analysis.structure.measures import (
+    FINITE,
+    IN_GRADIENT,
+    ORIGIN,
+    SPOILED,
+    Measure,
+    by_tensor,
+)
 from graphtap.analysis.structure.timing import Timing
 from graphtap.graph.topology import name_of
 from graphtap.inputs.synthetic import dry_run
@@ -51,7 +58,7 @@ def measures(
         Measure(
             "nan",
             "NaN or infinity",
-            "In a node's output, gradient or weights.",
+            "In a node's output or weights, or only in its gradient.",
             _faults(contents, root, weights, nodes),
             "fault",
         ),
@@ -99,8 +106,9 @@ def _faults(
         if name in contents.origins:
             return ORIGIN
         s = entry.statistics
-        count = s.padding_nans + sum(x.nans + x.infinities for x in (s.values, s.grads))
-        return SPOILED if count else FINITE
+        if s.padding_nans or s.values.nans or s.values.infinities:
+            return SPOILED
+        return IN_GRADIENT if s.grads.nans or s.grads.infinities else FINITE
 
     found = by_tensor(root, lambda name: state(name, contents.tensors.get(name)))
     box_of = {name: box for box, name in nodes.items()}

@@ -93,8 +93,12 @@ def _with_chains_joined(parts: list[Box]) -> list[Box]:
     found = []
     for unit in _units(parts):
         inside = unit.inside if isinstance(unit, Group) else [unit]
-        is_minor = unit.family not in _MAJOR and all(part.kind == "node" for part in inside)
-        found += [unit] if is_minor and len(inside) > _LONGEST_CHAIN else inside
+        is_chain = all(part.kind == "node" and not part.sources[1:] for part in inside)
+        found += (
+            [unit]
+            if is_chain and unit.family not in _MAJOR and len(inside) > _LONGEST_CHAIN
+            else inside
+        )
     return sorted(found, key=lambda part: part.place)
 
 
@@ -125,15 +129,21 @@ def _made(parts: Sequence[Box], title: str, noun: str) -> Group:
     return made
 
 
+def _entries(parts: Sequence[Box]) -> list[Box]:
+    """What the first part reads, unless that is an input. The first block's fork may be there."""
+    return [s for part in parts[:1] for s in part.leaves()[0].sources[:1] if not s.is_end]
+
+
 def _units(parts: list[Box]) -> list[Box]:
     sources = _sources(parts)
     readers = _readers(sources)
-    first: dict[Box, Box] = {}
+    entries, first = set(_entries(parts)), dict[Box, Box]()
     members: dict[Box, list[Box]] = defaultdict(list)
     for part in parts:
         before = {first[source] for source in sources[part]}
         follows = len(before) == 1 and not part.inside and part.family not in _MAJOR
         follows = follows and not any(box.inside for box in before)
+        follows = follows and entries.isdisjoint(part.sources)
         first[part] = before.pop() if follows else part
         members[first[part]].append(part)
     forks = {}
@@ -202,8 +212,7 @@ def contents_of(parts: Iterable[Box], most: int = 3) -> str:
 
 
 def _blocks(units: list[Box]) -> list[Box]:
-    # The first block's fork lies before the units, at what the first of them reads.
-    entries = [s for unit in units[:1] for s in unit.leaves()[0].sources[:1] if not s.is_end]
+    entries = _entries(units)
     units = [*entries, *units]
     sources = _sources(units)
     readers = _readers(sources)

@@ -10,7 +10,7 @@ from typing import Literal
 from graphtap.analysis.structure.boxes import Box
 
 # The values of a measure whose unit is `fault`.
-FINITE, SPOILED, ORIGIN = 0, 1, 2
+FINITE, IN_GRADIENT, SPOILED, ORIGIN = range(4)
 
 
 @dataclass(frozen=True)

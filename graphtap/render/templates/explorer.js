@@ -110,7 +110,9 @@ function neighbours(row, side) {
   const found = new Set();
   for (let other of rows.slice(row.index, row.last + 1).flatMap(inner => inner[side])) {
     if (isWithin(other, row)) continue;
-    while (row.children.length && !isWithin(row, rows[other.parent])) other = rows[other.parent];
+    for (let up = other; row.children.length && !isWithin(row, up); up = rows[up.parent]) {
+      if (up.kind === "layer") other = up;
+    }
     found.add(other);
   }
   const links = [...found].slice(0, MOST_NEIGHBOURS).map(rowLink);
@@ -140,7 +142,11 @@ function describe(row) {
 // Keeps the selection and the colour in the address, and what is unfolded and in view beside it.
 function record(method = "replaceState", address = location.hash) {
   const {x, y, k} = graph.view, open = rows.filter(row => row.open).map(row => row.index);
-  if (hasAddress) history[method]({rows: rows.length, open, view: [x - graph.size[0] / 2, y, k]}, "", address || null);
+  try {
+    if (hasAddress) history[method]({rows: rows.length, open, view: [x - graph.size[0] / 2, y, k]}, "", address || null);
+  } catch {
+    // Safari refuses more than some ten steps a second, as from a key that is held down.
+  }
 }
 
 function showSelection(row) {

@@ -32,7 +32,7 @@ class LayerGraph {
     this.view = libraries.zoomIdentity;
     // The wheel scrolls the page until the graph has been clicked.
     const takes = event => event.type === "wheel" ? event.ctrlKey || document.activeElement === this.pane : !event.button;
-    this.zoom = libraries.zoom().filter(takes).clickDistance(4).on("zoom", ({transform}) => {
+    this.zoom = libraries.zoom().extent(() => [[0, 0], this.size]).filter(takes).clickDistance(4).on("zoom", ({transform}) => {
       this.scene.setAttribute("transform", this.view = transform);
       this.drawIfNeeded();
     });
@@ -49,13 +49,17 @@ class LayerGraph {
     for (const button of document.querySelectorAll("[data-zoom]")) button.addEventListener("click", actions[button.dataset.zoom]);
     this.pane.addEventListener("keydown", event => event.ctrlKey || event.metaKey || actions[event.key]?.());
     darkMode.addEventListener("change", () => this.recolour());
-    new ResizeObserver(() => {
-      const [before, now] = [this.size[0], (this.size = [this.pane.clientWidth, this.pane.clientHeight])[0]];
-      if (!this.paint || this.work) return;
-      this.setExtent();
-      this.moveTo(this.view.x + (now - before) / 2, this.view.y, this.view.k);
-    }).observe(this.pane);
-    this.size = [this.pane.clientWidth, this.pane.clientHeight];
+    new ResizeObserver(() => this.resize()).observe(this.pane);
+    this.resize();
+  }
+
+  // A pane that is hidden, as in a notebook's folded cell, has no size until it shows.
+  resize() {
+    const [before] = this.size ?? [];
+    this.size = [this.pane.clientWidth || 600, this.pane.clientHeight || 600];
+    if (!this.paint || this.work) return;
+    this.setExtent();
+    this.moveTo(this.view.x + (this.size[0] - before) / 2, this.view.y, this.view.k);
   }
 
   labels(row) {

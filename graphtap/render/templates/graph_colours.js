@@ -7,7 +7,8 @@ const RAMPS = {
 };
 // The most powers of ten in a scale. Smaller values get its lowest colour.
 const MOST_DECADES = 8;
-const FINITE = 0, SPOILED = 1, ORIGIN = 2;
+// The class and the words for each value of a measure of faults, as measures.py numbers them.
+const FAULTS = [["", "finite"], ["in-gradient", "in gradient"], ["spoiled", "not finite"], ["origin", "starts here"]], ORIGIN = 3;
 
 const withPrefix = (x, unit) => {
   const power = clamp(Math.floor(Math.log10(x || 1) / 3), unit === "s" ? -2 : 0, unit === "s" ? 0 : 4);
@@ -19,7 +20,7 @@ const FORMATS = {
   bytes: x => withPrefix(x, "B"),
   seconds: x => withPrefix(x, "s"),
   error: x => x >= 1e-3 && x < 100 ? `${Number((100 * x).toPrecision(2))}%` : x ? x.toExponential(1) : "0",
-  fault: x => ["finite", "not finite", "starts here"][x],
+  fault: x => FAULTS[x][1],
 };
 
 // A measure's value for every row. A row with children has their sum or their largest.
@@ -55,10 +56,9 @@ function colouring(measure, rows) {
   }
   const values = measured(measure, rows), about = element("span", "about", measure.about);
   if (measure.unit === "fault") {
-    const classes = ["", "spoiled", "origin"];
-    const legend = [...[ORIGIN, SPOILED, FINITE].map(x => legendKey(classes[x], FORMATS.fault(x))), about];
+    const legend = [...FAULTS.filter((_, x) => !x || values.includes(x)).map(key => legendKey(...key)).reverse(), about];
     const text = row => values[row.index] === ORIGIN && row.children.length ? "starts inside" : valueText(measure, values[row.index] || null);
-    return {legend, paint: row => ({className: classes[values[row.index]], text: text(row)})};
+    return {legend, paint: row => ({className: FAULTS[values[row.index] ?? 0][0], text: text(row)})};
   }
   // Sums grow with what a box holds, so their scale is that of the boxes that show.
   const scaled = rows.filter(row => measure.adds ? row.shownAs === row && !row.isFrame : !row.children.length);

@@ -8,7 +8,7 @@ function element(tag, className, ...content) {
   return made;
 }
 
-// A name that can wrap between its parts, as `breakable` in prose.py.
+// A name that can wrap between its parts.
 const breakable = name => name.split(/(?<=[^\W_][/._])(?=[^\W_])/).flatMap((part, i) => i ? [element("wbr"), part] : [part]);
 const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
 const short = x => String(Number(x.toPrecision(3)) && (Math.abs(x) < 1e-3 || Math.abs(x) >= 1e6)
