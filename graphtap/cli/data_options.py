@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -31,13 +32,23 @@ class DataOptions:
         data.
         """
         from graphtap.datasets import dataset
-        from graphtap.inputs import sizes
+        from graphtap.inputs import input_files, sizes
 
         if self.data is None:
             raise InputError("this needs a data set. Give one with `--data`.")
-        if feeding.is_given:
-            other = "--input" if feeding.inputs else "--text"
-            raise InputError(f"give `--data` or `{other}`, not both.")
+        names = list(model.inputs)
+        if feeding.texts:
+            raise InputError("give `--data` or `--text`, not both.")
+        if any(input_files.split_argument(text, names)[0] is None for text in feeding.inputs):
+            raise InputError(
+                "samples come from `--data` or `--input`, not both. For an input that is the same "
+                "for every sample, write `--input NAME=VALUE`."
+            )
+        chosen, recipe = (
+            sizes.chosen_sizes(model.source, feeding.dims),
+            partial(feeding.recipe, model),
+        )
+        constants = input_files.read_inputs(model.source, feeding.inputs, names, recipe, chosen)
         data = dataset.dataset(
             self.data,
             labels=labels,
@@ -46,9 +57,10 @@ class DataOptions:
             chat=feeding.chat,
             text=self.text_column,
             sample_rate=self.sample_rate,
+            constants=constants.inputs,
         )
-        chosen = sizes.chosen_sizes(model.source, feeding.dims)
-        return replace(data, preparation=replace(data.preparation, sizes=chosen))
+        origins = [*data.origins, *(path.absolute() for path in constants.files if path.exists())]
+        return replace(data, preparation=replace(data.preparation, sizes=chosen), origins=origins)
 
 
 reading = group(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,28 +15,20 @@ import numpy as np
 from graphtap.datasets.preprocessing import PreprocessingSettings
 from graphtap.datasets.sources import (
     arrays,
-    arrow,
-    boxes,
     columns,
-    folders,
+    given_labels,
     label_tables,
-    listings,
+    opening,
     tables,
 )
 from graphtap.datasets.sources.arrays import Arrays, as_plain, check_count
-from graphtap.datasets.sources.labels import Labels, from_cells
+from graphtap.datasets.sources.labels import Labels
 from graphtap.datasets.sources.listings import Listing
 from graphtap.errors import InputError, listing
-from graphtap.formats.array_file import READ_SUFFIXES
-from graphtap.formats.files import head
 from graphtap.graph.facts import Array
-from graphtap.inputs import audio, masks
-from graphtap.inputs.image_files import IMAGE_SUFFIXES
+from graphtap.inputs import audio, feeds, masks
 from graphtap.inputs.image_recipe import PRESETS, Recipe
-from graphtap.inputs.input_files import read_one
 from graphtap.inputs.text import is_tokenizer
-
-_SUFFIXES = (*READ_SUFFIXES, *tables.SUFFIXES, *arrow.SUFFIXES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,6 +97,7 @@ def dataset(
     chat: bool = False,
     text: str | Sequence[str] | None = None,
     sample_rate: int | None = None,
+    constants: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """Open a data set: arrays, their file, a folder, a table, texts, or an iterable of batches.
 
@@ -113,33 +105,36 @@ def dataset(
     source. `preprocess` is `imagenet`, `unit` or `raw`, a tokenizer or the path of its
     `tokenizer.json`, or a function from one image, text or row to the model's input. `chat`
     applies the model's chat template to each text. `text` names a table's column of texts, or two
-    for pairs. `sample_rate` is the rate of audio that the model takes.
+    for pairs. `sample_rate` is the rate of audio that the model takes. `constants` has the inputs
+    that are the same for every sample, by name.
     """
     notes: list[str] = []
-    if labels is None and _is_pair(source):
-        notes += _pair_notes(*source)
+    if labels is None and opening.is_pair(source):
+        notes += opening.pair_notes(*source)
         source, labels = source
     names = [text] if isinstance(text, str) else list(text or ())
     if len(names) > 2 or not all(isinstance(name, str) for name in names):
         raise InputError(f"text names one column, or two for pairs, not {text!r:.60}.")
     table = (
-        _typed_table(source) if names or not _is_plain_arrays(source, labels, preprocess) else None
+        opening.typed_table(source)
+        if names or not opening.is_plain_arrays(source, labels, preprocess)
+        else None
     )
     source_path, source = source, source if table is None else table
-    is_manifest = _is_path(source) and str(source).lower().endswith(tables.SUFFIXES)
+    is_manifest = opening.is_path(source) and str(source).lower().endswith(tables.SUFFIXES)
     if names and table is None and not is_manifest:
         raise InputError(
             "`--text-column` (`text=`) names a column, and the data is no table of texts."
         )
     data = source if isinstance(source, Dataset) else _opened(source, labels, ids, names)
-    if ids is not None and not _is_inner(ids, source):
-        given, said = _read_ids(Path(ids)) if _is_path(ids) else (ids, [])
+    if ids is not None and not opening.is_inner(ids, source):
+        given, said = given_labels.read_ids(Path(ids)) if opening.is_path(ids) else (ids, [])
         data, notes = replace(data, given_ids=as_plain(given)), notes + said
     if data.count:
         check_count(len(data.ids), data.count, "ids")
-    if labels is not None and not _is_inner(labels, source):
+    if labels is not None and not opening.is_inner(labels, source):
         kept = [note for note in data.notes if note not in data.label_source.notes]
-        data = replace(data, label_source=_given_labels(labels, data), notes=kept)
+        data = replace(data, label_source=given_labels.read(labels, _names_of(data)), notes=kept)
     if data.count is not None:
         if not data.count:
             raise InputError("the data set has no samples.")
@@ -164,6 +159,11 @@ def dataset(
         if not hasattr(sample_rate, "__index__") or sample_rate < 1:
             raise InputError(f"sample_rate is a whole number of hertz, not {sample_rate!r}.")
         settings = replace(settings, sample_rate=operator.index(sample_rate))
+    if constants is not None:
+        if not isinstance(constants, Mapping):
+            raise InputError(f"constants is a dict by input name, not {constants!r:.60}.")
+        fixed = {name: np.array(feeds.as_array(x, repr(name))) for name, x in constants.items()}
+        settings = replace(settings, constants=fixed)
     if batch_size is not None:
         if not hasattr(batch_size, "__index__") or batch_size < 1:
             raise InputError(f"batch_size is a whole number from 1 up, not {batch_size!r}.")
@@ -172,58 +172,20 @@ def dataset(
             notes.append("An iterable keeps its own batches, whatever batch_size is.")
     origins = [
         *data.origins,
-        *(Path(x).absolute() for x in (source_path, labels, ids) if _is_path(x)),
+        *(Path(x).absolute() for x in (source_path, labels, ids) if opening.is_path(x)),
     ]
     return replace(data, preparation=settings, notes=list(dict.fromkeys(notes)), origins=origins)
 
 
-def _is_path(given: Any) -> bool:
-    return isinstance(given, str | os.PathLike)
-
-
-def _is_plain_arrays(source: Any, labels: Any, preprocess: Any) -> bool:
-    """Whether a dict or a DataFrame is to be read as arrays, whatever its columns are called.
-
-    A function is given each row as it is, and beside labels of their own all numbers are features.
-    """
-    has_function = callable(preprocess) and not is_tokenizer(preprocess)
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
-        numeric = all(kind.kind in "fiub" for kind in source.dtypes)
-        is_unnamed = source.columns.dtype.kind == "i"
-        given = labels is not None and not isinstance(labels, str)
-        return numeric and (is_unnamed or given or (has_function and labels is None))
-    return isinstance(source, Mapping) and has_function
-
-
-def _typed_table(source: Any) -> columns.TypedTable | None:
-    if not _is_path(source):
-        return columns.from_object(source)
-    return columns.from_path(Path(source)) if columns.is_table_path(Path(source)) else None
-
-
-def _is_inner(given: Any, source: Any) -> bool:
-    """Whether `given` names a column or an array of the source, and not a file."""
-    if not isinstance(given, str):
-        return False
-    if isinstance(source, Mapping):
-        return given in source
-    if isinstance(source, columns.TypedTable) and given in source.columns:
-        return True
-    has_names = _is_path(source) and os.path.isfile(source) and not str(source).endswith(".npy")
-    has_names |= isinstance(source, columns.TypedTable) and not os.path.isdir(given)
-    is_file = os.path.isfile(given) or given.lower().endswith(_SUFFIXES)
-    return has_names and not is_file
-
-
 def _opened(source: Any, labels: Any, ids: Any, text: Sequence[str]) -> Dataset:
-    labels, ids = (name if _is_inner(name, source) else None for name in (labels, ids))
+    labels, ids = (name if opening.is_inner(name, source) else None for name in (labels, ids))
     if isinstance(source, columns.TypedTable):
         found = columns.contents(source, labels, ids, text)
     else:
         found = (
-            _from_path(Path(source), labels, ids, text)
-            if _is_path(source)
-            else _from_object(source)
+            opening.from_path(Path(source), labels, ids, text)
+            if opening.is_path(source)
+            else opening.from_object(source)
         )
     if isinstance(found, Listing):
         if found.kind == "arrays" and not found.columns:
@@ -243,7 +205,7 @@ def _opened(source: Any, labels: Any, ids: Any, text: Sequence[str]) -> Dataset:
     return Dataset(
         found,
         PreprocessingSettings("arrays"),
-        Labels() if own_labels is None else _as_labels(own_labels),
+        Labels() if own_labels is None else given_labels.as_labels(own_labels),
         None if own_ids is None else as_plain(own_ids),
     )
 
@@ -259,121 +221,6 @@ def _first_rate(found: Listing) -> int | None:
     return None
 
 
-def _from_path(path: Path, labels: str | None, ids: str | None, text: Sequence[str]) -> Any:
-    if os.path.isdir(path):
-        return listings.from_folder(path)
-    if path.suffix.lower() in tables.SUFFIXES:
-        return listings.from_manifest(path, labels, ids, text)
-    head(path, InputError)
-    if path.suffix.lower() in (*IMAGE_SUFFIXES, *audio.AUDIO_SUFFIXES):
-        return listings.from_list([path])
-    if path.suffix.lower() not in READ_SUFFIXES:
-        kinds = listing(_SUFFIXES, 20)
-        raise InputError(f"{path} is not a data set. Give a folder of images, or one of {kinds}.")
-    return Arrays.of(arrays.from_file(path))
-
-
-def _from_object(source: Any) -> Any:
-    if isinstance(source, Mapping):
-        return Arrays.of(source)
-    if hasattr(source, "shape"):
-        array = arrays.lazy(source, "the data")
-        if array.dtype.kind not in "OU" or len(array.shape) != 1:
-            return Arrays.of({"": array})
-        source = list(array)
-    if isinstance(source, list | tuple):
-        if all(_is_path(item) or hasattr(item, "getbands") for item in source):
-            return listings.from_list(source)
-        if all(map(_is_numbers, source)):
-            return Arrays.of({"": source})
-        if _is_labelled(source):
-            return Arrays.of({"": source[0], "labels": source[1]})
-    if isinstance(source, bytes) or not any(
-        hasattr(source, f"__{n}__") for n in ("iter", "getitem")
-    ):
-        raise InputError(
-            f"cannot make a data set of {source!r:.60}. Give arrays, a path, a list of files or "
-            "texts, or an iterable of batches."
-        )
-    return source
-
-
-def _is_pair(source: Any) -> bool:
-    """Whether this is the tuple `(samples, labels)`, in a form that `_is_labelled` leaves open."""
-    if not isinstance(source, tuple) or len(source) != 2 or _is_labelled(source):
-        return False
-    samples, labels = source
-    if isinstance(samples, list):
-        # Two flat lists of numbers are two samples, and lists of arrays are two batches.
-        nested = all(isinstance(item, list) and _is_numbers(item) for item in samples)
-        fits = nested or all(_is_path(item) or hasattr(item, "getbands") for item in samples)
-    else:
-        fits = hasattr(samples, "shape") or isinstance(samples, Mapping)
-    return fits and (isinstance(labels, list | range) or hasattr(labels, "shape"))
-
-
-def _pair_notes(samples: Any, labels: Any) -> list[str]:
-    """A note if the pair could have been meant as two batches. Unequal lengths are an error."""
-    batches = "For two batches, give a list."
-    if hasattr(samples, "shape") and hasattr(labels, "shape"):
-        x, y = tuple(samples.shape), tuple(labels.shape)
-        if x and y and x[0] != y[0]:
-            raise InputError(
-                f"a tuple is (samples, labels), and there are {x[0]:,} samples, and {y[0]:,} "
-                f"labels. {batches}"
-            )
-        alike = len(x) == len(y) > 1
-    else:
-        both = isinstance(samples, list) and isinstance(labels, list)
-        alike = both and [*map(type, samples[:1])] == [*map(type, labels[:1])]
-    return [f"The tuple was read as (samples, labels). {batches}"] if alike else []
-
-
-def _is_labelled(items: Sequence[Any]) -> bool:
-    """Whether a list or tuple is two arrays that cannot be batches: the second has fewer axes."""
-    if len(items) != 2 or not all(hasattr(item, "shape") for item in items):
-        return False
-    x, y = (tuple(item.shape) for item in items)
-    return x[:1] == y[:1] and len(x) > len(y)
-
-
-def _is_numbers(item: Any) -> bool:
-    return isinstance(item, int | float) or (isinstance(item, list) and all(map(_is_numbers, item)))
-
-
-def _given_labels(given: Any, data: Dataset) -> Labels:
-    if (found := boxes.read(given, _names_of(data).files)) is not None:
-        assert found.boxes is not None
-        check_count(len(found.boxes.rows), data.count or len(found.boxes.rows), "lists of boxes")
-        return found
-    if not _is_path(given):
-        return _as_labels(given)
-    path, samples = Path(given), _names_of(data)
-    if os.path.isdir(path) and (names := samples.files or samples.ids):
-        return label_tables.masks_in(path, names, are_files=samples.files is not None)
-    if path.suffix.lower() in (*tables.SUFFIXES, *arrow.SUFFIXES):
-        return label_tables.read_labels(path, samples)
-    if path.suffix.lower() == ".npy":
-        return _as_labels(next(iter(arrays.from_file(path).values())))
-    values = read_one(str(given), "labels")
-    named = arrays.from_file(path) if path.suffix.lower() in READ_SUFFIXES else {}
-    keys = {
-        key: as_plain(np.asarray(named[key]))
-        for key in arrays.ID_KEYS
-        if key in named and len(named) > 1 and named[key].shape == np.shape(values)[:1]
-    }
-    if not keys:
-        return _as_labels(values)
-    # Arrays of ids and labels are a table too.
-    table = tables.TextTable(path, keys, list(range(1, len(values) + 1)))
-    key, rows = label_tables.matching_rows(table, "", samples)
-    found = _as_labels(values if rows is None else values[rows])
-    if key is not None and rows is None and samples.count is None:
-        found.row_of = label_tables.RowFinder(table, key)
-    found.notes += table.notes
-    return found
-
-
 def _names_of(data: Dataset) -> label_tables.SampleNames:
     if not isinstance(found := data.contents, Listing):
         return label_tables.SampleNames(data.count, data.given_ids)
@@ -381,29 +228,9 @@ def _names_of(data: Dataset) -> label_tables.SampleNames:
     return label_tables.SampleNames(data.count, data.given_ids or found.table_ids, files, texts)
 
 
-def _as_labels(given: Any) -> Labels:
-    if isinstance(given, list) and given and all(isinstance(cell, list) for cell in given):
-        has_names = any(isinstance(item, str) for cell in given for item in cell)
-        if has_names or len(set(map(len, given))) > 1:
-            return from_cells(given, "label {}".format)
-    values = arrays.lazy(given, "`labels`")
-    if values.dtype.kind not in "OUS":
-        return Labels(values)
-    cells = as_plain(values)
-    if cells and all(isinstance(cell, str) and folders.is_sample_file(cell) for cell in cells):
-        return Labels(cells)
-    return from_cells(cells, "label {}".format)
-
-
-def _read_ids(path: Path) -> tuple[Any, list[str]]:
-    if path.suffix.lower() in tables.SUFFIXES:
-        return label_tables.read_ids(path)
-    return read_one(str(path), "ids"), []
-
-
 def _checked(preprocess: Any) -> Any:
     if is_tokenizer(preprocess):
-        return Path(preprocess).absolute() if _is_path(preprocess) else preprocess
+        return Path(preprocess).absolute() if opening.is_path(preprocess) else preprocess
     named = isinstance(preprocess, str) and preprocess in PRESETS
     if not (named or callable(preprocess) or isinstance(preprocess, Recipe)):
         raise InputError(

@@ -14,10 +14,11 @@ import numpy as np
 
 from graphtap.datasets.fingerprints import digest, record_fields
 from graphtap.datasets.samples import Chunk, Samples
+from graphtap.datasets.sources.arrays import is_shared
 from graphtap.errors import InputError, listing
 from graphtap.formats.source import Source
 from graphtap.graph import facts
-from graphtap.graph.facts import DataType
+from graphtap.graph.facts import Array, DataType
 from graphtap.inputs import audio, feeds, images, masks, text
 from graphtap.inputs.image_files import eight_bit, on_white, open_image
 from graphtap.inputs.image_recipe import Recipe
@@ -46,6 +47,8 @@ class PreprocessingSettings:
     # For audio: the rate that the user says the model takes, and that of the first clip.
     sample_rate: int | None = None
     first_rate: int | None = None
+    # Inputs that are the same for every sample.
+    constants: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def function(self) -> Any:
@@ -69,7 +72,15 @@ class Preprocessor:
     ) -> None:
         self.settings, self._source, self.skip_bad = settings, source, skip_bad
         # A plan that reads only weights needs no input, and its samples are still counted.
-        self._needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
+        needed = list(needed) or [str(value.name) for value in source.model.graph.inputs]
+        self._needed = [name for name in needed if name not in settings.constants]
+        if settings.constants:
+            feeds.by_name(source, settings.constants, needed)
+        if needed and not self._needed:
+            raise InputError(
+                f"{listing(map(repr, needed))} would come from the data set and from `--input` "
+                "(`constants=`). Give one, not both."
+            )
         self._notes: dict[str, None] = {}
         saved = source.description
         if settings.function and (saved.images or saved.tokenizer or saved.audio):
@@ -102,9 +113,9 @@ class Preprocessor:
             raise InputError(
                 "the data is audio, and the preprocessing that was given is not for it."
             )
-        fitter = audio.AudioFitter(
-            self._source, self._needed, settings.sample_rate, settings.first_rate or 0
-        )
+        rates = (int(x.flat[0]) for n, x in settings.constants.items() if n in audio.RATE_INPUTS)
+        rate = settings.sample_rate or next(rates, None)
+        fitter = audio.AudioFitter(self._source, self._needed, rate, settings.first_rate or 0)
         self._notes[fitter.about] = None
         return fitter
 
@@ -114,6 +125,21 @@ class Preprocessor:
         return self._fitter[1].recipe if "_fitter" in vars(self) else None
 
     def __call__(self, chunk: Chunk) -> Samples:
+        samples = self._prepared(chunk)
+        for name, array in self.settings.constants.items():
+            if name in samples.inputs:
+                raise InputError(
+                    f"{name!r} is in the data set, and a constant. Give one, not both."
+                )
+            if is_shared(self._source, name, array.shape):
+                samples.inputs[name] = array
+            elif len(samples):
+                samples.inputs[name], samples.axes[name] = self._batched(
+                    name, [array] * len(samples)
+                )
+        return samples
+
+    def _prepared(self, chunk: Chunk) -> Samples:
         if self.settings.kind == "batches" and isinstance(chunk.items, dict):
             axes: dict[str, int | None] = {
                 name: input_axis(self._source, name) for name in chunk.items
@@ -155,7 +181,8 @@ class Preprocessor:
             or (first.files and not _is_array(items[0]))
         ):
             found = record_fields(self._fitter[1].recipe)
-        return digest(found, settings.sizes, settings.binary_masks)
+        constants = [settings.constants] if settings.constants else []
+        return digest(found, settings.sizes, settings.binary_masks, *constants)
 
     def portable(self) -> PreprocessingSettings:
         """The settings, with what was found beside the model filled in, for another process."""

@@ -36,8 +36,9 @@ class BatchReader:
         self, data: Dataset, source: Source, needed: Sequence[str], skip_bad: bool = False
     ) -> None:
         data = model_fit.with_saved_preprocessing(data, source)
-        self.data, self._source, self._needed = data, source, needed
         self.prepare = Preprocessor(data.preparation, source, needed, skip_bad)
+        needed = [name for name in needed if name not in data.preparation.constants]
+        self.data, self._source, self._needed = data, source, needed
         # With a model's own batch size, no run is wasted on filling.
         fixed = fixed_batch_size(source) or 1
         self.batch_size = data.batch_size or (fixed if fixed > 1 else BATCH_SIZE)

@@ -21,7 +21,7 @@ from graphtap.inputs.companion_files import beside, optional_settings
 from graphtap.inputs.sample_axis import input_axis
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif")
-_RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
+RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class AudioFitter:
         base = own or AudioRecipe(usual)
         self.recipe = replace(base, sample_rate=rate or base.sample_rate)
         self._masks = [name for name in needed if "mask" in name.lower()]
-        self.shared = {n: np.array(self.recipe.sample_rate) for n in needed if n in _RATE_INPUTS}
+        self.shared = {n: np.array(self.recipe.sample_rate) for n in needed if n in RATE_INPUTS}
         others = [name for name in needed if name not in (*self._masks, *self.shared)]
         shapes = (self._sample_shape(name) for name in others)
         able = [

@@ -134,3 +134,22 @@ def test_options_that_do_not_go_together(arguments, message):
     photos()
     assert message in extract(CNN, arguments, 2).stderr
     assert os.listdir() == ["photos"]
+
+
+@pytest.mark.parametrize("state_shape", [(2, 1, 3), (2, 3)])
+def test_inputs_beside_the_data_are_the_same_for_every_sample(state_shape):
+    text = """g (float[N,3] x, float[2,N,3] state, float gain) => (float[N,3] y)
+        <int64[1] first = {0}> {
+        kept = ReduceSum<keepdims=0>(state, first)
+        both = Add(x, kept)
+        y = Mul(both, gain)
+    }"""
+    onnx.save(parse(text), "model.onnx")
+    x, state = randn(5, 3), randn(*state_shape, seed=1)
+    np.save("x.npy", x)
+    np.savez("state.npz", state=state)
+    call = "--data x.npy -i state=state.npz -s y --batch-size 2 -o run -i gain="
+    extract("model.onnx", f"{call}3")
+    assert_allclose(gt.open("run").values["y"], 3 * (x + state.sum(0)), 1e-6)
+    assert "--overwrite" in extract("model.onnx", f"{call}4", 2).stderr
+    assert "not both" in extract("model.onnx", f"{call}3 -i x=x.npy", 2).stderr

@@ -52,6 +52,7 @@ def validation_data(other: Dataset, data: Dataset, source: Source) -> Dataset:
     own = replace(
         own,
         sizes=data.preparation.sizes,
+        constants=own.constants or data.preparation.constants,
         sample_rate=own.sample_rate or data.preparation.sample_rate,
     )
     own = replace(own, first_rate=own.first_rate and data.preparation.first_rate)

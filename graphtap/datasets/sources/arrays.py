@@ -157,7 +157,8 @@ def is_shared(source: Source, name: str, shape: Sequence[int]) -> bool:
 def _uneven(lengths: Mapping[str, int]) -> InputError:
     counts = listing(f"{name!r} has {count}" for name, count in lengths.items())
     return InputError(
-        f"the arrays differ in their number of samples: {counts}. Samples go along the first axis."
+        f"the arrays differ in their number of samples: {counts}. Samples go along the first axis. "
+        "An input that is the same for all goes to `--input NAME=FILE` (`constants=`)."
     )
 
 
