@@ -26,14 +26,15 @@ def _rates(ctx: click.Context, option: click.Parameter, texts: Sequence[str]) ->
     "--train",
     multiple=True,
     metavar="PATTERN|auto",
-    help="A layer, weight, wildcard or FIRST..LAST. By default, auto: trials choose.",
+    help="A layer, weight, wildcard or FIRST..LAST. By default, auto: all of a large model, and "
+    "the best block of a small one.",
 )
 @options.output("A .onnx file, or for an MXNet model also NAME-symbol.json.", required=True)
 @click.option(
     "--epochs",
     type=click.IntRange(1),
     metavar="N",
-    help="By default, 10; up to 40 for few samples.",
+    help="By default, 5 or 10, and more for few samples.",
 )
 @click.option(
     "--lr",

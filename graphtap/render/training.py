@@ -48,7 +48,9 @@ def lines(training: Training, path: str) -> list[str]:
     said = [f"Wrote {path}."]
     if best is not None and best.epoch < 0:
         return [safe(f"No epoch did better than the start, so {path} has the first weights.")]
-    if best is not None:
+    if training.final_epochs:
+        said = [f"Wrote {path}, after {several(len(training.epochs), 'epoch')}."]
+    elif best is not None:
         said = [f"Wrote {path}, with epoch {best.epoch + 1} of {len(training.epochs)}."]
     if best is not None and start is not None:
         scores = [measure(epoch.validation_score, metric) for epoch in (start, best)]

@@ -194,6 +194,9 @@ class Callbacks:
     def picture_folders(self) -> list[Path]:
         return [callback.folder for callback in self._all if isinstance(callback, PictureCallback)]
 
+    def listens_to(self, event: str) -> bool:
+        return any(_method(callback, event) for callback in self._all)
+
     def send(self, event: str, subject: Any) -> bool:
         """Tell every callback, and say whether one raised `Stop`."""
         stop = False

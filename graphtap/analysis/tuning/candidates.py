@@ -27,6 +27,7 @@ from graphtap.graph.topology import name_of
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)\b")
 _QUANTISED = "are quantised. Fine-tune the float model, then quantise it"
+_LOOK_UPS = operators.named("Gather")
 # A model with more blocks than this has them joined, since each costs a trial.
 _MOST_BLOCKS, _JOINED_BLOCKS = 16, 8
 
@@ -164,12 +165,12 @@ def _is_feature(outline: Outline, name: str) -> bool:
 
 
 class TrainableWeights:
-    """The weights that the loss on the tensor `scores` can train, by path."""
+    """The weights that the loss on the tensor `scores` can train, by path. None is any output."""
 
-    def __init__(self, source: Source, scores: str) -> None:
+    def __init__(self, source: Source, scores: str | None) -> None:
         self._source, self._outline = source, source.outline
         self._index = parameter_index(source.outline, source.name)
-        read = made_from([source.values[scores]])
+        read = made_from([source.values[scores]] if scores else source.standard.graph.outputs)
         nested = (g for v in read if (n := v.producer()) for g in topology.subgraphs(n))
         self._read = read.union(*(topology.all_values(graph) for graph in nested))
         reasons = {path: self._why_frozen(p) for path, p in source.outline.parameters.items()}
@@ -193,6 +194,15 @@ class TrainableWeights:
         ):
             return "are the statistics of a normalisation, which stay frozen"
         return "are masks" if all(op in ("Where", "Equal") for op, _ in uses) else None
+
+    def without_embeddings(self) -> list[str]:
+        """The paths of all weights but tables to look up, of which few samples reach few rows."""
+
+        def is_table(weight: Parameter) -> bool:
+            uses = self._source.values[weight.name].uses()
+            return all(use.node.op_type in _LOOK_UPS and use.idx == 0 for use in uses)
+
+        return [path for path, weight in self.all.items() if not is_table(weight)]
 
     def find(self, patterns: Patterns) -> list[str]:
         """The paths that match. `a..b` is every weight from the first of a to the last of b."""

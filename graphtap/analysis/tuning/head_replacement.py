@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphtap.analysis.tuning import transfer
 from graphtap.analysis.tuning.features import pooled
+from graphtap.analysis.tuning.learning_rates import typical_size
 from graphtap.analysis.tuning.task import Task
 from graphtap.compiler.names import ModelNames
 from graphtap.compiler.objective_finder import ObjectiveFinder
@@ -48,6 +49,10 @@ _PASSING = (
 # Enough to fit a linear layer, which training then refines.
 _MOST_FITTED = 4096
 _SURE_LOGIT = 2.0
+# Where other layers train too, unrelated features may move a head's output by this share of a sure
+# one. A probe gives rare features large weights, whose gradients would undo those layers.
+# A head with few features needs larger weights, and may have `_FEW_FEATURES` / their number.
+_MOST_GAIN, _FEW_FEATURES = 0.15, 32
 
 
 @dataclass
@@ -70,6 +75,8 @@ class AdaptedModel:
     scores: str
     # The first values of a new head, by tensor name. The model does not hold them yet.
     fresh: dict[str, Array] = field(default_factory=dict)
+    # The same head scaled down, to start from where other layers are trained too.
+    damped: dict[str, Array] = field(default_factory=dict)
     # The largest learning rate for a new head, whose weights have a scale of their own.
     head_rate: float = np.inf
     # Whether the outputs still stand for the classes that they stood for.
@@ -90,9 +97,18 @@ class AdaptedModel:
 
 
 def adapt(
-    model: Model, task: Task, rows: Array, head: str, scores: str | None, seed: int
+    model: Model,
+    task: Task,
+    rows: Array,
+    head: str,
+    scores: str | None,
+    seed: int,
+    trains_head: bool = False,
 ) -> AdaptedModel:
-    """The model, with a new head if it needs one. That head is fitted to the samples `rows`."""
+    """The model, with a new head if it needs one. That head is fitted to the samples `rows`.
+
+    If the caller `trains_head` in any case, one that a framework left untrained counts as new.
+    """
     if head not in CHOICES:
         raise InputError(f"head is one of {listing(CHOICES)}, not {head!r:.60}.")
     source = editing.with_separate_weights(model.source)
@@ -134,7 +150,7 @@ def adapt(
             kept=True,
             output=output,
         )
-        if head == "auto" and old and (untrained := _untrained(source, old)):
+        if head == "auto" and old and (untrained := _untrained(source, old, trains_head)):
             task.note(f"The head {_layer_name(source, old.weight)} is new, so it is trained too.")
             adapted.fresh = untrained
             _start_as_probe(adapted, old, task, rows, seed)
@@ -257,13 +273,19 @@ def _layer_name(source: Source, weight: str) -> str:
     )
 
 
-def _untrained(source: Source, head: Head) -> dict[str, Array]:
-    """The weights of a head, if it is still as `cut` made it."""
+def _untrained(source: Source, head: Head, any_maker: bool) -> dict[str, Array]:
+    """The weights of a head, if it is still as `cut` made it, or with `any_maker` a framework."""
     held = {weight.name: weight for weight in source.outline.parameters.values()}
-    if not head.plain or not head.bias or held[head.bias].numpy().any():
+    if not head.plain or not head.bias:
         return {}
-    made = _fresh_head(source, head, held[head.weight].numpy().shape[head.axis], 0)
-    return made if np.array_equal(made[head.weight], held[head.weight].numpy()) else {}
+    weight, bias = held[head.weight].numpy(), held[head.bias].numpy()
+    outputs = weight.shape[head.axis]
+    made = _fresh_head(source, head, outputs, 0)
+    if not any_maker:
+        return made if not bias.any() and np.array_equal(made[head.weight], weight) else {}
+    # Most frameworks start a bias at zero. PyTorch draws both evenly, up to 1 / sqrt(inputs).
+    edge = float(max(np.abs(weight).max(), np.abs(bias).max())) * np.sqrt(weight.size / outputs)
+    return made if not bias.any() or 0.95 < edge < 1.001 else {}
 
 
 def _fresh_head(source: Source, head: Head, outputs: int, seed: int) -> dict[str, Array]:
@@ -335,12 +357,13 @@ def _start_as_probe(adapted: AdaptedModel, head: Head, task: Task, rows: Array, 
     if head.bias is not None:
         arrays[head.bias] = scale * probe.bias.reshape(adapted.fresh[head.bias].shape)
     adapted.fresh |= {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    sure = np.sqrt(task.variance.mean()) if task.is_regression else _SURE_LOGIT
+    usual = sure / (np.sqrt(features.shape[1]) * (typical_size(features) or 1))
+    largest = usual * max(_MOST_GAIN, _FEW_FEATURES / features.shape[1])
+    damping = float(min(largest / (typical_size(arrays[head.weight]) or 1), 1))
+    adapted.damped = {name: damping * array for name, array in adapted.fresh.items()}
+    if task.is_regression and head.bias is not None:
+        centre = targets.mean(0).reshape(arrays[head.bias].shape)
+        adapted.damped[head.bias] += (1 - damping) * centre
     # The probe is near zero if the features say nothing yet, and must be able to grow.
-    spread = np.sqrt(task.variance.mean()) if task.is_regression else _SURE_LOGIT
-    needed = spread / (np.sqrt(features.shape[1]) * (typical_size(features) or 1))
-    adapted.head_rate = 0.02 * max(typical_size(arrays[head.weight]), needed)
-
-
-def typical_size(array: Array) -> float:
-    """The root mean square of an array."""
-    return float(np.sqrt(np.square(array, dtype=np.float64).mean()))
+    adapted.head_rate = float(max(0.015 * usual, 0.02 * typical_size(adapted.damped[head.weight])))

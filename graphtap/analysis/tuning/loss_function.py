@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.tuning.head_replacement import AdaptedModel, typical_size
+from graphtap.analysis.tuning.head_replacement import AdaptedModel
 from graphtap.analysis.tuning.task import Task, runnable_parts
 from graphtap.datasets.samples import Samples
 from graphtap.errors import GradientError, InputError, listing
@@ -28,7 +28,7 @@ from graphtap.support import memory
 from graphtap.tap import Tap
 
 Arrays = dict[str, Array]
-_SCALES = np.geomspace(1, 1 / 8, 13)
+_SCALES = np.geomspace(1 / 8, 64, 37)
 
 
 class FrozenActivations:
@@ -120,7 +120,8 @@ class BatchLoss:
     scores: Any
     losses: Array
     count: float
-    grads: Arrays
+    # The gradient of the summed loss.
+    sums: Arrays
     # Each sample's accuracy, or its term of R². Only `evaluate` gives them.
     sample_metrics: Array
 
@@ -128,13 +129,27 @@ class BatchLoss:
     def loss(self) -> float:
         return float(self.losses.sum(dtype=np.float64) / (self.count or 1))
 
+    @property
+    def grads(self) -> Arrays:
+        """The gradient of the mean loss. An optimiser saves this copy by scaling `sums` itself."""
+        return {name: total / (self.count or 1) for name, total in self.sums.items()}
+
 
 class LossFunction:
-    """The loss, and its gradient, as functions of the weights `names`."""
+    """The loss, and its gradient, as functions of the weights `names`.
+
+    `smoothing` is PyTorch's `label_smoothing`, in `gradient` alone.
+    """
 
     def __init__(
-        self, adapted: AdaptedModel, task: Task, names: Sequence[str], frozen: FrozenActivations
+        self,
+        adapted: AdaptedModel,
+        task: Task,
+        names: Sequence[str],
+        frozen: FrozenActivations,
+        smoothing: float = 0,
     ) -> None:
+        self._smoothing = smoothing
         self._adapted, self._task, self._frozen = adapted, task, frozen
         source = self._source = adapted.source
         self._boundary = frozen.boundaries.get(frozenset(names), [])
@@ -146,33 +161,38 @@ class LossFunction:
         self._objective = task.objective(adapted.scores)
         self.notes: dict[str, None] = {}
 
-    def start(self) -> Arrays:
-        """A copy of the first weights. Updates are too small for a type narrower than float32."""
+    def start(self, damped: bool = False) -> Arrays:
+        """A copy of the first weights. Updates are too small for a type narrower than float32.
+
+        A new head is `damped` only if other layers train too.
+        """
+        adapted = self._adapted
+        fresh = adapted.fresh | (adapted.damped if damped and not self._is_head else {})
         return {
             name: np.array(
-                self._adapted.fresh.get(name, weight.numpy()),
+                fresh.get(name, weight.numpy()),
                 np.float64 if weight.tensor.dtype == facts.DataType.DOUBLE else np.float32,
                 order="C",
             )
             for name, weight in self._held.items()
         }
 
-    @functools.cached_property
-    def scale(self) -> tuple[float, int]:
-        """The typical size of the matrices' entries, and their number. A new head counts last."""
-        old = [w for name, w in self.start().items() if name not in self._adapted.fresh]
-        arrays = old or list(self._adapted.fresh.values())
-        matrices = [array for array in arrays if array.squeeze().ndim > 1] or arrays
-        return float(np.median([typical_size(array) for array in matrices])) or 0.05, len(matrices)
+    @property
+    def _is_head(self) -> bool:
+        return self._held.keys() <= self._adapted.fresh.keys()
+
+    def body(self) -> Arrays:
+        """The first weights without those of a new head, unless there are no others."""
+        fresh = () if self._is_head else self._adapted.fresh
+        return {name: weight for name, weight in self.start().items() if name not in fresh}
 
     def head_rates(self, lr: float) -> dict[str, float]:
         """The learning rate for each weight of a new head, when the others have `lr`.
 
         It has the features' changes to follow, so it may go faster than they do.
         """
-        fresh = self._adapted.fresh
-        alone = self._held.keys() <= fresh.keys()
-        return {} if alone else dict.fromkeys(fresh, min(10 * lr, self._adapted.head_rate))
+        rate = min(10 * lr, self._adapted.head_rate)
+        return {} if self._is_head else dict.fromkeys(self._adapted.fresh, rate)
 
     def _compile(self, **options: Any) -> Tap:
         shapes = {
@@ -270,6 +290,9 @@ class LossFunction:
         table = (
             np.moveaxis(labels, axis, -1) if task.soft else labels[..., None] == np.arange(width)
         )
+        table = (
+            table * (1 - self._smoothing) + self._smoothing / width if self._smoothing else table
+        )
         return np.asarray(np.moveaxis(table * self._weights_for(width), -1, axis), np.float32)
 
     def _backward_pass(self, run: Samples, weights: Arrays) -> tuple[Any, Array]:
@@ -289,7 +312,7 @@ class LossFunction:
                 scores.dtype
             )
             return self._call(self._backward, run, weights, grad={name: cotangent}), losses
-        if self._task.class_weights is not None:
+        if self._task.class_weights is not None or self._smoothing:
             labels = self._weighted_targets(labels)
         result = self._call(self._backward, run, weights, labels)
         return result, result.loss if len(run) > 1 else result.loss.sum(keepdims=True)
@@ -315,21 +338,27 @@ class LossFunction:
             losses.append(own_losses[:real])
             count += self._count(self._labels(run)[:real])
             self.notes.update(dict.fromkeys(result.notes))
-        mean = {name: g / (count or 1) for name, g in grads.items()}
-        return BatchLoss(_joined(scores), np.concatenate(losses), count, mean, np.empty(0))
+        return BatchLoss(_joined(scores), np.concatenate(losses), count, grads, np.empty(0))
 
     def best_scale(self, batches: Iterable[Samples], weights: Arrays) -> float:
-        """The factor on the logits, of 1 or less, that gives these batches the least loss."""
-        totals = np.zeros(len(_SCALES))
+        """The factor on the logits that gives these batches the least loss.
+
+        As in Platt scaling, one more sample has every class alike. Without it the factor would be
+        endless where all samples are right.
+        """
+        totals, alike, count = np.zeros(len(_SCALES)), np.zeros(len(_SCALES)), 0
         for samples in batches:
-            logits, labels = (
+            logits, is_multi = (
                 self.predictions(self.evaluate(samples, weights).scores),
-                samples.labels,
+                self._task.multi,
             )
+            count += len(samples)
             for place, scale in enumerate(_SCALES):
-                scaled = scale * logits if self._task.multi else metrics.log_softmax(scale * logits)
-                totals[place] += self._losses_and_metrics(scaled, labels)[0].sum()
-        return float(_SCALES[totals.argmin()])
+                scaled = scale * logits if is_multi else metrics.log_softmax(scale * logits)
+                totals[place] += self._losses_and_metrics(scaled, samples.labels)[0].sum()
+                each = np.logaddexp(scaled / 2, -scaled / 2) if is_multi else -scaled
+                alike[place] += len(samples) * each.mean()
+        return float(_SCALES[(totals + alike / max(count, 1)).argmin()])
 
     def _by_sample(self, scores: Array, count: int) -> Array:
         scores = np.moveaxis(np.atleast_1d(scores), self._sample_axis, 0)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphtap.analysis.tuning import features, gradients, head_replacement, trials
+from graphtap.analysis.tuning.arguments import number, whole_number
 from graphtap.analysis.tuning.candidates import TrainableWeights
 from graphtap.analysis.tuning.results import Candidate, Ranking
-from graphtap.analysis.tuning.task import Progress, Task, TaskOptions, number, whole_number
+from graphtap.analysis.tuning.task import Progress, Task, TaskOptions
 from graphtap.errors import InputError, listing
 from graphtap.graph.facts import Array
 from graphtap.graph.layers.selection import Patterns

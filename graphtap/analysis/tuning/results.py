@@ -98,6 +98,8 @@ class Training:
 
     `trained` are the paths of the weights. `start` is the model before its first step, as epoch
     -1. It is the `best` if no epoch did better. `rates` has the weights that a pattern gave a rate.
+    If `final_epochs` is not 0, so many last epochs also trained on the held-out samples. The model
+    then has their weights, and `best` is the best epoch before them.
     """
 
     trained: tuple[str, ...]
@@ -110,3 +112,4 @@ class Training:
     best: Epoch | None = None
     interrupted: bool = False
     rates: dict[str, float] = field(default_factory=dict)
+    final_epochs: int = 0

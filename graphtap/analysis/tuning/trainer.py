@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from graphtap.analysis.tuning.head_replacement import AdaptedModel
 from graphtap.analysis.tuning.loss_function import Arrays, BatchLoss, LossFunction
 from graphtap.analysis.tuning.optimisers import Optimiser, update_average
 from graphtap.analysis.tuning.results import Epoch, Training, Tuned
+from graphtap.analysis.tuning.schedules import Schedule
 from graphtap.analysis.tuning.task import Task
 from graphtap.datasets.samples import Samples
 from graphtap.errors import InputError, listing
@@ -21,10 +21,10 @@ from graphtap.runs.batch import Batch, Callbacks, RunInfo
 
 # A batch's loss has diverged when it is this many times that of the start, or of guessing.
 _DIVERGED = 1000
-# A rate that the user did not give starts gently, and is lowered if it does harm.
-_WARM_UP_STEPS, _BACK_OFF = 10, 3
-# Ten epochs of a few hundred samples are too few steps to learn from, so small sets get more.
-_LEAST_EPOCHS, _MOST_EPOCHS, _ENOUGH_STEPS = 10, 40, 300
+# An automatic rate that does harm is divided by this.
+_BACK_OFF = 3
+# A damped head starts behind its linear probe, and gets this many steps to catch up.
+_GRACE_STEPS = 50
 # Without a validation set, this many training samples show whether an epoch did harm.
 _MOST_WATCHED = 256
 
@@ -49,9 +49,10 @@ class Trainer:
             record,
             out,
         )
-        self._weights, self._average = loss_function.start(), Arrays()
-        self._best = loss_function.start()
-        self._steps, self._limit, self._factor, self._is_saved = 0, np.inf, 1.0, False
+        self._best, self._weights, self._average = loss_function.start(), Arrays(), Arrays()
+        self._steps, self._limit, self._is_saved = 0, np.inf, False
+        # The factor on the rate, and those on a new head of the latest and the best epoch.
+        self._factor = self._head_scale = self._best_head_scale = 1.0
         self._info = RunInfo(
             task.data,
             source=adapted.source,
@@ -59,37 +60,31 @@ class Trainer:
             picture=task.reader.prepare.picture,
         )
 
-    def train(
-        self, rows: Array, held_out: Array, epochs: int | None, seed: int, is_guess: bool
-    ) -> Tuned:
-        """Train on `rows`, and give the best epoch's model. A guessed rate may be lowered."""
-        self._warm_up = _WARM_UP_STEPS if is_guess else 1
+    def train(self, rows: Array, held_out: Array, schedule: Schedule, seed: int) -> Tuned:
+        """Train on `rows`, and give the best epoch's model."""
         task, record, info = self._task, self._record, self._info
-        patience, enough = epochs or _LEAST_EPOCHS, -(-_ENOUGH_STEPS // len(task.groups(rows)))
-        epochs = epochs or min(max(enough, _LEAST_EPOCHS), _MOST_EPOCHS)
-        rng, self._validation = np.random.default_rng([seed, 1]), task.groups(held_out)
-        info.batches = epochs * (len(task.groups(rows)) + len(self._validation))
+        self._schedule, self._rng = schedule, np.random.default_rng([seed, 1])
+        self._validation = task.groups(held_out)
+        info.batches = schedule.epochs * (len(task.groups(rows)) + len(self._validation))
         task.note(f"{len(rows):,} samples were trained on, and {len(held_out):,} held out.")
         task.report("validating the model as it is", 0)
+        self._start_over()
         if self._validation:
-            self._best, self._average = self._calibrated(self._best), self._loss_function.start()
+            self._best = self._calibrated(self._best)
             record.start = Epoch(-1, None, *self._validate(self._validation, self._best))
         else:
             watched = task.stratified_order(rows, np.random.default_rng(seed))[:_MOST_WATCHED]
             self._watched = task.groups(watched)
-            self._first_loss = self._validate(self._watched, self._best)[0]
+            self._first_loss = self._validate(self._watched, self._weights)[0]
         record.best = record.start or Epoch(-1, self._first_loss)
         info.stopped = self._callbacks.send("on_start", info)
         try:
-            for epoch in range(epochs):
-                if info.stopped or (self._validation and epoch - record.best.epoch > patience):
-                    break
-                groups = task.groups(rng.permutation(rows))
-                self._epoch(
-                    epoch, epochs, task.epoch(groups, held_out, not epoch, rng), len(groups)
-                )
-                if is_guess:
-                    self._back_off()
+            self._epochs(rows, held_out)
+            if schedule.decays and record.best.epoch < 0 and self._did_harm() and not info.stopped:
+                task.note("The first run did harm, so it was repeated at a lower learning rate.")
+                self._factor /= _BACK_OFF
+                self._start_over()
+                self._epochs(rows, held_out)
         except KeyboardInterrupt:
             if not record.epochs:
                 raise
@@ -106,16 +101,66 @@ class Trainer:
             )
         return Tuned(self._adapted.with_weights(self._best), self._adapted.model.runtime, record)
 
-    def _epoch(self, epoch: int, epochs: int, batches: Iterable[Samples], steps: int) -> None:
-        record, total, count = self._record, 0.0, 0.0
+    def _start_over(self) -> None:
+        """Go to the first weights. A damped head needs calibration, or a rate that restores it."""
+        damped = self._schedule.automatic or (self._adapted.can_calibrate and self._validation)
+        self._weights, self._steps = self._loss_function.start(bool(damped)), 0
+        self._average = _copy(self._weights) if self._validation else {}
+        self._optimiser.reset()
+
+    def _epochs(self, rows: Array, held_out: Array) -> None:
+        schedule, record = self._schedule, self._record
+        for place in range(schedule.epochs):
+            assert record.best is not None
+            waited = place - record.best.epoch if self._validation else 0
+            if self._info.stopped or (waited > schedule.patience and not schedule.decays):
+                return
+            helps = record.best.epoch >= 0 and not self._did_harm()
+            if helps and place >= schedule.epochs - schedule.final:
+                self._final_epochs(place, len(held_out))
+                return
+            if (loss := self._epoch(place, rows, held_out)) is not None:
+                self._judge(loss)
+            if schedule.automatic and not schedule.decays and self._did_harm():
+                self._back_off()
+
+    def _final_epochs(self, first: int, held_out: int) -> None:
+        """End on all samples, now that the held-out ones have shown that training helps."""
+        record, rows, validated = self._record, self._task.rows, len(self._record.epochs)
+        self._average = {}
+        for place in range(first, self._schedule.epochs):
+            if self._info.stopped or (loss := self._epoch(place, rows, rows[:0])) is None:
+                return
+            record.epochs.append(Epoch(len(record.epochs), loss))
+            self._send("on_epoch_end", record.epochs[-1])
+        weights = self._with_scaled_head(self._weights, self._head_scale)
+        if record.start and self._validate(self._validation, weights)[0] <= _loss(record.start):
+            self._best, self._is_saved = weights, False
+            record.final_epochs = len(record.epochs) - validated
+            self._task.note(
+                f"From epoch {validated + 1} on, the {held_out:,} held-out samples were trained on "
+                "too. The validation figures are from before that, so they are likely too low."
+            )
+
+    def _epoch(self, place: int, rows: Array, held_out: Array) -> float | None:
+        """Train the schedule's epoch `place`, and give its loss. A callback may stop it first."""
+        task, schedule, epoch = self._task, self._schedule, len(self._record.epochs)
         self._send("on_epoch_start", Epoch(epoch))
         if self._info.stopped:
-            return
-        for index, samples in enumerate(batches):
-            batch_loss = self._step(samples)
+            return None
+        order = (
+            task.stratified_order(rows, self._rng)
+            if schedule.decays
+            else self._rng.permutation(rows)
+        )
+        groups, total, count = task.groups(order), 0.0, 0.0
+        steps, last = len(groups), epoch - place + schedule.epochs
+        for index, samples in enumerate(task.epoch(groups, held_out, not epoch, self._rng)):
+            done = (place + min(index, steps - 1) / steps) / schedule.epochs
+            batch_loss = self._step(samples, done)
             total, count = total + batch_loss.loss * batch_loss.count, count + batch_loss.count
-            text = f"epoch {epoch + 1}/{epochs}, loss {total / max(count, 1):.4g}"
-            self._task.report(text, (epoch + min((index + 1) / steps, 1)) / epochs)
+            text = f"epoch {epoch + 1}/{last}, loss {total / max(count, 1):.4g}"
+            task.report(text, done + 1 / (steps * schedule.epochs))
             self._send_batch(batch_loss, samples, index, "train", epoch)
             if self._info.stopped:
                 break
@@ -123,28 +168,33 @@ class Trainer:
             raise InputError("no sample to train on can be read. Check the data.")
         if not all(np.isfinite(weight).all() for weight in self._weights.values()):
             raise self._diverged("the weights became NaN or infinite")
+        return total / count
+
+    def _judge(self, train_loss: float) -> None:
+        """Record the epoch that was just trained, and keep its weights if they are the best."""
+        record, epoch = self._record, len(self._record.epochs)
         if self._validation:
             weights = self._calibrated(self._average)
-            done = Epoch(epoch, total / count, *self._validate(self._validation, weights, epoch))
+            done = Epoch(epoch, train_loss, *self._validate(self._validation, weights, epoch))
             is_kept = self._is_best(done)
         else:
-            weights, done = self._weights, Epoch(epoch, total / count)
+            weights, done = self._weights, Epoch(epoch, train_loss)
             is_kept = self._validate(self._watched, weights)[0] <= self._first_loss
         record.epochs.append(done)
         if is_kept:
-            self._is_saved = False
-            self._best, record.best = {name: w.copy() for name, w in weights.items()}, done
+            self._is_saved, self._best_head_scale = False, self._head_scale
+            self._best, record.best = _copy(weights), done
         if not self._is_saved:
             self._save()
         self._send("on_epoch_end", done)
 
-    def _step(self, samples: Samples) -> BatchLoss:
+    def _step(self, samples: Samples, done: float) -> BatchLoss:
         batch_loss = self._loss_function.gradient(samples, self._weights)
         self._check(batch_loss, samples)
         self._steps += 1
-        self._optimiser.factor = self._factor * min(self._steps / self._warm_up, 1)
+        self._optimiser.factor = self._factor * self._schedule.factor(self._steps, done)
         with np.errstate(all="ignore"):
-            self._optimiser.step(self._weights, batch_loss.grads)
+            self._optimiser.step(self._weights, batch_loss.sums, batch_loss.count)
             update_average(self._average, self._weights, self._steps)
         return batch_loss
 
@@ -158,26 +208,37 @@ class Trainer:
         return _loss(epoch) < _loss(best) and (scores or self._task.class_weights is not None)
 
     def _calibrated(self, weights: Arrays) -> Arrays:
-        """The weights, with a new head scaled down if it is overconfident on the validation set.
+        """The weights, with a new head scaled to the confidence that the validation set bears out.
 
         Otherwise the loss would rise while the accuracy still improves, and choose an early epoch.
         """
         if not self._adapted.can_calibrate:
             return weights
-        scale = self._loss_function.best_scale(self._task.read(self._validation), weights)
+        batches = self._task.read(self._validation)
+        self._head_scale = self._loss_function.best_scale(batches, weights)
+        return self._with_scaled_head(weights, self._head_scale)
+
+    def _with_scaled_head(self, weights: Arrays, scale: float) -> Arrays:
         return {n: scale * w if n in self._adapted.fresh else w for n, w in weights.items()}
 
-    def _back_off(self) -> None:
-        """After an epoch that did clear harm, go back to the best weights, with a lower rate."""
+    def _did_harm(self) -> bool:
+        """Whether the last epoch's validation loss is clearly above the best one."""
         best, epochs = self._record.best, self._record.epochs
         if not self._validation or best is None or not epochs:
+            return False
+        return _loss(epochs[-1]) > 1.25 * _loss(best) + 0.05 * self._task.chance_loss
+
+    def _back_off(self) -> None:
+        """Go back to the best weights, with a lower rate."""
+        if self._record.best is not self._record.start or not self._adapted.damped:
+            self._weights = _copy(self._with_scaled_head(self._best, 1 / self._best_head_scale))
+            self._average = _copy(self._weights)
+        elif self._steps < _GRACE_STEPS:
             return
-        if _loss(epochs[-1]) > 1.25 * _loss(best) + 0.05 * self._task.chance_loss:
-            self._weights, self._average = (
-                {name: weight.copy() for name, weight in self._best.items()} for _ in range(2)
-            )
-            self._factor /= _BACK_OFF
-            self._task.note("The learning rate was lowered when the validation loss rose.")
+        else:
+            self._start_over()
+        self._factor /= _BACK_OFF
+        self._task.note("The learning rate was lowered when the validation loss rose.")
 
     def _validate(
         self, groups: list[Array], weights: Arrays, epoch: int | None = None
@@ -229,17 +290,13 @@ class Trainer:
     def _send_batch(
         self, batch_loss: BatchLoss, samples: Samples, index: int, phase: str, epoch: int
     ) -> None:
-        # Each sample's mean, where it has a label for each pixel or token.
-        losses = batch_loss.losses * (len(samples) / max(batch_loss.count, 1))
-        result = Result(
-            {}, batch_loss.grads, {self._adapted.scores: batch_loss.scores}, loss=losses
-        )
-        self._send(
-            "on_batch",
-            Batch(
-                result, index, samples.ids, samples.inputs, samples.labels, phase=phase, epoch=epoch
-            ),
-        )
+        if self._callbacks.listens_to("on_batch"):
+            # Each sample's mean, where it has a label for each pixel or token.
+            losses = batch_loss.losses * (len(samples) / max(batch_loss.count, 1))
+            scores = {self._adapted.scores: batch_loss.scores}
+            result = Result({}, batch_loss.grads, scores, loss=losses)
+            given = samples.ids, samples.inputs, samples.labels
+            self._send("on_batch", Batch(result, index, *given, phase=phase, epoch=epoch))
         self._info.batches_done += 1
         self._info.samples_done += len(samples)
 
@@ -251,6 +308,10 @@ class Trainer:
             saving.save(self._adapted.with_weights(self._best), self._out)
         # Only now, since an interrupt may come in the middle of writing.
         self._is_saved = True
+
+
+def _copy(weights: Arrays) -> Arrays:
+    return {name: weight.copy() for name, weight in weights.items()}
 
 
 def _loss(epoch: Epoch) -> float:

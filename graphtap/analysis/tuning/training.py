@@ -3,28 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphtap.analysis.tuning import head_replacement
+from graphtap.analysis.tuning import head_replacement, schedules
+from graphtap.analysis.tuning.arguments import number, whole_number
 from graphtap.analysis.tuning.candidates import TrainableWeights
 from graphtap.analysis.tuning.describing import described
+from graphtap.analysis.tuning.learning_rates import relative_rates
 from graphtap.analysis.tuning.loss_function import FrozenActivations, LossFunction
 from graphtap.analysis.tuning.optimisers import OPTIMISERS, AdamW
 from graphtap.analysis.tuning.ranking import by_trials, deadline_of, open_task
-from graphtap.analysis.tuning.results import Training, Tuned
-from graphtap.analysis.tuning.task import Progress, TaskOptions, number, whole_number
+from graphtap.analysis.tuning.results import Candidate, Training, Tuned
+from graphtap.analysis.tuning.task import Progress, Task, TaskOptions
 from graphtap.analysis.tuning.trainer import Trainer
 from graphtap.errors import InputError, listing
 from graphtap.formats import saving
+from graphtap.graph.layers.parameters import Parameter
 from graphtap.graph.layers.selection import Patterns
+from graphtap.model import Model
 from graphtap.runs.batch import Callbacks
 from graphtap.runs.outputs import check_outputs
-from graphtap.support.memory import check_fits
+from graphtap.support import memory
+
+# From this many weights on, trials would take several times as long as training them all.
+_LARGE_MODEL = 1_000_000
+# For a weight, its average, its best value, its gradient and Adam's two moments.
+_BYTES_PER_WEIGHT = 24
+_LABEL_SMOOTHING, _SGD_RATE = 0.1, 0.01
 
 
 def finetune(
@@ -52,12 +62,13 @@ def finetune(
 ) -> Tuned:
     """Train the weights that `train` matches, and give the model of the best epoch.
 
-    With `auto`, trials of at most `budget` seconds choose the blocks. Each new best epoch is
-    written to `out`. `lr` may be a dict by pattern, in which later patterns win. `validation` is
-    the share of samples to hold out, or a data set. `loss` is cross-entropy, binary-cross-entropy
-    or mse, and `class_weights` is `balanced`, a list, or a dict by class. `augment` names some of
-    flip, vertical-flip and crop. `head` is auto, new or keep, and `scores` the tensor that the loss
-    reads. By default there are 10 `epochs`, and for a small data set up to 40, while they help.
+    With `auto`, a model of a million weights or more is trained whole. For a smaller one, or with a
+    `budget` in seconds, an `lr` or SGD, trials choose the blocks. Each new best epoch is written to
+    `out`. `lr` may be a dict by pattern, in which later patterns win. `validation` is the share of
+    samples to hold out, or a data set. `loss` is cross-entropy, binary-cross-entropy or mse, and
+    `class_weights` is `balanced`, a list, or a dict by class. `augment` names some of flip,
+    vertical-flip and crop. `head` is auto, new or keep, and `scores` the tensor that the loss
+    reads. By default, the fewer samples there are, the more `epochs`.
     """
     if str(optimizer).lower() not in OPTIMISERS:
         raise InputError(f"optimizer is one of {listing(OPTIMISERS)}, not {optimizer!r:.60}.")
@@ -79,39 +90,73 @@ def finetune(
     for each in task.data_sets:
         check_outputs(written, [opened.source], each, pictures=pictures)
     rows, held_out = task.split(task.rows, share, np.random.default_rng(seed))
-    is_auto, is_guess = isinstance(train, str) and train == "auto", lr is None
+    is_auto = isinstance(train, str) and train == "auto"
+    is_whole = is_auto and (lr, kind, budget) == (None, AdamW, None) and _is_large(opened)
     if is_auto and by_pattern:
         train = list(by_pattern)
-    elif is_auto:
+    elif is_auto and not is_whole:
         (best, *_), decided = by_trials(opened, task, rows, None, head, scores, deadline, seed)
-        task.note(
-            f"Trials chose to train {best.layer}{'' if decided else ', by no clear margin'}."
-            if best.score is not None
-            else f"Warning: no trial ended within the budget, so {best.layer} is trained untried."
-        )
+        task.note(_trials_note(best, decided))
         train, rate = best.layer, rate or (best.lr if kind is AdamW else None)
-    adapted = head_replacement.adapt(opened, task, rows, head, scores, seed)
+    adapted = head_replacement.adapt(opened, task, rows, head, scores, seed, is_whole)
     adapted = replace(adapted, model=described(adapted, task, opened.source))
     weights = TrainableWeights(adapted.source, adapted.scores)
-    paths = {*weights.find(train), *(p for p, w in weights.all.items() if w.name in adapted.fresh)}
-    for note in weights.notes:
-        task.note(note)
-    chosen = {path: weight for path, weight in weights.all.items() if path in paths}
-    # The weights, their average, the best ones, their gradients and Adam's two moments.
-    size = 24 * sum(weight.tensor.size for weight in chosen.values())
-    check_fits(size, f"training {len(chosen)} weights", "Train fewer layers.")
+    chosen = _chosen(weights, None if is_whole else train, adapted.fresh, task)
     names = [weight.name for weight in chosen.values()]
-    loss_function = LossFunction(adapted, task, names, FrozenActivations(adapted, task, [names]))
-    optimiser = kind(rate or (_usual_rate(loss_function) if kind is AdamW else 0.01), **settings)
-    rates = _rates_by_path(by_pattern, weights, paths)
-    optimiser.rates = loss_function.head_rates(optimiser.lr) if kind is AdamW else {}
+    smooths = is_whole and adapted.can_calibrate and not task.multi and task.class_weights is None
+    frozen, smoothing = (
+        FrozenActivations(adapted, task, [names]),
+        _LABEL_SMOOTHING if smooths else 0,
+    )
+    loss_function = LossFunction(adapted, task, names, frozen, smoothing)
+    if is_whole:
+        schedule = schedules.decaying(epochs, len(task.groups(task.rows)), bool(held_out.size))
+    else:
+        schedule = schedules.constant(epochs, len(task.groups(rows)), lr is None)
+    optimiser = kind(rate or _SGD_RATE, **settings)
+    if isinstance(optimiser, AdamW):
+        if rate is None:
+            steps = schedule.epochs * len(task.groups(rows))
+            optimiser.lr, optimiser.rates = relative_rates(loss_function.body(), steps)
+            optimiser.normalises = lr is None
+        optimiser.rates = {**optimiser.rates, **loss_function.head_rates(optimiser.lr)}
+    rates = _rates_by_path(by_pattern, weights, set(chosen))
     optimiser.rates = {**optimiser.rates, **{chosen[path].name: x for path, x in rates.items()}}
     record = Training(tuple(chosen), optimiser.lr, task.metric, adapted.model.classes, rates=rates)
     target = None if out is None else Path(out)
     trainer = Trainer(adapted, task, loss_function, optimiser, user_callbacks, record, target)
-    return trainer.train(
-        rows, held_out if is_share else task.validation_rows, epochs, seed, is_guess
-    )
+    return trainer.train(rows, held_out if is_share else task.validation_rows, schedule, seed)
+
+
+def _is_large(model: Model) -> bool:
+    """Whether it has too many weights for trials, and there is room to train them all."""
+    weights = TrainableWeights(model.source, None)
+    count = sum(weights.all[path].tensor.size for path in weights.without_embeddings())
+    return count >= _LARGE_MODEL and count * _BYTES_PER_WEIGHT < memory.available() / 2
+
+
+def _trials_note(best: Candidate, decided: bool) -> str:
+    if best.score is None:
+        return f"Warning: no trial ended within the budget, so {best.layer} is trained untried."
+    return f"Trials chose to train {best.layer}{'' if decided else ', by no clear margin'}."
+
+
+def _chosen(
+    weights: TrainableWeights, train: Patterns | None, head: Collection[str], task: Task
+) -> dict[str, Parameter]:
+    """The weights that `train` matches, or else all but embeddings, and those of a new `head`."""
+    paths = set(weights.without_embeddings() if train is None else weights.find(train))
+    if train is None:
+        task.note(
+            f"Every layer is trained{'' if paths == set(weights.all) else ' but the embeddings'}. "
+            "`graphtap rank --purpose finetune` compares single blocks."
+        )
+    for note in weights.notes:
+        task.note(note)
+    chosen = {path: w for path, w in weights.all.items() if path in paths or w.name in head}
+    size = _BYTES_PER_WEIGHT * sum(weight.tensor.size for weight in chosen.values())
+    memory.check_fits(size, f"training {len(chosen)} weights", "Train fewer layers.")
+    return chosen
 
 
 def _rates_in(lr: Any) -> tuple[float | None, dict[str, float]]:
@@ -130,12 +175,3 @@ def _rates_by_path(
             raise InputError(f"{pattern!r} has a rate, and is not trained. Add it to `--train`.")
         rates |= dict.fromkeys(matched, rate)
     return rates
-
-
-def _usual_rate(loss_function: LossFunction) -> float:
-    """A learning rate for AdamW, from the size and number of the trained matrices.
-
-    Adam moves each weight by about its rate, and the moves of several layers add up.
-    """
-    size, matrices = loss_function.scale
-    return float(f"{0.02 * size / max(matrices / 2, 1) ** 0.5:.0e}")

@@ -15,6 +15,7 @@ import numpy as np
 
 from graphtap.analysis.tuning.features import is_tied
 from graphtap.analysis.tuning.head_replacement import AdaptedModel
+from graphtap.analysis.tuning.learning_rates import usual_size
 from graphtap.analysis.tuning.loss_function import Arrays, FrozenActivations, LossFunction
 from graphtap.analysis.tuning.optimisers import AdamW, update_average
 from graphtap.analysis.tuning.results import Candidate
@@ -61,18 +62,20 @@ class _TrialScore:
 class _Trial:
     """One candidate at the rate `_RATES[level]`."""
 
-    def __init__(self, loss_function: LossFunction, level: int, batches: Iterator[Samples]) -> None:
+    def __init__(
+        self, loss_function: LossFunction, level: int, batches: Iterator[Samples], damped: bool
+    ) -> None:
         self.loss_function, self.level, self.batches, self.steps = loss_function, level, batches, 0
-        self.lr = float(f"{_RATES[level] * loss_function.scale[0]:.0e}")
-        self.weights, self.average = loss_function.start(), loss_function.start()
+        self.lr = float(f"{_RATES[level] * usual_size(loss_function.body()):.0e}")
+        self.weights, self.average = loss_function.start(damped), loss_function.start(damped)
         self._optimiser = AdamW(self.lr)
         self._optimiser.rates = loss_function.head_rates(self.lr)
 
     def step(self) -> None:
         self.steps += 1
-        grads = self.loss_function.gradient(next(self.batches), self.weights).grads
+        batch_loss = self.loss_function.gradient(next(self.batches), self.weights)
         with np.errstate(all="ignore"):
-            self._optimiser.step(self.weights, grads)
+            self._optimiser.step(self.weights, batch_loss.sums, batch_loss.count)
             update_average(self.average, self.weights, self.steps)
 
 
@@ -224,7 +227,12 @@ class TrialSearch:
             for done, (name, level) in enumerate(list(pending.items())):
                 self._task.report(f"finding a rate for {name}", done / len(firsts))
                 trial, own = (
-                    _Trial(self._loss_functions[name], level, self._batches()),
+                    _Trial(
+                        self._loss_functions[name],
+                        level,
+                        self._batches(),
+                        self._adapted.can_calibrate,
+                    ),
                     trials[name],
                 )
                 own[level] = trial, self._advance(trial, _FIRST_STEPS)
