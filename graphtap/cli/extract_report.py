@@ -34,7 +34,7 @@ class TensorReport:
 
         self._model, self._every, self._notes = model, every, notes
         self._loss = [] if loss is None else [f"Loss: {loss:.6g}, summed over samples."]
-        self._rows, self._cached = every, set[str]()
+        self._named, self._rows, self._cached = named, every, set[str]()
         if named is not None:
             self._cached = tensors.unnamed_caches(model.source, every, named)
             self._rows = tensors.unfolded(
@@ -76,7 +76,7 @@ class TensorReport:
         from graphtap.render import tensor_overview as overview
         from graphtap.render.words import several
 
-        origins = overview.alarm_origins(self._every)
+        outline, origins = self._model.source.outline, overview.alarm_origins(self._every)
         usual = {row.tensor for row in self._rows} | origins
         rows = [
             row
@@ -97,12 +97,12 @@ class TensorReport:
         )
         most = max(2 * output.height() - taken, _FEWEST_ROWS)
         if keep is None or len(rows) <= most:
-            folds = [tensor_folding.Fold(row.tensor, [row]) for row in rows]
+            folds = tensor_folding.single_rows(rows, outline, self._named or ())
             legend = overview.wrapped([f"{several(len(rows), 'tensor')}.{self._more(rows)}"], width)
         else:
             ends = [n for n in (*self._model.outputs, *self._model.inputs) if n in usual]
             kept = {*keep, *origins, *ends[: most // 4]}
-            folds = tensor_folding.folds(rows, self._model.source.outline, kept, most)
+            folds = tensor_folding.folds(rows, outline, kept, most)
             legend = overview.legend(len(folds), len(rows), width)
         table, left_out = overview.table_lines(folds, width)
         if left_out:

@@ -18,6 +18,7 @@ from graphtap.analysis.statistics.tensors import Row
 from graphtap.analysis.structure.tree import stem
 from graphtap.graph import operators, topology
 from graphtap.graph.layers.outline import ROOT, Outline
+from graphtap.graph.layers.selection import wildcard
 from graphtap.graph.names import public_name
 
 # A layer with this share of the rows tells too little as one row.
@@ -47,6 +48,18 @@ def folds(rows: Sequence[Row], outline: Outline, keep: Collection[str], most: in
         )
         for before, last in itertools.pairwise([-1, *sorted(ends)])
     ]
+
+
+def single_rows(rows: Sequence[Row], outline: Outline, patterns: Sequence[str]) -> list[Fold]:
+    """A fold for each row. One that a pattern selected as a layer's output has that name."""
+    tests = [wildcard(pattern) for pattern in patterns if pattern.strip("*")]
+    names = {
+        layer.outputs[0]: path
+        for path, layer in reversed(outline.layers.items())
+        if len(layer.outputs) == 1 and layer.outputs[0] not in patterns
+        if any(test(path) for test in tests)
+    }
+    return [Fold(names.get(row.tensor, row.tensor), [row]) for row in rows]
 
 
 class _Table:

@@ -22,6 +22,7 @@ _NAME, _COUNT, _ALARMS = "layer or tensor", "n", "alarms"
 # Columns in the order in which they are left out, each until names have this much room.
 _OPTIONAL = {
     "layer": 200,
+    "tensor": 200,
     "dtype": 50,
     "grad mean": 40,
     "operator": 32,
@@ -100,12 +101,15 @@ def table_lines(folds: Sequence[Fold], width: int) -> tuple[list[str], list[str]
     columns = tensor_table.columns([fold.rows[-1] for fold in folds])
     # The gradient's trouble is among the alarms.
     columns.pop("", None)
-    name = "tensor"
-    if any(len(fold.rows) > 1 for fold in folds):
-        name, rest = _NAME, {k: v for k, v in columns.items() if k not in ("layer", "tensor")}
-        columns = {name: [fold.name for fold in folds]}
-        columns |= {k: rest.pop(k) for k in _LEFT if k in rest}
-        columns |= {_COUNT: [str(len(fold.rows)) for fold in folds], **rest}
+    name, is_folded = "tensor", any(len(fold.rows) > 1 for fold in folds)
+    if is_folded or any(fold.name != fold.rows[-1].tensor for fold in folds):
+        name = _NAME
+        del columns["layer"]
+        columns = {name: [fold.name for fold in folds], **columns}
+    if is_folded:
+        del columns["tensor"]
+        left = {title: cells for title, cells in columns.items() if title in _LEFT}
+        columns = left | {_COUNT: [str(len(fold.rows)) for fold in folds]} | columns
     found = [dict.fromkeys(alarm for row in fold.rows for alarm in alarms(row)) for fold in folds]
     if any(found):
         columns[_ALARMS] = [", ".join(names) for names in found]
@@ -116,7 +120,7 @@ def table_lines(folds: Sequence[Fold], width: int) -> tuple[list[str], list[str]
 
     left_out = []
     for title, wanted in _OPTIONAL.items():
-        if title in columns and room() < min(wanted, widths[name]):
+        if title in columns and title != name and room() < min(wanted, widths[name]):
             left_out.append(title)
             del columns[title]
     columns[name] = [_short_name(safe(cell), max(room(), 8)) for cell in columns[name]]

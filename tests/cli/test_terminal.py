@@ -139,6 +139,9 @@ def test_what_was_asked_for_by_name_is_not_folded(terminal):
     names = list(table(terminal("-s", "op:Tanh", width=60)))
     assert [re.search(r"layers\.(\d+)", name)[1] for name in names] == list(map(str, range(40)))
     save_blocks(10)
+    rows = table(terminal("-i", "x.npy", "-s", "encoder.layers.0", "-s", "*.5"))
+    assert list(rows) == ["encoder.layers.0", "encoder.layers.5"]
+    assert rows["encoder.layers.0"]["max"] == f"{after_blocks(1).max():.3f}"
     rows = table(terminal("-s", "*", "--compute", "a=y + 1", "--compute", "b=y + 2"))
     assert {"a", "b"} <= set(rows) and len(rows) < 46
     assert "w" in table(terminal("--grad", "y", "--grad-parameters", "w"))
