@@ -154,3 +154,24 @@ def test_masks_are_matched_to_files_in_any_order(tap):
         save_image(f"masks/{number:02d}.png", np.full((32, 32), number + 2))
     (batch,) = batches(tap, gt.dataset(paths[::-1], labels="masks"))
     assert batch.labels[:, 0, 0].tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("other", ["cat.", "\uff43\uff41\uff54"])
+def test_a_full_stop_or_wide_letters_make_no_new_class(other, tmp_path):
+    (tmp_path / "t.csv").write_text(f"text,label\na,{other}\nb,cat\nc,dog\n", "utf-8")
+    data = gt.dataset(tmp_path / "t.csv")
+    assert (data.classes, data.labels.tolist()) == (("cat", "dog"), [0, 0, 1])
+
+
+def test_a_table_of_ids_alone_gives_no_labels(tmp_path):
+    (tmp_path / "t.csv").write_text("id\n2\n1\n")
+    with pytest.raises(gt.InputError, match="needs a column called `label`"):
+        gt.dataset(np.zeros((2, 3)), ids=[1, 2], labels=tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("last", "words"), [("Total,x,3", "line 4 looks like a total"), ("e,,3", "an empty text: 4")]
+)
+def test_a_row_that_may_be_no_sample_is_named(last, words, tmp_path):
+    (tmp_path / "t.csv").write_text(f"text1,text2,label\na,b,1\nc,d,2\n{last}\n")
+    assert any(words in note for note in gt.dataset(tmp_path / "t.csv").notes)

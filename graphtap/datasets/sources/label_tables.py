@@ -104,8 +104,12 @@ def read_labels(path: Path, samples: SampleNames) -> Labels:
         else tables.read_table(path, known)
     )
     keys = list(table.columns)
-    unnamed = [key for key in keys if key not in (*PATHS, *IDS)] or keys
-    name = table.find(listings.label_keys(table)) or (unnamed[-1] if len(keys) <= 2 else None)
+    unnamed = [key for key in keys if key not in (*PATHS, *IDS)]
+    # A lone column of paths lists masks, but ids are never labels.
+    unnamed = unnamed or [key for key in keys if key not in IDS]
+    name = table.find(listings.label_keys(table)) or (
+        unnamed[-1] if unnamed and len(keys) <= 2 else None
+    )
     if name is None:
         raise InputError(f"{path} needs a column called `label`. It has: {listing(keys)}.")
     key, rows = matching_rows(table, name, samples)

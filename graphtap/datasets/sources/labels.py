@@ -97,17 +97,18 @@ def _are_sets(cells: Sequence[Any]) -> bool:
 
 
 def _from_typed(names: Sequence[str]) -> Labels:
-    """Labels from names that people typed. `Cat` and `cat` are one class; `A` and `a` are two.
+    """Labels from names that people typed. `Cat` and `cat.` are one class; `A` and `a` are two.
 
-    A class takes its commonest spelling.
+    A class takes its commonest spelling, or of two as common the plainer one.
     """
 
     def key(name: str) -> str:
         plain = unicodedata.normalize("NFKC", name)
-        return plain.casefold() if len(plain) > 1 else plain
+        return plain.casefold().removesuffix(".") if len(plain.rstrip(".")) > 1 else plain
 
     counts = Counter(names)
-    usual = {key(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    ranked = sorted(counts, key=lambda n: (counts[n], n.isascii(), -len(n), n))
+    usual = {key(name): name for name in ranked}
     chosen = {name: usual[key(name)] for name in counts}
     found = from_names([chosen[name] for name in names])
     if merged := [f"{name!r} as {to!r}" for name, to in chosen.items() if name != to]:

@@ -27,6 +27,7 @@ PAIRS = (
 LABELS = ("label", "labels", "class", "classid", "classname", "target", "category", "y")
 MASKS = ("mask", "maskpath", "maskfile", "masks", "segmentation", "annotation")
 IDS = ("id", "ids", "imageid", "sampleid", "uid")
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
 @dataclass
@@ -110,12 +111,7 @@ def from_table(
     if len(text) == 2:
         found.items = list(zip(cells, _filled(table, text[1], blank=True), strict=True))
         found.notes.append(f"Each sample is the pair of {text[0]!r} and {text[1]!r}.")
-    if empty := [
-        line for line, cell in zip(table.lines, cells, strict=True) if not str(cell).strip()
-    ]:
-        found.notes.append(
-            f"Warning: these {table.unit}s of {path} have an empty text: {listing(empty)}."
-        )
+    found.notes += _doubtful_rows(table, [key, *text[1:]]) if kind == "texts" else []
     second_of_two = ("2",) if len(table.columns) == 2 else ()
     usual = label_keys(table) if table.named else second_of_two
     if labels := labels or table.find([other for other in usual if other != key]):
@@ -128,6 +124,19 @@ def from_table(
         found.labels.notes.append("No labels were read. `--labels` names their column.")
     found.notes += ignored_notes(table, [key, *text, labels, ids])
     return found
+
+
+def _doubtful_rows(table: TextTable, texts: Sequence[str]) -> list[str]:
+    """Warnings of rows that are read as samples, and may be a spreadsheet's units or total."""
+    rows, notes = list(zip(*map(table.column, texts), strict=True)), []
+    pairs = zip(table.lines, rows, strict=True)
+    if empty := [line for line, cells in pairs if not all(str(cell).strip() for cell in cells)]:
+        notes.append(
+            f"Warning: these {table.unit}s of {table.path} have an empty text: {listing(empty)}."
+        )
+    if rows and len(table.columns) > 1 and tables.column_key(str(rows[-1][0])) in _TOTALS:
+        notes.append(f"Warning: {table.where(-1)} looks like a total, and is read as a sample.")
+    return notes
 
 
 def has_header(path: Path, known: Collection[str]) -> bool:
