@@ -120,6 +120,13 @@ def test_a_transformer_without_layer_names_has_its_blocks_named(draw):
     assert [text.split()[0] for text in found].count("Attention") == 1
 
 
+def test_an_encoder_decoders_caches_are_one_block(draw):
+    kinds = itertools.product(range(2), ("encoder", "decoder"), ("key", "value"))
+    caches = {f"past.{layer}.{side}.{part}": [1, 4] for layer, side, part in kinds}
+    svg = draw(build([helper.make_node("Sum", list(caches), ["y"])], caches, ["y"]))
+    assert [text for text in texts(svg) if "past" in text] == ["past.* (8)"]
+
+
 def test_style_and_depth_choose(draw):
     assert "conv 3×3" in texts(draw(CNN))
     assert "Conv 3→8, kernel=3×3, stride=2" in texts(draw(CNN, "--style", "blocks"))

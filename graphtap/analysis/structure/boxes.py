@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import onnx_ir as ir
 
@@ -16,7 +17,8 @@ from graphtap.graph import topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.names import public_name
 
-_MOST_ENDS = 4
+T = TypeVar("T")
+_MOST_ENDS, _MOST_LISTS = 4, 2
 
 
 @dataclass(eq=False, repr=False)
@@ -123,11 +125,19 @@ def boxes_of(tree: Tree, sizes: Mapping[str, int]) -> Box:
     return root
 
 
+def numbered_together(ends: Mapping[str, T]) -> dict[str, list[T]]:
+    """Inputs or outputs by name, with numbered ones, like a cache for each layer, in one list."""
+    stems = {name: stem(name) if len(ends) > _MOST_ENDS else name for name in ends}
+    if sum(count > 1 for count in Counter(stems.values()).values()) > _MOST_LISTS:
+        stems = {name: "".join(text.partition("*")[:2]) for name, text in stems.items()}
+    groups: dict[str, list[T]] = {}
+    for name, end in ends.items():
+        groups.setdefault(stems[name], []).append(end)
+    return groups
+
+
 def _by_stem(ends: list[Box]) -> list[Box]:
-    """Inputs or outputs, with numbered ones, like a cache for each layer, in one group."""
-    groups: dict[str, list[Box]] = {}
-    for box in ends:
-        groups.setdefault(stem(box.path) if len(ends) > _MOST_ENDS else box.path, []).append(box)
+    groups = numbered_together({box.path: box for box in ends})
     return [
         Box("group", name, f"{len(same)} {same[0].kind}s", same[0].family, inside=same)
         if same[1:]

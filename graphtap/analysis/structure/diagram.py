@@ -12,7 +12,7 @@ import networkx as nx
 import onnx_ir as ir
 
 from graphtap.analysis.structure.backbone import SIGNS, own_shape
-from graphtap.analysis.structure.boxes import boxes_of, calls
+from graphtap.analysis.structure.boxes import boxes_of, calls, numbered_together
 from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.grouping import purpose
 from graphtap.analysis.structure.inferred_modules import InferredModule, regrouped
@@ -258,10 +258,7 @@ class _BlockGraph:
         self, values: Sequence[ir.Value], family: str
     ) -> Iterator[tuple[Block, list[ir.Value]]]:
         """Blocks for inputs or outputs. Numbered ones, like a cache for each layer, share one."""
-        groups: dict[str, list[ir.Value]] = {}
-        for value in values:
-            name = topology.name_of(value)
-            groups.setdefault(stem(name) if len(values) > 4 else name, []).append(value)
+        groups = numbered_together({topology.name_of(value): value for value in values})
         for name, group in groups.items():
             title = f"{name} ({len(group)})" if len(group) > 1 else topology.name_of(group[0])
             shapes = {self._shape(value) for value in group}
