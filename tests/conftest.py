@@ -37,4 +37,3 @@ def either_pooling(request, monkeypatch):
     else:
         monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
         monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
-        monkeypatch.setattr(staged, "_STAGE_TENSORS", 1)

@@ -22,6 +22,8 @@ from graphtap.errors import GraphtapError, InputError, byte_size
 
 # Less than this is not worth the system calls.
 _TRIVIAL = 64 * 2**20
+# glibc maps each block of over 32 MiB anew.
+LARGEST_REUSED = 31 * 2**20
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -92,11 +94,11 @@ def trim_heap() -> None:
 
 
 def reuse_large_blocks() -> None:
-    """Have glibc reuse freed blocks of up to 32 MB, as it does once it has seen one that large.
+    """Have glibc reuse freed blocks of up to `LARGEST_REUSED` bytes.
 
-    Until then it returns each to the system, and the next one costs a fault for every page.
+    Until it has seen one so large, it returns each to the system, and every page faults again.
     """
-    np.empty(31 * 2**20, np.uint8)
+    np.empty(LARGEST_REUSED, np.uint8)
 
 
 def as_bytes(size: Any) -> int:

@@ -1,14 +1,14 @@
-"""Memory for the large outputs of a session's first run on the CPU.
+"""Memory of NumPy's for the large outputs of a run on the CPU.
 
-ONNX Runtime's arena takes new memory in pages of 4 KB, whose faults can cost more than computing
-every tensor of a model. NumPy asks for huge pages. Later runs reuse the arena, and fault no more.
+ONNX Runtime takes new memory in pages of 4 KB, whose faults can cost more than computing every
+tensor of a model. NumPy asks for huge pages.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -18,13 +18,18 @@ from graphtap.graph.facts import Array
 from graphtap.graph.shapes import dims
 from graphtap.graph.topology import name_of
 
-_LEAST_BYTES, _LEAST_TOTAL, _ALIGNMENT = 2**16, 2**26, 64
+_LEAST_BYTES, _ALIGNMENT = 2**16, 64
 
 
-def output_buffers(graph: ir.Graph, sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Arrays in one block, for the outputs whose shapes follow from these sizes of dimensions."""
+def output_buffers(
+    outputs: Iterable[ir.Value], sizes: Mapping[str, int], least: int
+) -> dict[str, Array]:
+    """Arrays in one block, for the outputs whose shapes follow from these sizes of dimensions.
+
+    There are none if they would take less than `least` bytes.
+    """
     layouts = {}
-    for value in graph.outputs:
+    for value in outputs:
         shape, dtype = facts.shape_of(value), value.dtype
         if shape is None or dtype is None or value.producer() is None:
             continue
@@ -33,7 +38,7 @@ def output_buffers(graph: ir.Graph, sizes: Mapping[str, int]) -> dict[str, Array
             if (size := math.prod(lengths) * dtype.numpy().itemsize) >= _LEAST_BYTES:
                 layouts[name_of(value)] = lengths, dtype.numpy(), size + -size % _ALIGNMENT
     *starts, total = itertools.accumulate((size for *_, size in layouts.values()), initial=0)
-    if total < _LEAST_TOTAL:
+    if total < least:
         return {}
     block = np.empty(total + _ALIGNMENT, np.uint8)
     first = -block.ctypes.data % _ALIGNMENT

@@ -29,6 +29,8 @@ from graphtap.graph.rewrites.rounding import round_after_every_node
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 
+_LARGE_RUN_BYTES = 2**26
+
 
 def program_notes(source: Source, rewritten: RewrittenModel, runtime: Runtime) -> list[str]:
     """The notes that hold for every run."""
@@ -139,8 +141,11 @@ class OnnxProgram:
 
     def _run(self, given: dict[str, Any], feeds: Feeds) -> dict[str, Any]:
         is_first, self._has_run, kept = not self._has_run, True, self._kept(feeds)
+        # Later runs reuse the session's arena, whose pages are then in place.
         if is_first and self._provider.name == CPU and not kept:
-            buffers = output_buffers(self._rewritten.model.graph, feeds.sizes)
+            buffers = output_buffers(
+                self._rewritten.model.graph.outputs, feeds.sizes, _LARGE_RUN_BYTES
+            )
             if buffers and not self._host_only:
                 return self._session.run_into(given, buffers)
         return self._session.run(given, kept)

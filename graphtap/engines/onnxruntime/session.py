@@ -283,6 +283,8 @@ class Session:
 
     def run_into(self, feeds: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """As `run` on the CPU, but with some outputs written into these arrays, if they fit."""
+        if not buffers:
+            return self.run(feeds)
         session = self._opened.session
         try:
             binding = session.io_binding()

@@ -21,6 +21,7 @@ from graphtap.compiler.program import Feeds, Fetched, Program
 from graphtap.compiler.rewrite import RewrittenModel, rewrite
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import versions
+from graphtap.engines.onnxruntime.output_buffers import output_buffers
 from graphtap.engines.onnxruntime.program import OnnxProgram, is_optimised, program_notes
 from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.session import Session
@@ -34,13 +35,15 @@ from graphtap.graph.shapes.footprint import nominal_bytes
 from graphtap.graph.topology import name_of
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
-from graphtap.support.memory import paused_collector, reuse_large_blocks
+from graphtap.support.memory import LARGEST_REUSED, paused_collector, reuse_large_blocks, trim_heap
 
 # Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
 _LEAST_SHARE = 1 / 8
-# A stage gives a few times the bytes of the largest tensor. Each has a session, with its threads.
-_STAGE_TENSORS, _LEAST_STAGE_BYTES, _MOST_STAGES = 4, 2**24, 32
-_LEAST_THREADED_BYTES = 2**20
+# Short stages take less memory, but each has a session, with its threads. A backward pass
+# may take as many again.
+_LEAST_STAGE_BYTES, _MOST_STAGES = 2**24, 32
+# A stage that gives less is worth neither a block of memory nor a thread.
+_LARGE_STAGE_BYTES = 2**20
 
 
 def compile_program(source: Source, plan: Plan, runtime: Runtime) -> Program:
@@ -138,7 +141,7 @@ class StagedProgram:
         given = self._rewritten.feed(feeds)
         doubts = versions.check_feeds(self._rewritten.model.graph, given)
         try:
-            results = self._run(given, feeds.summarise)
+            results = self._run(given, feeds)
         except (GraphtapError, ValueError):
             # Its error names the user's inputs, and not a stage's.
             return self._whole(feeds)
@@ -148,9 +151,9 @@ class StagedProgram:
         fetched.notes = [*(note for session in self._sessions for note in session.notes), *doubts]
         return fetched
 
-    def _run(self, given: Mapping[str, Any], summarise: Any) -> dict[str, Any]:
+    def _run(self, given: Mapping[str, Any], feeds: Feeds) -> dict[str, Any]:
         results: dict[str, Any] = {}
-        alive = dict(given)
+        alive, summarise = dict(given), feeds.summarise
 
         def reduce(after: _AfterStage, arrays: dict[str, Any]) -> None:
             # Both terms of a sum have the same gradient.
@@ -158,8 +161,9 @@ class StagedProgram:
             for name in after.pooled:
                 twin = first.setdefault(pooling := self._rewritten.poolings[name], name)
                 results[name] = pooling(arrays) if twin == name else results[twin].copy()
-            for name in after.summarised if summarise else ():
-                results[name] = summarise(self._summarised[name], arrays[name])
+            if summarise is not None:
+                for name in after.summarised:
+                    results[name] = summarise(self._summarised[name], arrays[name])
             arrays.clear()
 
         # One thread reduces while the next stage runs. More would mostly wait for the GIL.
@@ -168,17 +172,29 @@ class StagedProgram:
             for stage, session, after in zip(
                 self._stages, self._sessions, self._after, strict=True
             ):
-                alive |= session.run({name: alive[read] for name, read in stage.reads.items()})
+                read = {name: alive[tensor] for name, tensor in stage.reads.items()}
+                # One block for what is freed together keeps the heap from fragmenting.
+                passing = {*after.freed} - {*after.kept}.difference(
+                    after.summarised if summarise else ()
+                )
+                outputs = [value for value in stage.model.graph.outputs if value.name in passing]
+                alive |= session.run_into(
+                    read, output_buffers(outputs, feeds.sizes, _LARGE_STAGE_BYTES)
+                )
+                del read
                 results |= {name: alive[name] for name in after.kept}
                 if reducing is not None:
                     reducing.result()
                 size = sum(getattr(alive[name], "nbytes", 0) for name in after.made)
-                if self._runtime.threads == 1 or size < _LEAST_THREADED_BYTES:
+                if self._runtime.threads == 1 or size < _LARGE_STAGE_BYTES:
                     reduce(after, dict(alive))
                 else:
                     reducing = pool.submit(reduce, after, dict(alive))
                 for name in after.freed:
                     del alive[name]
+                if size > LARGEST_REUSED:
+                    # Its pages are new in any case, and the heap's gaps are large.
+                    trim_heap()
             if reducing is not None:
                 reducing.result()
         return results
@@ -217,7 +233,8 @@ def _stages(rewritten: RewrittenModel, passing: set[str]) -> list[GraphStage]:
     graph = rewritten.model.graph
     sizes = {value: nominal_bytes(value) * (value.name in passing) for value in _ordered(rewritten)}
     total, largest = sum(sizes.values()), max(sizes.values())
-    budget = max(_STAGE_TENSORS * largest, total // _MOST_STAGES, _LEAST_STAGE_BYTES)
+    most = _MOST_STAGES * (2 if rewritten.grads else 1)
+    budget = max(largest, total // most, _LEAST_STAGE_BYTES)
     if not all(facts.is_tensor(value) for value in graph.inputs):
         raise _NoStagesError
     stages = into_stages(rewritten.model, sizes, budget)

@@ -16,7 +16,7 @@ X = randn(5, 3)
 @pytest.fixture
 def tap(monkeypatch):
     monkeypatch.setattr(output_buffers, "_LEAST_BYTES", 1)
-    monkeypatch.setattr(output_buffers, "_LEAST_TOTAL", 1)
+    monkeypatch.setattr(program, "_LARGE_RUN_BYTES", 1)
     return gt.load(parse(f"g (float[N,3] x) => (float[] y) {{ {BODY} }}", 17, {"flat": [-1]})).tap()
 
 

@@ -45,14 +45,14 @@ def transformer():
 def short_stages(monkeypatch):
     monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
     monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
-    monkeypatch.setattr(staged, "_STAGE_TENSORS", 1)
-    monkeypatch.setattr(staged, "_LEAST_THREADED_BYTES", 0)
+    monkeypatch.setattr(staged, "_LARGE_STAGE_BYTES", 0)
+    monkeypatch.setattr("graphtap.engines.onnxruntime.output_buffers._LEAST_BYTES", 1)
 
 
 @pytest.fixture
 def runs(monkeypatch):
     """For each run of a session, how many large arrays of earlier runs were still alive."""
-    counts, made, run = [], [], Session.run
+    counts, made, run = [], [], Session.run_into
 
     def counting(session, *arguments):
         counts.append(sum(array() is not None for array in made))
@@ -60,7 +60,7 @@ def runs(monkeypatch):
         made.extend(weakref.ref(x) for x in results.values() if x.ndim == 3)
         return results
 
-    monkeypatch.setattr(Session, "run", counting)
+    monkeypatch.setattr(Session, "run_into", counting)
     return counts
 
 
