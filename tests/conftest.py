@@ -1,5 +1,3 @@
-import math
-
 import pytest
 
 import graphtap as gt
@@ -32,8 +30,5 @@ def tap(cnn):
 @pytest.fixture(params=["in the graph", "in stages"])
 def either_pooling(request, monkeypatch):
     """Runs a test with each way of pooling. Stages are as short as can be."""
-    if request.param == "in the graph":
-        monkeypatch.setattr(staged, "_LEAST_SHARE", math.inf)
-    else:
-        monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
-        monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
+    monkeypatch.setattr(staged, "_pays", lambda *_: request.param == "in stages")
+    monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import os
+from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,10 @@ def _pays(source: Source, plan: Plan, runtime: Runtime) -> bool:
         how = plan.reduction_of(name)
         if how not in REDUCTIONS or REDUCTIONS[how].on_arrays is None:
             return how is None and runtime.summarises
-        return how == "stats" or bool(source.axes.padding.masks_of(source.values[name]))
+        # One masked pass over the values alone costs as much in the graph, and less memory.
+        return how == "stats" or (
+            bool(plan.grads) and bool(source.axes.padding.masks_of(source.values[name]))
+        )
 
     if not (slow := [source.values[name] for name in plan.values if is_slow(name)]):
         return False
@@ -166,37 +170,30 @@ class StagedProgram:
                     results[name] = summarise(self._summarised[name], arrays[name])
             arrays.clear()
 
-        # One thread reduces while the next stage runs. More would mostly wait for the GIL.
+        # One thread reduces while later stages run. More would mostly wait for the GIL.
         with ThreadPoolExecutor(1) as pool:
-            reducing = None
+            pending: deque[Future[None]] = deque()
             for stage, session, after in zip(
                 self._stages, self._sessions, self._after, strict=True
             ):
-                read = {name: alive[tensor] for name, tensor in stage.reads.items()}
-                # One block for what is freed together keeps the heap from fragmenting.
-                passing = {*after.freed} - {*after.kept}.difference(
-                    after.summarised if summarise else ()
-                )
-                outputs = [value for value in stage.model.graph.outputs if value.name in passing]
-                alive |= session.run_into(
-                    read, output_buffers(outputs, feeds.sizes, _LARGE_STAGE_BYTES)
-                )
-                del read
+                alive |= _run_stage(stage, session, after, alive, feeds)
                 results |= {name: alive[name] for name in after.kept}
-                if reducing is not None:
-                    reducing.result()
                 size = sum(getattr(alive[name], "nbytes", 0) for name in after.made)
-                if self._runtime.threads == 1 or size < _LARGE_STAGE_BYTES:
+                is_inline = self._runtime.threads == 1 or size < _LARGE_STAGE_BYTES
+                # Stages that are slow to run alternate with those that are slow to reduce.
+                while len(pending) > (0 if size > LARGEST_REUSED else 1):
+                    pending.popleft().result()
+                if is_inline:
                     reduce(after, dict(alive))
                 else:
-                    reducing = pool.submit(reduce, after, dict(alive))
+                    pending.append(pool.submit(reduce, after, dict(alive)))
                 for name in after.freed:
                     del alive[name]
                 if size > LARGEST_REUSED:
                     # Its pages are new in any case, and the heap's gaps are large.
                     trim_heap()
-            if reducing is not None:
-                reducing.result()
+            for job in pending:
+                job.result()
         return results
 
     def _schedule(self, kept: set[str]) -> list[_AfterStage]:
@@ -217,6 +214,17 @@ class StagedProgram:
         for name, place in last.items():
             steps[place].freed.append(name)
         return steps
+
+
+def _run_stage(
+    stage: GraphStage, session: Session, after: _AfterStage, alive: Mapping[str, Any], feeds: Feeds
+) -> dict[str, Any]:
+    kept = {*after.kept}.difference(after.summarised if feeds.summarise else ())
+    # One block for what is freed together keeps the heap from fragmenting.
+    passing = {*after.freed} - kept
+    outputs = [value for value in stage.model.graph.outputs if value.name in passing]
+    buffers = output_buffers(outputs, feeds.sizes, _LARGE_STAGE_BYTES)
+    return session.run_into({name: alive[read] for name, read in stage.reads.items()}, buffers)
 
 
 def _summarised(rewritten: RewrittenModel, plan: Plan) -> dict[str, str]:

@@ -25,8 +25,8 @@ LAYER = """
 REAL = np.array([[1, 1, 1, 0, 0], [0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 1, 1, 1]])
 FEEDS = {"h0": randn(4, 5, 8) / 2, "mask": REAL}
 HIDDEN = [f"{name}{i}" for i in range(LAYERS) for name in "qcr"]
-# Of the 48 large tensors, those of the stage that is reduced and of the one that runs.
-TWO_STAGES = 2 * 8
+# Of the 48 large tensors, those of the stage that runs and of two that wait to be reduced.
+MOST_ALIVE = 3 * 8
 
 
 def transformer():
@@ -84,7 +84,7 @@ def test_values_and_gradients_are_pooled_over_the_real_tokens(how, runs):
 
 def test_a_stage_frees_its_tensors(runs):
     gt.load(transformer()).tap(reduce="stats")(FEEDS)
-    assert len(runs) > 5 and max(runs) < TWO_STAGES
+    assert len(runs) > 5 and max(runs) < MOST_ALIVE
 
 
 def test_the_saved_graph_and_the_device_pool_in_the_graph():
@@ -143,7 +143,7 @@ def test_the_commands_table_holds_few_tensors_at_a_time(runs, tmp_path):
     (tmp_path / "m.onnx").write_bytes(transformer().SerializeToString())
     np.savez("x.npz", **FEEDS)
     printed = CliRunner().invoke(main, ["extract", "m.onnx", "-i", "x.npz", "--json"]).output
-    assert len(runs) > 5 and max(runs) < TWO_STAGES
+    assert len(runs) > 5 and max(runs) < MOST_ALIVE
     rows = {row["tensor"]: row for row in json.loads(printed)["tensors"]}
     for name, x in gt.extract("m.onnx", FEEDS, HIDDEN).values.items():
         assert rows[name]["shape"] == [4, 5, 8]
