@@ -68,9 +68,10 @@ def _pays(source: Source, plan: Plan, runtime: Runtime) -> bool:
             bool(plan.grads) and bool(source.axes.padding.masks_of(source.values[name]))
         )
 
-    if not (slow := [source.values[name] for name in plan.values if is_slow(name)]):
+    graph, values = source.standard.graph, source.values
+    if not (slow := [values[n] for n in plan.values if values[n].graph is graph and is_slow(n)]):
         return False
-    every = (value for node in source.standard.graph for value in node.outputs)
+    every = (value for node in graph for value in node.outputs)
     return sum(map(nominal_bytes, slow)) >= _LEAST_SHARE * sum(map(nominal_bytes, every))
 
 

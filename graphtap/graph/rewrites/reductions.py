@@ -150,6 +150,11 @@ def _norm(p: Pooling) -> Tensor:
 
 
 def _stats(p: Pooling) -> Tensor:
+    if not p.masks and list(p.axes) == [p.rank - 1] and p.x.dims and p.x.dims[-1] == 1:
+        # Most tensors of a transformer are sizes and constants, with one position. This takes far
+        # fewer nodes. As in NumPy, the spread of an infinity is NaN.
+        own = {"std": p.x - p.x, "zeros": (~p.x.cast(DataType.BOOL)).cast(p.x.dtype)}
+        return p.x.b.concat([own.get(name, p.x) for name in STATS], p.rank - 1)
     mean = p.mean(p.x, keepdims=True)
     centred = p.x - mean
     stats = {
