@@ -72,6 +72,7 @@ class TensorReport:
 
         The table is folded to fit two screens, but for the tensors to `keep`. None keeps them all.
         """
+        from graphtap.analysis.statistics import tensors
         from graphtap.render import tensor_folding, tensor_table
         from graphtap.render import tensor_overview as overview
         from graphtap.render.words import several
@@ -86,11 +87,11 @@ class TensorReport:
         grave = [*of_kind(self._notes, NoteKind.WARNING), *self._warnings]
         results = overview.output_lines(self._rows, self._model.outputs)
         lead = overview.wrapped([*results, *tensor_table.value_lines(rows), *self._loss], width)
-        masks = overview.mask_notes(self._every, self._model.source.standard.graph)
-        alarms = overview.wrapped([*grave, *masks, *made_up], width)
+        alarms = overview.wrapped([*grave, *made_up], width)
         notes = overview.wrapped([n for n in self._notes if n not in (*grave, *made_up)], width)
         # The top may have scrolled away. A mask's infinity is one warning, and needs no reminder.
-        reminder = ["There are warnings above the table."] if len(grave) > len(masks) else []
+        harmless = int(tensors.only_masks_are_infinite(self._every))
+        reminder = ["There are warnings above the table."] if len(grave) > harmless else []
         # Besides those: the legend, the header, two blank lines, the command and the next prompt.
         taken = (
             len(lead + alarms + notes + reminder) + len(overview.legend(99, len(rows), width)) + 6

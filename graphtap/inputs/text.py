@@ -138,6 +138,11 @@ def load_tokenizer(given: Any) -> Any:
         from tokenizers import Tokenizer
     except ImportError as cause:
         raise InputError('text needs a tokenizer: `pip install "graphtap[text]"`.') from cause
+    if not hasattr(Tokenizer, "enable_padding"):
+        raise InputError(
+            "text needs a version of tokenizers before 1.0, which has another interface: "
+            '`pip install "tokenizers<1"`.'
+        )
     if not isinstance(given, str | os.PathLike):
         # A copy, since its padding is about to change.
         return Tokenizer.from_str(getattr(given, "backend_tokenizer", given).to_str())

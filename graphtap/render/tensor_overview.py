@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 import textwrap
 from collections.abc import Collection, Sequence
 
-import onnx_ir as ir
 from rich.cells import cell_len
 
 from graphtap.analysis.statistics.tensors import Row, first_fault, gradient_trouble
-from graphtap.graph import attention
-from graphtap.graph.kinds import kinds
 from graphtap.render import tensor_table, words
 from graphtap.render.tensor_folding import Fold
 from graphtap.render.terminal import GAP, number, safe, shorten, table
@@ -65,28 +61,11 @@ def alarms(row: Row) -> list[str]:
     """A word or two for each thing that is wrong with a tensor."""
     found = ["NaN"] if row.failed(["NaN"]) else []
     if row.failed(["infinity"]):
-        found.append("-inf" if _is_masked(row) else "inf")
+        found.append("-inf" if row.is_masked else "inf")
     found += ["dead"] if row.channels != 1 and row.failed(["dead"]) else []
     if trouble := gradient_trouble(row):
         found.append(_GRADIENT_ALARMS.get(trouble, trouble))
     return found
-
-
-def _is_masked(row: Row) -> bool:
-    """Whether all that is not finite in a tensor is the -inf with which a mask hides scores."""
-    return row.value is not None and row.value.max < math.inf and not row.failed(["NaN"])
-
-
-def mask_notes(every: list[Row], graph: ir.Graph) -> list[str]:
-    """A sentence for a model whose only infinities are those of its attention masks."""
-    faulty = [row for row in every if row.failed(["NaN", "infinity"]) and row.kind == "data"]
-    if not faulty or not all(map(_is_masked, faulty)):
-        return []
-    kind = kinds(graph)
-    masked = attention.masked(attention.attended_values(graph, kind), kind)
-    if not all(row.tensor in masked for row in faulty):
-        return []
-    return ["Every infinity is a -inf in an attention mask or in masked scores, which is usual."]
 
 
 def alarm_origins(every: list[Row]) -> set[str]:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.inputs.synthetic import run_on_synthetic
-from graphtap.inputs.text import TextFitter
+from graphtap.inputs.text import TextFitter, load_tokenizer
 from harness.onnx_models import parse, randn
 
 TEXTS = ["a b c a b c c", "b", "c a b"]
@@ -116,3 +116,9 @@ def test_a_float_mask_known_only_by_name_gets_ones_and_zeros(tmp_path):
     made = fitter(save_tokenizer(tmp_path, {}), text)
     assert_array_equal(made(["a", "b c"])["attention_mask"], [[1, 0], [1, 1]])
     assert made.identity() == made.tokenizer.to_str()
+
+
+def test_a_version_of_tokenizers_with_another_interface_is_named(monkeypatch):
+    monkeypatch.setattr("tokenizers.Tokenizer", object)
+    with pytest.raises(gt.InputError, match="tokenizers<1"):
+        load_tokenizer("tokenizer.json")

@@ -45,6 +45,8 @@ class Row:
     statistics: TensorStatistics = field(default_factory=TensorStatistics)
     # An attention's mask is multiplied by the lowest float, so its gradient means nothing.
     is_mask: bool = False
+    # Whether all that is not finite in it is the -inf with which an attention mask hides scores.
+    is_masked: bool = False
     # Notes on padding that the statistics of this table count. Every row has the same ones.
     padding_notes: tuple[str, ...] = ()
     # The value of a small result that has a name of its own.
@@ -186,12 +188,23 @@ def with_padding_notes(source: Source, every: list[Row]) -> list[Row]:
 
 
 def with_masks(source: Source, every: list[Row]) -> list[Row]:
-    """The rows with `is_mask` set, if that could spare a warning."""
-    if not any(map(gradient_trouble, every)):
+    """The rows with `is_mask` and `is_masked` set, if that could spare a warning."""
+    if not any(gradient_trouble(row) or _only_minus_infinity(row) for row in every):
         return every
     kind = kinds(source.standard.graph)
     scored = attention.masked(attention.attended_values(source.standard.graph, kind), kind)
-    return [replace(row, is_mask=not scored.get(row.tensor, True)) for row in every]
+    return [
+        replace(
+            row,
+            is_mask=not scored.get(row.tensor, True),
+            is_masked=row.tensor in scored and _only_minus_infinity(row),
+        )
+        for row in every
+    ]
+
+
+def _only_minus_infinity(row: Row) -> bool:
+    return row.value is not None and row.value.min == -np.inf and row.value.max < np.inf
 
 
 def described(tapped: TapTensors, result: Result) -> list[tuple[Row, Any]]:
@@ -241,9 +254,13 @@ def unnamed_caches(source: Source, every: list[Row], patterns: Collection[str]) 
 
 
 def first_fault(every: list[Row]) -> Row | None:
-    """The first tensor with a NaN or an infinity. Constants, such as masks, come last."""
+    """The first tensor with a NaN or an infinity. Attention masks and constants come last."""
     faulty = [row for row in every if row.failed(_VALUE_CHECKS)]
-    return min(faulty, key=lambda row: row.kind != "data", default=None)
+    return min(faulty, key=lambda row: (row.kind != "data", row.is_masked), default=None)
+
+
+def only_masks_are_infinite(every: list[Row]) -> bool:
+    return (row := first_fault(every)) is not None and row.is_masked
 
 
 def gradient_trouble(row: Row) -> str | None:
@@ -256,7 +273,12 @@ def gradient_trouble(row: Row) -> str | None:
 def warnings(every: list[Row]) -> list[str]:
     """Sentences that say where NaN, infinity and bad gradients start, and where padding counts."""
     found = list(every[0].padding_notes) if every else []
-    if (row := first_fault(every)) is not None:
+    if (row := first_fault(every)) is not None and row.is_masked:
+        found.append(
+            "Every infinity is a -inf in an attention mask or in masked scores, which is usual. "
+            f"The first is in {row.tensor!r} ({row.place})."
+        )
+    elif row is not None:
         found.append(
             f"The first tensor with a NaN or infinity is {row.tensor!r} ({row.place}): "
             f"it holds {row.failed(_VALUE_CHECKS)}."

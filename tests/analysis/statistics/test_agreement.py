@@ -87,3 +87,14 @@ def test_nan_at_padding_is_still_reported():
     ]
     tap = loaded.tap()
     assert tensors.first_fault(tensors.rows(tap, tap(inputs), inputs)).tensor == "e"
+
+
+@pytest.mark.parametrize(("scale", "first"), [(1, "masked"), (1e3, "y")])
+def test_a_masks_infinity_does_not_hide_an_overflow(scale, first):
+    body = """t = Transpose <perm = [0,2,1]> (x)  s = MatMul(x, t)  masked = Where(keep, s, lowest)
+        p = Softmax(masked)  c = MatMul(p, x)  y = Exp(c)"""
+    weights = {"keep": np.tri(3, dtype=bool), "lowest": np.float32(-np.inf)}
+    tap = gt.load(parse(f"g (float[N,3,4] x) => (float[] y) {{ {body} }}", 17, weights)).tap()
+    rows = tensors.rows(tap, tap(randn(2, 3, 4) * scale))
+    (warning,) = tensors.warnings(rows)
+    assert f"{first!r}" in warning and ("which is usual" in warning) == (first == "masked")
