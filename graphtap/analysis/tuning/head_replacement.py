@@ -150,10 +150,13 @@ def adapt(
             kept=True,
             output=output,
         )
-        if head == "auto" and old and (untrained := _untrained(source, old, trains_head)):
+        can_probe = width == wanted and not task.dense and (task.multi or not sigmoid)
+        any_maker = trains_head and can_probe
+        if head == "auto" and old and (untrained := _untrained(source, old, any_maker)):
             task.note(f"The head {_layer_name(source, old.weight)} is new, so it is trained too.")
             adapted.fresh = untrained
-            _start_as_probe(adapted, old, task, rows, seed)
+            if can_probe:
+                _start_as_probe(adapted, old, task, rows, seed)
         return adapted
     weights = _fresh_head(source, old, wanted, seed) if old and old.plain else None
     new = weights and _with_new_head(source, weights, end if suits else logits, wanted, task)

@@ -137,3 +137,25 @@ def test_a_weight_that_is_stepped_in_pieces_follows_pytorch(optimizer):
         steps.step()
     found = tuned.parameters["fc.weight"].get_value()
     np.testing.assert_allclose(found, net.fc.weight.detach(), atol=2e-7)
+
+
+def untrained(*layers):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(2, 64, 1), nn.ReLU(), *layers)
+
+
+POOL = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+TASKS = {
+    "pixels": (lambda: untrained(nn.Conv2d(64, 2, 1)), (X[:, 0] > 0).astype(int)),
+    "some of its classes": (lambda: untrained(POOL, nn.Linear(64, 10)), 4 * Y),
+    "shares": (lambda: untrained(POOL, nn.Linear(64, 1), nn.Sigmoid()), 0.1 + 0.4 * Y),
+    "measurements": (lambda: untrained(POOL, nn.Linear(64, 5)), 500.5 + 100 * Y),
+    "several classes": (lambda: untrained(POOL, nn.Linear(64, 5)), np.c_[Y > 0, Y > 1, Y != 1]),
+}
+
+
+@pytest.mark.parametrize(("make", "labels"), TASKS.values(), ids=TASKS)
+def test_a_whole_model_learns_each_kind_of_task(large, make, labels):
+    data = gt.dataset(X, labels=labels, batch_size=8)
+    tuned = gt.finetune(exported(make(), X), data, validation=data)
+    assert tuned.training.best.validation_score > 0.85
