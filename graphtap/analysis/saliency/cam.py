@@ -63,6 +63,10 @@ def cam(setup: MethodSetup) -> Attribution:
             value, grad = map(explainer.patches(layer, value.shape[2]).on_grid, (value, grad))
         maps.append(class_activations(setup.method, value, grad, are_tokens))
         reached += [layer] if grad.any() else []
+    if setup.target.region is not None and maps[1:]:
+        # At a point, the finest map is a spike that would outshine all its context.
+        peaks = (x.max(tuple(range(1, x.ndim)), keepdims=True) for x in maps)
+        maps = [x / np.where(peak > 0, peak, 1) for x, peak in zip(maps, peaks, strict=True)]
     finest, sizes = max(maps, key=np.size).shape[1:], explainer.spatial_sizes[-maps[0].ndim + 1 :]
     own = np.sum([_upsampled(x, finest) for x in maps], 0)
     plane = np.broadcast_to(0, sizes)

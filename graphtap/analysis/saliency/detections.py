@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphtap.analysis.saliency.detection_score import DetectionScore
 from graphtap.analysis.saliency.explainer import Explainer
@@ -24,6 +25,15 @@ from graphtap.model import Model
 
 # How many detections are explained, unless one is asked for.
 _FEW = 3
+# After these, a feature map's rows and columns are still those of an image.
+_KEEP_PLACES = (
+    operators.PASS_THROUGH
+    | operators.SLICES
+    | operators.UNARY
+    | operators.ACTIVATIONS
+    | operators.SOFTMAXES
+    | operators.ARITHMETIC
+)
 
 
 def detected(model: Model, example: Example, must: bool) -> list[DetectedImage]:
@@ -76,10 +86,40 @@ def _check_scores_survive(source: Source, name: str) -> None:
 def _may_detect(source: Source) -> bool:
     """Whether the outputs could be boxes and scores. A classifier is spared a run to find out."""
     outputs = [source.values[topology.name_of(value)] for value in source.model.graph.outputs]
+    if all(map(_is_feature_map, outputs)):
+        return False
     if len(outputs) > 1 or _suppresses(source):
         return True
     rank, has_batch = facts.rank_of(outputs[0]), source.axes.batch(outputs[0]) is not None
     return not holds_probabilities(outputs[0]) and rank in (None, 2 + has_batch)
+
+
+def _is_feature_map(value: ir.Value) -> bool:
+    """Whether an output has an image's rows and columns. A mask's numbers could pass for boxes."""
+
+    def long_axes(x: ir.Value) -> list[Any]:
+        return [dim for dim in facts.shape_of(x) or () if dim != 1]
+
+    while (node := value.producer()) is not None and node.op_type in _KEEP_PLACES:
+        before = max(topology.inputs_of(node), key=lambda x: len(long_axes(x)))
+        if node.op_type in ("Reshape", "Flatten") and long_axes(before) != long_axes(value):
+            return False
+        value = before
+    is_spatial = node is not None and node.op_type in operators.SPATIAL | operators.RESIZES
+    return is_spatial and facts.rank_of(value) == 4
+
+
+def _layout(source: Source, outputs: Mapping[str, Array]) -> DetectorLayout | None:
+    """The layout of one image's outputs, with what the graph shows beyond their numbers."""
+    tables = {name: x for name, x in outputs.items() if not _is_feature_map(source.values[name])}
+    # Axes of size 1, such as that of the samples, are ignored.
+    layout = find_layout(tables, len(class_names(source)) or None)
+    if layout is None or holds_probabilities(source.values[layout.boxes.output]):
+        return None
+    if layout.class_count == 1 and _suppresses(source):
+        return replace(layout, needs_suppression=False)
+    # One row of four numbers is more likely a second head, unless suppression has left it.
+    return layout if layout.classes or len(layout.boxes.read(outputs)) > 1 else None
 
 
 @dataclass
@@ -99,7 +139,7 @@ class DetectedImage:
     ) -> DetectedImage | None:
         """An image of a batch, read as the `first` was. None if it has no boxes and scores."""
         explainer = batch.of_sample(index, batch.target)
-        outputs, names = explainer.outputs(), class_names(explainer.source)
+        outputs = explainer.outputs()
         name = f"image {index}" if batch.count > 1 else ""
         tables = [x for x in outputs.values() if isinstance(x, np.ndarray) and x.ndim > 1]
         if tables and not any(x.size for x in tables):
@@ -107,12 +147,8 @@ class DetectedImage:
                 f"{explainer.source.name} finds nothing in {name or 'this image'}. Give `--input` "
                 "an image with an object that it knows."
             )
-        # Axes of size 1, such as that of the samples, are ignored.
-        layout = first.layout if first else find_layout(outputs, len(names) or None)
+        layout = first.layout if first else _layout(explainer.source, outputs)
         if layout is None or outputs[layout.scores.output].dtype.kind != "f":
-            return None
-        # One row of four numbers is more likely a second head, unless suppression has left it.
-        if layout.classes is None and len(layout.boxes.read(outputs)) < 2:
             return None
         explainer = batch.of_sample(index, Target(layout.scores.output))
         height, width = explainer.spatial_sizes[-2:]

@@ -58,7 +58,9 @@ def _default_layers(explainer: Explainer, method: str, is_local: bool) -> tuple[
         return [], False
     if method == "layercam" and explainer.colour_axis is not None:
         if scales := graph.scales(image):
-            return scales, False
+            is_region = explainer.target.region is not None
+            coarser = graph.upsampled_into(scales, image) if is_region else []
+            return list(dict.fromkeys([*scales, *coarser])), False
         if is_local and (read := graph.read_by_queries(image)):
             return read, True
     return list(filter(None, [graph.layer()])), False

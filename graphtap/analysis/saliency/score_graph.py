@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -47,6 +48,14 @@ def _nodes_before(source: Source, scores: str) -> tuple[list[ir.Node], list[str]
 def inputs_before(source: Source, scores: str) -> list[str]:
     """The inputs that a tensor depends on."""
     return _nodes_before(source, scores)[1]
+
+
+def _unpadded(value: ir.Value) -> ir.Value:
+    """A convolution's input before a Pad node, where its cells still line up with the image."""
+    node = value.producer()
+    while node is not None and node.op_type in operators.CONVERSIONS:
+        node = topology.inputs_of(node)[0].producer()
+    return topology.inputs_of(node)[0] if node is not None and node.op_type == "Pad" else value
 
 
 class ScoreGraph:
@@ -118,7 +127,7 @@ class ScoreGraph:
             if family not in ("pool", "movement") and self._is_map(out):
                 last_map = last_map or out
             if family == "conv" or node.op_type == "ConvTranspose":
-                source = topology.inputs_of(node)[0]
+                source = _unpadded(topology.inputs_of(node)[0])
                 if self._keeps_positions(out) and self._is_map(source):
                     # These are the scores already, with one channel for each class.
                     return source.name
@@ -132,6 +141,20 @@ class ScoreGraph:
         A detector has a head for each scale. The gradient then shows which of them a score is from.
         """
         return self._heads([self._scores], image)
+
+    def upsampled_into(self, heads: list[str], image: tuple[int, ...]) -> list[str]:
+        """The last feature map of each size that a decoder enlarges on its way to the `heads`.
+
+        A segmenter's head sees only a few pixels around a point. These hold the wider context.
+        """
+        behind = nodes_behind([self._source.values[name] for name in heads])
+        family = self._operations.family_of_part
+        # What is resized before the first convolution is the image.
+        nodes = itertools.dropwhile(lambda node: family(node) != "conv", self._nodes)
+        read = (self._data(n)[:1] for n in nodes if n in behind and family(n) == "upsample")
+        maps = (list(map(self._before_quantising, values)) for values in read)
+        last = {tuple(self._spatial_sizes(x[0])): x[0] for x in maps if self._fits(x, image)}
+        return list(map(topology.name_of, last.values()))
 
     def read_by_queries(self, image: tuple[int, ...]) -> list[str]:
         """What a transformer detector's queries learn of the image from.
@@ -173,7 +196,7 @@ class ScoreGraph:
             if (node := pending.pop().producer()) is None:
                 continue
             family, inputs = self._operations.family_of_part(node), self._data(node)
-            inputs = list(map(self._before_quantising, inputs))
+            inputs = [_unpadded(self._before_quantising(value)) for value in inputs]
             if family == "attention" or node.op_type.startswith("Global"):
                 return []
             if (family == "conv" or node.op_type == "ConvTranspose") and self._fits(inputs, image):
@@ -215,12 +238,12 @@ class ScoreGraph:
         while (node := value.producer()) is not None and (inputs := self._data(node)):
             passed.add(node)
             if self._operations.family_of_part(node) == "conv":
-                convolutions += 1
-                if convolutions > _HEAD_DEPTH or self._spatial_sizes(inputs[0]) != sizes:
+                convolutions, read = convolutions + 1, _unpadded(self._before_quantising(inputs[0]))
+                if convolutions > _HEAD_DEPTH or self._spatial_sizes(read) != sizes:
                     break
-                read = self._before_quantising(inputs[0])
                 found = read if self._is_map(read) and read.producer() else found
-                if not passed.issuperset(inputs[0].consumers()):
+                readers = _unpadded(inputs[0]).consumers()
+                if readers[1:] and not passed.issuperset(readers):
                     break
             elif node.op_type in ("Add", "Concat") and len(inputs) > 1:
                 break

@@ -21,7 +21,7 @@ Axis: TypeAlias = tuple[ir.Value, int]
 _AxisPair: TypeAlias = tuple[Axis, Axis]
 
 # No axis of their output continues an axis of their input.
-_UNLINKED = operators.named("Shape ConstantOfShape NonZero GatherND Range")
+_UNLINKED = operators.named("Shape ConstantOfShape NonZero NonMaxSuppression GatherND Range")
 _DROP_OR_ADD_AXES = operators.REDUCTIONS | operators.ARG_REDUCTIONS | {"Squeeze", "Unsqueeze"}
 
 

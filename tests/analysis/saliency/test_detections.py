@@ -268,3 +268,68 @@ def test_the_command_writes_a_model_without_an_input():
     onnx.save(segmenter(), "m.onnx")
     run("m.onnx", "-o", "explained.onnx")
     assert peak_is_in(run_plain("explained.onnx", {"x": X})["saliency"][0], BOXES[0])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "end"),
+    [
+        ("y, side", "y = Sigmoid (c) side = Sigmoid (c)"),
+        ("y", "s = Sigmoid (c) y = Squeeze (s, one)"),
+        ("y", "r = Reshape (c, plane) y = Clip (r, low, high)"),
+        ("y, side", "r = Reshape (c, steps) y = Softmax (r) side = Relu (r)"),
+    ],
+)
+def test_a_mask_or_a_softmax_is_no_table_of_boxes(outputs, end):
+    weights = {"w": np.full((1, 3, 1, 1), 1 / 3, "f"), "one": [1]}
+    weights |= {"plane": [0, 32, 32], "steps": [0, 64, 16]}
+    weights |= {"low": np.float32(0), "high": np.float32(1)}
+    text = f"g (float[N,3,32,32] x) => ({outputs}) {{ c = Conv (x, w) {end} }}"
+    assert gt.explain(parse(text, weights=weights), X, method="gradient").box is None
+    with pytest.raises(gt.InputError, match="not known as boxes and scores"):
+        gt.explain(parse(text, weights=weights), X, detection=0)
+
+
+def test_a_detector_of_one_class_keeps_what_its_own_suppression_leaves(monkeypatch):
+    end = f"""{_TURNED} own = Gather <axis = 1> (scores, one)
+        kept = NonMaxSuppression (p, own, ten, all, half) pairs = Gather <axis = 1> (kept, outer)
+        kept_boxes = GatherND (p, pairs) kept_scores = GatherND (own, kept)"""
+    end = "all = Add (half, half) " + end
+    monkeypatch.setitem(OUTPUTS, "one class", ("kept_boxes, kept_scores", end))
+    # Both squares have one box here, and the graph's threshold of 1 suppresses nothing.
+    found = gt.explain(detector("one class", same_box=(40, 20)), X)
+    assert found.box.tolist() == [BOXES[0], BOXES[0]]
+    assert gt.explain(detector("one class"), X * (X == 1)).box.tolist() == [BOXES[0]]
+
+
+@pytest.mark.parametrize("form", [form for form in OUTPUTS if "suppressed" in form])
+def test_the_rows_that_suppression_leaves_are_no_samples(form):
+    model = gt.load(detector(form))
+    assert model.source.axes.batch(model.source.values[list(model.outputs)[-1]]) is None
+
+
+def test_a_head_that_pads_by_itself_is_explained_where_it_starts():
+    text = """g (float[N,3,32,32] x) => (y) { a = Conv (x, w) fork = Relu (a)
+        p = Pad <mode = "reflect"> (fork, pads) b = Conv (p, k) r = Relu (b)
+        q = Pad <mode = "reflect"> (r, pads) y = Conv (q, k) }"""
+    weights = {"w": np.ones((2, 3, 1, 1), "f"), "k": np.ones((2, 2, 3, 3), "f")}
+    model = parse(text, weights=weights | {"pads": [0, 0, 1, 1] * 2})
+    found = gt.explain(model, np.ones_like(X), region=(5, 9))
+    assert found.layer == "fork"
+    # Two 3×3 kernels reach two pixels to each side.
+    assert np.argwhere(found.map[0])[[0, -1]].tolist() == [[7, 3], [11, 7]]
+    assert gt.explain(model, X).layer == "r"
+
+
+def test_a_point_is_explained_on_the_coarse_scales_of_a_decoder_too():
+    text = """g (float[N,3,32,32] x) => (y) { a = Conv (x, w) fine = Relu (a)
+        b = Conv <strides = [8, 8]> (fine, k) coarse = Relu (b) up = Resize (coarse, , eight)
+        both = Add (fine, up) y = Conv (both, head) }"""
+    weights = {"w": np.ones((2, 3, 1, 1), "f"), "k": np.ones((2, 2, 8, 8), "f")}
+    weights |= {"head": np.ones((2, 2, 1, 1), "f"), "eight": np.float32([1, 1, 8, 8])}
+    # The pixel is black. Its score comes from the square that shares its coarse cell.
+    found = gt.explain(parse(text, weights=weights), X, region=(22, 14))
+    assert found.layer == "both, coarse"
+    assert found.map[0, 8:12, 16:20].all()
+    assert not found.map[0, 20:24, 0:4].any()
+    # Each scale peaks at 1, and a coarse cell's centre is half a pixel from the nearest four.
+    assert found.map[0, 11, 19] == pytest.approx((15 / 16) ** 2)
