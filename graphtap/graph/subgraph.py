@@ -132,5 +132,9 @@ def excerpt(
                 facts.copy_facts(old, new)
                 graph.append(product)
             results[old] = new
-    graph.outputs.extend(results[value] for value in wanted)
+    for value in wanted:
+        if value.is_initializer():
+            bring(value)
+            results[value] = copier.values[value]
+        graph.outputs.append(results[value])
     return ir.Model(graph, ir_version=model.ir_version)

@@ -37,7 +37,7 @@ from graphtap.engines.onnxruntime.providers import (
 from graphtap.errors import GraphtapError, ModelError, listing
 from graphtap.formats.onnx import writing
 from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
-from graphtap.graph import topology
+from graphtap.graph import facts, topology
 from graphtap.graph.operators import is_quantised
 from graphtap.graph.rewrites.expose import is_native
 from graphtap.graph.shapes.inference import Oracle
@@ -109,6 +109,10 @@ class Session:
         self.notes: list[str] = []
         wanted = self.provider.name
         self._output_names = list(map(topology.name_of, model.graph.outputs))
+        # A bound sequence or map cannot be read back, and in old builds neither can strings.
+        self._gives_arrays = all(
+            facts.is_tensor(x) and x.dtype != ir.DataType.STRING for x in model.graph.outputs
+        )
         self._optimise = optimise
         # Integer kernels are far slower on weights that are not packed.
         self._packs = not runtime.runs_briefly or wanted != CPU or is_quantised(model.graph)
@@ -283,7 +287,7 @@ class Session:
 
     def run_into(self, feeds: Mapping[str, Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
         """As `run` on the CPU, but with some outputs written into these arrays, if they fit."""
-        if not buffers:
+        if not buffers or not self._gives_arrays:
             return self.run(feeds)
         session = self._opened.session
         try:

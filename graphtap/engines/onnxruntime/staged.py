@@ -29,11 +29,12 @@ from graphtap.engines.onnxruntime.session import Session
 from graphtap.errors import GraphtapError
 from graphtap.formats.source import Source
 from graphtap.graph import facts
+from graphtap.graph.operators import is_random
 from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.reductions import REDUCTIONS
 from graphtap.graph.rewrites.stages import GraphStage, into_stages
 from graphtap.graph.shapes.footprint import nominal_bytes
-from graphtap.graph.topology import name_of
+from graphtap.graph.topology import all_nodes, name_of
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import LARGEST_REUSED, paused_collector, reuse_large_blocks, trim_heap
@@ -158,7 +159,9 @@ class StagedProgram:
 
     def _run(self, given: Mapping[str, Any], feeds: Feeds) -> dict[str, Any]:
         results: dict[str, Any] = {}
-        alive, summarise = dict(given), feeds.summarise
+        # An input that is also a result is copied, since the caller may write into it again.
+        kept, summarise = self._after[0].kept, feeds.summarise
+        alive = {name: np.array(x) if name in kept else np.asarray(x) for name, x in given.items()}
 
         def reduce(after: _AfterStage, arrays: dict[str, Any]) -> None:
             # Both terms of a sum have the same gradient.
@@ -249,9 +252,14 @@ def _stages(rewritten: RewrittenModel, passing: set[str]) -> list[GraphStage]:
     stages = into_stages(rewritten.model, sizes, budget)
     by_name = {name_of(value): size for value, size in sizes.items()}
     given = (sum(by_name.get(name_of(v), 0) for v in s.model.graph.outputs) for s in stages)
-    if not stages or max(given) > 4 * budget:
+    if not stages or max(given) > 4 * budget or sum(map(_draws_unseeded, stages)) > 1:
         raise _NoStagesError
     return stages
+
+
+def _draws_unseeded(stage: GraphStage) -> bool:
+    """The runtime seeds such a node by its place in the session, so two stages could draw alike."""
+    return any(is_random(n) and "seed" not in n.attributes for n in all_nodes(stage.model.graph))
 
 
 def _ordered(rewritten: RewrittenModel) -> Iterator[ir.Value]:

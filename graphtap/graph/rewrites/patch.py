@@ -21,6 +21,12 @@ UNPATCHED = "unpatched:"
 def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> dict[str, str]:
     """Patch in place, and return the name of the new input of each patched tensor."""
     b, tensors, axes = Builder(graph), topology.values_by_name(graph), Axes(graph)
+    # The axes are traced before any patch has changed the graph.
+    channel_axes = {
+        patch.tensor: _channel_axis(tensors[patch.tensor], axes, plan.channel_axis)
+        for patch in plan.patches
+        if patch.mode == "channels"
+    }
     inputs = {}
     for patch in plan.patches:
         old = tensors[patch.tensor]
@@ -40,7 +46,7 @@ def apply_patches(graph: ir.Graph, plan: Plan, oracle: Oracle | None = None) -> 
                 new = given
             elif patch.mode == "channels":
                 given.value.shape = ir.Shape([None])
-                new = _zero_channels(b[old], given, axes, plan.channel_axis)
+                new = _zero_channels(b[old], given, channel_axes[patch.tensor])
             elif patch.mode == "broadcast":
                 new = given.expand(b[old].shape).reshape(b[old].shape)
             else:
@@ -77,12 +83,16 @@ def rename(value: ir.Value, name: str) -> None:
     home.initializers.add(value)
 
 
-def _zero_channels(x: Tensor, channels: Tensor, axes: Axes, channel_axis: int | None) -> Tensor:
-    if not x.rank:
-        raise InputError(f"{x.value.name!r} has no channel axis that is known before the run.")
-    axis = axes.channel_or_usual(x.value, x.rank) if channel_axis is None else channel_axis % x.rank
+def _channel_axis(value: ir.Value, axes: Axes, given: int | None) -> int:
+    """The axis of a tensor's channels, counted from the end."""
+    if not (rank := facts.rank_of(value)):
+        raise InputError(f"{value.name!r} has no channel axis that is known before the run.")
+    return (axes.channel_or_usual(value, rank) if given is None else given % rank) - rank
+
+
+def _zero_channels(x: Tensor, channels: Tensor, axis: int) -> Tensor:
     ones = x.b.full([x.size(axis)], 1, DataType.FLOAT)
     # Gather refuses a channel that is out of range.
     zeros = ones.op("Gather", channels) * 0
     keep = ones.op("ScatterElements", channels, zeros).cast(DataType.BOOL)
-    return x.b.where(keep.reshape([-1] + [1] * (x.rank - axis - 1)), x, 0)
+    return x.b.where(keep.reshape([-1] + [1] * (-axis - 1)), x, 0)

@@ -107,6 +107,47 @@ def test_random_numbers_are_drawn_once():
     assert_allclose(model.tap(reduce="stats")(x).outputs["z"], x, atol=1e-6)
 
 
+def test_each_random_node_draws_its_own_numbers():
+    body = " ".join(f"n{i} = RandomNormalLike(y{i}) y{i + 1} = Add(y{i}, n{i})" for i in range(6))
+    model = gt.load(parse(f"g (float[N,3,4] y0) => (float[] y6) {{ {body} }}"))
+    found = model.tap(reduce="stats")(randn(2, 3, 4)).values
+    assert len({found[f"n{i}"].tobytes() for i in range(6)}) == 6
+
+
+def test_a_weight_can_be_selected_or_be_an_output():
+    w, x = randn(2, 3, 4), randn(2, 3, 4) - 1
+    body = "a = Add(x, w) b = Neg(a) y = Relu(b)"
+    model = gt.load(
+        parse(f"g (float[2,3,4] x) => (float[] y, float[] w) {{ {body} }}", 17, {"w": w})
+    )
+    tap = model.tap(["*", "w"], reduce="stats")
+    found = tap(x)
+    assert isinstance(tap.runner.program, staged.StagedProgram)
+    assert_array_equal(found.outputs["w"], w)
+    assert_allclose(found.values["w"], FORMULAS["stats"](w.swapaxes(1, 2)), 1e-5, 1e-6)
+
+
+def test_a_stage_can_give_a_sequence():
+    body = "a = Relu(x) b = Neg(a) s = SplitToSequence(b) y = ConcatFromSequence <axis = 0> (s)"
+    model, x = gt.load(parse(f"g (float[N,3,4] x) => (float[] y) {{ {body} }}", 17)), randn(2, 3, 4)
+    parts = model.tap(reduce="stats")(x).values["s"]
+    assert_array_equal(np.concatenate(parts), -np.maximum(x, 0))
+
+
+def test_a_result_does_not_change_with_the_callers_array():
+    feeds = {**FEEDS, "mask": REAL.copy()}
+    found = gt.load(transformer()).tap(reduce={"*": "stats", "mask": None})(feeds)
+    feeds["mask"][:] = 0
+    assert_array_equal(found.values["mask"], REAL)
+
+
+def test_an_input_may_be_an_array_that_stayed_on_the_device():
+    model = gt.load(transformer())
+    kept = model.tap("h1")(FEEDS, keep_on_device=True).values["h1"]
+    found = model.tap(reduce="stats")({**FEEDS, "h0": kept})
+    assert_allclose(found.values["h0"], expected("stats", np.asarray(kept)), 1e-5, 1e-6)
+
+
 def test_halves_are_not_rounded_between_stages():
     chain = " ".join(f"y{i + 1} = Add(y{i}, small)" for i in range(40))
     weights = {"small": np.float16(4e-4)}

@@ -65,6 +65,13 @@ def test_channels_are_found_in_either_layout(tensor, axis):
     assert_allclose(found, expected, **CLOSE)
 
 
+def test_channels_are_found_after_an_input_was_patched():
+    proto, x = parse("g (float[N,T,3] x) => (y) { r = Neg (x) y = Neg (r) }"), randn(2, 4, 3)
+    patch = {"x": x[0, 0], "r": gt.ZeroChannels([1])}
+    expected = np.broadcast_to(x[0, 0] * [1, 0, 1], x.shape)
+    assert_allclose(gt.extract(proto, x, patch=patch).outputs["y"], expected, **CLOSE)
+
+
 def test_a_tensor_in_a_branch_is_patched():
     proto = parse(
         """g (float[3,5] x, bool c) => (y) { y = If (c) <
