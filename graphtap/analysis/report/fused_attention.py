@@ -10,6 +10,7 @@ import numpy as np
 from graphtap.graph import facts, operators, topology
 from graphtap.graph.attention import Attention
 from graphtap.graph.facts import Array
+from graphtap.graph.subgraph import GIVEN, excerpt
 from graphtap.model import Model
 
 _MOST_KEYS = 2048
@@ -45,18 +46,20 @@ def attention_weights(
         width = values.shape[2] // (heads + 2 * groups if is_packed else groups)
     if not 0 < keys <= _MOST_KEYS:
         return None
-    # With every input patched, the node runs alone.
-    given = {name: known[name] for name in names if name in known and name not in inputs}
-    tap = model.tap(out, patch=given, outputs=False)
+    # The node is compiled alone, which spares a deep model a compilation for each layer.
+    source, arrays = model.source, {**known, **inputs}
+    given = {source.values[name] for name in arrays if name in source.values}
+    alone = source.with_graph(excerpt(source.standard, node.outputs[:1], given))
+    tap = Model(alone, model.runtime).tap([])
+    feeds = {name: arrays[name.removeprefix(GIVEN)] for name in tap.inputs}
 
     def weighed(rows: Array) -> Array:
         x = np.broadcast_to(rows.astype(values.dtype), (batch, groups, keys, width))
         if values.ndim == 3:
             x = x.transpose(0, 2, 1, 3).reshape(batch, keys, -1)
             x = np.concatenate([values[..., : -x.shape[2]], x], -1)
-        fed = {holder: np.ascontiguousarray(x)}
-        run = tap({**inputs, **fed}) if holder in inputs else tap(inputs, patch=fed)
-        y: Array = run.values[out].astype(np.float32)
+        run = tap(feeds | {GIVEN + holder: np.ascontiguousarray(x)})
+        y: Array = run.outputs[out].astype(np.float32)
         return y if y.ndim == 4 else y.reshape(batch, -1, heads, width).transpose(0, 2, 1, 3)
 
     # A bias may be added to the values.
