@@ -39,6 +39,7 @@ _ROLES = (
     ("position", "positions"),
     ("", "ids"),
 )
+_RAISED = "¹²³⁴⁵⁶⁷⁸⁹"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -131,6 +132,22 @@ def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
         return f" {decoded}" if piece.startswith("▁") and decoded[:1] != " " else decoded or piece
 
     return [text(int(number)) for number in ids]
+
+
+def token_labels(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """As `token_texts`, but tokens that share a character show it with their number: 東¹ 東²."""
+    labels, start = token_texts(tokenizer, ids), 0
+    while tokenizer is not None and start < len(ids):
+        ends = range(start + 1, min(start + len(_RAISED), len(ids)) + 1)
+        runs = (ids[start:end] for end in ends if min(ids[start:end]) >= 0)
+        texts = ((len(run), tokenizer.decode(run, skip_special_tokens=False)) for run in runs)
+        count, whole = next((found for found in texts if "\ufffd" not in found[1]), (1, ""))
+        if count > 1:
+            labels[start : start + count] = [
+                (whole.strip() if at else whole) + _RAISED[at] for at in range(count)
+            ]
+        start += count
+    return labels
 
 
 def load_tokenizer(given: Any) -> Any:

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.inputs.synthetic import run_on_synthetic
-from graphtap.inputs.text import TextFitter, load_tokenizer
+from graphtap.inputs.text import TextFitter, load_tokenizer, token_labels
 from harness.onnx_models import parse, randn
 
 TEXTS = ["a b c a b c c", "b", "c a b"]
@@ -122,3 +122,14 @@ def test_a_version_of_tokenizers_with_another_interface_is_named(monkeypatch):
     monkeypatch.setattr("tokenizers.Tokenizer", object)
     with pytest.raises(gt.InputError, match="tokenizers<1"):
         load_tokenizer("tokenizer.json")
+
+
+def test_tokens_that_share_a_character_are_labelled_with_it():
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {piece: number for number, piece in enumerate(byte_level.alphabet())}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    ids = tokenizer.encode("a東Пb").ids
+    assert token_labels(tokenizer, ids) == ["a", "東¹", "東²", "東³", "П¹", "П²", "b"]
+    assert token_labels(tokenizer, [*ids[:2], -1])[::2] == ["a", "-1"]

@@ -40,7 +40,7 @@ class TokenLabels:
             ):
                 first = (ids.take(0, input_axis(source, name)) if ids.ndim == 2 else ids).tolist()
                 known = text.tokenizer_beside(source, tokenizer)
-                words = text.token_texts(known, first) if known else [f"id {n}" for n in first]
+                words = text.token_labels(known, first) if known else [f"id {n}" for n in first]
                 self._tokens[name], self._reached[name] = tuple(words), _computed_from(value)
 
     def of(self, attention: Attention, queries: int, keys: int) -> tuple[_Labels, _Labels]:

@@ -20,7 +20,7 @@ from graphtap.inputs import examples, feeds
 from graphtap.inputs.decoder_inputs import last_real
 from graphtap.inputs.decoders import decoder_of
 from graphtap.inputs.sample_axis import traced_layout
-from graphtap.inputs.text import token_texts
+from graphtap.inputs.text import token_labels, token_texts
 from graphtap.model import Model
 from graphtap.plan import TopClass
 from graphtap.results import Result
@@ -300,7 +300,7 @@ class Explainer:
         pairs = zip(self.samples.astype(np.int64), kept, strict=True)
         rows = [row[keep].tolist() for row, keep in pairs]
         if self._is_decoder:
-            words = [token_texts(tokenizer, row) for row in rows]
+            words = [token_labels(tokenizer, row) for row in rows]
         else:
             words = [[(tokenizer and tokenizer.id_to_token(i)) or str(i) for i in r] for r in rows]
         return words, np.take_along_axis(np.where(kept, heat, 0), order, 1)
