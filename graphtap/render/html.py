@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from graphtap.errors import byte_size
 from graphtap.formats.files import atomic, check_writable
-from graphtap.render.prose import breakable, prose, without_folders
+from graphtap.render.prose import breakable, prose
 from graphtap.render.terminal import number, safe_lines
 
 
@@ -42,7 +42,6 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(number=number, byte_size=byte_size, prose=prose, breakable=breakable)
-    templates.filters.update(without_folders=without_folders)
     templates.globals["verbatim"] = _verbatim
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return templates

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -136,13 +137,17 @@ def page(ranking: Ranking, model: str, command: str) -> str:
         expected = {metric: [item.expected for item in forward]}
         charts[title] = plot(expected, title=title, up=metric, errors=errors)
     header, rows = cells(ranking)
+    # The command runs from where the ranking was made, which need not be named.
+    here = re.escape(os.path.join(os.getcwd(), ""))
+    from_here = re.sub(f"(?<=[ '=]){here}(?=[^ '])", "", command)
+    shown = without_folders(from_here)
     return html.render(
         "ranking.html",
         title=f"Layers of {without_folders(model)}, ranked for {purpose}",
         answer=answer(ranking),
         decided=ranking.decided or ranking.purpose == "features",
-        # It runs from where the ranking was made, which need not be named.
-        command=command.replace(f" {os.path.join(os.getcwd(), '')}", " "),
+        command=shown,
+        lacks_folders=shown != from_here,
         charts=charts,
         header=header,
         rows=rows,

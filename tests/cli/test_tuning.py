@@ -106,6 +106,14 @@ def test_a_layers_name_stays_text_on_the_screen_in_the_page_and_in_the_command()
     assert shlex.split(following)[4] == NASTY
 
 
+def test_the_page_holds_no_folder_even_in_what_it_copies():
+    model, data = Path(CNN).resolve(), Path("my photos").resolve()
+    run(shlex.join(["rank", str(model), "--data", str(data), "-o", "ranking.html"]))
+    page = Path("ranking.html").read_text(encoding="utf-8")
+    assert str(model.parent) not in page and str(data.parent) not in page
+    assert 'data-copy="graphtap cut cnn.onnx --to' in page and "without their folders" in page
+
+
 def test_cut_says_what_the_part_takes_and_gives():
     said = run("cut cnn.onnx --from stem --to block --head 5 -o part.onnx").stdout
     assert "Takes: relu0 float32[batch,8,16,16]\nGives: logits float32[batch,5]" in said
