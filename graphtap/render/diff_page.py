@@ -81,6 +81,6 @@ def _chart(found: Diff, local: bool) -> Markup | None:
         up="relative error",
         log=True,
         marked=diff.culprit_indices(found, diff.TOP),
-        mark="the worst culprits",
+        mark="the first culprits in the list",
         width=1100,
     )

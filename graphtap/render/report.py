@@ -38,7 +38,7 @@ class ReportLayout:
         self._contents, self._tree = contents, contents.tree
         self._sizes = contents.counted_at(dims)
         self._summary: Summary = summarise(contents.tree, self._sizes, select="*")
-        self._macs = Compute(contents.tree.source, self._sizes)
+        self._macs = Compute(contents.tree.source, contents.tree.at(self._sizes))
         self._weights = contents.weights()
         self.alerts: list[Alert] = contents.alerts(self._weights)
         self._explorer = explorer = Explorer(boxes_of(contents.tree, self._sizes))

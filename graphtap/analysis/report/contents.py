@@ -21,6 +21,7 @@ from graphtap.analysis.structure import compute
 from graphtap.analysis.structure.summary import release
 from graphtap.analysis.structure.timing import Timing, timing
 from graphtap.analysis.structure.tree import Tree
+from graphtap.analysis.true_precision import rounding_halves, rounding_note
 from graphtap.compiler.expressions.expression import Expression
 from graphtap.compiler.objective import tensors_read
 from graphtap.errors import GraphtapError
@@ -101,7 +102,7 @@ class ReportContents:
     def timing(self, dims: Mapping[str, int]) -> Timing:
         """The time of each node, at the sizes of the first run."""
         sizes = self.counted_at(dims)
-        return timing(self._model, sizes, compute.Compute(self.tree.source, sizes))
+        return timing(self._model, sizes, compute.Compute(self.tree.source, self.tree.at(sizes)))
 
     @property
     def differentiated(self) -> tuple[str, str] | None:
@@ -129,7 +130,9 @@ class ReportContents:
         if self._tap is None:
             outputs = self._model.outputs
             names = [n for n, t in self._model.tensors.items() if t.kind == "data" or n in outputs]
-            self._tap = self._model.tap(names, grad=self.objective)
+            rounding, dtype = rounding_halves(self._model)
+            self._tap = rounding.tap(names, grad=self.objective)
+            self.notes += [rounding_note(f"this model's {dtype}", "--device")] if dtype else []
         result = self._tap.runner.run(inputs, labels, any_batch=True, samples_first=samples_first)
         self.notes += [note for note in result.notes if note not in self.notes]
         fitted = feeds.fit_inputs(model.source, inputs, self._tap.inputs, any_batch=True)

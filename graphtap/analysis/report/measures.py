@@ -19,7 +19,6 @@ from graphtap.analysis.structure.measures import (
 )
 from graphtap.analysis.structure.timing import Timing
 from graphtap.graph.topology import name_of
-from graphtap.inputs.synthetic import dry_run
 
 _LARGEST = "A folded layer has the largest inside it."
 
@@ -40,7 +39,7 @@ def measures(
 
     activations = by_tensor(root, lambda n: _size(floats[n].values) if n in floats else None)
     gradients = by_tensor(root, lambda n: _size(floats[n].grads) if n in floats else None)
-    run = dry_run(source, sizes)
+    run = contents.tree.at(sizes)
     macs, memory = compute.Compute(source, run), compute.activation_memory(source, run)
     found = [
         Measure(

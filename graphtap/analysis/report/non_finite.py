@@ -97,7 +97,7 @@ class CauseFinder:
         if name not in self._weights and self._outline.kinds[origin] is not Kind.DATA:
             reason += f" It first reaches {list(self._places)[places[origin]]!r}."
         if not outputs:
-            reason += " The model's outputs are finite."
+            reason += " The model's outputs are finite, but may be wrong."
         elif self._places[first] < places[origin]:
             reason += f" An earlier one, in {first!r}, does not lead to it."
         check = "NaN" if numbers.nans else "infinity"

@@ -11,9 +11,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphtap.analysis.structure.compute import Sizes, shape_at
+from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.tree import Tree, repeats
-from graphtap.formats.source import Source
 from graphtap.graph import operators, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT
@@ -68,16 +67,17 @@ class Stage:
     first: str = ""
 
 
-def sample_shape(source: Source, name: str, sizes: Mapping[str, int]) -> dict[int, int | None]:
+def sample_shape(tree: Tree, name: str, sizes: Mapping[str, int]) -> dict[int, int | None]:
     """The size of each axis of a tensor, but for the batch's."""
+    source = tree.source
     value = source.values.get(name) or source.outline.values[name][0]
     batch = source.axes.batch(value)
-    return {a: size for a, size in enumerate(shape_at(value, sizes) or ()) if a != batch}
+    return {a: size for a, size in enumerate(tree.shape(value, sizes) or ()) if a != batch}
 
 
 def own_shape(tree: Tree, value: ir.Value, sizes: Mapping[str, int]) -> Sizes:
     """One sample's shape as the model's author sees it."""
-    shape = tuple(sample_shape(tree.source, topology.name_of(value), sizes).values())
+    shape = tuple(sample_shape(tree, topology.name_of(value), sizes).values())
     return (*shape[1:], *shape[:1]) if tree.is_transposed(value) else shape
 
 
@@ -103,7 +103,7 @@ def _steps(tree: Tree, sizes: Mapping[str, int]) -> tuple[list[DrawnLayer], list
 
     def shape(value: ir.Value) -> Sizes:
         name = topology.name_of(value)
-        axes = sample_shape(source, name, sizes)
+        axes = sample_shape(tree, name, sizes)
         channel = source.axes.channel(source.values.get(name, value))
         return tuple(axes[axis] for axis in sorted(axes, key=lambda axis: axis != channel))
 

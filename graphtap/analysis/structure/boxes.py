@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 
 import onnx_ir as ir
 
-from graphtap.analysis.structure.compute import Sizes, shape_at
+from graphtap.analysis.structure.compute import Sizes
 from graphtap.analysis.structure.operations import Settings
 from graphtap.analysis.structure.tree import Module, Tree, stem
 from graphtap.graph import topology
@@ -67,8 +67,7 @@ def boxes_of(tree: Tree, sizes: Mapping[str, int]) -> Box:
     def holding(box: Box, values: Sequence[ir.Value]) -> Box:
         box.tensors = list(map(public_name, values))
         if values:
-            at = -1 if box.inside else 0
-            box.shape = shape_at(tree.source.values.get(box.tensors[at], values[at]), sizes)
+            box.shape = tree.shape(values[-1 if box.inside else 0], sizes)
         return box
 
     def with_node(box: Box, node: ir.Node) -> Box:

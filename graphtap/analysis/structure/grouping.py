@@ -27,7 +27,7 @@ from graphtap.graph import operators, patterns
 
 _MAJOR = ("attention", "recurrent", "conv", "upsample", "dense", "embedding", "pool")
 _SPATIAL = ("conv", "upsample", "pool")
-_LARGEST_BLOCK, _LONGEST_CHAIN = 24, 4
+_LARGEST_BLOCK, _LONGEST_CHAIN, _MOST_IN_GATE = 24, 4, 6
 # With more readers than this, a tensor is shared by many blocks, as a mask is.
 _MOST_READERS = 5
 _ATTENTION, _FEED_FORWARD, _TRANSFORMER = "Attention block", "Feed-forward", "Transformer block"
@@ -197,7 +197,11 @@ def _noun(box: Box) -> str:
         return "Depthwise conv"
     if box.family in _NOUNS and not box.inside:
         return _NOUNS[box.family]
-    return "Layer" if box.title == UNNAMED else box.title.replace("Normalization", "Norm")
+    if box.title == UNNAMED:
+        # A layer whose class is unknown is better told by its name.
+        names = [part for part in box.path.split(".") if not part.isdigit()]
+        return names[-1] if names else "Layer"
+    return box.title.replace("Normalization", "Norm")
 
 
 def contents_of(parts: Iterable[Box], most: int = 3) -> str:
@@ -258,6 +262,9 @@ def _block(parts: Sequence[Box]) -> Group | None:
         name = _ATTENTION if "attention" in families else name
         name = _EXCITATION if [*map(_noun, parts[:-1])] == [_EXCITATION] else name
     elif join == "Mul":
+        # A product that ends a long path, as a mask's does, is no gate.
+        if sum(x.family in _MAJOR for part in parts for x in part.leaves()) > _MOST_IN_GATE:
+            return None
         name = _EXCITATION if parts[0].family == "pool" else "Gated layer"
     elif join == "Concat":
         name = "Parallel branches"

@@ -32,7 +32,7 @@ from graphtap.graph.names import public_name
 from graphtap.inputs.caches import cache_tensors
 from graphtap.inputs.dry_run import DryRun
 from graphtap.inputs.sizes import chosen_sizes
-from graphtap.inputs.synthetic import dry_run, usual_run
+from graphtap.inputs.synthetic import usual_run
 from graphtap.model import load
 
 
@@ -74,7 +74,7 @@ def summarise(
     measured: Timing | None = None,
 ) -> Summary:
     source, graph = tree.source, tree.source.model.graph
-    run = at if isinstance(at, DryRun) else dry_run(source, at)
+    run = at if isinstance(at, DryRun) else tree.at(at)
     sizes, sized = run.sizes, compute.sized_graph(source, run)
     resolved = {} if sized is graph else topology.values_by_name(sized)
     products, memory = compute.Compute(source, run), compute.activation_memory(source, run)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from graphtap.analysis.structure.compute import Sizes, shape_at
 from graphtap.analysis.structure.functions import CalledFunction, called_functions
 from graphtap.analysis.structure.operations import Operations, Settings, dominant_family, scalar
 from graphtap.formats.source import Source
@@ -16,6 +17,8 @@ from graphtap.graph import facts, operators, patterns, topology
 from graphtap.graph.kinds import Kind
 from graphtap.graph.layers.outline import ROOT, Layer
 from graphtap.graph.names import Namer, public_name
+from graphtap.inputs.dry_run import DryRun
+from graphtap.inputs.synthetic import dry_run
 
 # In a model without modules, a transformer's block is about this many layers at most.
 _LONGEST_UNIT = 160
@@ -74,7 +77,21 @@ class Tree:
         }
         self._places = {node: place for place, node in enumerate(self._work.values())}
         self._forms: dict[Hashable, int] = {}
+        self._runs: dict[Hashable, DryRun] = {}
+        self._sized_values: dict[DryRun, Mapping[str, ir.Value]] = {}
         self.root = self._module(ROOT, "", 0)
+
+    def at(self, sizes: Mapping[str, int]) -> DryRun:
+        """The model with its dynamic dimensions at these sizes."""
+        if (key := frozenset(sizes.items())) not in self._runs:
+            self._runs[key] = dry_run(self.source, sizes)
+        return self._runs[key]
+
+    def shape(self, value: ir.Value, sizes: Mapping[str, int]) -> Sizes | None:
+        """A tensor's shape at these sizes, which often tell more than its formulas."""
+        if (run := self.at(sizes)) not in self._sized_values:
+            self._sized_values[run] = topology.values_by_name(run.graph)
+        return shape_at(self._sized_values[run].get(topology.name_of(value), value), sizes)
 
     def is_transposed(self, value: ir.Value) -> bool:
         """Whether only the exporter has put a tensor's channels first, for ONNX's sake."""
@@ -192,7 +209,7 @@ def _spelled_out(nodes: Sequence[ir.Node], family: str) -> tuple[str, str] | Non
     """The family and name of a well-known layer that an exporter has written as its formula."""
     ops = [node.op_type for node in nodes]
     kinds = set(ops) - operators.CASTS - {"Reshape", "Identity"}
-    if family == "embedding" and kinds <= {"Gather", "DequantizeLinear"}:
+    if family == "embedding" and kinds <= {"Gather", "DequantizeLinear", "GatherBlockQuantized"}:
         return family, "Embedding"
     products = [op for op in ops if op in operators.MATMULS | operators.GEMMS]
     if family == "dense" and len(products) == 1:

@@ -233,3 +233,14 @@ def test_a_cache_comes_before_the_new_tokens():
     inputs = {"input_ids": np.array([[5]]), "past_key": randn(1, 1, 2, 4)}
     contents = gathered(parse(text, weights={"w": randn(9, 4)}), inputs)
     assert contents.tensors["p"].tiles.labels == (("id 5",), ("(cached)", "(cached)", "id 5"))
+
+
+def test_a_float16_overflow_spreads_as_on_a_gpu():
+    text = "g (float16[N,16] x) => (y) { h = Mul(x, x) r = Sqrt(h) y = Sub(r, r) }"
+    x = np.full((1, 16), 300, np.float16)
+    contents = gathered(parse(text), x, grad="y")
+    assert warnings(contents)["NaN"][-1] == "y"
+    first = contents.alerts({})[0]
+    assert (list(first.found)[:1], "outputs are finite" in first.reason) == (["h"], False)
+    assert contents.tensors["r"].statistics.values.infinities == x.size
+    assert any("rounded after every node" in note for note in contents.notes)

@@ -61,3 +61,26 @@ def test_any_wiring_gives_small_groups_without_cycles(seed):
         assert nx.is_directed_acyclic_graph(nx.DiGraph([(a, b) for a, b in arrows if a is not b]))
         assert sum(not part.is_end for part in box.inside) <= 10
     assert "<svg" in gt.draw(model).svg
+
+
+def test_a_product_after_a_long_path_is_no_gate():
+    convs = " ".join(f"t{at + 1} = Conv(t{at}, w)" for at in range(8))
+    text = f"g (float[1,4,8,8] x) => (y) {{ t0 = Conv(x, w) {convs} y = Mul(t0, t8) }}"
+    root = grouped(parse(text, weights={"w": randn(4, 4, 1, 1)}), 30)
+    assert grouping.purpose(root) == "Conv ×9"
+
+
+def test_layers_without_a_class_are_counted_by_their_names():
+    text = """g (float[1,4] x) => (y) { a = MatMul(x, w) b = MatMul(a, w) c = MatMul(b, w)
+        y = MatMul(c, w) }"""
+    model = parse(text, weights={"w": randn(4, 4)})
+    for at, node in enumerate(model.graph.node):
+        node.name = f"/experts.{at // 2}/fc{at % 2}/MatMul"
+    assert grouping.contents_of(grouped(model, 30).inside[1:-1]) == "experts ×2"
+
+
+def test_a_box_has_the_shape_that_only_the_sizes_tell():
+    text = "g (float[1,A,4] x, float[1,B,4] mask) => (y) { y = Add(x, mask) }"
+    tree = Tree(gt.load(parse(text)).source)
+    assert {box.shape for box in boxes_of(tree, {"A": 7, "B": 7}).walk()} == {(1, 7, 4)}
+    assert "?" not in gt.draw(parse(text), dims={"A": 7, "B": 7}).svg.partition("<svg")[2]

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphtap.analysis.diff.activations.recording import Recording
+from graphtap.analysis.true_precision import rounding_halves, rounding_note
 from graphtap.errors import InputError, listing
 from graphtap.formats import array_file, frameworks
-from graphtap.graph.rewrites.rounding import half_type
 from graphtap.inputs import feeds
 from graphtap.model import Model, load
 from graphtap.results import Result, open_file
@@ -67,22 +66,13 @@ def mode_notes(side: OpenedSide) -> list[str]:
 
 def in_true_precision(a: OpenedSide, b: OpenedSide) -> tuple[list[OpenedSide], list[str]]:
     """Both sides, rounded after every half-precision node even on a CPU; and a note on that."""
-    from graphtap.engines.onnxruntime.providers import providers
-
-    sides, types = [a, b], {}
+    sides, types = [a, b], dict[str, str]()
     for index, side in enumerate(sides):
-        runs = isinstance(side, Model) and side.runtime.abilities.runs_onnx
-        dtype = half_type(side.source.standard.graph) if isinstance(side, Model) and runs else None
-        if isinstance(side, Model) and dtype and providers(side.runtime)[0].widens_halves:
-            sides[index] = Model(side.source, replace(side.runtime, rounds_halves=True))
-            types["AB"[index]] = dtype.name.lower()
+        if isinstance(side, Model):
+            sides[index], dtype = rounding_halves(side)
+            types |= {"AB"[index]: dtype} if dtype else {}
     which = f"the {listing(dict.fromkeys(types.values()))} of {' and '.join(types)}"
-    note = (
-        f"A CPU would compute {which} in float32, which hides overflows. So it was rounded after "
-        "every node, with sums in float32, as on CUDA. WebGPU sums in float16 and has larger "
-        "errors, so for it, give `--device-b webgpu`."
-    )
-    return sides, [note] if types else []
+    return sides, [rounding_note(which, "--device-b")] if types else []
 
 
 def fused_model(model: OpenedSide) -> Model:
