@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ _LEAST_SHARE = 1 / 8
 # Short stages take less memory, but each has a session, with its threads. A backward pass
 # may take as many again.
 _LEAST_STAGE_BYTES, _MOST_STAGES = 2**24, 32
+# For all the sessions together. Containers and clusters often allow only a few thousand.
+_MOST_THREADS = 512
 # A stage that gives less is worth neither a block of memory nor a thread.
 _LARGE_STAGE_BYTES = 2**20
 
@@ -118,7 +120,10 @@ class StagedProgram:
             options.enable_cpu_mem_arena = False
             # The idle threads of all the sessions would take the cores from the one that runs.
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            if (self._runtime.threads or os.cpu_count() or 1) > most_threads:
+                options.intra_op_num_threads = most_threads
 
+        most_threads = max(_MOST_THREADS // len(self._stages), 1)
         reuse_large_blocks()
         name, optimise = self._source.name, is_optimised(self._source, self._runtime)
         self._sessions = [
@@ -187,17 +192,18 @@ class StagedProgram:
                 # Stages that are slow to run alternate with those that are slow to reduce.
                 while len(pending) > (0 if size > LARGEST_REUSED else 1):
                     pending.popleft().result()
-                if is_inline:
+                job = None if is_inline else _submitted(pool, reduce, after, dict(alive))
+                if job is None:
                     reduce(after, dict(alive))
                 else:
-                    pending.append(pool.submit(reduce, after, dict(alive)))
+                    pending.append(job)
                 for name in after.freed:
                     del alive[name]
                 if size > LARGEST_REUSED:
                     # Its pages are new in any case, and the heap's gaps are large.
                     trim_heap()
-            for job in pending:
-                job.result()
+            while pending:
+                pending.popleft().result()
         return results
 
     def _schedule(self, kept: set[str]) -> list[_AfterStage]:
@@ -218,6 +224,14 @@ class StagedProgram:
         for name, place in last.items():
             steps[place].freed.append(name)
         return steps
+
+
+def _submitted(pool: Executor, function: Callable[..., None], *given: Any) -> Future[None] | None:
+    """None if the pool takes no work, as once the main thread has ended while others go on."""
+    try:
+        return pool.submit(function, *given)
+    except RuntimeError:
+        return None
 
 
 def _run_stage(

@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
@@ -146,6 +147,21 @@ def test_an_input_may_be_an_array_that_stayed_on_the_device():
     kept = model.tap("h1")(FEEDS, keep_on_device=True).values["h1"]
     found = model.tap(reduce="stats")({**FEEDS, "h0": kept})
     assert_allclose(found.values["h0"], expected("stats", np.asarray(kept)), 1e-5, 1e-6)
+
+
+def test_a_tap_works_in_a_thread_that_outlives_the_main_one(monkeypatch):
+    tap = gt.load(transformer()).tap(HIDDEN, reduce="stats")
+    before = tap(FEEDS).values["r5"]
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert_array_equal(tap(FEEDS).values["r5"], before)
+
+
+def test_the_stages_share_a_limit_on_threads(monkeypatch):
+    monkeypatch.setattr(staged, "_MOST_THREADS", 60)
+    model, before = gt.load(transformer()).with_runtime(threads=16), psutil.Process().num_threads()
+    tap = model.tap(reduce="stats")
+    assert isinstance(tap.runner.program, staged.StagedProgram)
+    assert psutil.Process().num_threads() - before <= 60
 
 
 def test_halves_are_not_rounded_between_stages():
