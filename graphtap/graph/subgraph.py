@@ -132,9 +132,8 @@ def excerpt(
                 facts.copy_facts(old, new)
                 graph.append(product)
             results[old] = new
-    for value in wanted:
-        if value.is_initializer():
-            bring(value)
-            results[value] = copier.values[value]
-        graph.outputs.append(results[value])
+    for weight in (value for value in wanted if value.is_initializer()):
+        bring(weight)
+        results[weight] = copier[weight] or weight
+    graph.outputs.extend(results[value] for value in wanted)
     return ir.Model(graph, ir_version=model.ir_version)
