@@ -1,7 +1,8 @@
 import pytest
 
 import graphtap as gt
-from graphtap.engines.onnxruntime import staged
+from graphtap.engines.onnxruntime import choice, staged
+from graphtap.graph.rewrites.reduce import PoolingMode
 from tests.old_versions import reason_to_skip
 from tests.runs.helpers import CNN
 
@@ -27,8 +28,8 @@ def tap(cnn):
     return cnn.tap(["image", "relu1", "logits"])
 
 
-@pytest.fixture(params=["in the graph", "in stages"])
+@pytest.fixture(params=PoolingMode, ids=lambda mode: mode.name.lower())
 def either_pooling(request, monkeypatch):
     """Runs a test with each way of pooling. Stages are as short as can be."""
-    monkeypatch.setattr(staged, "_pays", lambda *_: request.param == "in stages")
+    monkeypatch.setattr(choice, "_pooling_mode", lambda *_: request.param)
     monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)

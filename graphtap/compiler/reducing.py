@@ -10,7 +10,7 @@ from graphtap.graph import topology
 from graphtap.graph.builder import Builder, origin_of
 from graphtap.graph.copying import Copier
 from graphtap.graph.rewrites.array_reductions import ArrayPooling
-from graphtap.graph.rewrites.reduce import Reducer
+from graphtap.graph.rewrites.reduce import PoolingMode, Reducer
 from graphtap.graph.subgraph import nodes_behind
 from graphtap.plan import ARGUMENT, EXPRESSION, FUNCTION, REDUCED, Plan
 
@@ -18,10 +18,16 @@ from graphtap.plan import ARGUMENT, EXPRESSION, FUNCTION, REDUCED, Plan
 class PlanReducer:
     """Reduces the values and gradients of a plan. `tensors` are those of the builder's graph."""
 
-    def __init__(self, b: Builder, plan: Plan, tensors: Mapping[str, ir.Value]) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        plan: Plan,
+        tensors: Mapping[str, ir.Value],
+        mode: PoolingMode = PoolingMode.PLAIN,
+    ) -> None:
         self._b, self._plan, self._tensors = b, plan, tensors
         named = dict.fromkeys(map(plan.reduction_of, plan.values))
-        self._reducers = {h: Reducer(b, h, plan.channel_axis) for h in named if h != FUNCTION}
+        self._reducers = {h: Reducer(b, h, plan.channel_axis, mode) for h in named if h != FUNCTION}
 
     def __call__(self, name: str, given: ir.Value | None = None) -> tuple[ir.Value, str | None]:
         """The tensor `name` reduced, or `given`, its gradient. With it, a name if it is new."""

@@ -25,7 +25,7 @@ from graphtap.graph.rewrites.loops import scans_to_loops
 from graphtap.graph.rewrites.output_names import name_outputs
 from graphtap.graph.rewrites.patch import UNPATCHED, apply_patches
 from graphtap.graph.rewrites.prune import prune
-from graphtap.graph.rewrites.reduce import reduce_opset
+from graphtap.graph.rewrites.reduce import PoolingMode, reduce_opset
 from graphtap.graph.rewrites.seeding import seed_random_nodes
 from graphtap.graph.rewrites.upgrade import upgrade
 from graphtap.graph.shapes.inference import Oracle, infer
@@ -127,12 +127,11 @@ def rewrite(
     source: Source,
     plan: Plan,
     on_cpu: bool = True,
-    pools_arrays: bool = False,
+    pooling: PoolingMode = PoolingMode.PLAIN,
     optimised: bool = True,
 ) -> RewrittenModel:
     """Build the graph for a plan. The source is unchanged, and shares its weights with it.
 
-    With `pools_arrays`, the reductions that NumPy can do are left to the result's `poolings`.
     `on_cpu` and `optimised` say how it will run, so that the backward graph can suit that.
     """
     rewritten = RewrittenModel(source.standard.clone())
@@ -160,7 +159,7 @@ def rewrite(
 
     tensors = topology.values_by_name(graph)
     b = Builder(graph)
-    reducer = PlanReducer(b, plan, tensors)
+    reducer = PlanReducer(b, plan, tensors, pooling)
     to_pool: dict[ir.Value, None] = {}
 
     def expose(value: ir.Value) -> str:
@@ -168,9 +167,9 @@ def rewrite(
         return topology.name_of(value)
 
     def reduced(name: str, grad: ir.Value | None = None, label: str = "") -> _Wanted:
-        if pools_arrays and (pooling := reducer.on_arrays(name, grad, expose)):
+        if pooling is PoolingMode.ARRAYS and (later := reducer.on_arrays(name, grad, expose)):
             probe = Probe(b.name(f"pooled:{label}:{name}"))
-            rewritten.poolings[probe.output] = pooling
+            rewritten.poolings[probe.output] = later
             return probe
         result, new_name = reducer(name, grad)
         return result, f"{label}:{name}" if label else new_name

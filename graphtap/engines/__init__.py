@@ -107,7 +107,7 @@ def _imported_late(name: str) -> Callable[..., Any]:
 
 ENGINES = {
     "onnxruntime": Engine(
-        compile=_imported_late("onnxruntime.staged:compile_program"),
+        compile=_imported_late("onnxruntime.choice:compile_program"),
         check=_imported_late("onnxruntime.providers:providers"),
         runs_onnx=True,
         keeps_on_device=True,

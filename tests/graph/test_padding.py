@@ -1,5 +1,7 @@
 """Which mask belongs to which axis of a tensor, on arrays and inside the graph."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -303,3 +305,13 @@ def test_a_data_set_is_counted_without_its_padding(use):
     y = model.tap([])({"x": X, "m": np.asarray(fed, model.inputs["m"].dtype)}).outputs["y"]
     losses = np.log(np.exp(y).sum(-1)) - np.take_along_axis(y, labels[..., None], -1)[..., 0]
     assert_allclose(found, (losses * REAL).sum(1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_mean_leaves_out_padding_in_every_order_of_axes(order):
+    body = f"""k = Cast <to = 9> (m) {SCORES} {CHOOSE}
+        moved = Transpose <perm = {list(order)}> (h)  z = Neg(moved)"""
+    text = f"g (float[N,T,6] x, int64[N,T] m) => (float[] y, float[] z) {{ {body} }}"
+    found = gt.extract(parse(text, 17, WEIGHTS), {"x": X, "m": REAL}, "z", reduce="mean")
+    rows = [-(x[real > 0] @ WEIGHTS["w"]).mean(0) for x, real in zip(X, REAL, strict=True)]
+    assert_allclose(found.values["z"], rows, 1e-5, 1e-6)

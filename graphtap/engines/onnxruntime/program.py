@@ -25,6 +25,7 @@ from graphtap.formats.onnx import writing
 from graphtap.formats.source import Source
 from graphtap.graph.derivative_nodes import derivatives_in
 from graphtap.graph.operators import is_quantised
+from graphtap.graph.rewrites.reduce import PoolingMode
 from graphtap.graph.rewrites.rounding import round_after_every_node
 from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
@@ -55,12 +56,15 @@ def is_optimised(source: Source, runtime: Runtime) -> bool:
 class OnnxProgram:
     """The rewritten graph in one session."""
 
-    def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
+    def __init__(
+        self, source: Source, plan: Plan, runtime: Runtime, pooling: PoolingMode = PoolingMode.PLAIN
+    ) -> None:
         self._provider = provider = providers(runtime)[0]
-        self._source, self._runtime = source, runtime
-        self._rewritten = rewrite(
-            source, plan, provider.name == CPU, optimised=is_optimised(source, runtime)
+        self._source, self._runtime, self._pooling = source, runtime, pooling
+        self._rewrite = functools.partial(
+            rewrite, source, plan, provider.name == CPU, optimised=is_optimised(source, runtime)
         )
+        self._rewritten = self._rewrite(pooling=pooling)
         if runtime.rounds_halves and provider.widens_halves:
             round_after_every_node(self._rewritten.model.graph)
         self.inputs = self._rewritten.inputs
@@ -180,5 +184,7 @@ class OnnxProgram:
         return self._rewritten.host_only()
 
     def save(self, path: Path) -> None:
-        check_distinct(writing.files(self._rewritten.model, path), self._source.files)
-        self._rewritten.save(path)
+        # The file may run on any device, and most are slow at the branches of other modes.
+        plain = self._rewritten if self._pooling is PoolingMode.PLAIN else self._rewrite()
+        check_distinct(writing.files(plain.model, path), self._source.files)
+        plain.save(path)

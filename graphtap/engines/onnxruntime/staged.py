@@ -18,20 +18,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphtap.compiler.program import Feeds, Fetched, Program
+from graphtap.compiler.program import Feeds, Fetched
 from graphtap.compiler.rewrite import RewrittenModel, rewrite
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import versions
 from graphtap.engines.onnxruntime.output_buffers import output_buffers
 from graphtap.engines.onnxruntime.program import OnnxProgram, is_optimised, program_notes
-from graphtap.engines.onnxruntime.providers import CPU, providers
 from graphtap.engines.onnxruntime.session import Session
 from graphtap.errors import GraphtapError
 from graphtap.formats.source import Source
 from graphtap.graph import facts
 from graphtap.graph.operators import is_random
 from graphtap.graph.rewrites.array_reductions import ArrayPooling
-from graphtap.graph.rewrites.reductions import REDUCTIONS
+from graphtap.graph.rewrites.reduce import PoolingMode
 from graphtap.graph.rewrites.stages import GraphStage, into_stages
 from graphtap.graph.shapes.footprint import nominal_bytes
 from graphtap.graph.topology import all_nodes, name_of
@@ -39,8 +38,6 @@ from graphtap.plan import Plan
 from graphtap.support.forks import ForkSafeLock
 from graphtap.support.memory import LARGEST_REUSED, paused_collector, reuse_large_blocks, trim_heap
 
-# Stages pay if the tensors that are slow to reduce in the graph are this share of all bytes.
-_LEAST_SHARE = 1 / 8
 # Short stages take less memory, but each has a session, with its threads. A backward pass
 # may take as many again.
 _LEAST_STAGE_BYTES, _MOST_STAGES = 2**24, 32
@@ -50,35 +47,7 @@ _MOST_THREADS = 512
 _LARGE_STAGE_BYTES = 2**20
 
 
-def compile_program(source: Source, plan: Plan, runtime: Runtime) -> Program:
-    """The plan in stages where that is faster, and otherwise in one session."""
-    is_plain_cpu = providers(runtime)[0].name == CPU and not runtime.rounds_halves
-    if is_plain_cpu and _pays(source, plan, runtime):
-        try:
-            return StagedProgram(source, plan, runtime)
-        except _NoStagesError:
-            pass
-    return OnnxProgram(source, plan, runtime)
-
-
-def _pays(source: Source, plan: Plan, runtime: Runtime) -> bool:
-    def is_slow(name: str) -> bool:
-        how = plan.reduction_of(name)
-        if how not in REDUCTIONS or REDUCTIONS[how].on_arrays is None:
-            return how is None and runtime.summarises
-        # One masked pass over the values alone costs as much in the graph, and less memory.
-        return how == "stats" or (
-            bool(plan.grads) and bool(source.axes.padding.masks_of(source.values[name]))
-        )
-
-    graph, values = source.standard.graph, source.values
-    if not (slow := [values[n] for n in plan.values if values[n].graph is graph and is_slow(n)]):
-        return False
-    every = (value for node in graph for value in node.outputs)
-    return sum(map(nominal_bytes, slow)) >= _LEAST_SHARE * sum(map(nominal_bytes, every))
-
-
-class _NoStagesError(Exception):
+class NoStagesError(Exception):
     """The graph cannot be cut finely enough, or the runtime refuses a stage."""
 
 
@@ -100,7 +69,7 @@ class StagedProgram:
     def __init__(self, source: Source, plan: Plan, runtime: Runtime) -> None:
         self._source, self._plan, self._runtime = source, plan, runtime
         self._rewritten = rewritten = rewrite(
-            source, plan, pools_arrays=True, optimised=is_optimised(source, runtime)
+            source, plan, pooling=PoolingMode.ARRAYS, optimised=is_optimised(source, runtime)
         )
         self.inputs, self.notes = rewritten.inputs, program_notes(source, rewritten, runtime)
         self._summarised = _summarised(rewritten, plan) if runtime.summarises else {}
@@ -112,7 +81,7 @@ class StagedProgram:
         try:
             self._open()
         except GraphtapError as cause:
-            raise _NoStagesError from cause
+            raise NoStagesError from cause
 
     def _open(self) -> None:
         def configure(options: Any) -> None:
@@ -262,12 +231,12 @@ def _stages(rewritten: RewrittenModel, passing: set[str]) -> list[GraphStage]:
     most = _MOST_STAGES * (2 if rewritten.grads else 1)
     budget = max(largest, total // most, _LEAST_STAGE_BYTES)
     if not all(facts.is_tensor(value) for value in graph.inputs):
-        raise _NoStagesError
+        raise NoStagesError
     stages = into_stages(rewritten.model, sizes, budget)
     by_name = {name_of(value): size for value, size in sizes.items()}
     given = (sum(by_name.get(name_of(v), 0) for v in s.model.graph.outputs) for s in stages)
     if not stages or max(given) > 4 * budget or sum(map(_draws_unseeded, stages)) > 1:
-        raise _NoStagesError
+        raise NoStagesError
     return stages
 
 

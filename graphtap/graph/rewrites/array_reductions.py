@@ -1,7 +1,7 @@
 """The `reductions` that add up or compare, in NumPy, for tensors that have left the graph.
 
 On a CPU these are several times as fast as the runtime's operators, which mask the padding in
-further passes over each tensor. `engines/onnxruntime/staged.py` says when they are used.
+further passes over each tensor. `engines/onnxruntime/choice.py` says when they are used.
 """
 
 from __future__ import annotations

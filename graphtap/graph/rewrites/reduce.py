@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from graphtap.graph.padding import Mask
 from graphtap.graph.padding.reordering import is_reordered
 from graphtap.graph.rewrites.array_reductions import ArrayPooling
 from graphtap.graph.rewrites.expose import is_native
-from graphtap.graph.rewrites.reductions import REDUCTIONS, Pooling, Reduction
+from graphtap.graph.rewrites.reductions import REDUCTIONS, MaskTensors, Pooling, Reduction
 from graphtap.graph.shapes import dims
 from graphtap.graph.shapes.axes import Axes
 from graphtap.graph.shapes.dims import Dim
@@ -35,17 +36,35 @@ def reduce_opset(graph: ir.Graph) -> int:
     return MASK_OPSET if is_recent or Axes(graph).padding.masks else 9
 
 
+class PoolingMode(enum.Enum):
+    """How reductions are computed. All give the same results, to rounding."""
+
+    # In operators that every device has.
+    PLAIN = enum.auto()
+    # The same, but a mean leaves out padding by a matrix product. That needs a branch.
+    PRODUCTS = enum.auto()
+    # By NumPy after the run, wherever `Reducer.on_arrays` can.
+    ARRAYS = enum.auto()
+
+
 class Reducer:
     """Applies the reduction called `how`, or `SIZE`, or none, to tensors of the builder's graph."""
 
-    def __init__(self, builder: Builder, how: str | None, channel_axis: int | None) -> None:
-        self.b, self.how, self.channel_axis = builder, how, channel_axis
+    def __init__(
+        self,
+        builder: Builder,
+        how: str | None,
+        channel_axis: int | None,
+        mode: PoolingMode = PoolingMode.PLAIN,
+    ) -> None:
+        self.b, self.how, self.channel_axis, self._mode = builder, how, channel_axis, mode
         self._guessed: dict[str, None] = {}
         self._unmasked: dict[str, None] = {}
         self._flattened: dict[str, None] = {}
         self._has_pooled = False
         self._reduced: dict[ir.Value, ir.Value] = {}
         self._real: dict[tuple[ir.Graph, Mask, Dim], Tensor] = {}
+        self._shared = MaskTensors()
         self._reduction = None if how in (None, SIZE) else REDUCTIONS[str(how)]
         if self._reduction is not None:
             self._axes = Axes(builder.root)
@@ -168,10 +187,14 @@ class Reducer:
         batch, channel, masks = self._roles(like, rank, given)
         pooled = [axis for axis in range(rank) if axis not in (batch, channel)]
         laid = {
-            axis: _laid_over(self._real_tokens(mask, x, axis), rank, batch, axis)
+            axis: self._shared(_laid_over, self._real_tokens(mask, x, axis), rank, batch, axis)
             for axis, mask in masks.items()
         }
-        result = reduction.compute(Pooling(x, rank, pooled, laid, _has_positions(like, pooled)))
+        multiplies = self._mode is PoolingMode.PRODUCTS and batch < rank - 2
+        pooling = Pooling(
+            x, rank, pooled, laid, _has_positions(like, pooled), self._shared, multiplies
+        )
+        result = reduction.compute(pooling)
         if batch < channel:
             return result
         return result.transpose([1, 0, 2] if reduction.columns else [1, 0])
@@ -180,7 +203,11 @@ class Reducer:
         """Samples × tokens, 1 at the real ones. Tensors with the same tokens share it."""
         key = self.b.graph, mask, dims.unknown() if x.dims is None else x.dims[axis]
         if key not in self._real:
-            self._real[key] = mask.real_in_graph(x, axis)
+            real = mask.real_in_graph(x, axis)
+            if self._mode is PoolingMode.PRODUCTS:
+                # A product would not broadcast a mask of one column.
+                real = real.expand([1, x.size(axis)])
+            self._real[key] = real
         return self._real[key]
 
     def _roles(

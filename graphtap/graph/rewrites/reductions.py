@@ -8,8 +8,8 @@ it finds the axes, the masks and the type, and handles tensors of unknown rank.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,36 @@ from graphtap.graph.builder import Tensor
 from graphtap.graph.facts import Array, DataType
 from graphtap.graph.rewrites import array_reductions
 from graphtap.plan import STATS
+
+
+class MaskTensors:
+    """Builds what follows from the masks alone once, for all the tensors that have those masks."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Tensor] = {}
+
+    def __call__(self, function: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        key = function, *(x.value if isinstance(x, Tensor) else x for x in arguments)
+        if key not in self._made:
+            self._made[key] = function(*arguments)
+        return self._made[key]
+
+
+def _product(dtype: DataType, *masks: Tensor) -> Tensor:
+    return functools.reduce(Tensor.__mul__, masks).cast(dtype)
+
+
+def _count(weights: Tensor, axis: int) -> Tensor:
+    return weights.sum([axis], keepdims=True)
+
+
+def _share(weights: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    """The mean of a mask is the share of real positions, whatever it is broadcast over."""
+    return weights.mean(list(axes), keepdims).op("Max", weights.like(1e-30))
+
+
+def _as_row(mask: Tensor, rank: int) -> Tensor:
+    return mask.transpose([*range(rank - 2), rank - 1, rank - 2])
 
 
 @dataclass(frozen=True)
@@ -31,25 +61,48 @@ class Pooling:
     # Whether none of `axes` can be empty. A reduction must give a result even if one is.
     has_positions: bool = False
 
-    @functools.cached_property
-    def _weights(self) -> Tensor:
-        return functools.reduce(Tensor.__mul__, (m.cast(self.x.dtype) for m in self.masks.values()))
-
-    @functools.cached_property
-    def _real(self) -> Tensor:
-        return self._weights.cast(DataType.BOOL)
+    shared: MaskTensors = field(default_factory=MaskTensors)
+    # Whether a mean may use a matrix product and a branch. The samples are then before its rows.
+    multiplies: bool = False
 
     def filled(self, y: Tensor, fill: float) -> Tensor:
         """`y`, which has the shape of `x`, with `fill` at the padding."""
-        return y.b.where(self._real, y, fill) if self.masks else y
+        if not self.masks:
+            return y
+        return y.b.where(self.shared(_product, DataType.BOOL, *self.masks.values()), y, fill)
 
     def mean(self, y: Tensor, keepdims: bool = False) -> Tensor:
         """The mean of `y`, which has the shape of `x`, over the real positions."""
         if not self.masks:
             return y.mean(self.axes, keepdims)
-        # The mask's mean is the share of real positions, whatever it was broadcast over.
-        share = self._weights.mean(self.axes, keepdims).op("Max", y.like(1e-30))
+        weights, rows = self.shared(_product, y.dtype, *self.masks.values()), self.rank - 2
+        if self.multiplies and rows in self.masks and y.dims and y.dims[-1] != 1:
+            others = replace(self, masks={a: m for a, m in self.masks.items() if a != rows})
+            sums, counts = (
+                others.filled(self._sum_of_rows(y), 0),
+                self.shared(_count, weights, rows),
+            )
+            return sums.mean(self.axes, keepdims) / self.shared(
+                _share, counts, (*self.axes,), keepdims
+            )
+        share = self.shared(_share, weights, (*self.axes,), keepdims)
         return self.filled(y, 0).mean(self.axes, keepdims) / share
+
+    def _sum_of_rows(self, y: Tensor) -> Tensor:
+        """The sum over the real positions of the last axis but one, which stays with size 1.
+
+        On a CPU, a product is several times as fast as Where. But zero times an infinity at the
+        padding is NaN, so a sum that comes out as NaN is taken again.
+        """
+        axis, mask = self.rank - 2, self.masks[self.rank - 2]
+        real = self.shared(_product, DataType.BOOL, mask)
+        fast = self.shared(_as_row, self.shared(_product, y.dtype, mask), self.rank) @ y
+        (sums,) = y.b.branch(
+            fast.sum().op("IsNaN"),
+            lambda: [y.b.where(real, y, 0).sum([axis], keepdims=True)],
+            lambda: [fast],
+        )
+        return sums
 
     @functools.cached_property
     def _has_nan(self) -> Tensor:

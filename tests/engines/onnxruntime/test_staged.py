@@ -4,6 +4,7 @@ import json
 import weakref
 
 import numpy as np
+import onnx
 import onnxruntime
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import graphtap as gt
 from graphtap.cli import main
-from graphtap.engines.onnxruntime import staged
+from graphtap.engines.onnxruntime import choice, staged
 from graphtap.engines.onnxruntime.session import Session
 from harness.onnx_models import parse, randn
 from tests.graph.rewrites.test_reduce import FORMULAS
@@ -44,7 +45,7 @@ def transformer():
 
 @pytest.fixture(autouse=True)
 def short_stages(monkeypatch):
-    monkeypatch.setattr(staged, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(choice, "_LEAST_SHARE", 0)
     monkeypatch.setattr(staged, "_LEAST_STAGE_BYTES", 1)
     monkeypatch.setattr(staged, "_LARGE_STAGE_BYTES", 0)
     monkeypatch.setattr("graphtap.engines.onnxruntime.output_buffers._LEAST_BYTES", 1)
@@ -70,7 +71,7 @@ def expected(how, whole):
     return np.stack([FORMULAS[how](row) for row in rows])
 
 
-@pytest.mark.parametrize("how", ["mean", "max", "norm", "stats"])
+@pytest.mark.parametrize("how", ["max", "norm", "stats"])
 def test_values_and_gradients_are_pooled_over_the_real_tokens(how, runs):
     model, objective = gt.load(transformer()), f"h{LAYERS}[:, :, 0]"
     tap = model.tap(grad=objective, reduce=how)
@@ -81,6 +82,27 @@ def test_values_and_gradients_are_pooled_over_the_real_tokens(how, runs):
         assert_allclose(found.values[name], expected(how, whole.values[name]), 1e-5, 1e-6)
         assert_allclose(found.grads[name], expected(how, whole.grads[name]), 1e-4, 1e-5)
     assert_allclose(found.outputs[f"h{LAYERS}"], whole.outputs[f"h{LAYERS}"], 1e-5)
+
+
+@pytest.mark.parametrize("at_padding", [0.5, np.inf, np.nan])
+def test_a_masked_mean_of_most_tensors_is_a_product_and_ignores_the_padding(at_padding):
+    body = """f = Cast <to = 9> (mask)  u = Unsqueeze(f, last)  h = MatMul(x, w)  r = Exp(h)
+        kept = Where(u, r, zero)  y = ReduceSum <keepdims = 0> (kept, second)"""
+    weights = {"w": randn(8, 8) / 4, "last": [2], "second": [1], "zero": np.float32(0)}
+    model = gt.load(
+        parse(f"g (float[N,T,8] x, int64[N,T] mask) => (float[] y) {{ {body} }}", 17, weights)
+    )
+    x = np.where(REAL[..., None], FEEDS["h0"], np.float32(at_padding))
+    x[3, 0, 0] = np.inf
+    feeds, tap = {"x": x, "mask": REAL}, model.tap(["x", "h"], grad="y", reduce="mean")
+    found, whole = tap(feeds), model.tap(["x", "h"], grad="y")(feeds)
+    with np.errstate(invalid="ignore"):
+        for name in ("x", "h"):
+            assert_allclose(found.values[name], expected("mean", whole.values[name]), 1e-5, 1e-6)
+            assert_allclose(found.grads[name], expected("mean", whole.grads[name]), 1e-5, 1e-6)
+    tap.save("tap.onnx")
+    assert any(name.endswith("/If") for name in tap.placement)
+    assert "If" not in {node.op_type for node in onnx.load("tap.onnx").graph.node}
 
 
 def test_a_stage_frees_its_tensors(runs):
