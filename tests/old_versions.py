@@ -20,7 +20,9 @@ _SHORTCOMINGS = {
         "test_running_totals[",
     ],
     ("onnxruntime", "cannot cast int4"): [
-        "test_the_first_position_of_a_narrow_type_is_taken[int4]",
+        "test_the_first_position_of_a_narrow_type_is_taken[plain-int4]",
+        "test_the_first_position_of_a_narrow_type_is_taken[products-int4]",
+        "test_the_first_position_of_a_narrow_type_is_taken[arrays-int4]",
         "test_types_that_numpy_lacks_go_in_and_come_out[int4]",
         "test_types_that_numpy_lacks_go_in_and_come_out[uint4]",
     ],

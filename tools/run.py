@@ -38,6 +38,8 @@ CORE_TESTS = [
     "tests/compiler/expressions/test_using.py",
     "tests/engines/onnxruntime/test_devices.py",
     "tests/engines/onnxruntime/test_library.py",
+    "tests/engines/onnxruntime/test_output_buffers.py",
+    "tests/engines/onnxruntime/test_staged.py",
     "tests/formats/onnx",
     "tests/formats/test_files.py",
     "tests/formats/test_result_file.py",

@@ -45,6 +45,11 @@ def _share(weights: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return weights.mean(list(axes), keepdims).op("Max", weights.like(1e-30))
 
 
+def _is_empty(mask: Tensor) -> Tensor:
+    """Old runtimes leave a product over no rows unwritten."""
+    return ~mask.op("Size").cast(DataType.BOOL)
+
+
 def _as_row(mask: Tensor, rank: int) -> Tensor:
     return mask.transpose([*range(rank - 2), rank - 1, rank - 2])
 
@@ -98,7 +103,7 @@ class Pooling:
         real = self.shared(_product, DataType.BOOL, mask)
         fast = self.shared(_as_row, self.shared(_product, y.dtype, mask), self.rank) @ y
         (sums,) = y.b.branch(
-            fast.sum().op("IsNaN"),
+            fast.sum().op("IsNaN") | self.shared(_is_empty, mask),
             lambda: [y.b.where(real, y, 0).sum([axis], keepdims=True)],
             lambda: [fast],
         )
