@@ -141,9 +141,9 @@ def _tested(tuned: gt.Model, test: tuple) -> float:
     return 100 * gt.evaluate(tuned, test).accuracy
 
 
-def auto(model: gt.Model, train: tuple, test: tuple, seed: int) -> dict:
+def auto(model: gt.Model, train: tuple, test: tuple, seed: int, blocks: str = "auto") -> dict:
     start = time.process_time()
-    tuned = gt.finetune(model, gt.dataset(train, batch_size=BATCH), seed=seed)
+    tuned = gt.finetune(model, gt.dataset(train, batch_size=BATCH), train=blocks, seed=seed)
     seconds, record = time.process_time() - start, tuned.training
     choice = f"{record.trained[0]}.. at {record.lr:g}"
     return {"choice": choice, "accuracy": _tested(tuned, test), "seconds": seconds}
@@ -174,6 +174,7 @@ def main() -> None:
     parser.add_argument("--model", choices=SIZES, action="append", help="By default, all.")
     parser.add_argument("--tuning", action="store_true", help="Run the tasks to tune on instead.")
     parser.add_argument("--part", choices=["auto", "search", "promise"], action="append")
+    parser.add_argument("--train", default="auto", help="Blocks to name, in the part `auto`.")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--samples", type=int, default=256, help="How many to train on.")
     parser.add_argument("--tested", type=int, default=800, help="How many to test on.")
@@ -192,9 +193,13 @@ def main() -> None:
                 if part == "search":
                     path = args.cache / f"{case}-{args.epochs}.json"
                     rows.append(kept(path, search, name, *data, seed, args.epochs))
+                    continue
+                given = exported(name, x, args.cache), *data, seed
+                if part == "auto":
+                    path = args.cache / f"{case.removesuffix(part)}{args.train}.json"
+                    rows.append(kept(path, auto, *given, args.train))
                 else:
-                    work, model = auto if part == "auto" else promise, exported(name, x, args.cache)
-                    rows.append(kept(args.cache / f"{case}.json", work, model, *data, seed))
+                    rows.append(kept(args.cache / f"{case}.json", promise, *given))
     for part, rows in results.items():
         means = (f"{key} {np.mean([row[key] for row in rows]):.1f}" for key in rows[0])
         print(f"Means of {part}:", ", ".join(means))

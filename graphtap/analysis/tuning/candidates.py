@@ -24,12 +24,17 @@ from graphtap.graph.layers.selection import (
 from graphtap.graph.scores import final_softmax
 from graphtap.graph.subgraph import made_from, nodes_added, reached_by
 from graphtap.graph.topology import name_of
+from graphtap.support import memory
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)\b")
 _QUANTISED = "are quantised. Fine-tune the float model, then quantise it"
 _LOOK_UPS = operators.named("Gather")
 # A model with more blocks than this has them joined, since each costs a trial.
 _MOST_BLOCKS, _JOINED_BLOCKS = 16, 8
+# From this many weights on, trials would take several times as long as training them all.
+_LARGE_MODEL = 1_000_000
+# For a weight, its average, its best value, its gradient and Adam's two moments.
+BYTES_PER_WEIGHT = 24
 
 
 def _is_matrix(weight: Parameter) -> bool:
@@ -286,6 +291,13 @@ class TrainableWeights:
         if len(units) > _MOST_BLOCKS:
             units = [*_joined(units[:-1], _JOINED_BLOCKS - 1), units[-1]]
         return [unit[0] if len(unit) == 1 else f"{unit[0]}..{unit[-1]}" for unit in units]
+
+
+def is_trained_whole(source: Source) -> bool:
+    """Whether a model has too many weights for trials, and there is room to train them all."""
+    weights = TrainableWeights(source, None)
+    count = sum(weights.all[path].tensor.size for path in weights.without_embeddings())
+    return count >= _LARGE_MODEL and count * BYTES_PER_WEIGHT < memory.available() / 2
 
 
 def _joined(units: Sequence[list[str]], count: int) -> list[list[str]]:

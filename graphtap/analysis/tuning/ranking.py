@@ -10,7 +10,7 @@ import numpy as np
 
 from graphtap.analysis.tuning import features, gradients, head_replacement, trials
 from graphtap.analysis.tuning.arguments import number, whole_number
-from graphtap.analysis.tuning.candidates import TrainableWeights
+from graphtap.analysis.tuning.candidates import TrainableWeights, is_trained_whole
 from graphtap.analysis.tuning.results import Candidate, Ranking
 from graphtap.analysis.tuning.task import Progress, Task, TaskOptions
 from graphtap.errors import InputError, listing
@@ -70,6 +70,10 @@ def rank(
         items, decided = by_trials(
             opened, task, task.rows, candidates, head, scores, deadline, seed
         )
+        if is_trained_whole(opened.source):
+            task.note(
+                "For a new task, `finetune --train auto` trains every layer, and often does better."
+            )
     else:
         adapted = head_replacement.adapt(opened, task, task.rows, head, scores, seed)
         blocks = _blocks(TrainableWeights(adapted.source, adapted.scores), candidates)

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphtap.analysis.tuning import head_replacement, schedules
 from graphtap.analysis.tuning.arguments import number, whole_number
-from graphtap.analysis.tuning.candidates import TrainableWeights
+from graphtap.analysis.tuning.candidates import BYTES_PER_WEIGHT, TrainableWeights, is_trained_whole
 from graphtap.analysis.tuning.describing import described
 from graphtap.analysis.tuning.learning_rates import relative_rates
 from graphtap.analysis.tuning.loss_function import FrozenActivations, LossFunction
@@ -25,15 +25,10 @@ from graphtap.errors import InputError, listing
 from graphtap.formats import saving
 from graphtap.graph.layers.parameters import Parameter
 from graphtap.graph.layers.selection import Patterns
-from graphtap.model import Model
 from graphtap.runs.batch import Callbacks
 from graphtap.runs.outputs import check_outputs
 from graphtap.support import memory
 
-# From this many weights on, trials would take several times as long as training them all.
-_LARGE_MODEL = 1_000_000
-# For a weight, its average, its best value, its gradient and Adam's two moments.
-_BYTES_PER_WEIGHT = 24
 _LABEL_SMOOTHING, _SGD_RATE = 0.1, 0.01
 
 
@@ -91,7 +86,9 @@ def finetune(
         check_outputs(written, [opened.source], each, pictures=pictures)
     rows, held_out = task.split(task.rows, share, np.random.default_rng(seed))
     is_auto = isinstance(train, str) and train == "auto"
-    is_whole = is_auto and (lr, kind, budget) == (None, AdamW, None) and _is_large(opened)
+    is_whole = (
+        is_auto and (lr, kind, budget) == (None, AdamW, None) and is_trained_whole(opened.source)
+    )
     if is_auto and by_pattern:
         train = list(by_pattern)
     elif is_auto and not is_whole:
@@ -128,13 +125,6 @@ def finetune(
     return trainer.train(rows, held_out if is_share else task.validation_rows, schedule, seed)
 
 
-def _is_large(model: Model) -> bool:
-    """Whether it has too many weights for trials, and there is room to train them all."""
-    weights = TrainableWeights(model.source, None)
-    count = sum(weights.all[path].tensor.size for path in weights.without_embeddings())
-    return count >= _LARGE_MODEL and count * _BYTES_PER_WEIGHT < memory.available() / 2
-
-
 def _trials_note(best: Candidate, decided: bool) -> str:
     if best.score is None:
         return f"Warning: no trial ended within the budget, so {best.layer} is trained untried."
@@ -154,7 +144,7 @@ def _chosen(
     for note in weights.notes:
         task.note(note)
     chosen = {path: w for path, w in weights.all.items() if path in paths or w.name in head}
-    size = _BYTES_PER_WEIGHT * sum(weight.tensor.size for weight in chosen.values())
+    size = BYTES_PER_WEIGHT * sum(weight.tensor.size for weight in chosen.values())
     memory.check_fits(size, f"training {len(chosen)} weights", "Train fewer layers.")
     return chosen
 

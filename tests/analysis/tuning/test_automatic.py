@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphtap as gt
-from graphtap.analysis.tuning import learning_rates, training
+from graphtap.analysis.tuning import candidates, learning_rates
 from harness.onnx_models import randn, run_plain
 from tests.analysis.tuning.networks import changed, cnn, exported, named, pictures, stored
 
@@ -25,7 +25,7 @@ def model():
 @pytest.fixture
 def large(monkeypatch):
     """Every model counts as large."""
-    monkeypatch.setattr(training, "_LARGE_MODEL", 1)
+    monkeypatch.setattr(candidates, "_LARGE_MODEL", 1)
 
 
 def ids_by_epoch(batches, phase):
