@@ -275,7 +275,7 @@ def warnings(every: list[Row]) -> list[str]:
     found = list(every[0].padding_notes) if every else []
     if (row := first_fault(every)) is not None and row.is_masked:
         found.append(
-            "Every infinity is a -inf in an attention mask or in masked scores, which is usual. "
+            "Every infinity is a -inf in attention scores, or in their mask or bias, which is usual. "
             f"The first is in {row.tensor!r} ({row.place})."
         )
     elif row is not None:
