@@ -17,7 +17,8 @@ from graphtap.compiler.expressions.expression import Expression
 from graphtap.compiler.names import ModelNames
 from graphtap.compiler.options import TapOptions
 from graphtap.engines import DEFAULT_ENGINE, Runtime
-from graphtap.engines.onnxruntime.session import Session, oracle
+from graphtap.engines.onnxruntime.session import Session
+from graphtap.engines.onnxruntime.type_oracle import oracle
 from graphtap.errors import InputError, ModelError, listing
 from graphtap.formats import frameworks, mxnet
 from graphtap.formats.files import head

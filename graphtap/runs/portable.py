@@ -15,7 +15,7 @@ from typing import Any
 
 from graphtap.datasets import fingerprints
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime import session
+from graphtap.engines.onnxruntime.type_oracle import oracle
 from graphtap.errors import InputError, ModelError
 from graphtap.formats.onnx import reading, writing
 from graphtap.formats.onnx.weights import FileTensor, tensor_holders
@@ -71,7 +71,7 @@ def _from_bytes(
 ) -> Source:
     name, path = kept["name"], None if folder is None else folder / "model.onnx"
     proto = reading.parse(content, name)
-    return replace(reading.read_proto(proto, name, path, session.oracle(runtime)), **kept)
+    return replace(reading.read_proto(proto, name, path, oracle(runtime)), **kept)
 
 
 def _from_file(path: Path, runtime: Runtime, kept: dict[str, Any]) -> Source:
@@ -79,7 +79,7 @@ def _from_file(path: Path, runtime: Runtime, kept: dict[str, Any]) -> Source:
         raise InputError(
             f"{kept['name']} is too large to send, and its copy {path} cannot be seen. {_SAVE}"
         )
-    return replace(reading.read_file(path, session.oracle(runtime)), **kept)
+    return replace(reading.read_file(path, oracle(runtime)), **kept)
 
 
 def _in_files(source: Source) -> list[FileTensor]:

@@ -11,6 +11,7 @@ import onnx
 from graphtap.engines import Runtime
 from graphtap.engines.onnxruntime import session
 from graphtap.engines.onnxruntime.library import import_runtime
+from graphtap.engines.onnxruntime.type_oracle import oracle
 from graphtap.errors import ModelError
 from graphtap.formats.onnx import reading
 from graphtap.formats.source import Source
@@ -34,7 +35,7 @@ def fused(source: Source, runtime: Runtime) -> Source:
                 f"{source.name} has no fused form that can be read. {cause}"
             ) from cause
         proto = onnx.load(path)
-    result = reading.read_proto(proto, f"{source.name} (fused)", None, session.oracle(runtime))
+    result = reading.read_proto(proto, f"{source.name} (fused)", None, oracle(runtime))
     result.files = source.files
     return result
 

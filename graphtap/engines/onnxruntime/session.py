@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from graphtap.engines import Runtime
@@ -40,7 +38,6 @@ from graphtap.formats.onnx.weights import FileTensor, lending, tensor_holders
 from graphtap.graph import facts, topology
 from graphtap.graph.operators import is_quantised
 from graphtap.graph.rewrites.expose import is_native
-from graphtap.graph.shapes.inference import Oracle
 from graphtap.support.forks import never_free_in_children
 from graphtap.support.memory import release, trim_heap
 from graphtap.support.notes import Note, NoteKind
@@ -380,29 +377,3 @@ def _to_runtime(value: Any) -> Any:
     packed = np.frombuffer(ir.Tensor(value).tobytes(), np.uint8)
     bits.reshape(-1).view(np.uint8)[: packed.size] = packed
     return import_runtime().OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(dtype))
-
-
-def oracle(runtime: Runtime) -> Oracle:
-    """Asks the runtime for the output types of operators that only it knows."""
-
-    def ask(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-        options = session_options(runtime, optimise=False)
-        options.intra_op_num_threads = 1
-        try:
-            session = import_runtime().InferenceSession(
-                model.SerializeToString(), options, [CPU], enable_fallback=False
-            )
-        except Exception:
-            # The types stay unknown. If the node is ever needed, opening the model says why.
-            return {}
-        return {arg.name: _type_proto(arg.type, arg.shape) for arg in session.get_outputs()}
-
-    return ask
-
-
-def _type_proto(text: str, shape: Sequence[int | str | None]) -> onnx.TypeProto:
-    match = re.fullmatch(r"tensor\((\w+)\)", text)
-    if match is None:
-        return onnx.TypeProto()
-    # The runtime shows an unknown rank and a scalar alike.
-    return onnx.helper.make_tensor_type_proto(ir.DataType[match[1].upper()], shape or None)

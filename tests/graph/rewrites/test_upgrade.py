@@ -11,7 +11,7 @@ from onnx import helper
 import graphtap as gt
 from graphtap.autodiff import GRADIENT_OPSET
 from graphtap.engines import Runtime
-from graphtap.engines.onnxruntime.session import oracle
+from graphtap.engines.onnxruntime.type_oracle import oracle
 from graphtap.formats.onnx.reading import read_proto
 from graphtap.formats.onnx.writing import to_proto
 from graphtap.graph.rewrites.upgrade import _STEPS, upgrade

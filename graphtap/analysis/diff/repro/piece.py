@@ -74,7 +74,8 @@ class Piece:
 
     def run_written(self, folder: Path, optimise: bool) -> tuple[Array, Any]:
         """The expected output and the one that a plain session gives, from the files alone."""
-        from graphtap.engines.onnxruntime.session import Session, oracle
+        from graphtap.engines.onnxruntime.session import Session
+        from graphtap.engines.onnxruntime.type_oracle import oracle
 
         source = reading.read_file(folder / MODEL, oracle(self.runtime))
         feeds = {
