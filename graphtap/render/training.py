@@ -47,15 +47,23 @@ def lines(training: Training, path: str) -> list[str]:
     best, start, metric = training.best, training.start, training.metric
     said = [f"Wrote {path}."]
     if best is not None and best.epoch < 0:
-        return [safe(f"No epoch did better than the start, so {path} has the first weights.")]
+        kept = "a new head on unchanged layers" if training.has_new_head else "the first weights"
+        said = [f"No epoch did better than the start, so {path} has {kept}."]
+        if start is not None:
+            said.append(f"Its validation {metric} is {measure(start.validation_score, metric)}.")
+        return list(map(safe, said))
     if training.final_epochs:
-        said = [f"Wrote {path}, after {several(len(training.epochs), 'epoch')}."]
+        said = [
+            f"Wrote {path}, after {several(len(training.epochs), 'epoch')}. The last "
+            f"{training.final_epochs} trained on all samples, so its weights are not validated."
+        ]
     elif best is not None:
         said = [f"Wrote {path}, with epoch {best.epoch + 1} of {len(training.epochs)}."]
     if best is not None and start is not None:
         scores = [measure(epoch.validation_score, metric) for epoch in (start, best)]
+        subject = "Before those, validation" if training.final_epochs else "Validation"
         said.append(
-            f"Validation {metric} went from {scores[0]} to {scores[1]}, and its loss from "
+            f"{subject} {metric} went from {scores[0]} to {scores[1]}, and its loss from "
             f"{start.validation_loss:.4g} to {best.validation_loss:.4g}."
         )
     rates = dict.fromkeys(training.rates.get(path, training.lr) for path in training.trained)

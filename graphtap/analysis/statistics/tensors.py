@@ -275,8 +275,8 @@ def warnings(every: list[Row]) -> list[str]:
     found = list(every[0].padding_notes) if every else []
     if (row := first_fault(every)) is not None and row.is_masked:
         found.append(
-            "Every infinity is a -inf in attention scores, or in their mask or bias, which is usual. "
-            f"The first is in {row.tensor!r} ({row.place})."
+            "Every infinity is a -inf in attention scores, or in their mask or bias, which is "
+            f"usual. The first is in {row.tensor!r} ({row.place})."
         )
     elif row is not None:
         found.append(

@@ -113,3 +113,5 @@ class Training:
     interrupted: bool = False
     rates: dict[str, float] = field(default_factory=dict)
     final_epochs: int = 0
+    # Whether the start has a head that was fitted to the data.
+    has_new_head: bool = False

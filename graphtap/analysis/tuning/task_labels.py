@@ -49,6 +49,11 @@ class TaskLabels(ABC):
         # Makes labels as they are given into labels as the loss takes them.
         self._convert: Callable[[Array], Array] = _as_floats
         self.dense = self.soft = self.numbered = self.multi = False
+        if loss is None and (listed := multi_labels.names_with_parts(self.data.label_source)):
+            self.note(
+                f"A label such as {listed[0]!r} counts as one class. If it is a list of classes, "
+                f"give `--loss {BINARY}`."
+            )
 
     def note(self, text: str) -> None:
         self._notes[text] = None

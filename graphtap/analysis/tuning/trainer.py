@@ -25,6 +25,8 @@ _DIVERGED = 1000
 _BACK_OFF = 3
 # A damped head starts behind its linear probe, and gets this many steps to catch up.
 _GRACE_STEPS = 50
+# The share by which the validation loss must fall before the held-out samples are trained on.
+_CLEAR_GAIN = 0.1
 # Without a validation set, this many training samples show whether an epoch did harm.
 _MOST_WATCHED = 256
 
@@ -63,6 +65,7 @@ class Trainer:
     def train(self, rows: Array, held_out: Array, schedule: Schedule, seed: int) -> Tuned:
         """Train on `rows`, and give the best epoch's model."""
         task, record, info = self._task, self._record, self._info
+        record.has_new_head = bool(self._adapted.fresh)
         self._schedule, self._rng = schedule, np.random.default_rng([seed, 1])
         self._validation = task.groups(held_out)
         info.batches = schedule.epochs * (len(task.groups(rows)) + len(self._validation))
@@ -95,10 +98,11 @@ class Trainer:
         self._callbacks.send("on_end", info)
         record.notes += [*task.notes, *self._loss_function.notes, *info.notes]
         if record.epochs and record.best.epoch < 0:
-            record.notes.append(
-                "Warning: no epoch did better than the start, so its weights are kept. Try a lower "
-                "learning rate, other layers, or more samples."
+            advice = (
+                "" if record.interrupted else " Try a lower rate, other layers or more samples."
             )
+            kept = "only the new head is fitted" if record.has_new_head else "its weights are kept"
+            record.notes.append(f"Warning: no epoch did better than the start, so {kept}.{advice}")
         return Tuned(self._adapted.with_weights(self._best), self._adapted.model.runtime, record)
 
     def _start_over(self) -> None:
@@ -115,14 +119,20 @@ class Trainer:
             waited = place - record.best.epoch if self._validation else 0
             if self._info.stopped or (waited > schedule.patience and not schedule.decays):
                 return
-            helps = record.best.epoch >= 0 and not self._did_harm()
-            if helps and place >= schedule.epochs - schedule.final:
+            if place >= schedule.epochs - schedule.final and self._clearly_helps():
                 self._final_epochs(place, len(held_out))
                 return
             if (loss := self._epoch(place, rows, held_out)) is not None:
                 self._judge(loss)
             if schedule.automatic and not schedule.decays and self._did_harm():
                 self._back_off()
+
+    def _clearly_helps(self) -> bool:
+        """Whether training may go on unwatched. On wrong labels it gains little, and then harms."""
+        start, best = self._record.start, self._record.best
+        if start is None or best is None or self._did_harm():
+            return False
+        return _loss(best) < (1 - _CLEAR_GAIN) * _loss(start)
 
     def _final_epochs(self, first: int, held_out: int) -> None:
         """End on all samples, now that the held-out ones have shown that training helps."""
@@ -139,7 +149,8 @@ class Trainer:
             record.final_epochs = len(record.epochs) - validated
             self._task.note(
                 f"From epoch {validated + 1} on, the {held_out:,} held-out samples were trained on "
-                "too. The validation figures are from before that, so they are likely too low."
+                "too, so the last weights were not validated. Score them on new data with "
+                "`graphtap evaluate`."
             )
 
     def _epoch(self, place: int, rows: Array, held_out: Array) -> float | None:

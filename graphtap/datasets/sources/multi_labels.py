@@ -32,6 +32,11 @@ def are_lists(labels: Labels) -> bool:
     return any(len(own) > 1 for own in parts) and 2 * sum(n > 1 for n in uses.values()) > len(uses)
 
 
+def names_with_parts(labels: Labels) -> list[str]:
+    """The class names that could be lists of names."""
+    return [name for name in labels.classes if len(_parts(name)) > 1]
+
+
 def as_multi_hot(labels: Labels) -> Labels:
     """Labels with a column for each class. Arrays that have columns already stay as they are."""
     if labels.multi or labels.values is None or isinstance(labels.values, list):

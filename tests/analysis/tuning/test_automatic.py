@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import graphtap as gt
 from graphtap.analysis.tuning import candidates, learning_rates
+from graphtap.render.training import lines
 from harness.onnx_models import randn, run_plain
 from tests.analysis.tuning.networks import changed, cnn, exported, named, pictures, stored
 
@@ -159,3 +160,23 @@ def test_a_whole_model_learns_each_kind_of_task(large, make, labels):
     data = gt.dataset(X, labels=labels, batch_size=8)
     tuned = gt.finetune(exported(make(), X), data, validation=data)
     assert tuned.training.best.validation_score > 0.85
+
+
+def test_without_a_clear_gain_the_held_out_samples_stay_out(model, large, tmp_path):
+    batches, wrong = [], np.random.default_rng(0).permutation(Y)
+    data = gt.dataset(X, labels=wrong, batch_size=8)
+    record = gt.finetune(model, data, callbacks=batches.append).training
+    held_out = set().union(*ids_by_epoch(batches, "validation").values())
+    assert not record.final_epochs and len(held_out) == 16
+    assert all(held_out.isdisjoint(ids) for ids in ids_by_epoch(batches, "train").values())
+
+
+def test_the_first_line_says_if_the_written_weights_are_not_validated(model, large):
+    record = gt.finetune(model, DATA).training
+    assert record.final_epochs and "not validated" in lines(record, "tuned.onnx")[0]
+
+
+def test_a_label_that_could_be_a_list_gets_a_note(model):
+    names = np.array(["boot,shoe", "coat,top", "bag", "dress", "hat"])[Y % 5]
+    record = gt.finetune(model, (X, names), train="*", epochs=1).training
+    assert any("'boot,shoe' counts as one class" in note for note in record.notes)
