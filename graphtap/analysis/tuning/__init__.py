@@ -17,6 +17,7 @@ In the order of the data's way:
 - `features`: pools each candidate's output, and ranks it by a score from `transfer`.
 - `head_replacement`: gives the model a last layer that fits the labels.
 - `loss_function`: the loss of a batch and its gradient, as functions of the trained weights.
+  `frozen_activations` keeps what those weights cannot change.
 - `optimisers`: AdamW, SGD, and the average of recent weights. `learning_rates` chooses
   their rates, and `schedules` the epochs and how the rate changes.
 - `trials` and `gradients`: rank blocks by short training runs, or by one pass of gradients.

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from graphtap.analysis.tuning.frozen_activations import FrozenActivations
 from graphtap.analysis.tuning.head_replacement import AdaptedModel
-from graphtap.analysis.tuning.loss_function import FrozenActivations, LossFunction
+from graphtap.analysis.tuning.loss_function import LossFunction
 from graphtap.analysis.tuning.results import Candidate
 from graphtap.analysis.tuning.task import Task
 from graphtap.errors import InputError

@@ -14,8 +14,9 @@ from graphtap.analysis.tuning import head_replacement, schedules
 from graphtap.analysis.tuning.arguments import number, whole_number
 from graphtap.analysis.tuning.candidates import BYTES_PER_WEIGHT, TrainableWeights, is_trained_whole
 from graphtap.analysis.tuning.describing import described
+from graphtap.analysis.tuning.frozen_activations import FrozenActivations
 from graphtap.analysis.tuning.learning_rates import relative_rates
-from graphtap.analysis.tuning.loss_function import FrozenActivations, LossFunction
+from graphtap.analysis.tuning.loss_function import LossFunction
 from graphtap.analysis.tuning.optimisers import OPTIMISERS, AdamW
 from graphtap.analysis.tuning.ranking import by_trials, deadline_of, open_task
 from graphtap.analysis.tuning.results import Candidate, Training, Tuned

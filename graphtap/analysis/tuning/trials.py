@@ -14,9 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphtap.analysis.tuning.features import is_tied
+from graphtap.analysis.tuning.frozen_activations import FrozenActivations
 from graphtap.analysis.tuning.head_replacement import AdaptedModel
 from graphtap.analysis.tuning.learning_rates import usual_size
-from graphtap.analysis.tuning.loss_function import Arrays, FrozenActivations, LossFunction
+from graphtap.analysis.tuning.loss_function import Arrays, LossFunction
 from graphtap.analysis.tuning.optimisers import AdamW, update_average
 from graphtap.analysis.tuning.results import Candidate
 from graphtap.analysis.tuning.task import Task

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,22 @@ from graphtap.plan import Plan
 _NOMINAL = 128
 
 
+@dataclass(frozen=True)
+class _Evaluated:
+    """The bytes at some sizes: what each graph returns, the largest tensor, and all tensors."""
+
+    sizes: Mapping[str, int]
+    kept: Mapping[ir.Graph, int]
+    largest: int
+    total: int
+
+
 class Footprint:
     """A lower bound on a plan's memory. A size that depends on the data counts as 1."""
 
     def __init__(self, graph: ir.Graph, values: Mapping[str, ir.Value], plan: Plan) -> None:
         self._owners = topology.owners(graph)
+        self._last: _Evaluated | None = None
         self._returned = [values[name] for name in plan.outputs]
         selected = [values[name] for name in plan.values]
         whole = [values[name] for name in plan.values if plan.reduction_of(name) is None]
@@ -37,17 +49,24 @@ class Footprint:
         self, sizes: Mapping[str, int], inputs: Mapping[str, Any], most: int | None = None
     ) -> int:
         """The larger of all that is returned, capped at `most`, and the largest intermediate."""
-        kept = sum(
-            _evaluate(size, sizes) * count * self._trips(graph, inputs)
-            for (size, graph), count in self._kept.items()
-        )
-        return max(
-            [min(kept, most or kept), *(_evaluate(size, sizes) for size in self._intermediate)]
-        )
+        at = self._at(sizes)
+        kept = sum(size * self._trips(graph, inputs) for graph, size in at.kept.items())
+        return max(min(kept, most or kept), at.largest)
 
     def total(self, sizes: Mapping[str, int]) -> int:
         """The bytes of all the tensors that the forward pass makes."""
-        return sum(_evaluate(size, sizes) * count for size, count in self._intermediate.items())
+        return self._at(sizes).total
+
+    def _at(self, sizes: Mapping[str, int]) -> _Evaluated:
+        """Most runs have the sizes of the run before."""
+        if (last := self._last) is None or last.sizes != sizes:
+            kept = Counter[ir.Graph]()
+            for (size, graph), count in self._kept.items():
+                kept[graph] += _evaluate(size, sizes) * count
+            each = [(_evaluate(size, sizes), count) for size, count in self._intermediate.items()]
+            largest, total = max(each, default=(0, 0))[0], sum(n * count for n, count in each)
+            self._last = last = _Evaluated(dict(sizes), kept, largest, total)
+        return last
 
     def _trips(self, graph: ir.Graph, inputs: Mapping[str, Any]) -> int:
         trips = 1
