@@ -11,6 +11,7 @@ from graphtap.analysis.tuning.head_replacement import AdaptedModel
 from graphtap.analysis.tuning.task import Task
 from graphtap.datasets.samples import Samples
 from graphtap.graph import facts, topology
+from graphtap.graph.facts import Array
 from graphtap.graph.subgraph import made_from, reached_by
 from graphtap.graph.topology import name_of
 from graphtap.support import memory
