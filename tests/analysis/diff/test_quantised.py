@@ -7,7 +7,9 @@ from onnxruntime import quantization
 
 import graphtap as gt
 from graphtap.analysis.diff import Advice, Diff, Score
+from graphtap.analysis.diff.layer_errors import LayerErrors
 from graphtap.render import diff as render
+from graphtap.render import diff_page
 from harness.onnx_models import Calibration, parse, randn, relative_error, run_plain
 from tests.analysis.diff.test_ports import model
 
@@ -74,7 +76,7 @@ def test_a_concat_that_ruins_the_scores_is_first_and_the_advice_mends_them(how, 
     y, after = (run_plain(m, {"x": X}, optimise=False)["y"][:, 8:] for m in (a, better))
     assert relative_error(after, y) == pytest.approx(found.advice.expected, rel=0.5)
     assert relative_error(after, y) < 0.02
-    page = str(render.page(found))
+    page = str(diff_page.page(found, LayerErrors(found, None, None)))
     assert page.split('id="advice">')[1].split("</pre>")[0].count("&#34;") == 2
 
 
@@ -151,5 +153,8 @@ def test_a_product_is_blamed_and_not_the_smoothing_before_it():
 def test_nodes_are_listed_only_if_leaving_them_in_float_helps(expected, is_listed):
     advice = Advice(["worst"], expected, "int8")
     found = Diff("a", "b", scores=[Score("y", 0.5, 0.5)], advice=advice)
-    for shown in ("\n".join(render.lines(found)), render.page(found)):
+    for shown in (
+        "\n".join(render.lines(found)),
+        diff_page.page(found, LayerErrors(found, None, None)),
+    ):
         assert ("nodes_to_exclude" in shown) == is_listed
