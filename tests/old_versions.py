@@ -45,6 +45,9 @@ _SHORTCOMINGS = {
         "test_a_formula_gives_what_numpy_gives[np.einsum('bIj->jI', x)",
         "test_normalisations[LayerNormalization-inputs2",
     ],
+    ("onnxruntime", "reads past a complex signal on the CPU, which is the reference"): [
+        "test_a_faulty_form_matches_the_cpu[openvino-STFT complex",
+    ],
     ("onnxruntime", "takes a reduction over no axes for a copy"): [
         "test_reductions[x4-axes4-attrs4-L1]",
         "test_reductions[x4-axes4-attrs4-LogSum]",

@@ -79,4 +79,8 @@ def _miscomputed(node: ir.Node, opset: int) -> bool:
     if node.op_type == "AveragePool" and opset < 19:
         # A last window that passes the padding is divided by the whole kernel's size.
         return all(facts.attribute(node, name) for name in ("ceil_mode", "count_include_pad"))
+    if node.op_type == "STFT":
+        # The frames of a complex signal are read from the wrong places, also past its end.
+        shape = facts.shape_of(topology.inputs_of(node)[0]) or ()
+        return len(shape) == 3 and shape[2] == 2
     return is_reduction_over_no_axes(node)

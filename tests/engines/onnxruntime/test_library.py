@@ -108,3 +108,11 @@ def test_an_empty_product_is_noted_where_it_may_be_wrong(version, noted, monkeyp
     model = parse("g (float[A,B] a, float[B,C] b) => (float[A,C] y) { y = MatMul (a, b) }")
     notes = gt.extract(model, {"a": randn(2, 0), "b": randn(0, 3)}).notes
     assert any("with an empty tensor" in note for note in notes) == noted
+
+
+@pytest.mark.parametrize(("parts", "noted"), [(2, True), (1, False)])
+def test_an_old_runtimes_complex_stft_is_noted(parts, noted, monkeypatch):
+    monkeypatch.setattr(import_runtime(), "__version__", "1.24.1")
+    text = f"g (float[1,12,{parts}] x) => (float[] y) {{ y = STFT <onesided = 0> (x, step, w) }}"
+    tap = gt.load(parse(text, 17, {"step": 3, "w": randn(6)})).tap()
+    assert any("wrong values for STFT" in note for note in tap.runner.program.notes) == noted
